@@ -1,0 +1,1 @@
+"""Callbacks for the stock Lightning Trainer."""

@@ -1,0 +1,1 @@
+"""LoRA and NF4 QLoRA fine-tuning on the stock Lightning Trainer."""
