@@ -89,7 +89,9 @@ class Source:
         if self.is_folder and part == "config" and not Path(self.name, "config.json").is_file():
             return f"{self.name} has no config.json, so it is not a transformers model."
         if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-            return f"{self.name} is gated. Ask for access at https://huggingface.co/{self.name}, then run `hf auth login`."
+            return (
+                f"{self.name} is gated. Ask for access at https://huggingface.co/{self.name}, then run `hf auth login`."
+            )
         if any(isinstance(cause, hub_errors.RevisionNotFoundError) for cause in causes):
             return f"{self.name} has no revision {self.revision!r}."
         if any(isinstance(cause, hub_errors.RepositoryNotFoundError) for cause in causes):

@@ -1,12 +1,15 @@
 """Batches of packed rows, in an order that depends only on the seed and the epoch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
+
+from lightning_lora.errors import refuse_changes
 
 
 class Examples(Protocol):
@@ -30,30 +33,38 @@ class PackedLoader:
         examples: Examples,
         *,
         batch_size: int,
+        trainer: Trainer | None,
+        training: bool,
         shuffle: bool = False,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
         num_workers: int = 0,
-        position: Callable[[], tuple[int, int]] | None = None,
     ) -> None:
-        """`position` gives the epoch and the number of its batches that are done. Without it, each pass is an epoch."""
+        """A `training` loader follows the Trainer's place in the run. Any other starts from the top each time."""
         self.dataset = examples
         self.batch_size = batch_size
+        self._trainer = trainer if training else None
+        self._rank, self._world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         self._shuffle = shuffle
         self._seed = seed
-        self._rank = rank
-        self._world_size = world_size
         self._num_workers = num_workers
-        self._position = position
         self._passes = 0
 
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / (self.batch_size * self._world_size))
 
+    def state_dict(self) -> dict[str, Any]:
+        """What gives the Trainer's count of batches its meaning."""
+        return {"batch_size times devices": self.batch_size * self._world_size, "shuffle": self._shuffle}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        refuse_changes(state, self.state_dict())
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        # A generator, so that this runs at the first next(): Lightning calls iter() before it restores the epoch.
-        epoch, done = self._position() if self._position else (self._passes, 0)
+        # A generator, so that this runs at the first next(): Lightning calls iter() before it restores its counts.
+        if self._trainer is not None and self._trainer.training:
+            epoch, done = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx + 1
+        else:
+            epoch, done = self._passes, 0
         self._passes += 1
         order = np.arange(len(self.dataset))
         if self._shuffle:
