@@ -1,1 +1,5 @@
 """From files to packed batches."""
+
+from lightning_lora.data._module import InstructionDataModule
+
+__all__ = ["InstructionDataModule"]
