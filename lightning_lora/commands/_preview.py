@@ -1,0 +1,87 @@
+"""What the model would learn from some data, found without its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lightning_lora._hub import Source, max_positions
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._store import IGNORE
+
+
+@dataclass(frozen=True)
+class PreviewExample:
+    row: int  # counted from 0 over all files; a row can give several examples, or none
+    place: str
+    input_ids: list[int]
+    labels: list[int]  # aligned with the ids; -100 where there is no loss
+
+
+class Preview:
+    """The examples of `train` in the order of their rows, held out or not. They are read from the cache on demand."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self._tokenizer = corpus.encoder.tokenizer
+        self._part = next(iter(corpus.parts.values()))
+        self.description = corpus.describe()
+        # For each thing that befell some rows, such as "cut": the places of the first thousand, with any reason.
+        self.affected = {event: listed for event, (count, listed) in self._part.events().items() if count}
+
+    def __len__(self) -> int:
+        return len(self._part.store)
+
+    def __getitem__(self, index: int) -> PreviewExample:
+        store = self._part.store
+        ids, labels = store[index]
+        row, source, number = (int(store.column(name)[index]) for name in ("row", "source", "number"))
+        return PreviewExample(row, self._part.place(source, number), ids.tolist(), labels.tolist())
+
+    def __iter__(self) -> Iterator[PreviewExample]:
+        return (self[index] for index in range(len(self)))
+
+    def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
+        """The example's text in stretches, each with whether it is learned."""
+        segments, shown, end = [], "", 0
+        for learned, run in groupby(label != IGNORE for label in example.labels):
+            end += len(list(run))
+            # Decoded from the start, since a token's leading space can depend on what is before it.
+            text = self._tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False)
+            text = text if end == len(example.input_ids) else text.rstrip("\ufffd")
+            segments.append((text[len(shown) :], learned))
+            shown = text
+        return segments
+
+    def histogram(self, bins: int = 10) -> list[tuple[int, int, int]]:
+        """The least length, the greatest length and the count of examples, for each bin."""
+        lengths = self._part.store.column("length")
+        least = int(lengths.min())
+        width = (int(lengths.max()) - least) // bins + 1
+        counts = np.bincount((lengths - least) // width).tolist()
+        return [(least + index * width, least + (index + 1) * width - 1, count) for index, count in enumerate(counts)]
+
+
+def preview(
+    base: str,
+    train: Any,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    train_on_bytes: bool = False,
+    **data_arguments: Any,
+) -> Preview:
+    """Prepare `train` as a fit of `base` would. `data_arguments` are those of InstructionDataModule."""
+    data = InstructionDataModule(train, **data_arguments)
+    source = Source(str(base), revision, trust_remote_code)
+    config = source.config()
+    model = SimpleNamespace(
+        tokenizer=source.tokenizer() if data.tokenizer is None else None,
+        train_on_bytes=train_on_bytes,
+        max_positions=max_positions(config),
+        vocab_size=getattr(config.get_text_config(), "vocab_size", None),
+    )
+    return Preview(data.prepare_for(model))
