@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from lightning_lora.errors import UserError
+
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
@@ -50,6 +52,13 @@ def whole_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
                 _move_into(file, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Fail now, not after hours of training."""
+    nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write to {folder}: {nearest} is {'read-only' if nearest.is_dir() else 'a file'}.")
 
 
 def _scratch_beside(target: Path) -> Path:

@@ -1,6 +1,8 @@
 """The errors that a caller can cause, as opposed to faults of the library."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -12,6 +14,10 @@ class MissingFileError(UserError, FileNotFoundError):
     """A file or folder that the caller named does not exist."""
 
 
+class DivergedError(RuntimeError):
+    """So many updates in a row were skipped that the run cannot go on."""
+
+
 def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Stop a resume whose settings differ from the checkpoint's, naming each one."""
     changes = [
@@ -21,3 +27,24 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise UserError(
             f"Cannot resume from this checkpoint: {'; '.join(changes)}. Change it back, or start a new run."
         )
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(map(str, choices))}.")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+    whole: bool = False,
+) -> None:
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (is_number and at_least <= value < below and value > above):
+        bounds = {"at least": at_least, "above": above, "below": below}
+        wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound))
+        raise UserError(f"{name} must be a {'whole ' if whole else ''}number {wanted}, not {value!r}.")

@@ -1,0 +1,26 @@
+"""What the library tells its user, and what it keeps other libraries from telling."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import transformers
+from lightning.pytorch.utilities import rank_zero_only
+
+
+@rank_zero_only
+def notice(message: str) -> None:
+    logging.getLogger("lightning_lora").warning(message)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For trial runs, whose warnings are about the trial and not about the user's job."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(level)

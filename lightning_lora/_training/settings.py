@@ -1,0 +1,80 @@
+"""Which adapter a module builds: the one that its arguments describe, or a saved one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lora.artifacts._bundle import PeftAdapterBundle
+from lightning_lora.artifacts._install import install, layer_sizes
+from lightning_lora.artifacts._peft_config import per_layer
+from lightning_lora.errors import UserError
+from lightning_lora.model._adapters import add_layers, check_lora_settings
+from lightning_lora.model._targets import select_layers
+
+_DEFAULTS = {"rank": 16, "alpha": 32, "rslora": False, "targets": "all-linear"}
+
+
+@dataclass
+class AdapterSettings:
+    rank: int
+    alpha: float
+    rslora: bool
+    targets: str | Sequence[str]
+    rank_pattern: Mapping[str, int] | None
+    alpha_pattern: Mapping[str, float] | None
+    dropout: float
+    saved: PeftAdapterBundle | None = None
+
+    def __post_init__(self) -> None:
+        check_lora_settings(self.rank, self.alpha, self.dropout)
+        if not isinstance(self.targets, str):
+            self.targets = list(self.targets)
+
+    def start_from(self, folder: str | os.PathLike[str]) -> None:
+        self.saved = PeftAdapterBundle.load(folder)
+        for name in ("rank", "alpha", "rslora"):
+            if getattr(self, name) not in (_DEFAULTS[name], own := getattr(self.saved, name)):
+                raise UserError(
+                    f"{name} is {getattr(self, name)}, but the adapter in {folder} has {own}. Leave {name} out."
+                )
+            setattr(self, name, own)
+
+    def sizes(self, model: nn.Module) -> dict[str, tuple[int, float]]:
+        """The rank and alpha of each layer to adapt, for a model that has no adapters yet."""
+        asked = {
+            path: (per_layer(self.rank_pattern, path, self.rank), per_layer(self.alpha_pattern, path, self.alpha))
+            for path in select_layers(model, self.targets)
+        }
+        for rank, alpha in set(asked.values()):
+            check_lora_settings(rank, alpha)
+        if self.saved is None:
+            return asked
+        sizes = layer_sizes(self.saved, model)
+        if asked != sizes and (self.targets != _DEFAULTS["targets"] or self.rank_pattern or self.alpha_pattern):
+            raise UserError("The saved adapter has other layers than targets and the patterns ask for. Leave them out.")
+        return sizes
+
+    def apply(self, model: nn.Module, sizes: Mapping[str, tuple[int, float]], seed: int) -> None:
+        add_layers(
+            model, sizes, dropout=self.dropout, rslora=self.rslora, generator=torch.Generator().manual_seed(seed)
+        )
+        if self.saved is not None:
+            install(self.saved, model)
+
+    def arguments(self, sizes: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+        """Arguments that build the same layers again, without the saved adapter's folder."""
+        if self.saved is None:
+            return {}
+        return {
+            "adapter": None,
+            "rank": self.rank,
+            "alpha": self.alpha,
+            "rslora": self.rslora,
+            "targets": list(sizes),
+            "rank_pattern": {path: rank for path, (rank, _) in sizes.items() if rank != self.rank} or None,
+            "alpha_pattern": {path: alpha for path, (_, alpha) in sizes.items() if alpha != self.alpha} or None,
+        }

@@ -1,0 +1,88 @@
+"""Which of the Trainer's strategies and precisions a LoRAModule can serve."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+    StrategyRegistry,
+)
+from torch.optim import Optimizer
+
+from lightning_lora._devices import dtype_name
+from lightning_lora.errors import UserError
+
+_MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class FSDP2Strategy(ModelParallelStrategy):
+    """For a base that is sharded over all ranks under adapters that are not.
+
+    Checkpoints are then ordinary ones. The parent class would gather the whole base to save one.
+    """
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return Strategy.lightning_module_state_dict(self)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        Strategy.load_model_state_dict(self, checkpoint, strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        Strategy.load_optimizer_state_dict(self, checkpoint)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
+
+
+StrategyRegistry.register("fsdp2", FSDP2Strategy, description="FSDP2 for a LoRAModule's base", override=True)
+
+
+def accept_strategy(strategy: Strategy) -> None:
+    if type(strategy) is ModelParallelStrategy:
+        if strategy.device_mesh["tensor_parallel"].size() > 1:
+            raise UserError("Tensor parallelism is not supported. Use strategy 'fsdp2', or set tensor_parallel_size=1.")
+        strategy.__class__ = FSDP2Strategy
+    served = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy)
+    if not served or isinstance(strategy, DeepSpeedStrategy) or strategy.root_device.type == "xla":
+        raise UserError(f"{type(strategy).__name__} is not supported. Use one device, or strategy 'ddp' or 'fsdp2'.")
+
+
+def trainer_dtype(trainer: Trainer, asked: torch.dtype | None) -> torch.dtype | None:
+    """The dtype that the Trainer's precision and the module's own argument agree on. None leaves the choice open."""
+    precision = trainer.precision
+    if precision == "32-true":
+        return asked
+    if precision not in _MIXED:
+        raise UserError(
+            f"precision={precision!r} would cast the adapters, which must stay in fp32. "
+            "Use 'bf16-mixed' or '16-mixed', or leave precision alone and set dtype or quantize on the module."
+        )
+    if asked not in (None, _MIXED[precision]):
+        raise UserError(
+            f"The Trainer's precision {precision!r} clashes with dtype {dtype_name(asked)!r}. Set only one."
+        )
+    return _MIXED[precision]

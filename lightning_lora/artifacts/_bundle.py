@@ -1,0 +1,183 @@
+"""LoRA matrices in PEFT's folder format."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from lightning_lora._files import whole_folder
+from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, per_layer, read_config
+from lightning_lora.errors import MissingFileError, UserError
+from lightning_lora.model._adapters import check_lora_settings
+from lightning_lora.model._lora import LoRALinear, lora_scale
+from lightning_lora.model._structure import lora_layers, plain_path
+from lightning_lora.model._targets import leaf
+
+_PREFIX = "base_model.model."
+_KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
+
+
+class Entry(NamedTuple):
+    a: Tensor  # (rank, d_in)
+    b: Tensor  # (d_out, rank), not multiplied by the scale
+    alpha: float
+
+
+class PeftAdapterBundle:
+    """Collects LoRA matrices by layer path, and saves or loads them as a folder that stock PEFT reads."""
+
+    def __init__(
+        self,
+        rank: int,
+        alpha: float,
+        base_model: str | os.PathLike[str] | None = None,
+        *,
+        revision: str | None = None,
+        rslora: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        check_lora_settings(rank, alpha, dropout)
+        self.rank, self.alpha, self.rslora, self.dropout = rank, alpha, rslora, dropout
+        self.base_model = None if base_model is None else os.fspath(base_model)
+        self.revision = revision
+        self._entries: dict[str, Entry] = {}
+        self._conv1d = False
+        self._short_targets = False
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __getitem__(self, path: str) -> Entry:
+        return self._entries[path]
+
+    def add(self, path: str, layer: Any) -> None:
+        """Add a layer that `apply_lora` made, under its path in the base model."""
+        if not isinstance(layer, LoRALinear):
+            raise UserError(f"{path} is a {type(layer).__name__}, not a layer of apply_lora. Use add_raw(path, a, b).")
+        self._add_layer(path, layer, self.rank)
+
+    def add_raw(self, path: str, a: Any, b: Any) -> None:
+        """Add A, of shape (rank, d_in), and B, of shape (d_out, rank) and not multiplied by the scale."""
+        self._add(path, a, b, self.rank, self.alpha)
+
+    def save(self, dir: str | os.PathLike[str]) -> Path:
+        """Write both files, whole or not at all."""
+        with whole_folder(dir) as scratch:
+            tensors = {
+                f"{_PREFIX}{path}.lora_{name}.weight": matrix
+                for path, entry in self._entries.items()
+                for name, matrix in (("A", entry.a), ("B", entry.b))
+            }
+            (scratch / WEIGHTS_FILE).write_bytes(save(tensors, metadata={"format": "pt"}))
+            (scratch / CONFIG_FILE).write_text(json.dumps(self._config(), indent=2) + "\n", encoding="utf-8")
+        return Path(dir)
+
+    @classmethod
+    def load(cls, dir: str | os.PathLike[str]) -> "PeftAdapterBundle":
+        """Read a LoRA adapter that we or stock PEFT saved. Anything in it beyond A and B matrices is refused."""
+        folder = Path(dir).expanduser()
+        config = read_config(folder)
+        bundle = cls(
+            config["r"],
+            config["lora_alpha"],
+            config.get("base_model_name_or_path") or None,
+            revision=config.get("revision"),
+            rslora=bool(config.get("use_rslora")),
+            dropout=config.get("lora_dropout") or 0.0,
+        )
+        bundle._conv1d = bool(config.get("fan_in_fan_out"))
+        tensors = _read_tensors(folder)
+        if strays := [key for key in tensors if not _KEY.fullmatch(key)]:
+            raise UserError(f"{folder / WEIGHTS_FILE} holds {strays[0]}, which is not a LoRA A or B matrix.")
+        for path in dict.fromkeys(_KEY.sub(r"\1", key) for key in tensors):
+            a, b = (tensors.get(f"{_PREFIX}{path}.lora_{name}.weight") for name in "AB")
+            if a is None or b is None:
+                raise UserError(f"{folder / WEIGHTS_FILE} lacks lora_{'A' if a is None else 'B'} of {path}.")
+            rank = per_layer(config.get("rank_pattern"), path, bundle.rank)
+            bundle._add(path, a, b, rank, per_layer(config.get("alpha_pattern"), path, bundle.alpha))
+        return bundle
+
+    @classmethod
+    def from_model(
+        cls, model: nn.Module, base_model: str | None = None, *, revision: str | None = None
+    ) -> "PeftAdapterBundle":
+        """All the layers that `apply_lora` put into `model`."""
+        layers = lora_layers(model)
+        if not layers:
+            raise UserError(f"{type(model).__name__} has no LoRA layers.")
+        settings = Counter((layer.rank, layer.alpha, layer.rslora, layer.dropout) for layer in layers.values())
+        rank, alpha, rslora, dropout = settings.most_common(1)[0][0]
+        bundle = cls(rank, alpha, base_model, revision=revision, rslora=rslora, dropout=dropout)
+        for path, layer in layers.items():
+            bundle._add_layer(path, layer, layer.rank)
+        names = {leaf(path) for path in layers}
+        paths = {plain_path(path) for path, _ in model.named_modules()}
+        bundle._short_targets = {path for path in paths if leaf(path) in names} == set(layers)
+        return bundle
+
+    def _add_layer(self, path: str, layer: LoRALinear, rank: int) -> None:
+        alpha = layer.alpha if layer.rslora == self.rslora else layer.scale / lora_scale(rank, 1, self.rslora)
+        self._add(path, layer.lora_A.weight, layer.lora_B.weight, rank, alpha)
+        self._conv1d |= layer.is_conv1d
+
+    def _add(self, path: str, a: Any, b: Any, rank: int, alpha: float) -> None:
+        path = plain_path(path).removeprefix(_PREFIX)
+        a, b = whole_on_host(a), whole_on_host(b)
+        check_lora_settings(rank, alpha)
+        if a.ndim != 2 or b.ndim != 2 or a.shape[0] != rank or b.shape[1] != rank or 0 in (a.numel(), b.numel()):
+            raise UserError(
+                f"{path}: with rank {rank}, A must have shape [{rank}, d_in] and B [d_out, {rank}], "
+                f"not {list(a.shape)} and {list(b.shape)}."
+            )
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise UserError(f"{path}: the adapter holds infinite or NaN weights.")
+        if not path or path in self._entries:
+            raise UserError(f"The layer path {path!r} is empty or already in the bundle.")
+        self._entries[path] = Entry(a, b, alpha)
+
+    def _config(self) -> dict[str, Any]:
+        entries = self._entries.items()
+        return {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self.base_model,
+            "revision": self.revision,
+            "r": self.rank,
+            "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
+            "lora_dropout": self.dropout,
+            "use_rslora": self.rslora,
+            "target_modules": sorted({leaf(path) if self._short_targets else path for path in self._entries}),
+            "rank_pattern": {path: len(entry.a) for path, entry in entries if len(entry.a) != self.rank},
+            "alpha_pattern": {path: entry.alpha for path, entry in entries if entry.alpha != self.alpha},
+            "fan_in_fan_out": self._conv1d,
+            "bias": "none",
+            "inference_mode": True,
+        }
+
+
+def whole_on_host(values: Any) -> Tensor:
+    """A contiguous fp32 copy. Every rank must call this together on a sharded tensor."""
+    tensor = values.full_tensor() if hasattr(values, "full_tensor") else torch.as_tensor(values)
+    return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    file = folder / WEIGHTS_FILE
+    if not file.is_file():
+        pickled = " Its adapter_model.bin is a pickle, which is never opened." * (folder / "adapter_model.bin").exists()
+        raise MissingFileError(f"{folder} has no {WEIGHTS_FILE}.{pickled}")
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged or cut short: {error}") from error

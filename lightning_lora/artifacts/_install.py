@@ -1,0 +1,33 @@
+"""Putting a saved adapter's matrices into a model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lora.artifacts._bundle import PeftAdapterBundle
+from lightning_lora.errors import UserError
+from lightning_lora.model._lora import LINEAR_TYPES, features
+
+
+def layer_sizes(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, tuple[int, float]]:
+    """The rank and alpha of each adapted layer, in the model's order, once all of them are known to fit it."""
+    if not len(bundle):
+        raise UserError("The adapter has no layers.")
+    layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, LINEAR_TYPES)}
+    for path in bundle:
+        wanted = (bundle[path].a.shape[1], bundle[path].b.shape[0])
+        if path not in layers or features(layers[path]) != wanted:
+            raise UserError(
+                f"The adapter does not fit this base, which has no linear layer {path} from {wanted[0]} to {wanted[1]} "
+                f"features. The adapter was made for {bundle.base_model or 'a base that it does not name'}."
+            )
+    return {path: (len(bundle[path].a), bundle[path].alpha) for path in layers if path in set(bundle)}
+
+
+@torch.no_grad()
+def install(bundle: PeftAdapterBundle, model: nn.Module) -> None:
+    for path in bundle:
+        layer: Any = model.get_submodule(path)
+        layer.lora_A.weight.copy_(bundle[path].a)
+        layer.lora_B.weight.copy_(bundle[path].b)

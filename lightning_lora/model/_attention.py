@@ -1,0 +1,144 @@
+"""Attention inside each row of a packed sequence, plugged into transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lightning_lora.model._packing import Packing
+
+NAME = "lightning_lora"
+_QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks small in long rows
+# What models pass to an attention function that does not bear on its result here.
+_IGNORED = {"position_ids", "cache_position", "use_cache", "sliding_window", "is_causal", "position_embeddings"}
+_IGNORED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
+
+_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+
+class Unsupported(Exception):
+    """The architecture asks for something that packed attention does not compute."""
+
+
+@contextmanager
+def packed(packing: Packing) -> Iterator[None]:
+    """Outside this block the model attends as usual, so that it can still be called and generate."""
+    token = _packing.set(packing)
+    try:
+        yield
+    finally:
+        _packing.reset(token)
+
+
+class _RowMask:
+    """Takes the mask's place on its way to each layer, so a checkpointed layer still has it when it runs again."""
+
+    def __init__(self, packing: Packing, allowed: Tensor | None, reach: int | None) -> None:
+        self.packing = packing
+        self.allowed = allowed  # (longest, longest), as the model masks a single row; None if simply causal
+        self.reach = reach  # no query looks further back than this
+        self._biases: dict[tuple[int, int, int], Tensor] = {}
+
+    def bias(self, first_key: int, start: int, end: int, like: Tensor) -> Tensor:
+        """The additive mask of a row's queries start..end over its keys first_key..end."""
+        if (span := (first_key, start, end)) not in self._biases:
+            if self.allowed is None:
+                self._biases[span] = like.new_full((end - start, end), -torch.inf).triu_(start + 1)
+            else:
+                hidden = ~self.allowed[start:end, first_key:end]
+                self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._biases[span]
+
+
+def _mask(**given: Any) -> Any:
+    stock = AttentionMaskInterface()["sdpa"]
+    if (packing := _packing.get()) is None:
+        return stock(**given)
+    longest = max(packing.lengths)
+    one_row = {"q_length": longest, "kv_length": longest, "attention_mask": None, "allow_is_bidirectional_skip": False}
+    allowed = stock(**given | one_row)
+    return _RowMask(packing, None if allowed is None else allowed[0, 0], given.get("local_size"))
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, d_head)
+    key: Tensor,  # (1, kv_heads, tokens, d_head)
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    options = {"dropout": dropout, "scaling": scaling, "softcap": softcap}
+    if not isinstance(attention_mask, _RowMask):
+        if _packing.get() is not None:
+            raise Unsupported("it builds its attention mask itself")
+        if softcap is None:
+            stock = AttentionInterface()["sdpa"]
+            return stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **rest)
+        return _attend(query, key, value, attention_mask, **options).transpose(1, 2).contiguous(), None
+    if unknown := [name for name, given in rest.items() if given is not None and name not in _IGNORED]:
+        raise Unsupported(f"its attention takes {', '.join(unknown)}")
+
+    packing, dtype = attention_mask.packing, query.dtype
+    if query.is_cpu:  # quicker than bf16 even where the CPU has instructions for it
+        query, key, value = query.float(), key.float(), value.float()
+    if packing.whole_rows is not None:
+        key, value = (x.transpose(1, 2).index_select(1, packing.whole_rows).transpose(1, 2) for x in (key, value))
+    rows = zip(_split(query, packing.own), _split(key, packing.lengths), _split(value, packing.lengths), strict=True)
+    pieces = [piece.transpose(1, 2) for row in rows for piece in _attend_row(*row, attention_mask, options)]
+    return (pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim=1)).to(dtype), None
+
+
+def _split(x: Tensor, lengths: list[int]) -> list[Tensor]:
+    return [x] if len(lengths) == 1 else [part.transpose(1, 2) for part in x.transpose(1, 2).split(lengths, dim=1)]
+
+
+def _attend_row(query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any]) -> Iterator[Tensor]:
+    """The queries are the row's last; the keys are all of it."""
+    start = key.shape[2] - query.shape[2]
+    if mask.allowed is None and options["softcap"] is None:
+        if start == 0:
+            yield _attend(query, key, value, None, **options)
+            return
+        if query.shape[2] > max(start, _QUERY_BLOCK):  # a few idle queries cost less than explicit masks
+            yield _attend(F.pad(query, (0, 0, start, 0)), key, value, None, **options)[:, :, start:]
+            return
+    for block in query.split(_QUERY_BLOCK, dim=2) if query.shape[2] > _QUERY_BLOCK else [query]:
+        end = start + block.shape[2]
+        first = max(0, start - mask.reach) if mask.allowed is not None and mask.reach else 0
+        yield _attend(
+            block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block), **options
+        )
+        start = end
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Causal where there is no mask."""
+    dropout, scaling, softcap = options["dropout"], options["scaling"], options["softcap"]
+    groups = query.shape[1] // key.shape[1]
+    causal = mask is None and query.shape[2] > 1
+    # On CUDA only the flash kernel takes grouped keys, and it takes no mask and no fp32.
+    if groups > 1 and (softcap is not None or not query.is_cpu):
+        key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
+    if softcap is None:
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=causal, scale=scaling, enable_gqa=groups > 1
+        )
+    scores = torch.tanh(query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap)) * softcap
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    return F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

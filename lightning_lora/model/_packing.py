@@ -1,0 +1,47 @@
+"""Laying rows end to end, with the tokens that they begin with in common only once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lora.model._rows import Row
+
+
+class Packing:
+    """The rows of one pass as one flat sequence.
+
+    A row adds only the tokens after the prefix that it shares with the row before it. With the rows sorted, every
+    distinct prefix then stands once, be it a system prompt common to all or the early turns of one conversation.
+    """
+
+    def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool) -> None:
+        self.lengths = [len(row.ids) for row in rows]
+        self.shared = [shared_prefix(rows[i - 1], row) if share and i else 0 for i, row in enumerate(rows)]
+        self.own = [length - shared for length, shared in zip(self.lengths, self.shared, strict=True)]
+        places = [np.empty(0, np.int64)]  # for each row, where its tokens stand in the flat sequence
+        for shared, own, end in zip(self.shared, self.own, np.cumsum(self.own), strict=True):
+            places.append(np.concatenate([places[-1][:shared], np.arange(end - own, end)]))
+
+        def send(parts: list[np.ndarray]) -> Tensor:
+            return to_device(np.concatenate(parts), device)
+
+        self.input_ids = send([row.ids[shared:] for row, shared in zip(rows, self.shared, strict=True)])[None]
+        self.position_ids = send([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])[None]
+        self.scored = send([place[row.scored] for row, place in zip(rows, places[1:], strict=True)])
+        self.whole_rows = send(places) if any(self.shared) else None
+        self.cache: dict[Any, Any] = {}  # what the layers' attention can have in common
+
+
+def shared_prefix(before: Row, row: Row) -> int:
+    """Leaves the row at least one token of its own."""
+    length = min(len(before.ids), len(row.ids) - 1)
+    differing = np.flatnonzero(before.ids[:length] != row.ids[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

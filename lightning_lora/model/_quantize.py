@@ -1,0 +1,57 @@
+"""Changing how a loaded model stores its weights."""
+
+import sys
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lightning_lora.errors import UserError
+from lightning_lora.model._nf4 import NF4Linear
+from lightning_lora.model._structure import linear_layers, lora_layers
+
+
+def quantizable(model: nn.Module) -> list[str]:
+    """The decoder's layers that NF4 applies to. A subclass of Linear may compute something else, so it stays."""
+    return [path for path, layer in linear_layers(model).items() if type(layer) in (nn.Linear, Conv1D)]
+
+
+def quantize_nf4(model: nn.Module) -> None:
+    for path in quantizable(model):
+        model.set_submodule(path, NF4Linear.quantize(model.get_submodule(path)))
+
+
+def adopt_nf4(model: nn.Module) -> None:
+    """Replace each bitsandbytes layer with ours."""
+    bnb = sys.modules.get("bitsandbytes")  # slow to import, and none of its layers can exist before that
+    if bnb is None:
+        return
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, bnb.nn.Linear8bitLt):
+            raise UserError("The model is quantized to int8. Give the unquantized model, with quantize set to nf4.")
+        if isinstance(layer, bnb.nn.Linear4bit):
+            model.set_submodule(path, NF4Linear.adopt(layer))
+
+
+def is_nf4(model: nn.Module) -> bool:
+    return any(isinstance(layer, NF4Linear) for layer in model.modules())
+
+
+def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The base's parameters that hold plain numbers: neither adapters nor NF4's tensors."""
+    apart = {p for layer in lora_layers(model).values() for p in (layer.lora_A.weight, layer.lora_B.weight)}
+    for layer in model.modules():
+        if isinstance(layer, NF4Linear):
+            apart.update(p for p in layer.parameters() if p is not layer.bias)
+    return {name: p for name, p in model.named_parameters() if p.is_floating_point() and p not in apart}
+
+
+def base_dtype(model: nn.Module) -> torch.dtype:
+    return max(float_weights(model).values(), key=torch.Tensor.numel).dtype
+
+
+def cast_base(model: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to(dtype)`, this spares adapters, NF4's scales and buffers such as the rotary frequencies."""
+    if base_dtype(model) != dtype:
+        for parameter in float_weights(model).values():
+            parameter.data = parameter.data.to(dtype)

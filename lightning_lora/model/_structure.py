@@ -1,0 +1,67 @@
+"""Finding the parts of a model: its text decoder, its blocks and its linear layers."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_lora.model._lora import LINEAR_TYPES, LoRALinear
+
+
+def plain_path(path: str) -> str:
+    """A module or parameter path without what torch.compile and checkpoint wrappers put into it."""
+    return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def text_decoder(model: Any) -> nn.Module:
+    """The model itself, unless it holds its decoder beside a vision or audio tower."""
+    config = getattr(model, "config", None)
+    if hasattr(config, "get_text_config") and config.get_text_config() is not config:  # type: ignore[union-attr]
+        return model.get_decoder()
+    return model
+
+
+def output_head(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The text decoder's linear layers by their full path, without the output head."""
+    inside, head = set(text_decoder(model).modules()), output_head(model)
+    return {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, LINEAR_TYPES) and layer in inside and layer is not head
+    }
+
+
+def lora_layers(model: nn.Module) -> dict[str, LoRALinear]:
+    return {plain_path(path): layer for path, layer in model.named_modules() if isinstance(layer, LoRALinear)}
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The stack of layers that holds most of what is trained, or else most of the weights."""
+
+    def size(stack: nn.Module) -> tuple[int, int]:
+        parameters = list(stack.parameters())
+        return sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
+
+    stacks = {path: m for path, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)}
+    path = max(stacks, key=lambda path: size(stacks[path]), default="")
+    children = stacks.get(path, model).named_children()
+    return {plain_path(f"{path}.{name}").lstrip("."): child for name, child in children if size(child)[1]}
+
+
+def has_fused_experts(model: nn.Module) -> bool:
+    return any("expert" in name and p.ndim == 3 for name, p in model.named_parameters())
+
+
+def is_stochastic(model: nn.Module) -> bool:
+    """Whether training draws random numbers, as dropout and a router's jitter do."""
+
+    def rates(module: nn.Module) -> list[Any]:
+        named = [value for name, value in vars(module).items() if "drop" in name or "jitter" in name]
+        return [module.p] if isinstance(module, nn.Dropout) else named
+
+    return any(
+        isinstance(rate, float) and rate > 0 for module in text_decoder(model).modules() for rate in rates(module)
+    )

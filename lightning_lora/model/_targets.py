@@ -1,0 +1,56 @@
+"""Which layers get an adapter."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from lightning_lora.errors import UserError
+from lightning_lora.model._lora import LINEAR_TYPES
+from lightning_lora.model._structure import linear_layers, output_head
+
+PRESETS = ("all-linear", "attention", "qv")
+_QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "q_lin", "v_lin", "q_b_proj"}
+# Where one matrix makes the values together with the keys or queries, the preset adapts all of it.
+_FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
+
+
+def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
+    """Full paths, in the model's order. A name matches the end of a path, as in PEFT."""
+    layers = linear_layers(model)
+    if targets == "all-linear":
+        return _some(list(layers), targets, layers)
+    if targets == "attention":
+        return _some([path for path in layers if _in_attention(model, path)], targets, layers)
+    if targets == "qv":
+        return _some([path for path in layers if leaf(path) in _QUERY_OR_VALUE | _FUSED], targets, layers)
+    head = output_head(model)
+    layers |= {path: m for path, m in model.named_modules() if m is head and isinstance(m, LINEAR_TYPES)}
+    chosen: set[str] = set()
+    for name in [targets] if isinstance(targets, str) else targets:
+        chosen.update(_some([path for path in layers if matches(path, name)], name, layers))
+    return _some([path for path in layers if path in chosen], targets, layers)
+
+
+def matches(path: str, name: str) -> bool:
+    return path == name or path.endswith(f".{name}")
+
+
+def leaf(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _in_attention(model: nn.Module, path: str) -> bool:
+    parent = path.rpartition(".")[0]
+    return any(
+        word in f"{parent} {type(model.get_submodule(parent)).__name__}".lower() for word in ("attn", "attention")
+    )
+
+
+def _some(paths: list[str], wanted: object, layers: dict[str, nn.Module]) -> list[str]:
+    if not paths:
+        names = ", ".join(dict.fromkeys(leaf(path) for path in layers)) or "none"
+        raise UserError(
+            f"The target {wanted!r} matches no layer. This model's linear layers are: {names}. "
+            f"Give a list of these, or one of {', '.join(PRESETS)}."
+        )
+    return paths

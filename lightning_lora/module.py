@@ -1,0 +1,335 @@
+"""LoRAModule: the Lightning hooks."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning import Callback
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from transformers import PreTrainedModel
+
+from lightning_lora._checkpoint_io import use_whole_files
+from lightning_lora._devices import parse_dtype
+from lightning_lora._notices import notice
+from lightning_lora._phases import phase
+from lightning_lora._training import record
+from lightning_lora._training.adapted import AdaptedModel
+from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak
+from lightning_lora._training.passes import Passes, seeded
+from lightning_lora._training.position import Position
+from lightning_lora._training.settings import AdapterSettings
+from lightning_lora._training.strategies import FSDP2Strategy, accept_strategy
+from lightning_lora._training.window import Window
+from lightning_lora.callbacks import LossScaling, PhaseProfiler
+from lightning_lora.errors import check_choice, check_number
+from lightning_lora.model._base import Base
+from lightning_lora.model._lora import is_plain_product
+from lightning_lora.model._quantize import cast_base
+from lightning_lora.model._rows import Rows
+from lightning_lora.model._shard import is_sharded, shard_base
+from lightning_lora.model._structure import blocks, text_decoder
+from lightning_lora.objectives._metrics import TokenMetrics
+from lightning_lora.sizing._memory import choose_memory_settings
+
+__all__ = ["LoRAModule"]
+
+_ROWS = "_rows"
+
+
+class LoRAModule(AdaptedModel):
+    """A causal language model with LoRA adapters, for the stock Trainer.
+
+    Args:
+        base: A hub id, a folder, or a loaded transformers model, which is changed in place.
+        revision: The hub branch, tag or commit of the base.
+        trust_remote_code: Whether the base may run Python code of its own.
+        rank: The adapters' rank.
+        alpha: The adapters' output is scaled by alpha / rank.
+        dropout: Dropout on the adapters' input.
+        targets: all-linear, attention, qv, or a list of layer names.
+        rslora: Scale by alpha / sqrt(rank) instead.
+        rank_pattern: Other ranks for the layers whose path ends in a match of these regular expressions.
+        alpha_pattern: The same for alpha.
+        quantize: nf4 stores the base's linear layers in 4 bits (QLoRA).
+        dtype: The base's dtype: auto, float32, bfloat16 or float16. The adapters are always float32.
+        lr: The learning rate; under a schedule, its peak.
+        weight_decay: AdamW's weight decay.
+        optimizer: adamw, adamw_8bit or paged_adamw_8bit.
+        activation_checkpointing: Save memory by running each block twice; auto does so where memory is short.
+        micro_batch_tokens: A batch of more tokens runs in several passes, with the same gradient.
+        share_prefixes: Compute once what a batch's rows begin with in common, where that is exact.
+        adapter: A PEFT folder to start from. It sets the rank, alpha and targets.
+        tokenizer: A tokenizer, or its hub id or folder. Default: the base's.
+        train_on_bytes: Where there is no tokenizer, train on UTF-8 bytes. This ruins a pretrained model.
+        base_path: What checkpoints and exports name as the base. Default: where it was loaded from.
+        allow_pickle: Whether to load a base that has only pytorch_model.bin.
+    """
+
+    def __init__(
+        self,
+        base: str | Path | PreTrainedModel,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        rank: int = 16,
+        alpha: float = 32,
+        dropout: float = 0.0,
+        targets: str | list[str] = "all-linear",
+        rslora: bool = False,
+        rank_pattern: dict[str, int] | None = None,
+        alpha_pattern: dict[str, float] | None = None,
+        quantize: str | None = None,
+        dtype: str = "auto",
+        lr: float = 2e-4,
+        weight_decay: float = 0.0,
+        optimizer: str = "adamw",
+        activation_checkpointing: bool | Literal["auto"] = "auto",
+        micro_batch_tokens: int | Literal["auto"] = "auto",
+        share_prefixes: bool = True,
+        adapter: str | Path | None = None,
+        tokenizer: Any = None,
+        train_on_bytes: bool = False,
+        base_path: str | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        check_choice("quantize", quantize, (None, "nf4"))
+        check_choice("optimizer", optimizer, OPTIMIZERS)
+        check_choice("activation_checkpointing", activation_checkpointing, ("auto", True, False))
+        check_number("lr", lr, at_least=0)
+        check_number("weight_decay", weight_decay, at_least=0)
+        if micro_batch_tokens != "auto":
+            check_number("micro_batch_tokens", micro_batch_tokens, at_least=1, whole=True)
+        settings = AdapterSettings(rank, alpha, rslora, targets, rank_pattern, alpha_pattern, dropout)
+        if adapter is not None:
+            settings.start_from(adapter)
+        source = Base(base, revision, trust_remote_code, allow_pickle)
+        super().__init__(
+            source, settings, quantize, parse_dtype(dtype), tokenizer, int(torch.randint(2**31, (), device="cpu"))
+        )
+        self.save_hyperparameters({name: record.plain(value) for name, value in arguments.items()})
+        self._arguments = dict(self.hparams)  # a subclass may save other hyperparameters over these
+        self.train_on_bytes = train_on_bytes
+        self.base_path = base_path or self.base_path
+        self._lr = float(lr)
+        self._memory: dict[str, Any] = {}
+        self._metrics = TokenMetrics()
+        self._position = Position()
+        self._window: Window | None = None
+        self._window_began = time.perf_counter()
+        self._best_val_loss: float | None = None
+        self._profiler: PhaseProfiler | None = None
+        if source.given is not None:
+            self._load(source.given.device)
+
+    @property
+    def learning_rate(self) -> float:
+        """Under a schedule, the peak. The rate of each step is logged as `lr`."""
+        return self._lr
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Before or during a run. It lasts, through a schedule and through a resume."""
+        check_number("lr", lr, at_least=0)
+        self._lr = float(lr)
+        for optimizer in self._attached.optimizers if self._attached else []:
+            move_peak(optimizer.param_groups, self._lr)
+
+    def enable_profiler(self, report_interval: int = 50) -> PhaseProfiler:
+        """Profile the next `fit`. Returns the profiler, for its `report()` and `phase()`."""
+        self._profiler = PhaseProfiler(report_interval=report_interval)
+        return self._profiler
+
+    def configure_callbacks(self) -> list[Callback]:
+        # Lightning would drop the user's own callback for one of the same type.
+        present = self.trainer.callbacks  # type: ignore[attr-defined]
+        added: list[Callback] = [] if any(isinstance(c, LossScaling) for c in present) else [LossScaling()]
+        return added + ([self._profiler] if self._profiler and self._profiler not in present else [])
+
+    def setup(self, stage: str) -> None:
+        accept_strategy(self.trainer.strategy)
+        use_whole_files(self.trainer)
+        self.summary()  # fails on a wrong precision or target, before any weights load
+        self._seed = self.trainer.strategy.broadcast(self._seed)
+        if stage == "fit" and self.trainer.global_step == 0:
+            self._position, self._best_val_loss = Position(), None
+
+    def configure_model(self) -> None:
+        device = self._planned_device
+        shard = self._attached is not None and isinstance(self.trainer.strategy, FSDP2Strategy)
+        if not self._is_loaded:
+            self._load(torch.device("cpu") if shard else device)
+        if is_sharded(self.model):
+            return
+        cast_base(self.model, self._planned_dtype)
+        if shard:
+            shard_base(self.model, device)
+            for parameter in self._trained:
+                torch.distributed.broadcast(parameter.data, src=0)
+
+    def configure_optimizers(self) -> Optimizer:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None) if self._attached else None
+        name, decay = self._arguments["optimizer"], self._arguments["weight_decay"]
+        # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
+        return make_optimizer(name, self._trained, self._lr, decay, fused=scaler is None)
+
+    def on_fit_start(self) -> None:
+        self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
+        if self._runner.head and not is_plain_product(self._runner.head.layer):
+            self._runner.head = None  # the caller has unfrozen it
+
+    def on_train_start(self) -> None:
+        self._window, self._window_began = None, time.perf_counter()
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        rows = Rows(batch)
+        return {**batch, _ROWS: rows}
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch  # each pass sends just what it needs
+
+    def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
+        """Returns the batch's mean loss."""
+        rows, passes, trainer = self._rows(batch), self._passes(), self._attached
+        *early, last = passes.plan(rows)
+        if trainer is None or not trainer.training:
+            return torch.stack([passes.score(part)[0] for part in (*early, last)]).sum() / max(1, rows.supervised)
+        if self._window is None:
+            trainer.optimizers[0].zero_grad()
+            self._window = Window(rows.supervised, trainer.accumulate_grad_batches)
+        window = self._window
+        total = torch.zeros((), device=self.device)
+        with seeded(self.device, self._seed, self.current_epoch, batch_idx, self.global_rank):
+            for part in early:
+                loss = passes.score(part)[0]
+                total += loss.detach()
+                with phase(trainer, "backward"):
+                    trainer.strategy.backward(loss / (window.unit * window.batches), trainer.optimizers[0])
+            loss = passes.score(last)[0]
+        total += loss.detach()
+        window.add(total, rows.supervised, rows.tokens)
+        # The value is the mean; the gradient is that of this pass's share of the window.
+        return total / max(1, rows.supervised) + (loss - loss.detach()) / window.unit
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        # Lightning calls this after training_step, when a batch's early passes have left their gradients already.
+        if self._window is None:
+            optimizer.zero_grad()
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        def last_batch_and_mean() -> Any:
+            strategy = self.trainer.strategy
+            # The window sums the gradients over the ranks itself.
+            with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
+                loss = optimizer_closure() if optimizer_closure else None
+            if self._window is not None:
+                with phase(self.trainer, "sync" if self.trainer.world_size > 1 else "unscale_clip"):
+                    self._window.close(self._trained, self.trainer.world_size)
+            return loss
+
+        optimizer.step(closure=last_batch_and_mean)
+        self._position = Position.after(self.trainer, batch_idx)
+        window, self._window = self._window, None
+        began, self._window_began = self._window_began, time.perf_counter()
+        self.log("lr", optimizer.param_groups[0]["lr"])
+        if window is not None and window.supervised:
+            self.log("train/loss", window.loss / window.supervised, prog_bar=True)
+            self.log("tokens_per_second", window.tokens / (self._window_began - began), prog_bar=True)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        # Lightning's own refuses a fused optimizer in mixed precision, and by value fails on a skipped step.
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not parameters:
+            return
+        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])
+        self.log("grad_norm", norm)
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
+        elif gradient_clip_val:
+            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, norm)
+
+    def on_validation_epoch_start(self) -> None:
+        self._metrics.reset()
+        self._validation_began = time.perf_counter()
+
+    def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        rows, passes = self._rows(batch), self._passes()
+        for part in passes.plan(rows):
+            self._metrics.update(*passes.score(part), sum(len(row.scored) for row in part))
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self._metrics.compute()
+        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, sync_dist=True)
+        self._window_began += time.perf_counter() - self._validation_began
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._position.validation_due = False
+            if (loss := float(metrics["loss"])) < (self._best_val_loss or float("inf")):
+                self._best_val_loss = loss
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[record.KEY] = record.plain(self._record())
+        saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        # Leave to run code or pickles comes from the caller each time, never from a file.
+        pinned = {"revision": self.base_revision, "base_path": self.base_path, "trust_remote_code": False}
+        pinned |= {"allow_pickle": False, "base": self._base.reloadable, **self._adapter.arguments(self._sizes)}
+        saved.update({name: value for name, value in pinned.items() if name in saved})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved, now = record.read_record(checkpoint), self._record()
+        resuming = self._attached is not None and self.trainer.state.fn == "fit"
+        record.refuse_mismatch(saved, now, resuming=resuming)
+        changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
+        self._lr = self._lr if "lr" in changed else saved["peak_lr"]
+        if not resuming:
+            return
+        for name in changed:
+            notice(f"The run goes on with {name} {now[name]}; the checkpoint had {saved[name]}.")
+        for state in checkpoint.get("optimizer_states", []):
+            move_peak(state["param_groups"], self._lr)
+            for group in state["param_groups"] if "weight_decay" in changed else []:
+                group["weight_decay"] = now["weight_decay"]
+        self._seed, self._best_val_loss, self._memory = saved["seed"], saved["best_val_loss"], saved["memory"]
+        self._position = Position(**saved["position"])
+        self._position.restore(checkpoint, self.trainer)
+
+    def _record(self) -> dict[str, Any]:
+        summary = self.summary()
+        return {
+            "format_version": record.FORMAT_VERSION,
+            **{name: summary[name] for name in ("base", "rank", "alpha", "dtype")},
+            **{name: self._arguments[name] for name in ("lr", "weight_decay", "dropout", "optimizer")},
+            "revision": self.base_revision,
+            "weights": self._fingerprint,
+            "quantize": "nf4" if self._is_nf4 else None,
+            "rslora": self._adapter.rslora,
+            "layers": {path: list(size) for path, size in self._sizes.items()},
+            "peak_lr": self._lr,
+            "seed": self._seed,
+            "memory": self._memory,
+            "position": asdict(self._position),
+            "best_val_loss": self._best_val_loss,
+        }
+
+    def _rows(self, batch: Mapping[str, Any]) -> Rows:
+        return batch[_ROWS] if _ROWS in batch else Rows(batch)
+
+    def _passes(self) -> Passes:
+        model = self.model
+        asked = {name: self._arguments[name] for name in ("activation_checkpointing", "micro_batch_tokens")}
+        if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
+            self._memory = choose_memory_settings(self._base.config, self._planned_dtype, self.device, **asked)
+        memory = self._memory | {name: value for name, value in asked.items() if value != "auto"}
+        if memory["activation_checkpointing"] != bool(self._runner.checkpointed):
+            self._runner.checkpointed = list(blocks(text_decoder(model)).values()) * memory["activation_checkpointing"]
+        share = self._arguments["share_prefixes"] and self._runner.layout == "packed"
+        share = share and not (self._stochastic and self.training)  # rows would share their dropout too
+        return Passes(model, self._runner, memory["micro_batch_tokens"], share, self.device, self._attached)
