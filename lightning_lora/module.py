@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from lightning_lora._training import record
 from lightning_lora._training.adapted import AdaptedModel
 from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak
 from lightning_lora._training.passes import Passes, seeded
-from lightning_lora._training.position import Position
+from lightning_lora._training.position import Position, Totals
 from lightning_lora._training.settings import AdapterSettings
 from lightning_lora._training.strategies import FSDP2Strategy, accept_strategy
 from lightning_lora._training.window import Window
@@ -38,8 +38,6 @@ from lightning_lora.objectives._metrics import TokenMetrics
 from lightning_lora.sizing._memory import choose_memory_settings
 
 __all__ = ["LoRAModule"]
-
-_ROWS = "_rows"
 
 
 class LoRAModule(AdaptedModel):
@@ -123,7 +121,7 @@ class LoRAModule(AdaptedModel):
         self._position = Position()
         self._window: Window | None = None
         self._window_began = time.perf_counter()
-        self._best_val_loss: float | None = None
+        self._totals = Totals()
         self._profiler: PhaseProfiler | None = None
         if source.given is not None:
             self._load(source.given.device)
@@ -139,6 +137,16 @@ class LoRAModule(AdaptedModel):
         self._lr = float(lr)
         for optimizer in self._attached.optimizers if self._attached else []:
             move_peak(optimizer.param_groups, self._lr)
+
+    @property
+    def tokens_trained(self) -> int:
+        """The tokens of all rows trained on, over all ranks and since the run began."""
+        return self._totals.tokens
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The run's mean, validation aside."""
+        return self._totals.tokens / self._totals.seconds if self._totals.seconds else 0.0
 
     def enable_profiler(self, report_interval: int = 50) -> PhaseProfiler:
         """Profile the next `fit`. Returns the profiler, for its `report()` and `phase()`."""
@@ -157,7 +165,7 @@ class LoRAModule(AdaptedModel):
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._seed = self.trainer.strategy.broadcast(self._seed)
         if stage == "fit" and self.trainer.global_step == 0:
-            self._position, self._best_val_loss = Position(), None
+            self._position, self._totals = Position(), Totals()
 
     def configure_model(self) -> None:
         device = self._planned_device
@@ -186,16 +194,9 @@ class LoRAModule(AdaptedModel):
     def on_train_start(self) -> None:
         self._window, self._window_began = None, time.perf_counter()
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        rows = Rows(batch)
-        return {**batch, _ROWS: rows}
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # each pass sends just what it needs
-
     def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
         """Returns the batch's mean loss."""
-        rows, passes, trainer = self._rows(batch), self._passes(), self._attached
+        rows, passes, trainer = Rows(batch), self._passes(), self._attached
         *early, last = passes.plan(rows)
         if trainer is None or not trainer.training:
             return torch.stack([passes.score(part)[0] for part in (*early, last)]).sum() / max(1, rows.supervised)
@@ -239,6 +240,8 @@ class LoRAModule(AdaptedModel):
         window, self._window = self._window, None
         began, self._window_began = self._window_began, time.perf_counter()
         self.log("lr", optimizer.param_groups[0]["lr"])
+        self._totals.tokens += window.tokens if window else 0
+        self._totals.seconds += self._window_began - began
         if window is not None and window.supervised:
             self.log("train/loss", window.loss / window.supervised, prog_bar=True)
             self.log("tokens_per_second", window.tokens / (self._window_began - began), prog_bar=True)
@@ -262,7 +265,7 @@ class LoRAModule(AdaptedModel):
         self._validation_began = time.perf_counter()
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        rows, passes = self._rows(batch), self._passes()
+        rows, passes = Rows(batch), self._passes()
         for part in passes.plan(rows):
             self._metrics.update(*passes.score(part), sum(len(row.scored) for row in part))
 
@@ -272,8 +275,7 @@ class LoRAModule(AdaptedModel):
         self._window_began += time.perf_counter() - self._validation_began
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._position.validation_due = False
-            if (loss := float(metrics["loss"])) < (self._best_val_loss or float("inf")):
-                self._best_val_loss = loss
+            self._totals.add_validation(float(metrics["loss"]))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[record.KEY] = record.plain(self._record())
@@ -297,7 +299,8 @@ class LoRAModule(AdaptedModel):
             move_peak(state["param_groups"], self._lr)
             for group in state["param_groups"] if "weight_decay" in changed else []:
                 group["weight_decay"] = now["weight_decay"]
-        self._seed, self._best_val_loss, self._memory = saved["seed"], saved["best_val_loss"], saved["memory"]
+        self._seed, self._memory = saved["seed"], saved["memory"]
+        self._totals = Totals(**{field.name: saved[field.name] for field in fields(Totals)})
         self._position = Position(**saved["position"])
         self._position.restore(checkpoint, self.trainer)
 
@@ -316,11 +319,8 @@ class LoRAModule(AdaptedModel):
             "seed": self._seed,
             "memory": self._memory,
             "position": asdict(self._position),
-            "best_val_loss": self._best_val_loss,
+            **asdict(self._totals),
         }
-
-    def _rows(self, batch: Mapping[str, Any]) -> Rows:
-        return batch[_ROWS] if _ROWS in batch else Rows(batch)
 
     def _passes(self) -> Passes:
         model = self.model

@@ -1,9 +1,21 @@
-"""A run's place in its data, and how to put Lightning's loops back there."""
+"""How far a run has come, and how to put Lightning's loops back there."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from lightning import Trainer
+
+
+@dataclass
+class Totals:
+    tokens: int = 0
+    seconds: float = 0.0
+    best_val_loss: float | None = None
+
+    def add_validation(self, loss: float) -> None:
+        if loss < (math.inf if self.best_val_loss is None else self.best_val_loss):
+            self.best_val_loss = loss
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_lora._devices import dtype_name
-from lightning_lora.errors import UserError, refuse_changes
+from lightning_lora.errors import MissingFileError, UserError, refuse_changes
 from lightning_lora.model._targets import leaf
 
 KEY = "lightning_lora"
@@ -28,6 +28,19 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [plain(item) for item in value]
     return value if isinstance(value, str | int | float) else None
+
+
+def check_checkpoint_file(path: str | os.PathLike[str]) -> None:
+    """Fail before the base loads."""
+    if not os.path.isfile(path):
+        raise MissingFileError(f"There is no checkpoint {path}.")
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+    except Exception as error:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors and plain values, so it is not opened."
+        ) from error
+    read_record(checkpoint if isinstance(checkpoint, dict) else {})
 
 
 def read_record(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

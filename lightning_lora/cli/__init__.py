@@ -1,1 +1,30 @@
 """The command line: parsing and printing only."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from lightning_lora.cli._failures import fail, reporting_failures
+
+__all__ = ["main"]
+
+# Each has a module of its name here, with a `run(args)`. None is imported until it is asked for.
+_COMMANDS = {
+    "fit": "Train an adapter.",
+    "validate": "Measure the loss of a model or an adapter on some data.",
+    "preview": "Show which tokens a model would learn from some data.",
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    command, *rest = list(sys.argv[1:] if args is None else args) or [""]
+    listing = "\n".join(f"  {name:<10}{job}" for name, job in _COMMANDS.items())
+    if command in ("-h", "--help"):
+        print(f"usage: lightning-lora COMMAND [--help] ...\n\n{listing}")
+    elif command == "--version":
+        print(metadata.version("lightning-lora"))
+    elif command not in _COMMANDS:
+        fail(f"{f'There is no command {command!r}. ' if command else ''}The commands are:\n{listing}", 2)
+    else:
+        with reporting_failures():
+            import_module(f"{__name__}._{command}").run(rest)

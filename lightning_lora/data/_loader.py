@@ -1,6 +1,9 @@
 """Batches of packed rows, in an order that depends only on the seed and the epoch."""
 
 import math
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -75,6 +78,7 @@ class PackedLoader:
             batch_size=None,
             sampler=range(done, len(self)),
             num_workers=self._num_workers,
+            worker_init_fn=_leave_stopping_to_the_parent,
             generator=torch.Generator(),  # or it would draw from the global one
         )
 
@@ -97,3 +101,18 @@ class _Batches(Dataset[dict[str, Any]]):
 
 def _flat(rows: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64))
+
+
+def _leave_stopping_to_the_parent(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too, and the parent needs them to finish its window."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def exit_when_the_parent_asks() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=exit_when_the_parent_asks, daemon=True).start()

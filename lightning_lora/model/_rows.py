@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 class Rows:
-    """Opaque to Lightning and DDP, which would move its numbers to the device. Planning a pass needs them here."""
+    """On the host, where passes are planned without waiting for the device."""
 
     def __init__(self, batch: Any) -> None:
         rows = _split(batch)

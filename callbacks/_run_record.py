@@ -1,0 +1,82 @@
+"""Keeping a run's config, metrics and summary in its folder."""
+
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from lightning_lora._devices import peak_memory
+from lightning_lora._files import write_text
+from lightning_lora.artifacts._metrics_file import MetricsFile
+from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora.callbacks._adapter_export import AdapterExport
+from lightning_lora.callbacks._loss_scaling import LossScaling
+from lightning_lora.callbacks._phase_profiler import PhaseProfiler
+
+
+class RunRecord(Callback):
+    """For the command line. The summary is written at each validation too, so a run that is still going has one."""
+
+    def __init__(
+        self, folder: RunFolder, config: str, metrics: MetricsFile, profiler: PhaseProfiler, export: AdapterExport
+    ) -> None:
+        self.folder, self.config, self.metrics, self.profiler, self.export = folder, config, metrics, profiler, export
+        self.lacks_last_validation = False
+        self._state: dict[str, Any] = {"val_loss_before": None, "val_loss": None, "validated_step": None}
+        self._resumed_at = 0
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumed_at = checkpoint["global_step"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero:  # by now the model has loaded and any checkpoint has been accepted
+            write_text(self.folder.config, self.config)
+            self.metrics.continue_from(self._resumed_at)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        found = {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val/")}
+        if trainer.sanity_checking and trainer.global_step:
+            return
+        self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = found["val/loss"]
+        self._state["validated_step"] = trainer.global_step
+        self.metrics.add(trainer.global_step, found)
+        self._write(trainer, pl_module, finished=trainer.state.fn != "fit")
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        self.metrics.write()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.lacks_last_validation = self._state["validated_step"] not in (None, trainer.global_step)
+        self._write(trainer, pl_module, finished=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state.update(state_dict)
+
+    def _write(self, trainer: Trainer, module: Any, *, finished: bool) -> None:
+        if not trainer.is_global_zero:
+            return
+        scaling = next(c for c in trainer.callbacks if isinstance(c, LossScaling))  # type: ignore[attr-defined]
+        earlier = self.folder.read_summary() if self._resumed_at and self.folder.summary.exists() else {}
+        profile = self.profiler.report()
+        self.metrics.write()
+        self.folder.write_summary(
+            {
+                "finished": finished,
+                "steps": trainer.global_step,
+                "skipped_steps": scaling.skipped_steps,
+                "tokens": module.tokens_trained,
+                "tokens_per_second": module.tokens_per_second,
+                "val_loss_before": self._state["val_loss_before"],
+                "val_loss": self._state["val_loss"],
+                "peak_memory_bytes": max(
+                    peak_memory(trainer.strategy.root_device), earlier.get("peak_memory_bytes", 0)
+                ),
+                "adapter": str(self.export.dirpath),
+                "best_step": self.export.best_step,
+                "model": module.summary(),
+                "data": trainer.datamodule.describe(),  # type: ignore[attr-defined]
+                "profile": profile if profile["steps"] else earlier.get("profile", profile),
+            }
+        )

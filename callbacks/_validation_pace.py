@@ -1,0 +1,27 @@
+"""When the command line's runs validate."""
+
+import math
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+
+class ValidationPace(Callback):
+    """Validates after the last step, and `times` a run but at least once an epoch. None keeps the Trainer's pace."""
+
+    def __init__(self, times: int | None) -> None:
+        self.times = times
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if checkpoint["global_step"]:
+            trainer.num_sanity_val_steps = 0  # type: ignore[attr-defined]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.times is not None:
+            window = trainer.accumulate_grad_batches
+            batches = trainer.estimated_stepping_batches / self.times * window
+            trainer.val_check_batch = math.ceil(min(batches, trainer.num_training_batches) / window) * window
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step >= trainer.estimated_stepping_batches:
+            trainer.should_stop = True  # Lightning validates before it stops early

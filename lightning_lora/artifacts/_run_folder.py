@@ -1,0 +1,58 @@
+"""The folder that `fit` fills."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lightning_lora._files import check_writable, write_text
+from lightning_lora.artifacts._peft_config import read_json
+from lightning_lora.errors import UserError
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.adapter = self.path / "adapter"
+        self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.csv"
+        self.summary = self.path / "summary.json"
+        self.profile = self.path / "profile"
+
+    @contextmanager
+    def claimed(self, *, resuming: bool) -> Iterator[None]:
+        """Keep other runs out. A run that fails before it writes anything leaves nothing."""
+        check_writable(self.path)
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path} right now.") from None
+        try:
+            ours = (self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile)
+            if not resuming and (taken := [path.name for path in ours if path.exists()]):
+                raise UserError(
+                    f"{self.path} already holds {', '.join(taken)}. Choose another --out, or add --resume to go on."
+                )
+            yield
+        finally:
+            lock.release()
+            with suppress(OSError):
+                Path(lock.lock_file).unlink(missing_ok=True)
+                if is_new:
+                    self.path.rmdir()
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
+        write_text(self.summary, json.dumps(finite, indent=2) + "\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        return read_json(self.summary)

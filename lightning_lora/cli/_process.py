@@ -1,0 +1,31 @@
+"""Settings for the whole process, which the library itself leaves alone."""
+
+import ctypes
+import logging
+import platform
+import sys
+import warnings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def quiet_libraries() -> None:
+    """Our notices stay. Lightning's tips and its advice on settings that we chose on purpose go."""
+    import transformers
+    from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # about inference kernels that we do not use
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*LeafSpec")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor fresh pages from the kernel, and faulting them in costs a tenth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
