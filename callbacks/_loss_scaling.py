@@ -57,6 +57,7 @@ class LossScaling(Callback):
         self.init_scale, self.enabled, self.dynamic = init_scale, enabled, dynamic
         self.growth_factor, self.growth_interval, self.backoff_factor = growth_factor, growth_interval, backoff_factor
         self.min_scale, self.max_scale, self.max_consecutive_skips = min_scale, max_scale, max_consecutive_skips
+        self._scaling: bool
         self._reset()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -110,7 +110,8 @@ class PhaseProfiler(Callback):
             self._hooks.pop().remove()
         self._write(trainer)
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        self.on_train_end(trainer)
 
     def _write(self, trainer: Trainer) -> None:
         if self.dirpath is not None:

@@ -14,7 +14,7 @@ class ValidationPace(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if checkpoint["global_step"]:
-            trainer.num_sanity_val_steps = 0  # type: ignore[attr-defined]
+            trainer.num_sanity_val_steps = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.times is not None:

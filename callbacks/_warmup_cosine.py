@@ -72,7 +72,8 @@ class WarmupCosine(Callback):
         while self._hooks:
             self._hooks.pop().remove()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self._updates}

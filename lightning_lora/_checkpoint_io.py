@@ -10,7 +10,7 @@ from lightning_lora._files import whole_file
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
-    """Lightning's own moves the file from the temp folder, which across file systems is a copy that can be cut short."""
+    """Lightning's own moves the file from the temp folder: across file systems, a copy that can be cut short."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path) or storage_options is not None:

@@ -13,6 +13,12 @@ _COMMANDS = {
     "fit": "Train an adapter.",
     "validate": "Measure the loss of a model or an adapter on some data.",
     "preview": "Show which tokens a model would learn from some data.",
+    "plan": "Predict a run's memory, and the settings that make it fit.",
+    "inspect": "Describe a model or an adapter from its safetensors headers.",
+    "generate": "Try an adapter or a model.",
+    "merge": "Fold an adapter into its base.",
+    "verify": "Check an export with stock transformers and PEFT.",
+    "report": "Draw the report of one run, or of several together.",
 }
 
 
@@ -27,4 +33,4 @@ def main(args: Sequence[str] | None = None) -> None:
         fail(f"{f'There is no command {command!r}. ' if command else ''}The commands are:\n{listing}", 2)
     else:
         with reporting_failures():
-            import_module(f"{__name__}._{command}").run(rest)
+            import_module(f"{__name__}._{'preview_command' if command == 'preview' else command}").run(rest)

@@ -26,8 +26,19 @@ from lightning_lora.cli._process import keep_freed_memory
 from lightning_lora.cli._progress import progress_bars
 from lightning_lora.errors import UserError
 
-_PATHS = ("out", "ckpt_path", "model.base", "model.adapter", "model.tokenizer", "export.dirpath", "profile.dirpath")
-_PATHS += ("data.train", "data.val", "data.tokenizer", "data.chat_template")
+_PATHS = (
+    "out",
+    "ckpt_path",
+    "model.base",
+    "model.adapter",
+    "model.tokenizer",
+    "export.dirpath",
+    "profile.dirpath",
+    "data.train",
+    "data.val",
+    "data.tokenizer",
+    "data.chat_template",
+)
 
 
 def run(args: list[str]) -> None:
@@ -120,10 +131,11 @@ class _Opening(Callback):
             return
         console, model = Console(), pl_module.summary()
         device = pl_module.gpu_name or trainer.strategy.root_device.type
+        devices = f"{trainer.world_size} x {device}" if trainer.world_size > 1 else device
         say(
             console,
             f"{model['base']}: {model['total_parameters']:,} parameters, {size(model['memory_bytes'])} in "
-            f"{'NF4 and ' * model['nf4']}{model['dtype']} on {f'{trainer.world_size} x ' * (trainer.world_size > 1)}{device}\n"
+            f"{'NF4 and ' * model['nf4']}{model['dtype']} on {devices}\n"
             f"Adapter: rank {model['rank']}, alpha {model['alpha']:g}, {model['adapted_layers']} layers, "
             f"{model['trainable_parameters']:,} parameters",
         )

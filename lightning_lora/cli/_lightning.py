@@ -15,7 +15,7 @@ from lightning_lora.module import LoRAModule
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
 
 
-class _Parser(ShortErrors, LightningArgumentParser):  # type: ignore[misc]
+class _Parser(ShortErrors, LightningArgumentParser):
     pass
 
 

@@ -77,7 +77,8 @@ class Progress(ProgressBar):
         for name in list(self._tasks):
             self._end(name)
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.on_train_end()
 
     def _begin(self, name: str, total: float, done: int) -> None:
         console = Console(stderr=self._stderr)

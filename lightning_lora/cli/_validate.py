@@ -17,9 +17,9 @@ def run(args: list[str]) -> None:
     cli.build()
     if cli.config.ckpt_path:
         check_checkpoint_file(cli.config.ckpt_path)
-    options = cli.trainer_options() | {"enable_checkpointing": False}
+    options = cli.trainer_options()
     options["callbacks"] += progress_bars(options, Console(stderr=True))
-    trainer = make_trainer(options | {"logger": options["logger"] or False})
+    trainer = make_trainer(options | {"logger": options["logger"] or False, "enable_checkpointing": False})
     results = trainer.validate(cli.model, cli.datamodule, ckpt_path=cli.config.ckpt_path, verbose=False)
     if not results:
         raise UserError("There is no data to validate on. Pass --data.val.")

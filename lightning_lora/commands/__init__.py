@@ -1,1 +1,13 @@
 """The commands, as functions that return data."""
+
+from importlib import import_module
+from typing import Any
+
+__all__ = ["generate", "inspect", "merge", "plan", "preview", "report", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """Each is imported on first use, from the private module of its name, so that none waits for another's imports."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}._{name}"), name)

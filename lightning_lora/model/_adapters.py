@@ -62,5 +62,5 @@ def check_lora_settings(rank: int, alpha: float, dropout: float = 0.0) -> None:
 def refuse_adapted(model: nn.Module) -> None:
     if any(hasattr(module, "lora_A") for module in model.modules()):
         raise UserError(
-            "This model already has LoRA layers. Give a fresh base, and its saved adapter as `adapter` to train it further."
+            "This model already has LoRA layers. Give a fresh base; to train a saved adapter further, set `adapter`."
         )

@@ -32,7 +32,7 @@ class Base:
         elif not isinstance(base, str | os.PathLike):
             raise UserError(
                 "base must be a hub id, a folder or a loaded model. "
-                "A checkpoint of a model that was given as an object needs it again: load_from_checkpoint(..., base=model)."
+                "A checkpoint of a model object needs it again: load_from_checkpoint(..., base=model)."
             )
         name = os.path.expanduser(base)
         self.source = Source(name, revision, trust_remote_code)

@@ -13,7 +13,7 @@ from lightning_lora._devices import best_dtype, choose_device, parse_dtype
 from lightning_lora._hub import Source
 from lightning_lora._notices import quietly
 from lightning_lora.errors import UserError, check_choice
-from lightning_lora.model._quantize import adopt_nf4
+from lightning_lora.model._quantize import adopt_nf4, refuse_unquantized
 
 
 def load_base(
@@ -53,6 +53,8 @@ def load_weights(
             "which would be left random. Is it a causal language model, and whole?"
         )
     adopt_nf4(model)
+    if quantize:
+        refuse_unquantized(model)
     return model.requires_grad_(False).train()
 
 

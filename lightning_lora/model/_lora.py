@@ -52,7 +52,7 @@ class LoRALinear(nn.Module):
         self.in_features, self.out_features = features(base)
         self.rank, self.alpha, self.dropout, self.rslora = rank, alpha, dropout, rslora
         self.scale = lora_scale(rank, alpha, rslora)
-        device = self.base_layer.weight.device
+        device = self.weight.device
         bound = self.in_features**-0.5
         # Drawn on the CPU, so that a seed gives the same adapter on every device.
         a = torch.empty(rank, self.in_features, dtype=torch.float32, device="meta" if device.type == "meta" else "cpu")

@@ -19,6 +19,12 @@ def quantizable(model: nn.Module) -> list[str]:
 def quantize_nf4(model: nn.Module) -> None:
     for path in quantizable(model):
         model.set_submodule(path, NF4Linear.quantize(model.get_submodule(path)))
+    refuse_unquantized(model)
+
+
+def refuse_unquantized(model: nn.Module) -> None:
+    if not is_nf4(model):
+        raise UserError(f"{type(model).__name__} has no plain linear layer for NF4 to quantize. Leave quantize out.")
 
 
 def adopt_nf4(model: nn.Module) -> None:

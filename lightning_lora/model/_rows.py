@@ -54,7 +54,7 @@ def _split(batch: Any) -> list[Row]:
     for line in range(len(ids)):
         # Padding is known by its position, never by its id, which is often the stop token's too.
         real = given["attention_mask"][line] != 0 if "attention_mask" in given else slice(None)
-        starts = np.flatnonzero(given["position_ids"][line][real] == 0) if "position_ids" in given else []
+        starts: Any = np.flatnonzero(given["position_ids"][line][real] == 0) if "position_ids" in given else []
         pieces = zip(np.split(ids[line][real], starts), np.split(labels[line][real], starts), strict=True)
         rows += [Row(*pair) for pair in pieces]
     return rows

@@ -1,8 +1,8 @@
 """Running a model on rows, pass by pass, as far as the supervised positions."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -68,9 +68,12 @@ class Runner:
         return states.flatten(0, 1).index_select(0, scored), targets
 
     def _call(self, model: Any, input_ids: Tensor, **inputs: Tensor) -> Tensor:
-        with head_input(self.head.layer) if self.head else nullcontext([]) as taken:
-            output = model(input_ids=input_ids, use_cache=False, return_dict=True, **inputs)
-        return taken[0] if self.head else output.logits
+        forward = partial(model, input_ids=input_ids, use_cache=False, return_dict=True, **inputs)
+        if self.head is None:
+            return forward().logits
+        with head_input(self.head.layer) as taken:
+            forward()
+        return taken[0]
 
     def _added_tokens(self, current: list[Row], row: Row, share: bool) -> int:
         if current and self.layout == "padded":

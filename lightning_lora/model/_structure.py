@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_lora.model._lora import LINEAR_TYPES, LoRALinear
@@ -30,8 +31,19 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {
         path: layer
         for path, layer in model.named_modules()
-        if isinstance(layer, LINEAR_TYPES) and layer in inside and layer is not head
+        if isinstance(layer, LINEAR_TYPES) and layer in inside and layer is not head and _acts_linear(layer)
     }
+
+
+def _acts_linear(layer: Any) -> bool:
+    """Some subclasses of Linear return a router's choices, or take other shapes."""
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward or hasattr(layer, "quant_state"):
+        return True
+    try:
+        with torch.no_grad():
+            return layer(layer.weight.new_zeros(1, layer.in_features)).shape == (1, layer.out_features)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoRALinear]:

@@ -52,7 +52,8 @@ class _Trial:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device = model.get_input_embeddings().weight.device
-        self.tolerance = 1e-4 if base_dtype(model) == torch.float32 else 0.05
+        rounds = self.device.type != "cpu" or torch.get_float32_matmul_precision() != "highest"  # as with TF32
+        self.tolerance = 0.05 if base_dtype(model) != torch.float32 else 0.01 if rounds else 1e-4
         vocabulary = model.get_input_embeddings().weight.shape[0]
         ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 2 * _LENGTH + 3)
         self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
@@ -81,7 +82,7 @@ class _Trial:
     def refuse_bidirectional(self, runner: Runner, expected: Tensor) -> None:
         ids = np.append(self.row.ids[:-1], self.other.ids[0])
         changed = self.last_row(runner, [Row(ids, ids)])
-        if (changed - expected).norm() > self.tolerance / 10 * expected.norm():
+        if not self.close(changed, expected):
             raise UserError(f"{type(self.model).__name__} lets a token see later ones, so it is not a causal model.")
 
     def try_packed(self, runner: Runner, expected: Tensor) -> str | None:
