@@ -1,5 +1,6 @@
 """The one pass over the sources that checks, renders and tokenizes every row."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,6 +27,10 @@ from lightning_lora.errors import UserError
 
 _BATCH_CHARACTERS = 1 << 18
 _LISTED = 1000  # rows kept by name for each kind of event
+
+
+class NothingFitsError(UserError):
+    """`max_length` leaves nothing to learn from any row."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class Builder:
                 self._write(batch, writer)
                 progress.update(task, completed=sum(source.done for source in self._sources.found))
             if not writer.examples:
-                raise UserError(self._why_empty())
+                raise (NothingFitsError if self._counts["dropped"] else UserError)(self._why_empty())
             writer.finish(self._report())
 
     def _batches(self) -> Iterator[list[_Ready]]:
@@ -108,7 +113,9 @@ class Builder:
                     self._note("skipped", ready, str(error))
                     continue
                 batch.append(ready)
-                size += sum(len(item.text) for item in (*ready.renderings, *ready.passages))
+                size += sum(len(text) for text, _ in ready.renderings) + sum(
+                    len(piece.text) for piece in ready.passages
+                )
                 if size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
@@ -129,10 +136,15 @@ class Builder:
         content = reader.read(row.value)
         ready.content = short_hash(ascii(content).encode())
         if isinstance(content, str):
+            _check_spelling(content, ready.events)
             ready.prompt, ready.passages = ready.content, list(pieces_of(content))
             return
         ready.prompt = _prompt_hash(content[0])
         for chat in content:
+            words = "\n".join(message["content"] for message in chat.messages)
+            _check_spelling(words, ready.events)
+            if self._encoder.control_tokens.search(words):
+                ready.events.add("control_tokens")
             ready.renderings += self._renderer.render(chat, ready.events)
 
     def _write(self, batch: list[_Ready], writer: StoreWriter) -> None:
@@ -189,6 +201,11 @@ class Builder:
             "stop_token_ids": sorted(self._stops),
             "largest_id": self._largest_id,
         }
+
+
+def _check_spelling(text: str, events: set[str]) -> None:
+    if not text.isascii() and ("\xa0" in text or not unicodedata.is_normalized("NFC", text)):
+        events.add("unusual_spelling")
 
 
 def _prompt_hash(chat: Chat) -> int:

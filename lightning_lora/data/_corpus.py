@@ -1,5 +1,6 @@
 """A run's examples, on both sides of the split."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from lightning_lora.data._tokenizer import Encoder
 @dataclass
 class Corpus:
     encoder: Encoder
+    on_bytes: bool
     template: Template
     settings: Settings
     vocabulary: str  # a digest
@@ -54,7 +56,7 @@ class Corpus:
         for part in self.parts.values():
             yield from part.warnings(self.encoder)
         for name in self.template.arguments:
-            if name not in self.template.text:
+            if not re.search(rf"\b{re.escape(name)}\b", self.template.text):
                 yield f"chat_template_kwargs sets {name!r}, which the chat template never reads."
         if (
             self.train

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from lightning_lora.data._decoding import as_text, decompressed, find_encoding
 from lightning_lora.data._read_json import FILLER, read_json, read_json_lines
-from lightning_lora.data._read_table import Header, find_header, likely_header, read_table
+from lightning_lora.data._read_table import Header, find_header, first_line_as_header, read_table
 from lightning_lora.data._read_text import read_text
 from lightning_lora.data._rows import Row, UnreadableError, within_limits, without_nulls
 from lightning_lora.errors import MissingFileError, UserError
@@ -41,10 +41,11 @@ class DataFile:
     def __init__(self, path: Path, known: Callable[[Sequence[str]], bool], encoding: str | None) -> None:
         """`known` tells whether some names are the columns of a row format."""
         self.name = str(path)
-        self.encoding = ""
+        self.kind = self.encoding = ""
         self.done = 0.0
         self._path = path
         self._header: Header | None = None
+        self._version: tuple[int, int] | None = None
         with self._opened() as file:
             self.kind = self._find_kind(decompressed(file), known, encoding)
 
@@ -71,7 +72,10 @@ class DataFile:
     def _opened(self) -> Iterator[Any]:
         try:
             with self._path.open("rb") as file:
+                self._version = self._version or _version(self._path)
                 yield file
+            if self._version != _version(self._path):
+                raise UnreadableError("it changed while it was being read")  # its digest would be wrong
         except UnreadableError as error:
             where = self.place(error.line) if error.line else f"Cannot read {self.name}"
             raise UserError(f"{where}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
@@ -98,23 +102,17 @@ class DataFile:
         if _JSON.match(body[:10_000]):
             return _json_kind(body)
         head_lines = [line + "\n" for line in head.split("\n", 500)[:500]]
-        header = find_header(head_lines, known)
-        if header and len(header.names) == 1 and not suffixes & TABLE_SUFFIXES:
-            # One known word is a header only on the first line, and not of a file that calls itself text.
-            header = header if header.line == 1 and not suffixes & TEXT_SUFFIXES else None
-        if not header:
-            if suffixes & JSON_SUFFIXES and body.startswith(("[", "{")):
-                return _json_kind(body)
+        if suffixes & JSON_SUFFIXES and body.startswith(("[", "{")):
+            return _json_kind(body)
+        # The suffix only settles what the content leaves open.
+        self._header = find_header(head_lines, known, prose=bool(suffixes & TEXT_SUFFIXES))
+        if not (self._header and known(self._header.names)):
             if not suffixes & TEXT_SUFFIXES and any(line.startswith('{"') for line in head_lines[:10]):
+                self._header = None
                 return "JSONL"
-            header = likely_header(head_lines)
-        if header and (known(header.names) or header.line <= 4 or suffixes & TABLE_SUFFIXES):
-            self._header = header
-        elif suffixes & TABLE_SUFFIXES:
-            self._header = find_header(head_lines, any)
-            if self._header is None:
-                raise UnreadableError("it has no header among its first lines")
-        elif suffixes & (JSON_SUFFIXES | {".parquet"}):
+            if suffixes & TABLE_SUFFIXES:
+                self._header = self._header or first_line_as_header(head_lines)
+        if self._header is None and suffixes & (JSON_SUFFIXES | TABLE_SUFFIXES | {".parquet"}):
             raise UnreadableError("this is not valid JSON, Parquet or a table. If it is plain text, name it .txt", 1)
         if self._header is None:
             return "text"
@@ -133,6 +131,11 @@ class DataFile:
                     yield Row(number, within_limits(without_nulls(fields)))
         except (pyarrow.ArrowException, KeyError) as error:
             raise UnreadableError(f"it is damaged Parquet: {error}") from None
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _json_kind(body: str) -> str:

@@ -24,6 +24,7 @@ _MARKS = {
 }
 # Western text has an accent here and there. Whole words of high bytes belong to another script.
 _OTHER_SCRIPT = re.compile(rb"[\x81-\x84\x86-\x90\xa1-\xaa\xac-\xba\xbc-\xff]{4}")
+_BINARY = re.compile(rb"[\x00-\x08]")
 _ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4}|\\.)")
 
 
@@ -50,7 +51,7 @@ def find_encoding(stream: IO[bytes], given: str | None) -> str:
     for high, low, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
         if high.count(0) > len(high) / 4 and low.count(0) < len(low) / 10:
             return name
-    if chunk[:4096].count(0) > 4 + len(chunk[:4096]) / 50:
+    if len(_BINARY.findall(chunk[:4096])) > 4 + len(chunk[:4096]) / 50:
         raise UnreadableError("it is binary, and neither Parquet nor gzip")
     for _ in range(64):
         if chunk.isascii():

@@ -102,6 +102,6 @@ def _calls_without_content(messages: list[Message]) -> list[Message]:
 
 def _content_as_parts(messages: list[Message]) -> list[Message]:
     return [
-        message | {"content": [{"type": "text", "text": message["content"]}]} if message["content"] else message
+        message if message["content"] is None else message | {"content": [{"type": "text", "text": message["content"]}]}
         for message in messages
     ]

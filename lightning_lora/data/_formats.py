@@ -42,26 +42,22 @@ class RowReader:
         return content
 
     def _layout(self, row: Mapping[str, Any]) -> Layout:
-        # A row that has part of its neighbours' format is a broken row of that format, not one of another.
+        """A row with only some columns of its neighbours' format is a broken one of them, not one of another format."""
         last = self._last
-        partly_last = last is not None and any(not is_absent(row.get(name)) for name in last.required)
+        if last is not None and all(is_absent(row.get(name)) for name in last.required):
+            last = None
         filled = [name for name, value in row.items() if value is not None]
-        for names in (filled, list(row)) if len(filled) < len(row) else (filled,):
-            try:
-                layout = self._find(names)
-            except BadRowError as error:
-                problem = error
-            else:
-                if layout.format != "text" or (not partly_last and len(names) == len(row)):
-                    return layout
-                if last is not None and last.format == "text":
-                    return layout
-                problem = BadRowError("the row has only some columns of its format")
-        if last is not None and partly_last:
-            return last
-        if not any(not is_absent(value) for value in row.values()):
-            raise BadRowError("the row is empty")
-        raise problem
+        try:
+            layout = self._find(filled)
+        except BadRowError:
+            if last is not None:
+                return last
+            if not filled:
+                raise BadRowError("the row is empty") from None
+            return self._find(list(row))
+        if last is not None:
+            return last if layout.format == "text" or layout.names < last.names else layout
+        return self._find(list(row)) if layout.format == "text" else layout
 
     def _find(self, names: Sequence[str]) -> Layout:
         key = tuple(names)
@@ -110,7 +106,7 @@ class _Fields:
                     )
                 value = json_text(value, f'"{name}"')
             texts.append(text_of(value, f'"{name}"'))
-        if required and not texts:
+        if required and (not texts or self._row.get(names[0]) is None):
             raise BadRowError(f'"{names[0]}" is {"empty" if names[0] in self._row else "missing"}')
         return "\n\n".join(texts)
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lightning_lora.data._messages import REASONING_FIELDS
@@ -12,7 +13,8 @@ from lightning_lora.errors import UserError
 
 Columns = Mapping[str, str | list[str]]
 
-_PARTS = ("prompt", "response", "system", "reasoning", "messages", "tools", "text")
+_MAIN = ("prompt", "response", "messages", "text")
+_PARTS = (*_MAIN, "system", "reasoning", "tools")
 _CHATS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
 _PAIRS = {
     ("instruction", "instances"): "self-instruct",
@@ -33,9 +35,14 @@ class Layout:
     format: str
     columns: dict[str, tuple[str, ...]]  # for each part, the row's own names
 
-    @property
+    @cached_property
+    def names(self) -> set[str]:
+        """The columns that hold the prompt, the response or the whole."""
+        return {name for part in _MAIN for name in self.columns.get(part, ())}
+
+    @cached_property
     def required(self) -> list[str]:
-        return [self.columns[part][0] for part in ("messages", "text", "prompt", "response") if part in self.columns]
+        return [self.columns[part][0] for part in _MAIN if part in self.columns]
 
 
 def plain_name(name: Any) -> str:
@@ -55,7 +62,7 @@ def check_columns(columns: Any) -> None:
         several = part in ("prompt", "response", "system", "text") and isinstance(names, list | tuple) and names
         if not all(isinstance(name, str) and name.strip() for name in (names if several else [names])):
             raise UserError(f"columns[{part!r}] must be a column's name, not {names!r}.")
-    main = sorted(columns.keys() & {"prompt", "response", "messages", "text"})
+    main = sorted(columns.keys() & _MAIN)
     if main not in (["prompt", "response"], ["messages"], ["text"]):
         raise UserError(f"columns must name prompt and response, or messages, or text, {example}.")
     unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning"}}.get(main[0])
@@ -83,7 +90,7 @@ def find_layout(names: Sequence[Any], columns: Columns | None) -> Layout:
         if not found:
             raise BadRowError(f'there is no column "{name}", which --data.columns names. The row has {_listed(names)}')
         if len(found) > 1:
-            raise BadRowError(f"the columns {_listed(found)} have the same name. Choose one with --data.columns")
+            raise BadRowError(f"the columns {_listed(found)} have the same name. Rename one")
         return found[0]
 
     if columns:
@@ -120,6 +127,9 @@ def _detect(plain: list[str], names: Sequence[Any]) -> tuple[str, dict[str, list
     guess = pairs[0] if pairs else [*(str(name)[:40] for name in names if plain_name(name) != "id"), "...", "..."]
     flag = json.dumps({"prompt": guess[0], "response": guess[1]}, ensure_ascii=False)
     problem = "can be paired in more than one way" if pairs else "are no known format"
+    halves = [set(pair) - set(plain) for pair in _PAIRS if len(set(pair) & set(plain)) == 1]
+    if halves and not pairs:
+        problem += f', as "{halves[-1].pop()}" is missing'
     raise BadRowError(f"the columns {_listed(names)} {problem}. Say which to use, as in --data.columns '{flag}'")
 
 

@@ -1,37 +1,37 @@
 """The LightningDataModule."""
 
-import codecs
 import copy
 import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import date
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from lightning import LightningDataModule
 
 from lightning_lora._hub import Source
-from lightning_lora.data._build import Settings
-from lightning_lora.data._cache import digest_of
+from lightning_lora.data._arguments import check_arguments
+from lightning_lora.data._build import NothingFitsError, Settings
 from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._layouts import check_columns, is_known
+from lightning_lora.data._layouts import is_known
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._prepared import prepare
 from lightning_lora.data._render import TrainOn
+from lightning_lora.data._resume import check_resume, fingerprint
 from lightning_lora.data._sources import Sources, find_sources
 from lightning_lora.data._split import held_out
 from lightning_lora.data._template import Template
 from lightning_lora.data._tokenizer import Encoder, byte_tokenizer
-from lightning_lora.errors import UserError, refuse_changes
+from lightning_lora.errors import UserError
 
 _log = logging.getLogger("lightning_lora")
+_NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 
 
 class InstructionDataModule(LightningDataModule):
-    """Reads chats, instructions or plain text, and puts the loss on what the model should say."""
+    """Training and validation data for a LoRAModule, from files or rows in any common format."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class InstructionDataModule(LightningDataModule):
         self.encoding = encoding
         self.seed = seed
         self.num_workers = num_workers
-        self._check_arguments()
+        check_arguments(self)
         self._sources()  # so that a missing or empty file fails here
         self._date = date.today()
         self._corpus: Corpus | None = None
@@ -100,7 +100,7 @@ class InstructionDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Tokenize the data, or find it in the cache."""
         if stage == "fit" and self.train is None:
-            raise UserError("There is nothing to train on. Pass --data.train, or train= from Python.")
+            raise UserError(_NO_TRAIN)
         model = self.trainer.lightning_module if self.trainer else None
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
@@ -108,7 +108,8 @@ class InstructionDataModule(LightningDataModule):
 
     def prepare_for(self, model: Any) -> Corpus:
         """`setup` for anything with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
-        encoder = Encoder(self._find_tokenizer(model))
+        tokenizer = self._find_tokenizer(model)
+        encoder = Encoder(byte_tokenizer() if tokenizer is None else tokenizer)
         template = Template(encoder, self.chat_template, self.chat_template_kwargs or {}, self._date)
         max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
         settings = Settings(max_length, self.train_on, self.columns, self.on_bad_row)
@@ -116,8 +117,8 @@ class InstructionDataModule(LightningDataModule):
         key = [vocabulary, encoder.rules_digest()]
         try:
             parts = {name: prepare(found, encoder, template, settings, key) for name, found in self._sources().items()}
-        except UserError as error:
-            if max_length < self.max_length and "Raise --data.max_length" in str(error):
+        except NothingFitsError as error:
+            if max_length < self.max_length:
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
         largest = max(part.store.report["largest_id"] for part in parts.values())
@@ -132,7 +133,7 @@ class InstructionDataModule(LightningDataModule):
                 train.column("prompt"), train.column("row"), self.val_fraction, self.max_val_rows, self.seed
             )
             train, val = train.where(~held), train.where(held)
-        self._corpus = corpus = Corpus(encoder, template, settings, vocabulary, parts, train, val)
+        self._corpus = corpus = Corpus(encoder, tokenizer is None, template, settings, vocabulary, parts, train, val)
         self._check_resume()
         for warning in self._warnings(corpus):
             if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
@@ -143,7 +144,7 @@ class InstructionDataModule(LightningDataModule):
     def train_dataloader(self) -> PackedLoader:
         examples = self._ready().train
         if examples is None:
-            raise UserError("There is nothing to train on. Pass --data.train, or train= from Python.")
+            raise UserError(_NO_TRAIN)
         return self._loader(examples, training=True)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
@@ -157,7 +158,7 @@ class InstructionDataModule(LightningDataModule):
     def export_tokenizer(self) -> Any | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""
         corpus = self._ready()
-        if self._on_bytes:
+        if corpus.on_bytes:
             return None
         tokenizer = copy.deepcopy(corpus.encoder.tokenizer)
         tokenizer.chat_template = corpus.template.source
@@ -165,20 +166,9 @@ class InstructionDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         corpus = self._ready()
-        settings = {
-            **{f"the content of {name}": corpus.parts[name].digest[:16] for name in corpus.parts},
-            "val": "given" if "val" in corpus.parts else "held out",
-            "the tokenizer": corpus.vocabulary[:16],
-            "the chat template": digest_of(corpus.template.source)[:16],
-            "chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True),
-            **asdict(corpus.settings),
-            "columns": json.dumps(self.columns, sort_keys=True),
-            "seed": self.seed,
-        }
-        if "val" not in corpus.parts:
-            settings |= {"val_fraction": float(self.val_fraction), "max_val_rows": self.max_val_rows}
-        tokens = digest_of([part.store.report["digest"] for part in corpus.parts.values()])[:16]
-        return {"date": self._date.isoformat(), "settings": settings, "tokens": tokens}
+        settings = {"chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True)}
+        split = {} if "val" in corpus.parts else {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
+        return {"date": self._date.isoformat(), **fingerprint(corpus, {**settings, **split, "seed": self.seed})}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the run's date again and, where a fit is resumed, refuse other data."""
@@ -191,20 +181,8 @@ class InstructionDataModule(LightningDataModule):
 
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
-        if saved is None:
-            return
-        now = self.state_dict()
-        names = {f"the content of {name}": part.sources.name for name, part in self._ready().parts.items()}
-
-        def named(settings: dict[str, Any]) -> dict[str, Any]:
-            return {f"{key} ({names[key]})" if key in names else key: value for key, value in settings.items()}
-
-        refuse_changes(named(saved["settings"]), named(now["settings"]))
-        if saved["tokens"] != now["tokens"]:
-            raise UserError(
-                f"Cannot resume from this checkpoint: {', '.join(names.values())} now gives other tokens, because the "
-                "tokenizer's rules, the encoding or a library changed. Change it back, or start a new run."
-            )
+        if saved is not None:
+            check_resume(saved, self.state_dict(), self._ready())
 
     def _ready(self) -> Corpus:
         return self._corpus or self.prepare_for(self.trainer.lightning_module if self.trainer else None)
@@ -216,8 +194,8 @@ class InstructionDataModule(LightningDataModule):
             name: find_sources(data, name, known, self.encoding) for name, data in given.items() if data is not None
         }
 
-    def _find_tokenizer(self, model: Any) -> Any:
-        self._on_bytes = False
+    def _find_tokenizer(self, model: Any) -> Any | None:
+        """None where the model opts in to bytes."""
         if isinstance(self.tokenizer, str | os.PathLike):
             if (tokenizer := Source(os.fspath(self.tokenizer)).tokenizer()) is None:
                 raise UserError(f"There is no tokenizer in {self.tokenizer}.")
@@ -232,8 +210,7 @@ class InstructionDataModule(LightningDataModule):
                 "The model has no tokenizer. Pass --data.tokenizer, or give the module train_on_bytes=True to train on "
                 "UTF-8 bytes, which would ruin a pretrained model."
             )
-        self._on_bytes = True
-        return byte_tokenizer()
+        return None
 
     def _loader(self, examples: Any, *, training: bool) -> PackedLoader:
         return PackedLoader(
@@ -255,28 +232,3 @@ class InstructionDataModule(LightningDataModule):
         yield from corpus.warnings()
         if not corpus.val and self.val_fraction and self.max_val_rows:
             yield "There are too few different prompts to hold any out, so there is no validation."
-
-    def _check_arguments(self) -> None:
-        if self.train is None and self.val is None:
-            raise UserError("There is no data. Pass --data.train, or --data.val to validate.")
-        for name, least in {"batch_size": 1, "max_length": 2, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
-            if type(value := getattr(self, name)) is not int or value < least:
-                raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-        if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
-            raise UserError(f"val_fraction must be at least 0 and less than 1, not {self.val_fraction!r}.")
-        choices = {"train_on": get_args(TrainOn), "on_bad_row": ("error", "skip"), "shuffle": (True, False)}
-        for name, options in choices.items():
-            if getattr(self, name) not in options:
-                raise UserError(f"{name} must be one of {options}, not {getattr(self, name)!r}.")
-        check_columns(self.columns)
-        if not isinstance(self.chat_template, str | None):
-            raise UserError(f"chat_template must be a name or a file, not {type(self.chat_template).__name__}.")
-        try:
-            json.dumps({**(self.chat_template_kwargs or {})}, sort_keys=True)
-        except (TypeError, ValueError):
-            raise UserError("chat_template_kwargs must map names to values that JSON can hold.") from None
-        try:
-            codecs.lookup(self.encoding or "utf-8")
-            "".encode(self.encoding or "utf-8")
-        except (LookupError, TypeError):
-            raise UserError(f"encoding {self.encoding!r} is not a text encoding that Python knows.") from None

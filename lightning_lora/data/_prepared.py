@@ -25,11 +25,13 @@ EVENTS = {
     "joined": "given one turn where a speaker has several in a row, as the template needs",
     "unprompted": "opened by the assistant, and that first turn is not learned",
     "reasoning_left_out": "trained without their reasoning, which the template leaves out",
+    "thinks_twice": "given two <think> blocks, as this template takes reasoning only from a reasoning_content field",
     "call_text_left_out": "trained without the text beside a tool call, which the template leaves out",
     "prompt_differs": (
         "trained without the end of the template's generation prompt, such as an open <think>, which its finished "
         "turns lack (chat_template_kwargs such as enable_thinking may make the two agree)"
     ),
+    "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
     "control_tokens": "written with a special token in their text, which the model will read as that token",
 }
 

@@ -11,6 +11,7 @@ from lightning_lora.data._decoding import composed, lines
 from lightning_lora.data._rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError, Row, UnreadableError
 
 _SEPARATORS = "\t,;|"
+_ONE_COLUMN = "\x1f"  # a separator that no line has
 _TITLE_LINES = 50
 
 
@@ -22,31 +23,44 @@ class Header:
     spaced: bool  # a space follows each separator
 
 
-def find_header(head: Sequence[str], known: Callable[[Sequence[str]], bool]) -> Header | None:
-    """The first line whose cells are `known` as column names. Whatever is above it is a title."""
-    return next((header for header in _candidates(head) if known(header.names)), None)
+def find_header(head: Sequence[str], known: Callable[[Sequence[str]], bool], *, prose: bool) -> Header | None:
+    """The line that names the columns; whatever is above it is a title. `prose` says that it is likely just text."""
+    candidates = list(_candidates(head))
+    named = [header for header in candidates if known(header.names)]
+    # One word such as "text" can be a title or a cell by chance. A prompt's name beside a response's cannot.
+    for header in named:
+        if not any(known([name]) for name in header.names):
+            return header
+    shaped = next((header for header in candidates if _heads_a_table(header, head, prose)), None)
+    if prose:
+        return shaped if shaped and shaped.line <= 4 else None
+    return shaped or next((header for header in named if header.line <= 6), None)
 
 
-def likely_header(head: Sequence[str]) -> Header | None:
-    """The first line that heads a table by its shape alone: short names, and rows as wide below them."""
-    for header in _candidates(head):
-        names = [name for name in header.names if name]
-        if len(names) > 1 and all(len(name) < 40 and name.count(" ") < 3 and name[-1] not in ".!" for name in names):
-            below = csv.reader(head[header.line :], delimiter=header.separator, skipinitialspace=header.spaced)
-            try:
-                widths = [len(cells) for cells in itertools.islice(filter(None, below), 8)]
-            except csv.Error:
-                continue
-            if widths and set(widths) == {len(header.names)}:
-                return header
-    return None
+def first_line_as_header(head: Sequence[str]) -> Header | None:
+    return next(_candidates(head), None)
+
+
+def _heads_a_table(header: Header, head: Sequence[str], prose: bool) -> bool:
+    """By its shape alone: short names, and rows as wide below them."""
+    names = [name for name in header.names if name]
+    words = 2 if prose else 4
+    if len(names) < 2 or any(len(name) > 40 or len(name.split()) > words or name[-1] in ".!?" for name in names):
+        return False
+    below = csv.reader(head[header.line :], delimiter=header.separator, skipinitialspace=header.spaced)
+    try:
+        widths = [len(cells) for cells in itertools.islice((cells for cells in below if "".join(cells).strip()), 8)]
+    except csv.Error:
+        return False
+    return set(widths) == {len(header.names)} and (not prose or not header.spaced or len(widths) == 8)
 
 
 def _candidates(head: Sequence[str]) -> Iterator[Header]:
     for number, line in enumerate(head[:_TITLE_LINES], 1):
-        if not line.strip() or len(line) > 100_000:
+        if not line.strip(_SEPARATORS + " \n") or len(line) > 100_000 or line.startswith(("|", "sep=", "```")):
             continue
-        for separator in sorted((mark for mark in _SEPARATORS if mark in line), key=line.count, reverse=True) or [","]:
+        present = sorted((mark for mark in _SEPARATORS if mark in line), key=line.count, reverse=True)
+        for separator in present or [_ONE_COLUMN]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             spaced = 0 < line.count(separator) == line.count(separator + " ")
             yield Header(number, tuple(composed(cell.strip()) for cell in cells), separator, spaced)
@@ -54,21 +68,17 @@ def _candidates(head: Sequence[str]) -> Iterator[Header]:
 
 def read_table(text: IO[str], header: Header) -> Iterator[Row]:
     names = [name or f"column {index}" for index, name in enumerate(header.names, 1)]
-    twice = {name for name in names if names.count(name) > 1}
+    # Spaces keep columns of one name apart, so that reading either is refused as ambiguous.
+    names = [name + " " * names[: index + 1].count(name) * (names.count(name) > 1) for index, name in enumerate(names)]
     width = max(index for index, name in enumerate(header.names, 1) if name)
     for number, cells in _records(itertools.islice(lines(text), header.line, None), header):
         if isinstance(cells, BadRowError):
             yield Row(number, cells)
             continue
         bare = tuple(cell.strip() for cell in cells)
-        if not any(bare) or bare == header.names or (bare == ("```",) and width > 1):
+        if not any(bare) or bare == header.names or bare == ("```",):
             continue
         fields = {name: _unpadded(composed(cell)) for name, cell in zip(names[:width], cells, strict=False)}
-        clash = [
-            name for name, cell in zip(names, bare, strict=False) if name in twice and cell != fields[name].strip()
-        ]
-        if clash:
-            raise UnreadableError(f'two columns are named "{clash[0]}". Rename one', header.line)
         if any(bare[width:]):
             reason = (
                 f"the row has {len(cells)} cells and the header names {width}. "
@@ -109,7 +119,7 @@ def _records(source: Iterator[str], header: Header) -> Iterator[tuple[int, list[
             return
         except csv.Error:
             cells = taken[0].removesuffix("\n").split(header.separator)
-            if header.separator == "\t" and len(cells) == len(header.names):
+            if header.separator in ("\t", _ONE_COLUMN) and len(cells) == len(header.names):
                 yield number, cells  # many programs write TSV with no quoting at all
             else:
                 reason = 'a quoted cell is not closed, or has text after its closing quote. Inside one, write " as ""'

@@ -35,8 +35,6 @@ class Renderer:
             raise BadRowError(str(dialect))
         chat = in_dialect(given, dialect)
         events.update(name for name, change in (("folded", fold_system), ("joined", join_turns)) if change in dialect)
-        if any(self._encoder.control_tokens.search(message["content"]) for message in given.messages):
-            events.add("control_tokens")
 
         learned = [index for index, message in enumerate(chat.messages) if index and message.get("weight")]
         if self._train_on == "assistant" and chat.messages[0].get("weight"):
@@ -83,6 +81,8 @@ def _check_words(message: Message, shown: str, events: set[str]) -> None:
     thoughts = [message.get("reasoning_content", ""), *before.replace("</think>", "<think>").split("<think>")]
     if not all(_shows(thought, shown) for thought in thoughts):
         events.add("reasoning_left_out")
+    elif before.lstrip().startswith("<think>") and shown.count("</think>") > before.count("</think>") + 1:
+        events.add("thinks_twice")
 
 
 def _shows(words: str, shown: str) -> bool:

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -94,6 +95,11 @@ def _expand(name: str, left_out: list[str]) -> list[Path]:
     return [Path(match) for match in sorted(glob.glob(name, recursive=True)) if os.path.isfile(match)]
 
 
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold is never trained on, so its type stands for it."""
+    return dict(value) if isinstance(value, Mapping) else type(value).__name__
+
+
 class _Rows:
     kind = "rows"
     encoding = ""
@@ -109,7 +115,7 @@ class _Rows:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for row in self.rows():
-            digest.update(ascii(row.value).encode())
+            digest.update(json.dumps(row.value, skipkeys=True, default=_plain).encode())
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:

@@ -47,8 +47,8 @@ class StoreWriter(ExitStack):
         coded = ~plain
         for start, end in spans:
             coded[start:end] = plain[start:end]
-        self._tokens.write(coded)
-        self._digest.update(coded)
+        self._tokens.write(coded.data)
+        self._digest.update(coded.data)
         self._index.write(np.array((self.tokens, len(ids), np.count_nonzero(coded >= 0), *origin), _ENTRY).tobytes())
         self.tokens += len(ids)
         self.examples += 1

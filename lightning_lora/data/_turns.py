@@ -56,7 +56,7 @@ def find_turn(template: Template, chat: Chat, index: int, ending: Ending) -> Tur
     prompt = template.render(history, chat.tools, prompt=True)
     text = template.render([*history, turn], chat.tools)
     as_prompted = text.startswith(prompt)
-    start = len(prompt) if as_prompted else _start_despite(template, chat, index, prompt, text)
+    start = len(prompt) if as_prompted else _start_despite(template, chat, index, prompt, text, ending)
     if ending.borrowed:
         text += _next_opener(template, chat, index, ending)
     if ending.trailer and text.endswith(ending.trailer):
@@ -66,13 +66,14 @@ def find_turn(template: Template, chat: Chat, index: int, ending: Ending) -> Tur
     return Turn(text, start, end, as_prompted)
 
 
-def _start_despite(template: Template, chat: Chat, index: int, prompt: str, text: str) -> int:
+def _start_despite(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> int:
     """Where the turn starts though the finished text lacks some of the prompt, such as an open <think>."""
     history, turn = chat.messages[:index], chat.messages[index]
     other = template.render([*history, _with_other_start(turn)], chat.tools)
     header = prompt[common_length(prompt, template.render(history, chat.tools)) :]
     start = min(common_length(prompt, text), common_length(prompt, other))
-    if start < len(prompt) - len(header):
+    reopened = not header and (ending.stop + ending.trailer).endswith(prompt[start:])  # it carries on a closed turn
+    if start < len(prompt) - len(header) and not reopened:
         # The earlier turns changed too, so find the header again: the last one before the turn's own words.
         start = text.rfind(header, 0, common_length(text, other)) if header.strip() and text != other else -1
         if start < 0:
