@@ -15,7 +15,7 @@ from lightning_lora.data._decoding import as_text, decompressed, find_encoding
 from lightning_lora.data._read_json import FILLER, read_json, read_json_lines
 from lightning_lora.data._read_table import Header, find_header, first_line_as_header, read_table
 from lightning_lora.data._read_text import read_text
-from lightning_lora.data._rows import Row, UnreadableError, within_limits, without_nulls
+from lightning_lora.data._rows import MAX_ROW_CHARACTERS, TOO_LONG, Row, UnreadableError, within_limits, without_nulls
 from lightning_lora.errors import MissingFileError, UserError
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -124,6 +124,9 @@ class DataFile:
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=_HEAD, pre_buffer=False)
             number, total = 0, table.metadata.num_rows
+            for group in map(table.metadata.row_group, range(table.num_row_groups)):
+                if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # UTF-8 at its longest
+                    raise UnreadableError(TOO_LONG.replace("the row", "a row"))
             for batch in table.iter_batches(batch_size=64, use_threads=False):
                 for fields in batch.to_pylist(maps_as_pydicts="strict"):
                     number += 1

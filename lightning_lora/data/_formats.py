@@ -1,7 +1,8 @@
 """From a row in any known format to chats, or to plain text."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from lightning_lora.data._layouts import Columns, Layout, find_layout, is_known, plain_name
@@ -20,16 +21,21 @@ class RowReader:
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._last: Layout | None = None
 
-    def unwrapped(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """The rows, or those in their one list where a file is an object such as {"data": [...]}."""
-        for row in rows:
-            if self._last is None and isinstance(row.value, dict) and not is_known(list(row.value), self._columns):
-                lists = [value for value in row.value.values() if isinstance(value, list) and value]
-                lists = [rows for rows in lists if isinstance(rows[0], dict) and is_known([*rows[0]], self._columns)]
-                if len(lists) == 1:
-                    yield from (Row(row.number, value) for value in lists[0])
-                    continue
-            yield row
+    def unwrapped(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """The rows, or those in its one list of rows where a whole file is an object such as {"data": [...]}."""
+        head = list(islice(rows, 1))
+        outer = head[0].value if head else None
+        if isinstance(outer, dict) and not is_known(list(outer), self._columns):
+            head += islice(rows, 1)
+            keys = [key for key, value in outer.items() if key != "instances" and self._holds_rows(value)]
+            if len(head) == len(keys) == 1:
+                self.unused |= dict.fromkeys(str(key)[:40] for key in islice(outer, 30) if key != keys[0])
+                return (Row(head[0].number, value) for value in outer[keys[0]])
+        return chain(head, rows)
+
+    def _holds_rows(self, value: Any) -> bool:
+        first = value[0] if isinstance(value, list) and value else None
+        return isinstance(first, dict) and is_known(list(first), self._columns)
 
     def read(self, value: Any) -> list[Chat] | str:
         if isinstance(value, BadRowError):

@@ -123,6 +123,7 @@ REFUSED = {
     "unknown.txt": ("mr\tref\na\tb\n", '"mr", "ref" .* --data.columns'),
     "cell-named-text.csv": ("kind,body\nimage,a\ntext,b\ntext,c\n", '"kind", "body"'),
     "no-header.csv": ("What is it?,A thing.\nWho?,Me.\n", "no known format"),
+    "nested.jsonl": (f'{{"passage": "P", "asked": [{GOOD.strip()}]}}\n' * 2, 'line 1: the columns "passage", "asked"'),
     "prose.jsonl": ("Just words.\n", "name it .txt"),
     "book.xlsx": (b"PK\x03\x04rest", "save the sheet as CSV"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -138,6 +139,13 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(name, tmp_path, token
     with pytest.raises(UserError, match=cause) as caught:
         prepared(saved(tmp_path, name, content), tokenizer)
     assert name in str(caught.value)
+
+
+def test_a_huge_parquet_row_is_refused_before_it_is_unpacked(tmp_path, tokenizer, monkeypatch):
+    path = saved(tmp_path, "a.parquet", parquet([{"text": "x" * 65_000_000}]))
+    monkeypatch.delattr(pyarrow.parquet.ParquetFile, "iter_batches")
+    with pytest.raises(UserError, match="longer than the limit"):
+        prepared(path, tokenizer)
 
 
 def test_an_encoding_can_be_named_and_a_guessed_one_is_reported(tmp_path, tokenizer, caplog):
