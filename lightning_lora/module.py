@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning import Callback
@@ -125,6 +125,12 @@ class LoRAModule(AdaptedModel):
         self._profiler: PhaseProfiler | None = None
         if source.given is not None:
             self._load(source.given.device)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Leave to run code or open pickles comes from the caller each time, never from a file."""
+        careful = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
+        return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
 
     @property
     def learning_rate(self) -> float:
@@ -280,7 +286,6 @@ class LoRAModule(AdaptedModel):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[record.KEY] = record.plain(self._record())
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        # Leave to run code or pickles comes from the caller each time, never from a file.
         pinned = {"revision": self.base_revision, "base_path": self.base_path, "trust_remote_code": False}
         pinned |= {"allow_pickle": False, "base": self._base.reloadable, **self._adapter.arguments(self._sizes)}
         saved.update({name: value for name, value in pinned.items() if name in saved})

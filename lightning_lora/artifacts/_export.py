@@ -8,21 +8,26 @@ from typing import Any
 
 from safetensors.torch import load_file, save
 from torch import nn
+from transformers import PreTrainedModel
 
 from lightning_lora._files import whole_folder
-from lightning_lora._notices import quietly
+from lightning_lora._notices import notice, quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle, whole_on_host
-from lightning_lora.artifacts._peft_config import WEIGHTS_FILE
-from lightning_lora.model._quantize import base_dtype, is_nf4
+from lightning_lora.artifacts._model_card import CARD_FILE, adapter_card, is_replaceable
+from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
+from lightning_lora.artifacts._probe import Probe
+from lightning_lora.model._generation import stop_ids
+from lightning_lora.model._nf4 import NF4Linear
+from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._structure import plain_path
 
 RECORD_FILE = "lightning_lora.json"
-_RECORD_VERSION = 1
+RECORD_VERSION = 1
 
 
 @dataclass
 class Export:
-    """Made on every rank, since that gathers sharded adapters, and written on one."""
+    """Made on every rank, since that gathers sharded adapters and runs a sharded base, and written on one."""
 
     model: Any
     base_model: str | None
@@ -38,6 +43,7 @@ class Export:
             self._state = {key: whole_on_host(v) if plain_path(key) in trained else v for key, v in state.items()}
         else:
             self._bundle = PeftAdapterBundle.from_model(self.model, self.base_model, revision=self.revision)
+        self._probe = self._take_probe()
 
     def write(self, folder: Path) -> None:
         with whole_folder(folder) as scratch:
@@ -49,6 +55,24 @@ class Export:
                 self.tokenizer.save_pretrained(scratch)
             self._write_generation_config(scratch)
             (scratch / RECORD_FILE).write_text(json.dumps(self._record(), indent=2) + "\n", encoding="utf-8")
+            if self._probe is not None:
+                self._probe.write(scratch)
+            self._write_card(scratch, replace=is_replaceable(Path(folder) / CARD_FILE))
+
+    def _take_probe(self) -> Probe | None:
+        if not (isinstance(self.model, PreTrainedModel) or is_peft_model(self.model)):
+            return None
+        try:
+            return Probe.take(self.model, self.tokenizer, self.data) if self.model.can_generate() else None
+        except Exception as error:  # the adapter matters more than its proof
+            notice(f"The adapter is saved without a probe, so verify cannot compare its outputs: {error!r}")
+            return None
+
+    def _write_card(self, folder: Path, *, replace: bool) -> None:
+        (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
+        if replace and (folder / CONFIG_FILE).exists():
+            card = adapter_card(read_json(folder / CONFIG_FILE), self._record(), has_tokenizer=self.tokenizer is not None)
+            (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _write_with_peft(self, folder: Path) -> None:
         """PEFT knows its own variants best."""
@@ -64,20 +88,35 @@ class Export:
         config = copy.deepcopy(getattr(self.model, "generation_config", None))
         if config is None:
             return
-        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        stops = [token for token in dict.fromkeys([*own, *self.data.get("stop_token_ids", [])]) if token is not None]
+        stops = list(dict.fromkeys([*stop_ids(config), *self.data.get("stop_token_ids", [])]))
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         with quietly():
             config.to_json_file(folder / "generation_config.json")
 
     def _record(self) -> dict[str, Any]:
+        nf4 = _nf4_layers(self.model)
         return {
-            "format_version": _RECORD_VERSION,
+            "format_version": RECORD_VERSION,
             "step": self.step,
-            "quantize": "nf4" if is_nf4(self.model) or getattr(self.model, "is_loaded_in_4bit", False) else None,
+            "quantize": "nf4" if nf4 else None,
             "dtype": str(base_dtype(self.model)).removeprefix("torch."),
             "data": self.data,
+            "probe": self._probe is not None,
+            "double_quant": any(nf4.values()),
+            "nf4_layers": list(nf4),
         }
+
+
+def _nf4_layers(model: nn.Module) -> dict[str, bool]:
+    """By their paths in the base: whether each has its scales quantized too."""
+    layers = {}
+    for path, layer in model.named_modules():
+        path = plain_path(path).removeprefix("base_model.model.").removesuffix(".base_layer")
+        if isinstance(layer, NF4Linear):
+            layers[path] = layer.nested_block is not None
+        elif hasattr(layer, "quant_state") and getattr(layer.weight, "quant_type", None) == "nf4":
+            layers[path] = bool(getattr(layer.weight, "compress_statistics", False))
+    return layers
 
 
 def is_peft_model(module: nn.Module) -> bool:

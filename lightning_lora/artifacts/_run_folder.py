@@ -14,6 +14,8 @@ from lightning_lora._files import check_writable, write_text
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.errors import UserError
 
+SAMPLES_FILE = "samples.json"
+
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -24,6 +26,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.csv"
         self.summary = self.path / "summary.json"
         self.profile = self.path / "profile"
+        self.samples = self.path / SAMPLES_FILE
+        self.report = self.path / "report.html"
 
     @contextmanager
     def claimed(self, *, resuming: bool) -> Iterator[None]:
@@ -37,7 +41,8 @@ class RunFolder:
         except Timeout:
             raise UserError(f"Another run is writing to {self.path} right now.") from None
         try:
-            ours = (self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile)
+            ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
+            ours += [self.samples, self.report]
             if not resuming and (taken := [path.name for path in ours if path.exists()]):
                 raise UserError(
                     f"{self.path} already holds {', '.join(taken)}. Choose another --out, or add --resume to go on."

@@ -11,12 +11,20 @@ from typing import Any
 from lightning import Callback, Trainer
 from rich.console import Console
 
+from lightning_lora import commands
 from lightning_lora._notices import notice
 from lightning_lora._profiling.report import table
 from lightning_lora._training.record import check_checkpoint_file
 from lightning_lora.artifacts._metrics_file import MetricsFile
 from lightning_lora.artifacts._run_folder import RunFolder
-from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
+from lightning_lora.callbacks import (
+    AdapterExport,
+    GracefulCheckpoint,
+    LossScaling,
+    PhaseProfiler,
+    SampleGenerations,
+    WarmupCosine,
+)
 from lightning_lora.callbacks._run_record import RunRecord
 from lightning_lora.callbacks._validation_pace import ValidationPace
 from lightning_lora.cli._console import say, size
@@ -24,7 +32,7 @@ from lightning_lora.cli._lightning import Command, make_trainer
 from lightning_lora.cli._preview import print_data_summary
 from lightning_lora.cli._process import keep_freed_memory
 from lightning_lora.cli._progress import progress_bars
-from lightning_lora.errors import UserError
+from lightning_lora.errors import DivergedError, UserError
 
 _PATHS = (
     "out",
@@ -59,13 +67,27 @@ def run(args: list[str]) -> None:
     export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
     profiler = PhaseProfiler(**_placed(cli.section("profile"), folder.profile))
     record = RunRecord(folder, config, MetricsFile(folder.metrics), profiler, export)
-    trainer = make_trainer(_trainer_options(cli, folder, record, [export, profiler]))
+    samples = SampleGenerations(folder.path, **cli.section("samples"))  # after the export, which matters more
+    trainer = make_trainer(_trainer_options(cli, folder, record, [export, profiler, samples]))
     with folder.claimed(resuming=resuming) if trainer.is_global_zero else nullcontext():
-        trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+        try:
+            trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+        except DivergedError:
+            _draw_report(trainer, folder)  # it shows how that came about
+            raise
         if record.lacks_last_validation:  # stopped by a signal at the last step
             trainer.validate(cli.model, cli.datamodule, verbose=False)
+        _draw_report(trainer, folder)
     if trainer.is_global_zero:
         _print_closing(folder.read_summary(), folder, with_profile=bool(profiler.report_interval))
+
+
+def _draw_report(trainer: Trainer, folder: RunFolder) -> None:
+    try:
+        if trainer.is_global_zero:
+            commands.report(folder.path)
+    except Exception as error:  # the run itself is safe by now
+        notice(f"The report could not be drawn ({error!r}). Try `lightning-lora report {shlex.quote(str(folder.path))}`.")
 
 
 def _with_saved_config(args: list[str]) -> list[str]:
@@ -149,6 +171,7 @@ def _print_closing(summary: dict[str, Any], folder: RunFolder, *, with_profile: 
         "Validation loss": losses or "not measured",
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Records": str(folder.path),
+        **({"Report": str(folder.report)} if folder.report.exists() else {}),
         "Adapter": summary["adapter"],
     }
     profile = f"\n{table(summary['profile'])}\n" if with_profile else ""

@@ -5,7 +5,14 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
+from lightning_lora.callbacks import (
+    AdapterExport,
+    GracefulCheckpoint,
+    LossScaling,
+    PhaseProfiler,
+    SampleGenerations,
+    WarmupCosine,
+)
 from lightning_lora.cli._parser import ShortErrors
 from lightning_lora.cli._process import quiet_libraries
 from lightning_lora.data import InstructionDataModule
@@ -50,11 +57,12 @@ class Command(LightningCLI):
             (PhaseProfiler, "profile", "profile", {"clock"}),
             (AdapterExport, "export", "adapter", {"model_attr"}),
             (GracefulCheckpoint, "checkpoint", None, {"resume_hint"}),
+            (SampleGenerations, "samples", None, set()),
         ):
             parser.add_class_arguments(kind, key, instantiate=False, skip={"dirpath", *skip})
             if folder:
                 parser.add_argument(f"--{key}.dirpath", type=str | None, help=f"Default: {folder} in the run's folder.")
-        parser.set_defaults({"profile.report_interval": 0})
+        parser.set_defaults({"profile.report_interval": 0, "samples.each_validation": False})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self._args)

@@ -1,0 +1,151 @@
+"""What the trained model gave for some fixed tokens, kept with an export so that it can be checked later."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lora._devices import dtype_name
+from lightning_lora._hub import max_positions
+from lightning_lora._notices import quietly
+from lightning_lora.artifacts._peft_config import read_json
+from lightning_lora.errors import UserError
+from lightning_lora.model._modes import device_of, undisturbed, without_adapters
+from lightning_lora.model._prompting import Prompter
+from lightning_lora.model._quantize import base_dtype
+from lightning_lora.model._structure import lora_layers
+from lightning_lora.model._widened import Widened
+
+# Not safetensors, since some servers load every such file in a model's folder as weights.
+PROBE_FILE = "probe.json"
+
+_CHAT = [
+    {"role": "user", "content": "Name a river, and say what 12 + 30 is."},
+    {"role": "assistant", "content": "The Nile is a river in Africa, and 12 + 30 = 42."},
+    {"role": "user", "content": "Thanks! Describe a caf\u00e9."},
+]
+_TEXT = " ".join(turn["content"] for turn in _CHAT) + "\n\n  \tUPPER lower 3.14159 e\u0301 \u4e16\u754c \U0001f600"
+_LONGEST, _CHOICES = 96, 12
+
+
+@dataclass
+class Probe:
+    input_ids: list[int]
+    choices: list[list[int]]  # at each position, the next tokens that the trained model liked best
+    tuned: list[list[float]]  # their log-probabilities
+    base: list[list[float]]  # the same with the adapters off
+    arithmetic: str  # the dtype in which they were computed
+    device: str
+    layers: dict[str, list[float]]  # the sketch of each layer's update; empty for PEFT's own layers
+    digests: dict[str, str]  # of the tokenizer and its template
+
+    @classmethod
+    def take(cls, model: Any, tokenizer: Any, data: Mapping[str, Any]) -> "Probe":
+        """Where the model is sharded, every rank must call this."""
+        ids = _fixed_ids(model, tokenizer)
+        with undisturbed(model), quietly(), torch.autocast(device_of(model).type, enabled=False):
+            try:
+                # 16-bit arithmetic is noisy enough to hide a damaged layer, or all of a small adapter.
+                arithmetic, (tuned, base) = torch.float32, _with_and_without(model, ids, widen=True)
+            except (RuntimeError, TypeError):  # the architecture has a product that insists on one dtype
+                arithmetic, (tuned, base) = base_dtype(model), _with_and_without(model, ids, widen=False)
+        choices = tuned.topk(min(_CHOICES, tuned.shape[1])).indices
+        layers = {
+            path: sketch(layer.lora_A.weight, layer.lora_B.weight, layer.scale)
+            for path, layer in lora_layers(model).items()
+        }
+        return cls(
+            ids,
+            choices.tolist(),
+            tuned.gather(1, choices).double().round(decimals=6).tolist(),
+            base.gather(1, choices).double().round(decimals=6).tolist(),
+            dtype_name(arithmetic),
+            device_of(model).type,
+            layers,
+            tokenizer_digests(tokenizer, data),
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Probe":
+        try:
+            probe = cls(**read_json(folder / PROBE_FILE))
+            tables = torch.tensor([probe.choices, probe.tuned, probe.base])
+            if tables.shape[1] != len(probe.input_ids) or not isinstance(probe.layers | probe.digests, dict):
+                raise ValueError("its parts differ in size")
+        except (OSError, TypeError, ValueError, IndexError) as error:
+            raise UserError(f"{folder / PROBE_FILE} is missing or damaged ({error}).") from error
+        return probe
+
+    def write(self, folder: Path) -> None:
+        (folder / PROBE_FILE).write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")
+
+    def ask(self, model: Any) -> Tensor:
+        """Another model's log-probabilities for the same choices; NaN where its vocabulary is too small."""
+        choices = torch.tensor(self.choices)
+        if max(*self.input_ids, int(choices.max())) >= model.get_input_embeddings().weight.shape[0]:
+            return torch.full(choices.shape, torch.nan)
+        with undisturbed(model), quietly():
+            return _log_probabilities(model, self.input_ids).gather(1, choices)
+
+
+def drift(found: Any, expected: Any) -> float:
+    """The root mean square of the differences in log-probability."""
+    return float((torch.as_tensor(found) - torch.as_tensor(expected)).square().mean().sqrt())
+
+
+def sketch(a: Any, b: Any, scale: float) -> list[float]:
+    """The norm of a layer's update, and four fixed projections of it. The update itself is never formed."""
+    a, b = (m.full_tensor() if hasattr(m, "full_tensor") else m for m in (a, b))
+    a, b = a.detach().cpu().double(), b.detach().cpu().double() * scale
+    rates = torch.tensor([[0.7], [1.1], [1.9], [2.3]], dtype=torch.float64)
+    left, right = (torch.sin(rates * torch.arange(1, size + 1).square()) for size in (len(b), a.shape[1]))
+    norm = ((b.T @ b) * (a @ a.T)).sum().clamp(min=0).sqrt()
+    return [float(norm), *((left @ b) * (right @ a.T)).sum(1).tolist()]
+
+
+def tokenizer_digests(tokenizer: Any, data: Mapping[str, Any]) -> dict[str, str]:
+    if tokenizer is None:
+        return {}
+    encoded = [tokenizer.encode(_TEXT, add_special_tokens=False, verbose=False), tokenizer.eos_token_id]
+    template = tokenizer.chat_template
+    if isinstance(template, dict) and list(template) == ["default"]:
+        template = template["default"]
+    parts = {
+        "tokenizer": [sorted(tokenizer.get_vocab().items()), encoded],
+        # Saving and loading may change the template's line ends, which Jinja treats alike.
+        "template": [json.dumps(template, sort_keys=True).replace("\\r\\n", "\\n"), _chat_ids(tokenizer, data)],
+    }
+    return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}
+
+
+def _chat_ids(tokenizer: Any, data: Mapping[str, Any]) -> list[int] | None:
+    try:
+        return Prompter(tokenizer, data.get("chat_template_kwargs"), date="2000-01-01").encode(_CHAT)
+    except UserError:
+        return None
+
+
+def _fixed_ids(model: Any, tokenizer: Any) -> list[int]:
+    # Template arguments may hold the user's own text, so they stay out.
+    ids = _chat_ids(tokenizer, {}) or Prompter(tokenizer, raw=True).encode(_TEXT)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    return [token % vocabulary for token in ids[: min(_LONGEST, max_positions(model.config) or _LONGEST)]]
+
+
+def _with_and_without(model: Any, ids: list[int], *, widen: bool) -> tuple[Tensor, Tensor]:
+    with Widened() if widen and base_dtype(model) != torch.float32 else nullcontext():
+        tuned = _log_probabilities(model, ids)
+        with without_adapters(model):
+            return tuned, _log_probabilities(model, ids)
+
+
+def _log_probabilities(model: Any, ids: list[int]) -> Tensor:
+    tokens = torch.tensor([ids], device=device_of(model))
+    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+    return logits[0, -len(ids) :].float().log_softmax(-1).cpu()  # (positions, vocabulary)

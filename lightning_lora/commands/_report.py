@@ -1,0 +1,28 @@
+"""The report of one run, or of several together."""
+
+import os
+from pathlib import Path
+
+from lightning_lora._files import check_writable
+from lightning_lora.artifacts._report import write_report
+from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora.errors import UserError
+
+
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Draw the report and return its path.
+
+    Args:
+        runs: The `--out` folders of fits, finished or not.
+        out: The HTML file. Default: `report.html` in the run's folder; for several, `comparison.html` here.
+    """
+    if not runs:
+        raise UserError("report needs the folder of a run.")
+    folders = [RunFolder(run) for run in runs]
+    default = folders[0].report if len(folders) == 1 else Path("comparison.html")
+    file = default if out is None else Path(os.path.expanduser(out))
+    if file.is_dir() or file.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"The report is one HTML file, so its name must end in .html, which {file} does not.")
+    check_writable(file.parent)
+    write_report(folders, file)
+    return file

@@ -1,0 +1,42 @@
+"""Running a 16-bit model in fp32 arithmetic, without a wider copy of its weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# These refuse operands of two dtypes. Elementwise operations widen by themselves.
+_STRICT = {F.linear, F.layer_norm, F.rms_norm, F.conv1d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
+_VALUES_AT_ONCE = 2**22
+
+
+class Widened(TorchFunctionMode):
+    """Activations are fp32 from the embedding on, and each weight is widened only while it is used."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.embedding:
+            return func(*args, **kwargs).float()
+        if func is F.linear and not kwargs and _is_half(args[1]):
+            return _linear_in_parts(*args)
+        if func in _STRICT:
+            return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+        return func(*args, **kwargs)
+
+
+def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A large vocabulary's head would take gigabytes in fp32."""
+    parts = weight.split(max(1, _VALUES_AT_ONCE // weight.shape[1]))
+    out = torch.cat([F.linear(x.float(), part.float()) for part in parts], dim=-1)
+    return out if bias is None else out + bias
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if _is_half(value) else value
