@@ -1,6 +1,7 @@
 """Quiet Trainers, and a callback that watches them."""
 
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader
 
 from tests import judge
@@ -9,10 +10,10 @@ from tests import judge
 def trainer(*callbacks, **options):
     quiet = {
         "logger": False,
-        "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    quiet["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
     limit = {} if "max_steps" in options else {"max_epochs": 1}
     return Trainer(callbacks=list(callbacks), **{"accelerator": "cpu", "devices": 1} | quiet | limit | options)
 

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# Development is pinned to one torch. The package itself accepts a range.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.package
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(VENV)/.package: pyproject.toml
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q --no-compile $(TORCH) -e .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
+	$(BIN)/pip install -q --no-compile $(TORCH) -e ".[$*]"
+	touch $@

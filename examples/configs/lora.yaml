@@ -1,0 +1,12 @@
+# LoRA on a laptop. From the repository's root:
+#   lightning-lora fit --config examples/configs/lora.yaml --out runs/lora
+model:
+  base: HuggingFaceTB/SmolLM2-135M-Instruct
+  rank: 16
+  alpha: 32
+  lr: 1.0e-3
+data:
+  train: examples/data/tickets.jsonl
+  val_fraction: 0.1
+trainer:
+  max_epochs: 3

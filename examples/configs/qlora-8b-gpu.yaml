@@ -1,0 +1,18 @@
+# QLoRA of an 8B model on one GPU. It has not been run: CUDA is untested. Check the memory first:
+#   lightning-lora plan --config examples/configs/qlora-8b-gpu.yaml --data.train chats.jsonl
+#   lightning-lora fit  --config examples/configs/qlora-8b-gpu.yaml --data.train chats.jsonl --out runs/8b
+model:
+  base: Qwen/Qwen3-8B
+  quantize: nf4
+  rank: 16
+  alpha: 32
+  lr: 2.0e-4
+data:
+  batch_size: 16
+  max_length: 4096
+export:
+  monitor: val/loss
+trainer:
+  accelerator: gpu
+  devices: 1
+  max_epochs: 1

@@ -1,0 +1,13 @@
+# QLoRA on a laptop. From the repository's root:
+#   lightning-lora fit --config examples/configs/qlora.yaml --out runs/qlora
+model:
+  base: HuggingFaceTB/SmolLM2-135M-Instruct
+  quantize: nf4
+  rank: 16
+  alpha: 32
+  lr: 1.0e-3
+data:
+  train: examples/data/tickets.jsonl
+  val_fraction: 0.1
+trainer:
+  max_epochs: 3

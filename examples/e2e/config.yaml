@@ -1,0 +1,8 @@
+# A short run on the E2E data. docs/example.md has the commands and the results.
+model:
+  base: HuggingFaceTB/SmolLM2-135M-Instruct
+  lr: 5.0e-4
+data:
+  batch_size: 4
+trainer:
+  max_steps: 60

@@ -1,0 +1,36 @@
+"""Split the E2E data set's devset.csv by prompt. Usage: python split.py devset.csv OUT"""
+
+import csv
+import json
+import random
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+INSTRUCTION = "Describe this restaurant in one or two sentences.\n"
+
+
+def split(table: Path, out: Path, held_out: int = 40) -> None:
+    """Each prompt has several references, so a split by row would test on prompts that were trained on."""
+    references = defaultdict(list)
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        for row in csv.DictReader(file):
+            references[INSTRUCTION + row["mr"]].append(row["ref"])
+    prompts = sorted(references)
+    random.Random(0).shuffle(prompts)
+    held, trained = prompts[:held_out], prompts[held_out:]
+    files = {
+        "train": [{"prompt": prompt, "completion": text} for prompt in trained for text in references[prompt]],
+        "val": [{"prompt": prompt, "completion": references[prompt][0]} for prompt in held],
+        "references": [{"prompt": prompt, "references": references[prompt]} for prompt in held],
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        print(f"{out / name}.jsonl: {len(rows):,} rows")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    split(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,161 @@
+import csv
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from lightning import Callback
+from safetensors.torch import load_file
+
+from lightning_lora.cli import main
+from tests import judge
+
+ROOT = Path(__file__).parents[2]
+
+
+class SignalAtStep(Callback):
+    """Sends the signal that the environment names to this process and, if asked, to those that it has started."""
+
+    def on_before_backward(self, trainer, *_):
+        number, step = map(int, os.environ.get("TEST_SIGNAL", "0 -1").split())
+        if trainer.global_step == step and trainer.is_global_zero and not hasattr(self, "sent"):
+            self.sent = True
+            own = psutil.Process()
+            for process in [*(own.children(recursive=True) if "TEST_CHILDREN" in os.environ else []), own]:
+                process.send_signal(number)
+
+
+@pytest.fixture
+def flags(base_folder, chats_file):
+    return ["--model.base", str(base_folder), "--data.train", str(chats_file), "--trainer.accelerator", "cpu"]
+
+
+def metrics(folder, *names):
+    with (folder / "metrics.csv").open() as file:
+        return [tuple(row[name] for name in names) for row in csv.DictReader(file)]
+
+
+def failure(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, args)))
+    message = capsys.readouterr().err
+    assert stop.value.code == 2 and len(message.splitlines()) < 14
+    return message
+
+
+def test_a_model_a_file_and_a_folder_are_enough(flags, tmp_path, capsys, recwarn):
+    main(["fit", *flags, "--data.batch_size", "2", "--out", str(tmp_path)])
+    assert not [w for w in recwarn if "lightning" in w.filename and w.category is UserWarning]
+    printed, summary = capsys.readouterr().out, json.loads((tmp_path / "summary.json").read_text())
+    assert str(tmp_path / "adapter") in printed and "tokens/s" in printed
+    assert (summary["steps"], summary["skipped_steps"], summary["finished"]) == (13, 0, True)
+    assert summary["val_loss"] < summary["val_loss_before"]
+    assert min(summary[key] for key in ("tokens", "tokens_per_second", "peak_memory_bytes")) > 0
+    assert [step for step, loss in metrics(tmp_path, "step", "val/loss") if loss] == ["0", "4", "8", "12", "13"]
+    rates = [float(rate) for (rate,) in metrics(tmp_path, "lr")[1:]]
+    assert rates[:2] == pytest.approx([0, 2e-4]) and rates[-1] < 3e-5
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["gradient_clip_val"] == 1
+
+    for source in (["--model.adapter", tmp_path / "adapter"], ["--ckpt_path", tmp_path / "checkpoints/last.ckpt"]):
+        main(["validate", "--config", str(tmp_path / "config.yaml"), *map(str, source), "--json"])
+        assert json.loads(capsys.readouterr().out)["val/loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
+
+    before = (tmp_path / "adapter/adapter_model.safetensors").read_bytes()
+    assert "already holds" in failure(capsys, "fit", *flags, "--out", tmp_path)
+    assert "rank was 16 and is now 8" in failure(capsys, "fit", "--out", tmp_path, "--resume", "--model.rank", 8)
+    main(["fit", "--out", str(tmp_path), "--resume"])
+    assert json.loads((tmp_path / "summary.json").read_text())["val_loss"] == summary["val_loss"]
+    assert (tmp_path / "adapter/adapter_model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--model.rnak", 4], "Did you mean --model.rank?"),
+        (["--lr", 1], "Did you mean --model.lr?"),
+        (["--model.rank", 0], "rank must be a whole number at least 1"),
+        (["--model.rank", "many"], "model.rank"),
+        (["--model.targets", "[nope]"], "q_proj, k_proj"),
+        (["--model.dtype", "fp8"], "Unknown dtype"),
+        (["--model.base", "./nowhere"], "no model folder"),
+        (["--data.train", "nowhere.jsonl"], "nowhere.jsonl"),
+        (["--data.train", os.devnull], "null"),
+        (["--config", "nowhere.yaml"], "nowhere.yaml"),
+        (["--schedule.warmup_steps", -1], "warmup_steps"),
+        (["--trainer.strategy", "nope"], "strategy"),
+        (["--trainer.strategy", "fsdp"], "fsdp"),
+        (["--trainer.precision", "bf16-true"], "bf16-mixed"),
+        (["--trainer.val_check_interval", 999], "val_check_interval"),
+        (["--ckpt_path", __file__], "not opened"),
+        (["--resume"], "holds no run to resume"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_leaves_nothing(args, message, flags, tmp_path, capsys):
+    assert message in failure(capsys, "fit", *flags, *args, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_unknown_command_lists_the_known_ones(capsys):
+    assert "validate" in failure(capsys, "train")
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_example_configs_parse(config, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["fit", "--config", str(config), "--print_config"])
+    assert stop.value.code == 0
+    assert yaml.safe_load(capsys.readouterr().out)["model"].items() >= yaml.safe_load(config.read_text())["model"].items()
+
+
+def long_run(flags, out):
+    settings = "--data.batch_size 3 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 2 --model.dropout 0.1"
+    return ["fit", *flags, *settings.split(), "--trainer.callbacks+", f"{__name__}.SignalAtStep", "--out", str(out)]
+
+
+def assert_same_run(found, expected):
+    judge.assert_identical(*(load_file(run / "adapter/adapter_model.safetensors") for run in (found, expected)))
+    columns = ("step", "train/loss", "val/loss", "lr")
+    assert metrics(found, *columns) == metrics(expected, *columns)
+    summaries = [json.loads((run / "summary.json").read_text()) for run in (found, expected)]
+    assert len({tuple(s[key] for key in ("steps", "tokens", "val_loss_before", "val_loss")) for s in summaries}) == 1
+
+
+@pytest.mark.parametrize("step", [2, 6, 9])
+def test_the_printed_command_resumes_to_the_same_run(step, flags, tmp_path, monkeypatch, caplog):
+    main(long_run(flags, tmp_path / "unbroken"))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setenv("TEST_SIGNAL", f"{signal.SIGTERM} {step}")
+        main(long_run(flags, tmp_path / "my run"))
+    assert stop.value.code == 143
+    monkeypatch.chdir(tmp_path)
+    main(shlex.split(caplog.messages[-1].splitlines()[-1])[1:])
+    assert_same_run(tmp_path / "my run", tmp_path / "unbroken")
+
+
+def in_own_process(args, number, step):
+    env = os.environ | {"TEST_SIGNAL": f"{number} {step}", "TEST_CHILDREN": "1"}
+    command = [sys.executable, "-m", "lightning_lora", *args]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+
+
+def test_after_kill_9_the_run_resumes_from_its_last_save(flags, tmp_path):
+    main(long_run(flags, tmp_path / "unbroken"))
+    killed = in_own_process(long_run(flags, tmp_path / "run"), signal.SIGKILL, 4)
+    assert (killed.returncode, killed.stderr) == (-9, "")
+    main([*long_run(flags, tmp_path / "run"), "--resume"])
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_signal_to_two_ranks_and_their_loader_workers_saves_first(flags, tmp_path):
+    args = [*long_run(flags, tmp_path), "--trainer.devices", "2", "--data.num_workers", "1"]
+    stopped = in_own_process(args, signal.SIGTERM, 0)
+    assert stopped.returncode == 143, stopped.stderr
+    assert stopped.stderr.count("--resume") == 1 and "Traceback" not in stopped.stderr
+    assert torch.load(tmp_path / "checkpoints/last.ckpt")["global_step"] == 1

@@ -1,0 +1,88 @@
+"""Runs that the test makes on one rank, and that this script makes on two."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from lightning import Callback
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
+from lightning_lora.errors import UserError
+from tests import runs
+
+MODELS = {
+    "plain": {},
+    "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
+}
+STRATEGIES = {
+    "ddp": lambda: "ddp",
+    "fsdp2": lambda: "fsdp2",
+    "stock": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
+}
+
+
+class OnLastRank(Callback):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == self.step and trainer.global_rank == trainer.world_size - 1:
+            self.act(module)
+
+
+def overflow(module):
+    next(p for p in module.parameters() if p.requires_grad).grad[0, 0] = torch.inf
+
+
+def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
+    """13 rows in batches of 4: in the last, one rank of two has no row. 5 rows to validate."""
+    torch.manual_seed(0)
+    devices = 2 if strategy else 1
+    module, watch, scaling = LoRAModule(folder / "base", lr=1e-3, dtype="float32", **model), runs.Watch(), LossScaling(8)
+    data = InstructionDataModule(folder / "train.jsonl", val=folder / "val.jsonl", batch_size=4 // devices)
+    ours = [watch, scaling, WarmupCosine(1), AdapterExport(folder / name), PhaseProfiler(), OnLastRank(2, overflow)]
+    options = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
+    trainer = runs.trainer(*ours, *callbacks, max_epochs=3, accumulate_grad_batches=3, gradient_clip_val=1.0, **options)
+    trainer.fit(module, data, ckpt_path=ckpt_path)
+    weight = module.model.model.layers[0].mlp.up_proj.weight
+    return {
+        "weights": runs.weights(module),
+        "gradients": watch.gradients,
+        "losses": watch.series("train/loss") + [loss for _, loss in watch.validations],
+        "scaling": (scaling.skipped_steps, scaling.scale),
+        "rates": watch.rates,
+        "tokens": module.tokens_trained,
+        "held_bytes": (weight.to_local() if hasattr(weight, "to_local") else weight).nbytes,
+    }
+
+
+def stop_and_resume(folder, strategy):
+    model, saves = MODELS["nf4"] | {"dropout": 0.1}, folder / f"{strategy}-saves"
+    found = {"unbroken": fit(folder, "scratch", model, strategy=strategy)}
+    try:
+        stop = OnLastRank(2, lambda _: signal.raise_signal(signal.SIGTERM))
+        fit(folder, "scratch", model, GracefulCheckpoint(saves), stop, strategy=strategy)
+    except SystemExit as stopped:
+        found["status"] = stopped.code
+    return found | {"resumed": fit(folder, "scratch", model, strategy=strategy, ckpt_path=saves / "last.ckpt")}
+
+
+def main(folder):
+    results = {}
+    for strategy in ("ddp", "fsdp2"):
+        for name, model in MODELS.items():
+            results[strategy, name] = fit(folder, f"{strategy}-{name}", model, strategy=strategy)
+    results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
+    try:
+        runs.trainer(devices=2, strategy=ModelParallelStrategy()).fit(LoRAModule(folder / "absent"), runs.loader({}))
+    except UserError as error:
+        results["tensor parallel"] = str(error)
+    torch.save(results, folder / f"rank{os.environ['LOCAL_RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,83 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import ParallelStrategy
+from safetensors.torch import load_file
+
+from lightning_lora import LoRAModule
+from lightning_lora._training.strategies import accept_strategy
+from lightning_lora.errors import UserError
+from tests import judge, runs, tiny
+from tests.training import ranks
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    tiny.save_base(folder / "base")
+    tiny.write_chats(folder / "train.jsonl", 13)
+    tiny.write_chats(folder / "val.jsonl", 5)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two(folder):
+    """What each of two gloo processes found."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+    command, root = [sys.executable, "-m", "tests.training.ranks", folder], Path(__file__).parents[2]
+    processes = [subprocess.Popen(command, cwd=root, env=env | {"LOCAL_RANK": str(rank)}) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("model", ranks.MODELS)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_ranks_equal_one_with_twice_the_batch(strategy, model, two, folder):
+    one = ranks.fit(folder, "one", ranks.MODELS[model])
+    found, other = (rank[strategy, model] for rank in two)
+    judge.assert_identical(other["weights"], found["weights"])
+    torch.testing.assert_close(found["weights"], one["weights"], atol=1e-5, rtol=0)
+    judge.assert_same(found["gradients"][-1], one["gradients"][-1], 1e-4)
+    assert found["losses"] == other["losses"] == pytest.approx(one["losses"], abs=1e-5)
+    assert found["scaling"] == other["scaling"] == one["scaling"] == (1, 4)
+    assert (found["rates"], found["tokens"]) == (one["rates"], one["tokens"])
+    assert found["held_bytes"] == one["held_bytes"] // (2 if strategy == "fsdp2" else 1)
+
+    exports = folder / f"{strategy}-{model}", folder / "one"
+    torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in exports), atol=1e-5, rtol=0)
+    assert len({(f / "adapter_config.json").read_text() for f in exports}) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "stock"])
+def test_a_signal_to_one_rank_stops_both_and_they_resume_bit_for_bit(strategy, two, folder):
+    for rank in two:
+        found = rank["resume", strategy]
+        assert found["status"] == 143
+        judge.assert_identical(found["resumed"]["weights"], found["unbroken"]["weights"])
+    saved = torch.load(folder / f"{strategy}-saves/last.ckpt", weights_only=True)
+    assert saved["global_step"] == 3 and all(".lora_" in key for key in saved["state_dict"])
+
+
+def test_a_strategy_that_cannot_be_served_is_refused_before_loading(two):
+    assert "Tensor parallelism is not supported" in two[0]["tensor parallel"]
+    other = type("OtherStrategy", (ParallelStrategy,), {})
+    other.__abstractmethods__ = frozenset()
+    with pytest.raises(UserError, match="OtherStrategy is not supported"):
+        accept_strategy(other())
+
+
+def test_spawned_ranks_hand_the_adapter_back(folder):
+    module = LoRAModule(folder / "base", dtype="float32")
+    runs.trainer(devices=2, strategy="ddp_spawn").fit(module, ranks.InstructionDataModule(folder / "train.jsonl", batch_size=2))
+    assert all(tensor.any() for tensor in module.state_dict().values())
