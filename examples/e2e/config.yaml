@@ -5,4 +5,4 @@ model:
 data:
   batch_size: 4
 trainer:
-  max_steps: 60
+  max_steps: 32

@@ -29,4 +29,6 @@ if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
     for name in sys.argv[2:]:
-        print(name, *(f"{metric} {value:.1f}" for metric, value in score(Path(sys.argv[1]), Path(name)).items()), sep="  ")
+        print(
+            name, *(f"{metric} {value:.1f}" for metric, value in score(Path(sys.argv[1]), Path(name)).items()), sep="  "
+        )

@@ -13,10 +13,14 @@ from lightning_lora._hub import Source, max_positions
 from lightning_lora._notices import notice
 from lightning_lora._training.settings import AdapterSettings
 from lightning_lora._training.strategies import trainer_dtype
+from lightning_lora.artifacts._record import Record
+from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import lora_state_dict
 from lightning_lora.model._base import Base, fingerprint
 from lightning_lora.model._census import adapter_parameters, base_size
+from lightning_lora.model._generation import answer
+from lightning_lora.model._prompting import Prompt
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._runner import Runner
 from lightning_lora.model._structure import has_fused_experts, is_stochastic, plain_path
@@ -50,6 +54,21 @@ class AdaptedModel(LightningModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The transformers model's own forward pass, with the adapters."""
         return self.model(*args, **kwargs)
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """The model's answer to a text or a list of messages, prompted as the last run's data was.
+
+        `options`: max_new_tokens, temperature, top_k, top_p, seed, system, tools, raw, and on_text for streaming.
+        """
+        data = getattr(self._attached, "datamodule", None)
+        if isinstance(data, InstructionDataModule):
+            return answer(self.model, data.export_tokenizer(), data.describe(), prompt, **options)
+        folder = self._adapter.folder
+        own = Source(str(folder)).tokenizer() if folder and self._given_tokenizer is None else None
+        tokenizer = self.tokenizer if own is None else own
+        if tokenizer is None and not getattr(self, "train_on_bytes", False):
+            raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
+        return answer(self.model, tokenizer, Record.read(folder).data if folder else {}, prompt, **options)
 
     def summary(self) -> dict[str, Any]:
         """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class AdapterSettings:
     alpha_pattern: Mapping[str, float] | None
     dropout: float
     saved: PeftAdapterBundle | None = None
+    folder: Path | None = None  # the saved adapter's
 
     def __post_init__(self) -> None:
         check_lora_settings(self.rank, self.alpha, self.dropout)
@@ -35,7 +37,7 @@ class AdapterSettings:
             self.targets = list(self.targets)
 
     def start_from(self, folder: str | os.PathLike[str]) -> None:
-        self.saved = PeftAdapterBundle.load(folder)
+        self.saved, self.folder = PeftAdapterBundle.load(folder), Path(folder).expanduser().absolute()
         for name in ("rank", "alpha", "rslora"):
             if getattr(self, name) not in (_DEFAULTS[name], own := getattr(self.saved, name)):
                 raise UserError(

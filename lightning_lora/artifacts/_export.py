@@ -1,7 +1,6 @@
 """Writing an adapter's folder: the matrices, and what is needed to use them as they were trained."""
 
 import copy
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,18 @@ from safetensors.torch import load_file, save
 from torch import nn
 from transformers import PreTrainedModel
 
+from lightning_lora._devices import dtype_name
 from lightning_lora._files import whole_folder
 from lightning_lora._notices import notice, quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle, whole_on_host
 from lightning_lora.artifacts._model_card import CARD_FILE, adapter_card, is_replaceable
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
 from lightning_lora.artifacts._probe import Probe
+from lightning_lora.artifacts._record import Record
 from lightning_lora.model._generation import stop_ids
 from lightning_lora.model._nf4 import NF4Linear
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._structure import plain_path
-
-RECORD_FILE = "lightning_lora.json"
-RECORD_VERSION = 1
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Export:
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(scratch)
             self._write_generation_config(scratch)
-            (scratch / RECORD_FILE).write_text(json.dumps(self._record(), indent=2) + "\n", encoding="utf-8")
+            self._record().write(scratch)
             if self._probe is not None:
                 self._probe.write(scratch)
             self._write_card(scratch, replace=is_replaceable(Path(folder) / CARD_FILE))
@@ -71,7 +69,9 @@ class Export:
     def _write_card(self, folder: Path, *, replace: bool) -> None:
         (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
         if replace and (folder / CONFIG_FILE).exists():
-            card = adapter_card(read_json(folder / CONFIG_FILE), self._record(), has_tokenizer=self.tokenizer is not None)
+            card = adapter_card(
+                read_json(folder / CONFIG_FILE), self._record(), has_tokenizer=self.tokenizer is not None
+            )
             (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _write_with_peft(self, folder: Path) -> None:
@@ -93,18 +93,17 @@ class Export:
         with quietly():
             config.to_json_file(folder / "generation_config.json")
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> Record:
         nf4 = _nf4_layers(self.model)
-        return {
-            "format_version": RECORD_VERSION,
-            "step": self.step,
-            "quantize": "nf4" if nf4 else None,
-            "dtype": str(base_dtype(self.model)).removeprefix("torch."),
-            "data": self.data,
-            "probe": self._probe is not None,
-            "double_quant": any(nf4.values()),
-            "nf4_layers": list(nf4),
-        }
+        return Record(
+            step=self.step,
+            quantize="nf4" if nf4 else None,
+            dtype=dtype_name(base_dtype(self.model)),
+            data=self.data,
+            probe=self._probe is not None,
+            double_quant=any(nf4.values()),
+            nf4_layers=list(nf4),
+        )
 
 
 def _nf4_layers(model: nn.Module) -> dict[str, bool]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from lightning_lora.artifacts._record import Record
+
 CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
 
@@ -16,26 +18,26 @@ def is_replaceable(card: Path) -> bool:
     return not card.exists() or _MARK.encode() in card.read_bytes()
 
 
-def adapter_card(config: Mapping[str, Any], record: Mapping[str, Any], *, has_tokenizer: bool) -> str:
+def adapter_card(config: Mapping[str, Any], record: Record, *, has_tokenizer: bool) -> str:
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    options = f", revision={revision!r}" * bool(revision) + f", dtype={record['dtype']!r}"
+    options = f", revision={revision!r}" * bool(revision) + f", dtype={record.dtype!r}"
     imports = "AutoModelForCausalLM, AutoTokenizer"
     lines = [f"base = AutoModelForCausalLM.from_pretrained({base or 'path/to/base'!r}{options})"]
-    if record["quantize"]:
+    if record.quantize:
         imports += ", BitsAndBytesConfig"
-        nf4 = f"load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant={record['double_quant']}"
+        nf4 = f"load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant={record.double_quant}"
         lines = [f"nf4 = BitsAndBytesConfig({nf4})", f"{lines[0][:-1]}, quantization_config=nf4)"]
     code = ["from peft import PeftModel", f"from transformers import {imports}", "", _FOLDER, *lines]
-    code += ["model = PeftModel.from_pretrained(base, folder)", *(_asking(record["data"]) if has_tokenizer else [])]
+    code += ["model = PeftModel.from_pretrained(base, folder)", *(_asking(record.data) if has_tokenizer else [])]
     facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
     return _card("LoRA adapter", base, "adapter", "peft", facts, record, code)
 
 
-def merged_card(record: Mapping[str, Any], *, has_tokenizer: bool) -> str:
+def merged_card(record: Record, *, has_tokenizer: bool) -> str:
     code = ["from transformers import AutoModelForCausalLM, AutoTokenizer", "", _FOLDER]
     code += ["model = AutoModelForCausalLM.from_pretrained(folder)"]
-    code += _asking(record["data"]) if has_tokenizer else []
-    merge = record["merge"]
+    code += _asking(record.data) if has_tokenizer else []
+    merge = record.merge
     facts = {"Merged into": f"the {merge['weights']} weights", "Stored in": merge["dtype"]}
     return _card("Merged LoRA model", merge["base"], "finetune", "transformers", facts, record, code)
 
@@ -67,7 +69,7 @@ def _asking(data: Mapping[str, Any]) -> list[str]:
 
 
 def _card(
-    title: str, base: Any, relation: str, library: str, facts: dict[str, Any], record: Mapping[str, Any], code: list[str]
+    title: str, base: Any, relation: str, library: str, facts: dict[str, Any], record: Record, code: list[str]
 ) -> str:
     # The hub refuses a card whose base_model is not one of its ids.
     on_hub = bool(base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not os.path.isdir(base))
@@ -76,11 +78,11 @@ def _card(
         base_model_relation=relation if on_hub else None,
         library_name=library,
         pipeline_tag="text-generation",
-        tags=["lora", *(["qlora"] if record.get("quantize") else []), "lightning-lora"],
+        tags=["lora", *(["qlora"] if record.quantize else []), "lightning-lora"],
     )
-    trained_in = record.get("dtype") and f"{'NF4 and ' * bool(record.get('quantize'))}{record['dtype']}"
-    facts = facts | {"Base in training": trained_in, "Steps": record.get("step")}
-    facts["Training examples"] = record["data"].get("train_examples")
+    trained_in = record.dtype and f"{'NF4 and ' * bool(record.quantize)}{record.dtype}"
+    facts = facts | {"Base in training": trained_in, "Steps": record.step}
+    facts["Training examples"] = record.data.get("train_examples")
     table = "".join(f"| {name} | {value} |\n" for name, value in facts.items() if value)
     listing = "\n".join(code)
     return (

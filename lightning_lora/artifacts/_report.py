@@ -94,7 +94,9 @@ def _results(summary: Mapping[str, Any], metrics: Metrics) -> dict[str, str]:
     rows = {"Steps": f"{steps:,}, {skipped:,} skipped" + ("" if finished else "; not finished")}
     if model := summary.get("model"):
         rows["Base"] = f"{model['base']}, in {'NF4 and ' * model['nf4']}{model['dtype']}"
-        rows["Adapter"] = f"rank {model['rank']}, alpha {model['alpha']:g}, {model['trainable_parameters']:,} parameters"
+        rows["Adapter"] = (
+            f"rank {model['rank']}, alpha {model['alpha']:g}, {model['trainable_parameters']:,} parameters"
+        )
     for name, form in (("loss", "{:.4f}"), ("accuracy", "{:.1%}")):
         if values := series(metrics, f"val/{name}")[1]:
             rows[f"Validation {name}"] = " \u2192 ".join(map(form.format, values[:1] + values[1:][-1:]))

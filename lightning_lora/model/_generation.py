@@ -52,21 +52,19 @@ class Completion(NamedTuple):
 def answer(
     model: Any,
     tokenizer: Any,
+    data: Mapping[str, Any],
     prompt: Prompt,
     *,
-    template_kwargs: Mapping[str, Any] | None = None,
-    stop_token_ids: Sequence[int] = (),
-    template_date: str | None = None,
     system: str | None = None,
     tools: Any = None,
-    raw: bool = False,
+    raw: bool | None = None,
     on_text: Callable[[str], Any] | None = None,
     **options: Any,
 ) -> str:
-    """`options` are the fields of `Sampling`. Where the model is sharded, every rank must call this."""
+    """`data` describes what was trained on; `options` are `Sampling`'s. If sharded, every rank must call this."""
     for name in options:
         check_choice("option", name, [*(field.name for field in fields(Sampling)), "system", "tools", "raw", "on_text"])
-    prompter = Prompter(tokenizer, template_kwargs, stop_token_ids, date=template_date, raw=raw)
+    prompter = Prompter.as_trained(tokenizer, data, raw=raw)
     ids = prompter.encode(prompt, system=system, tools=tools)
     return complete(model, prompter, [ids], Sampling(**options), on_text)[0].text
 
@@ -115,7 +113,9 @@ def room_after(model: Any, ids: Sequence[int], wanted: int) -> int:
     if max(ids) >= vocabulary:
         raise UserError(f"The prompt holds token id {max(ids)}, but the model's vocabulary has {vocabulary} tokens.")
     if positions is not None and len(ids) >= positions:
-        raise UserError(f"The prompt has {len(ids):,} tokens, which leaves none of the model's {positions:,} to answer.")
+        raise UserError(
+            f"The prompt has {len(ids):,} tokens, which leaves none of the model's {positions:,} to answer."
+        )
     return wanted if positions is None else min(wanted, positions - len(ids))
 
 

@@ -60,8 +60,7 @@ class Prompter:
             return bytes(token if token < 256 else 0xFF for token in ids).decode(errors="replace")
         context = list(after[-4:]) if self.raw else []
         before, whole = (
-            self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-            for tokens in (context, [*context, *ids])
+            self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in (context, [*context, *ids])
         )
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
