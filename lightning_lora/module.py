@@ -33,7 +33,6 @@ from lightning_lora.model._lora import is_plain_product
 from lightning_lora.model._quantize import cast_base
 from lightning_lora.model._rows import Rows
 from lightning_lora.model._shard import is_sharded, shard_base
-from lightning_lora.model._structure import blocks, text_decoder
 from lightning_lora.objectives._metrics import TokenMetrics
 from lightning_lora.sizing._memory import choose_memory_settings
 
@@ -333,8 +332,7 @@ class LoRAModule(AdaptedModel):
         if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
             self._memory = choose_memory_settings(self._base.config, self._planned_dtype, self.device, **asked)
         memory = self._memory | {name: value for name, value in asked.items() if value != "auto"}
-        if memory["activation_checkpointing"] != bool(self._runner.checkpointed):
-            self._runner.checkpointed = list(blocks(text_decoder(model)).values()) * memory["activation_checkpointing"]
+        self._runner.checkpointing = memory["activation_checkpointing"]
         share = self._arguments["share_prefixes"] and self._runner.layout == "packed"
         share = share and not (self._stochastic and self.training)  # rows would share their dropout too
         return Passes(model, self._runner, memory["micro_batch_tokens"], share, self.device, self._attached)

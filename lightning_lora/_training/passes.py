@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_lora._phases import phase
 from lightning_lora.model._rows import Row, Rows
-from lightning_lora.model._runner import IDLE, Runner
+from lightning_lora.model._runner import Runner, next_tokens
+from lightning_lora.model._splitting import IDLE, Splitter
 from lightning_lora.model._shard import is_sharded
 from lightning_lora.objectives._next_token import next_token_loss
 
@@ -26,7 +27,7 @@ class Passes:
     trainer: Any  # None outside a run
 
     def plan(self, rows: Rows) -> list[list[Row]]:
-        passes = self.runner.plan(rows.learnable, self.budget, share=self.share)
+        passes = Splitter(self.budget, self.budget, self.share, self.runner.layout, self.runner.alone_above).split(rows.learnable)
         if is_sharded(self.model):  # each pass gathers the weights, so all ranks must make as many
             most = torch.tensor(len(passes), device=self.device)
             torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
@@ -37,7 +38,7 @@ class Passes:
         """The summed loss, and the number of right predictions."""
         # The weights are in the compute dtype already. Autocast would only make the Trainer's precision a second path.
         with torch.autocast(self.device.type, enabled=False):
-            states, targets = self.runner.run(self.model, rows, self.device, share=self.share)
+            states, targets = self.runner.run(self.model, rows, self.device, share=self.share), next_tokens(rows, self.device)
             with phase(self.trainer, "loss"):
                 return next_token_loss(states, targets, self.runner.head)
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from lightning_lora.model import _varlen
 from lightning_lora.model._packing import Packing
 
 NAME = "lightning_lora"
@@ -42,17 +45,46 @@ class _RowMask:
         self.packing = packing
         self.allowed = allowed  # (longest, longest), as the model masks a single row; None if simply causal
         self.reach = reach  # no query looks further back than this
+        self._causal: Tensor | None = None
         self._biases: dict[tuple[int, int, int], Tensor] = {}
+
+    @cached_property
+    def spans(self) -> _varlen.Spans:
+        return _varlen.Spans.of(self.packing.own, self.packing.lengths, self.packing.input_ids.device)
 
     def bias(self, first_key: int, start: int, end: int, like: Tensor) -> Tensor:
         """The additive mask of a row's queries start..end over its keys first_key..end."""
+        if self.allowed is None:  # every causal mask is a corner of one, which keeps their memory linear
+            longest = max(self.packing.lengths)
+            height = min(longest, _QUERY_BLOCK)
+            if self._causal is None:
+                self._causal = like.new_full((height, longest), -torch.inf).triu_(longest - height + 1)
+            corner = self._causal[height - (end - start) :, longest - end :]
+            return corner if like.is_cpu else corner.clone()  # CUDA's kernels want it aligned
         if (span := (first_key, start, end)) not in self._biases:
-            if self.allowed is None:
-                self._biases[span] = like.new_full((end - start, end), -torch.inf).triu_(start + 1)
-            else:
-                hidden = ~self.allowed[start:end, first_key:end]
-                self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            hidden = ~self.allowed[start:end, first_key:end]
+            self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._biases[span]
+
+
+class Attended(NamedTuple):
+    """What one layer's attention was given, from which its weights can be worked out."""
+
+    query: Tensor  # (1, heads, tokens, d_head)
+    key: Tensor
+    mask: _RowMask
+    scaling: float | None
+    softcap: float | None
+
+    def weights(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """(queries, keys), as a mean over the heads. `keys` are the places of a row, and `positions` the queries' in it."""
+        query, key = self.query[0].index_select(1, queries).float(), self.key[0].index_select(1, keys).float()
+        scores = _scores(query, key.repeat_interleave(len(query) // len(key), dim=0), self.scaling, self.softcap)
+        if self.mask.allowed is None:
+            hidden = torch.arange(len(keys), device=keys.device) > positions[:, None]
+        else:
+            hidden = ~self.mask.allowed[positions, : len(keys)]
+        return scores.masked_fill(hidden, -torch.inf).softmax(-1).mean(0)
 
 
 def _mask(**given: Any) -> Any:
@@ -88,10 +120,15 @@ def _attention(
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
 
     packing, dtype = attention_mask.packing, query.dtype
+    if packing.listener is not None:
+        packing.listener(Attended(query, key, attention_mask, scaling, softcap))
     if query.is_cpu:  # quicker than bf16 even where the CPU has instructions for it
         query, key, value = query.float(), key.float(), value.float()
     if packing.whole_rows is not None:
         key, value = (x.transpose(1, 2).index_select(1, packing.whole_rows).transpose(1, 2) for x in (key, value))
+    if attention_mask.allowed is None and softcap is None and not dropout and _varlen.serves(query, value):
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        return _varlen.attend(query, key, value, attention_mask.spans, scaling)[None], None
     rows = zip(_split(query, packing.own), _split(key, packing.lengths), _split(value, packing.lengths), strict=True)
     pieces = [piece.transpose(1, 2) for row in rows for piece in _attend_row(*row, attention_mask, options)]
     return (pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim=1)).to(dtype), None
@@ -104,7 +141,8 @@ def _split(x: Tensor, lengths: list[int]) -> list[Tensor]:
 def _attend_row(query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any]) -> Iterator[Tensor]:
     """The queries are the row's last; the keys are all of it."""
     start = key.shape[2] - query.shape[2]
-    if mask.allowed is None and options["softcap"] is None:
+    holds_weights = options["softcap"] is not None or (options["dropout"] and not query.is_cuda)
+    if mask.allowed is None and not holds_weights:
         if start == 0:
             yield _attend(query, key, value, None, **options)
             return
@@ -114,9 +152,11 @@ def _attend_row(query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, optio
     for block in query.split(_QUERY_BLOCK, dim=2) if query.shape[2] > _QUERY_BLOCK else [query]:
         end = start + block.shape[2]
         first = max(0, start - mask.reach) if mask.allowed is not None and mask.reach else 0
-        yield _attend(
-            block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block), **options
-        )
+        given = (block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block))
+        if holds_weights and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
+            yield checkpoint(_attend, *given, use_reentrant=False, **options)
+        else:
+            yield _attend(*given, **options)
         start = end
 
 
@@ -132,12 +172,17 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **op
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=causal, scale=scaling, enable_gqa=groups > 1
         )
-    scores = torch.tanh(query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / softcap)) * softcap
+    scores = _scores(query, key, scaling, softcap)
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
     if mask is not None:
         scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
     return F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+
+
+def _scores(query: Tensor, key: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
+    scores = query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / (softcap or 1))
+    return scores if softcap is None else torch.tanh(scores) * softcap
 
 
 AttentionInterface.register(NAME, _attention)

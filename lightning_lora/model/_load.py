@@ -13,6 +13,7 @@ from lightning_lora._devices import best_dtype, choose_device, parse_dtype
 from lightning_lora._hub import Source
 from lightning_lora._notices import quietly
 from lightning_lora.errors import UserError, check_choice
+from lightning_lora.model._mapped import releasing_pages
 from lightning_lora.model._quantize import adopt_nf4, refuse_unquantized
 
 
@@ -45,7 +46,7 @@ def load_weights(
     if not allow_pickle:
         _refuse_pickles(source)
         options["use_safetensors"] = True
-    with source.explained("weights"), quietly():
+    with source.explained("weights"), quietly(), releasing_pages():
         model, report = _auto_class(config, source).from_pretrained(source.name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise UserError(

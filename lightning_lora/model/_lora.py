@@ -73,13 +73,14 @@ class LoRALinear(nn.Module):
     def is_conv1d(self) -> bool:
         return isinstance(self.base_layer, Conv1D) or getattr(self.base_layer, "from_conv1d", False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, gate: Tensor | None = None, activation: Any = None) -> Tensor:
+        """With a gate, the layer's input is `activation(gate) * x`."""
         a, b = self.lora_A.weight, self.lora_B.weight
-        dropout = self.dropout if self.training else 0.0
         if not is_plain_product(self.base_layer):
-            out = self.base_layer(x)
-            return (out + F.linear(F.linear(F.dropout(x.float(), dropout), a), b) * self.scale).to(out.dtype)
-        out = _LoRAProduct.apply(flat_input(x), a, b, self.base_layer, self.scale, dropout)
+            x = x if gate is None else activation(gate) * x
+            out, dropped = self.base_layer(x), F.dropout(x.float(), self.dropout, self.training)
+            return (out + F.linear(F.linear(dropped, a), b) * self.scale).to(out.dtype)
+        out = _LoRAProduct.apply(flat_input(x), None if gate is None else flat_input(gate), a, b, self, activation)
         return out.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -93,38 +94,45 @@ class _Matrix(nn.Module):
 
 
 class _LoRAProduct(torch.autograd.Function):
-    """Saves its input once, and never a dequantized weight."""
+    """Saves its input once, and never a dequantized weight or a gated input, both of which are quick to make again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, base: Any, scale: float, dropout: float) -> Tensor:
-        work = product_dtype(x)
+    def forward(ctx: Any, x: Tensor, gate: Tensor | None, a: Tensor, b: Tensor, layer: Any, activation: Any) -> Tensor:
+        work, base, dropout = product_dtype(x), layer.base_layer, layer.dropout if layer.training else 0.0
         with torch.autocast(x.device.type, enabled=False):
-            wide = x.to(work)  # (tokens, d_in)
+            wide = (x if gate is None else activation(gate) * x).to(work)  # (tokens, d_in)
             keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-            scale /= 1 - dropout
+            scale = layer.scale / (1 - dropout)
             down = ((wide if keep is None else wide * keep) @ a.to(work).T).mul_(scale)  # (tokens, rank)
             out = F.linear(down, b.to(work), None if base.bias is None else base.bias.to(work))  # (tokens, d_out)
             out.addmm_(wide, _weight(base, work).T)  # onto the adapter's output, so that bf16 rounds the sum once
-        ctx.save_for_backward(x, a, b, down, keep)
-        ctx.base, ctx.scale = base, scale
+        ctx.save_for_backward(x, gate, a, b, down, keep)
+        ctx.base, ctx.scale, ctx.activation = base, scale, activation
         return out.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, b, down, keep = ctx.saved_tensors
-        work = down.dtype
+        x, gate, a, b, down, keep = ctx.saved_tensors
+        work, whole, grad_x, grad_gate = down.dtype, x, None, None
         with torch.autocast(x.device.type, enabled=False):
+            if gate is not None:
+                with torch.enable_grad():
+                    opened = ctx.activation(gate := gate.detach().requires_grad_())
+                whole = opened * x
             grad = grad.to(work)  # (tokens, d_out)
             grad_down = (grad @ b.to(work)).mul_(ctx.scale)  # (tokens, rank)
-            grad_a = grad_down.T @ (x if keep is None else x * keep).to(work)
-            grad_b = grad.T @ down
-            grad_x = None
-            if ctx.needs_input_grad[0]:
+            grad_a = grad_down.T @ (whole if keep is None else whole * keep).to(work)
+            grad_b = (down.T @ grad).T  # the product is quicker this way round
+            del whole
+            if any(ctx.needs_input_grad[:2]):
                 grad_x = grad_down @ a.to(work)
                 if keep is not None:
                     grad_x.mul_(keep)
                 grad_x = grad_x.addmm_(grad, _weight(ctx.base, work)).to(x.dtype)
-        return grad_x, grad_a.to(a.dtype), grad_b.to(b.dtype), None, None, None
+                if gate is not None:
+                    (grad_gate,) = torch.autograd.grad(opened, gate, grad_x * x)
+                    grad_x.mul_(opened)
+        return grad_x, grad_gate, grad_a.to(a.dtype), grad_b.to(b.dtype), None, None
 
 
 def _weight(base: Any, dtype: torch.dtype) -> Tensor:

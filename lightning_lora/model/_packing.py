@@ -1,13 +1,13 @@
 """Laying rows end to end, with the tokens that they begin with in common only once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lora.model._rows import Row
+from lightning_lora.model._rows import NO_LOSS, Row
 
 
 class Packing:
@@ -17,9 +17,15 @@ class Packing:
     distinct prefix then stands once, be it a system prompt common to all or the early turns of one conversation.
     """
 
-    def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool) -> None:
-        self.lengths = [len(row.ids) for row in rows]
+    def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool, multiple: int = 1) -> None:
+        """A last row with no loss fills the sequence up to a `multiple` of tokens."""
         self.shared = [shared_prefix(rows[i - 1], row) if share and i else 0 for i, row in enumerate(rows)]
+        if spare := (sum(self.shared) - sum(len(row.ids) for row in rows)) % multiple:
+            longest = max(rows, key=lambda row: len(row.ids)).ids  # the model is known to take that many positions
+            for start in range(0, spare, len(longest)):
+                filler = longest[: spare - start]
+                rows, self.shared = [*rows, Row(filler, np.full_like(filler, NO_LOSS))], [*self.shared, 0]
+        self.lengths = [len(row.ids) for row in rows]
         self.own = [length - shared for length, shared in zip(self.lengths, self.shared, strict=True)]
         places = [np.empty(0, np.int64)]  # for each row, where its tokens stand in the flat sequence
         for shared, own, end in zip(self.shared, self.own, np.cumsum(self.own), strict=True):
@@ -32,7 +38,8 @@ class Packing:
         self.position_ids = send([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])[None]
         self.scored = send([place[row.scored] for row, place in zip(rows, places[1:], strict=True)])
         self.whole_rows = send(places) if any(self.shared) else None
-        self.cache: dict[Any, Any] = {}  # what the layers' attention can have in common
+        self.places = places[1:]
+        self.listener: Callable[[Any], None] | None = None  # is told what the next attention is given
 
 
 def shared_prefix(before: Row, row: Row) -> int:

@@ -1,71 +1,53 @@
-"""Running a model on rows, pass by pass, as far as the supervised positions."""
+"""Running a model on the rows of one pass, as far as the supervised positions."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._devices import product_dtype
 from lightning_lora.model._attention import packed
 from lightning_lora.model._head import Head, head_input
-from lightning_lora.model._packing import Packing, shared_prefix, to_device
-from lightning_lora.model._recompute import recomputing
-from lightning_lora.model._rows import NO_LOSS, Row
+from lightning_lora.model._packing import Packing, to_device
+from lightning_lora.model._rows import Row
+from lightning_lora.model._splitting import Layout
+from lightning_lora.model._swaps import Swap, running
+from lightning_lora.model._taps import Taps
 
-# For a rank with nothing to learn: it still goes through the model, so the other ranks never wait for it.
-IDLE = [Row(np.zeros(2, np.int64), np.full(2, NO_LOSS))]
+_KERNEL_ROWS = 32  # a CPU compiles its bf16 products anew for each shape, so token counts are rounded up to this
 
 
 @dataclass
 class Runner:
-    layout: Literal["packed", "padded", "rows"]
+    layout: Layout
     head: Head | None  # None where only the model can make its logits
     alone_above: float = float("inf")  # a longer row changes the whole pass, as with LongRoPE
     why_plain: str | None = None
-    checkpointed: list[nn.Module] = field(default_factory=list)
+    blocks: dict[nn.Module, list[Swap]] = field(default_factory=dict)
+    checkpointing: bool = False
 
-    def plan(self, rows: Sequence[Row], budget: int, *, share: bool) -> list[list[Row]]:
-        """Split the rows into passes of at most `budget` tokens. A longer row runs alone."""
-        passes = [[row] for row in rows if self.layout == "rows" or len(row.ids) > self.alone_above]
-        rows = [row for row in rows if self.layout != "rows" and len(row.ids) <= self.alone_above]
-        if self.layout == "padded":
-            rows.sort(key=lambda row: -len(row.ids))
-        else:
-            rows = [row.trimmed() for row in rows]
-        if share:
-            rows.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike become neighbours
-        current: list[Row] = []
-        used = 0
-        for row in rows:
-            cost = self._added_tokens(current, row, share)
-            if current and used + cost <= budget:
-                current.append(row)
-                used += cost
-            else:
-                passes.append(current := [row])
-                used = len(row.ids)
-        return passes or [IDLE]
-
-    def run(self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool) -> tuple[Tensor, Tensor]:
-        """For each supervised position, the head's input (the logits where `head` is None) and the next token."""
-        targets = to_device(np.concatenate([row.labels[row.scored + 1] for row in rows]), device)
-        with recomputing(self.checkpointed if torch.is_grad_enabled() else []):
+    def run(self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool, taps: Taps | None = None) -> Tensor:
+        """For each supervised position, the head's input, or the logits where `head` is None."""
+        with ExitStack() as stack:
+            stack.enter_context(running(self.blocks, recompute=self.checkpointing and torch.is_grad_enabled()))
             if self.layout == "packed":
-                packing = Packing(rows, device, share=share)
-                with packed(packing):
-                    # With a mask of ones, transformers does not work the rows out again from the positions.
-                    ones = torch.ones_like(packing.input_ids)
-                    states = self._call(
-                        model, packing.input_ids, attention_mask=ones, position_ids=packing.position_ids
-                    )
-                scored = packing.scored
+                in_bf16 = product_dtype(model.get_input_embeddings().weight) == torch.bfloat16
+                packing = Packing(rows, device, share=share, multiple=_KERNEL_ROWS if in_bf16 and device.type == "cpu" else 1)
+                stack.enter_context(packed(packing))
+                ids, scored = packing.input_ids, packing.scored
+                # With a mask of ones, transformers does not work the rows out again from the positions.
+                inputs = {"attention_mask": torch.ones_like(ids), "position_ids": packing.position_ids}
             else:
                 ids, mask, scored = _pad(rows, device)
-                states = self._call(model, ids, attention_mask=mask)
-        return states.flatten(0, 1).index_select(0, scored), targets
+                packing, inputs = None, {"attention_mask": mask}
+            if taps is not None:
+                stack.enter_context(taps.listening(list(self.blocks), scored, packing))
+            return self._call(model, ids, **inputs).flatten(0, 1).index_select(0, scored)
 
     def _call(self, model: Any, input_ids: Tensor, **inputs: Tensor) -> Tensor:
         forward = partial(model, input_ids=input_ids, use_cache=False, return_dict=True, **inputs)
@@ -75,10 +57,10 @@ class Runner:
             forward()
         return taken[0]
 
-    def _added_tokens(self, current: list[Row], row: Row, share: bool) -> int:
-        if current and self.layout == "padded":
-            return len(current[0].ids)
-        return len(row.ids) - (shared_prefix(current[-1], row) if current and share else 0)
+
+def next_tokens(rows: Sequence[Row], device: torch.device) -> Tensor:
+    """What each supervised position should predict."""
+    return to_device(np.concatenate([row.labels[row.scored + 1] for row in rows]), device)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,8 @@ from lightning_lora.model._head import Head, identify_head
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._rows import Row
 from lightning_lora.model._runner import Runner
-from lightning_lora.model._structure import output_head
+from lightning_lora.model._shortcuts import find_shortcuts
+from lightning_lora.model._structure import blocks, output_head, text_decoder
 
 _LENGTH = 6
 # Settings that tie a token's result to the length of the whole sequence, which no short trial would show.
@@ -31,11 +32,12 @@ def choose_runner(model: Any) -> Runner:
         stock = "eager" if capped else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock)
         trial = _Trial(model)
-        alone = Runner("rows", trial.find_head(), _rope_limit(config))
+        alone = Runner("rows", trial.find_head(), rope_limit(config))
         expected = trial.last_row(alone, [trial.row])
         if not expected.isfinite().all():
             raise UserError(f"The model's output is not finite in {base_dtype(model)}. Try dtype bfloat16 or float32.")
         trial.refuse_bidirectional(alone, expected)
+        alone.blocks = {block: find_shortcuts(block) for block in blocks(text_decoder(model)).values()}
 
         # Where a model has no SDPA form, its own attention may do more than it passes on to ours.
         why = "its attention has no standard form" if stock == "eager" and not capped else None
@@ -59,7 +61,7 @@ class _Trial:
         self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
 
     def last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
-        return runner.run(self.model, rows, self.device, share=False)[0][1 - _LENGTH :].float()
+        return runner.run(self.model, rows, self.device, share=False)[1 - _LENGTH :].float()
 
     def close(self, found: Tensor, expected: Tensor) -> bool:
         return bool((found - expected).norm() <= self.tolerance * expected.norm())
@@ -117,7 +119,7 @@ class _Trial:
         return self.model.get_input_embeddings().register_forward_hook(poison)
 
 
-def _rope_limit(config: Any) -> float:
+def rope_limit(config: Any) -> float:
     """The length past which the model rescales its rotary frequencies for everything in the pass."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [
