@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench $(VENV)/litgpt/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(VENV)/.package: pyproject.toml
@@ -28,4 +28,10 @@ $(VENV)/.package: pyproject.toml
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
 	$(BIN)/pip install -q --no-compile $(TORCH) -e ".[$*]"
+	touch $@
+
+# LitGPT pins a huggingface_hub and a jsonargparse older than ours, so it gets an environment of its own.
+$(VENV)/litgpt/.ready: | $(VENV)/.package
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH) litgpt==0.5.13 "bitsandbytes<0.50" "tokenizers<1"
 	touch $@

@@ -1,0 +1,35 @@
+"""`python -m benchmarks.speed`"""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.speed.options import parse
+from benchmarks.speed.table import render
+from lightning_lora.cli._failures import reporting_failures
+from lightning_lora.errors import UserError
+
+
+def main(args: list[str] | None = None) -> None:
+    with reporting_failures():
+        options = parse(args)
+        if options.show:
+            print(_saved_table(options.show))
+            return
+        from benchmarks.speed.schedule import run_all  # torch and transformers take seconds
+
+        results = run_all(options)
+    print(render(results))
+    if any(run.get("failed") for run in results["runs"]):
+        sys.exit(1)
+
+
+def _saved_table(path: Path) -> str:
+    try:
+        return render(json.loads(path.read_text()))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} holds no results of this benchmark: {error!r}") from error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The arithmetic that training on some rows calls for, and the rate at which this machine multiplies."""
+
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.speed.job import RANK, Example, supervised
+from lightning_lora.model._lora import features
+from lightning_lora.model._structure import linear_layers
+
+
+def model_flops(folder: Path, examples: list[Example]) -> int:
+    """The same for everybody: padding and recomputation add nothing, and a shared prefix takes nothing off.
+
+    A frozen weight costs 4 a token (forward, and the input's gradient) and an adapter's weight 6. The head counts for
+    supervised tokens only. Causal attention costs 6 * length**2 * width a layer, for a row.
+    """
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    head, text = model.get_output_embeddings(), config.get_text_config()
+    shapes = [features(layer) for layer in linear_layers(model).values() if layer is not head]
+    per_token = sum(4 * d_in * d_out + 6 * RANK * (d_in + d_out) for d_in, d_out in shapes)
+    width = (getattr(text, "head_dim", None) or 0) * text.num_attention_heads or text.hidden_size
+    total = 0
+    for example in examples:
+        length = len(example["input_ids"])
+        total += length * per_token + 6 * length**2 * width * text.num_hidden_layers
+        total += 4 * head.weight.numel() * len(supervised(example["labels"]))
+    return total
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of the quickest of a few large square products."""
+    size = 1536 if device.type == "cpu" else 8192
+    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(5):
+        began = time.perf_counter()
+        torch.mm(left, right.T, out=out)[0, 0].item()  # reading a value waits for the device
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)

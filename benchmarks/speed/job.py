@@ -1,0 +1,51 @@
+"""What one process is asked to do. LitGPT's environment imports this too, so it needs only the standard library."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypedDict
+
+RANK, ALPHA, LR, ROWS_A_STEP, CLIP, NO_LOSS = 16, 32, 2e-4, 8, 1.0, -100
+
+
+class Example(TypedDict):
+    input_ids: list[int]
+    labels: list[int]  # aligned with the ids
+
+
+@dataclass
+class Job:
+    model: str  # a folder
+    rows_file: str  # the training rows as the data set has them, in order
+    examples_file: str  # the same rows as tokens, and the validation rows
+    chat_template: str | None
+    steps: int
+    nf4: bool
+    device: str
+    dtype: str
+    settings: dict[str, Any]  # the contender's own
+    scratch: str
+    started: float  # by `time.time`, just before the process was
+
+    @classmethod
+    def read(cls, path: str) -> Self:
+        return cls(**json.loads(Path(path).read_text()))
+
+    @cached_property
+    def examples(self) -> dict[str, list[Example]]:
+        """By split: train and val."""
+        return json.loads(Path(self.examples_file).read_text())
+
+    @property
+    def warmup_steps(self) -> int:
+        """A cosine to 0 follows. That is LitGPT's only schedule, and it needs at least one step of warmup."""
+        return max(1, self.steps // 10)
+
+    @property
+    def result_file(self) -> Path:
+        return Path(self.scratch, "result.json")
+
+
+def supervised(labels: list[int]) -> list[int]:
+    return [label for label in labels if label != NO_LOSS]

@@ -1,0 +1,34 @@
+"""What the figures were measured on."""
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_lora._devices import dtype_name
+
+_PACKAGES = {"lightning-lora", "torch", "lightning", "transformers", "peft", "trl", "bitsandbytes", "litgpt"}
+
+
+def describe_machine(device: torch.device, dtype: torch.dtype, litgpt_python: Path) -> dict[str, Any]:
+    litgpt_folders = [str(path) for path in litgpt_python.parents[1].glob("lib/*/site-packages")]
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
+        "threads": torch.get_num_threads(),
+        "dtype": dtype_name(dtype),
+        "versions": _versions(),
+        "litgpt_versions": _versions(path=litgpt_folders),
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return f"{named[1] if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _versions(**where: Any) -> dict[str, str]:
+    return {found.name: found.version for found in metadata.distributions(**where) if found.name in _PACKAGES}

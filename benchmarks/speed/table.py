@@ -1,0 +1,80 @@
+"""Results as Markdown: for each model and workload, a row a contender and then the ratios."""
+
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+from benchmarks.speed.roster import CONTENDERS
+
+Runs = list[dict[str, Any]]
+
+_HEADER = (
+    "| Contender | Runs | Tokens/s (range) | Of the product rate | Peak GB | First step, s | Validation loss |\n"
+    "|---|---|---|---|---|---|---|"
+)
+_NOTES = """\
+Figures are medians. Tokens are the rows' own, without padding, from the second step on. The time to the first step
+runs from the start of the process to the end of that step. Peak memory is the process's resident set on a CPU, and
+the allocator's peak on a GPU. Every contender is credited with the same FLOPs, those of each row computed alone, so
+sharing a prefix can pass 100% of the product rate. LitGPT's recipe clips no gradients, and its loss is a mean of
+its passes' means."""
+
+
+def render(results: dict[str, Any]) -> str:
+    machine, rate = results["machine"], results["product_flops_per_second"]
+    groups: dict[tuple[str, str, int, bool], dict[str, Runs]] = defaultdict(lambda: defaultdict(list))
+    for run in results["runs"]:
+        groups[run["model"], run["workload"], run["steps"], run["nf4"]][run["contender"]].append(run)
+    parts = [f"{machine['device']}, {machine['threads']} threads, {machine['dtype']}: {rate / 1e9:,.0f} GFLOP/s"]
+    for (model, workload, steps, nf4), entries in groups.items():
+        rows = [_row(name, entries[name], rate) for name in CONTENDERS if name in entries]
+        parts += [f"### {model}, {workload}, {steps} steps{', NF4' * nf4}", "\n".join([_HEADER, *rows])]
+        unquantized = groups.get((model, workload, steps, False), {}) if nf4 else {}
+        parts.append("\n".join(_ratios(_finished(entries), _finished(unquantized))))
+    return "\n\n".join(filter(None, [*parts, _NOTES]))
+
+
+def _finished(entries: dict[str, Runs]) -> dict[str, Runs]:
+    return {name: good for name, runs in entries.items() if (good := [run for run in runs if "error" not in run])}
+
+
+def _middle(runs: Runs, key: str) -> float:
+    return median(run[key] for run in runs)
+
+
+def _row(name: str, attempts: Runs, rate: float) -> str:
+    runs = [run for run in attempts if "error" not in run]
+    if not runs:
+        return f"| {name} | 0 | {attempts[-1]['error'].replace('|', '/')} | | | | |"
+    speeds = [run["tokens_per_second"] for run in runs]
+    cells = [
+        name,
+        str(len(runs)) + f" of {len(attempts)}" * (len(runs) < len(attempts)),
+        f"{median(speeds):,.0f}" + f" ({min(speeds):,.0f} to {max(speeds):,.0f})" * (len(runs) > 1),
+        f"{_middle(runs, 'flops_per_second') / rate:.0%}",
+        f"{_middle(runs, 'peak_memory_bytes') / 1e9:.2f}",
+        f"{_middle(runs, 'first_step_seconds'):.1f}",
+        f"{_middle(runs, 'val_loss'):.4f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _ratios(entries: dict[str, Runs], unquantized: dict[str, Runs]) -> list[str]:
+    peers = [name for name in entries if not CONTENDERS[name].is_ours]
+    rivals = {}
+    if peers:
+        fastest = max(peers, key=lambda name: _middle(entries[name], "tokens_per_second"))
+        leanest = min(peers, key=lambda name: _middle(entries[name], "peak_memory_bytes"))
+        rivals = {f"the fastest peer ({fastest})": entries[fastest], f"the leanest peer ({leanest})": entries[leanest]}
+    if "trl-defaults" in entries:
+        rivals["TRL's defaults"] = entries["trl-defaults"]
+    lines = []
+    for name in (name for name in CONTENDERS if name in entries and name not in peers):
+        itself = {"itself without NF4": unquantized[name]} if name in unquantized else {}
+        for label, runs in (rivals | itself).items():
+            speed, memory, loss = (
+                _middle(entries[name], key) / _middle(runs, key)
+                for key in ("tokens_per_second", "peak_memory_bytes", "val_loss")
+            )
+            lines.append(f"- {name} to {label}: speed {speed:.2f}x, memory {memory:.2f}x, loss {loss - 1:+.2%}")
+    return lines
