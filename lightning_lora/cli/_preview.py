@@ -1,17 +1,16 @@
 """Printing what the model would learn."""
 
 import json
-import re
 import sys
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
+from lightning_lora.cli._console import printable, say
 from lightning_lora.commands._preview import Preview, PreviewExample
 from lightning_lora.data._prepared import EVENTS
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STRETCH = 1500  # characters shown of one stretch
 _BAR = 40
 
@@ -25,24 +24,24 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
         return
     console = console or Console()
     coloured = console.color_system is not None and not console.no_color
-    _say(console, f"The loss is on the text {'in green' if coloured else 'between [[ and ]]'}.")
+    say(console, f"The loss is on the text {'in green' if coloured else 'between [[ and ]]'}.")
     for index in range(min(examples, len(result))):
         _print_example(result, result[index], console, coloured)
 
-    _say(console, "\nTokens in an example", "bold")
+    say(console, "\nTokens in an example", "bold")
     histogram = result.histogram()
     tallest = max(count for _, _, count in histogram)
     for least, greatest, count in histogram:
-        _say(console, f"{least:>7} to {greatest:<7}{count:>9,} {'#' * -(-count * _BAR // tallest)}")
+        say(console, f"{least:>7} to {greatest:<7}{count:>9,} {'#' * -(-count * _BAR // tallest)}")
     console.print()
     print_data_summary(result.description, console)
     for event, listed in result.affected.items():
-        _say(console, f"\nRows {EVENTS[event]}", "bold")
+        say(console, f"\nRows {EVENTS[event]}", "bold")
         shown = listed if event == "skipped" else listed[:10]
         for place, reason in shown:
-            _say(console, f"  {place}: {reason}." if reason else f"  {place}")
+            say(console, f"  {place}: {reason}." if reason else f"  {place}")
         if result.description[event] > len(shown):
-            _say(console, f"  and {result.description[event] - len(shown):,} more")
+            say(console, f"  and {result.description[event] - len(shown):,} more")
 
 
 def print_data_summary(description: dict[str, Any], console: Console) -> None:
@@ -70,30 +69,20 @@ def print_data_summary(description: dict[str, Any], console: Console) -> None:
     }
     for label, value in lines.items():
         if value:
-            console.print(Text.assemble((f"{label:<10}", "bold"), _printable(value, console)), soft_wrap=True)
+            console.print(Text.assemble((f"{label:<10}", "bold"), printable(value, console)), soft_wrap=True)
 
 
 def _print_example(result: Preview, example: PreviewExample, console: Console, coloured: bool) -> None:
     learned = sum(label >= 0 for label in example.labels)
-    _say(console, f"\n{example.place}: {len(example.input_ids):,} tokens, {learned:,} with loss", "bold")
+    say(console, f"\n{example.place}: {len(example.input_ids):,} tokens, {learned:,} with loss", "bold")
     text = Text()
     for stretch, is_learned in result.segments(example):
         if len(stretch) > _STRETCH + 100:
             half = _STRETCH // 2
             stretch = f"{stretch[:half]} ... ({len(stretch) - _STRETCH:,} characters) ... {stretch[-half:]}"
-        stretch = _printable(stretch, console)
+        stretch = printable(stretch, console)
         if is_learned and not coloured:
             text.append(f"[[{stretch}]]")
         else:
             text.append(stretch, "green" if is_learned else "dim")
     console.print(text, soft_wrap=True)
-
-
-def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(_printable(text, console), style), soft_wrap=True)
-
-
-def _printable(text: str, console: Console) -> str:
-    """Control characters, and those that the terminal's encoding lacks, as escapes."""
-    escaped = _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
-    return escaped.encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -9,6 +9,7 @@ from datetime import date
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning import LightningDataModule
 
 from lightning_lora._hub import Source
@@ -150,6 +151,14 @@ class InstructionDataModule(LightningDataModule):
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
         examples = self._ready().val
         return self._loader(examples, training=False) if examples else []
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """A module that sets `takes_host_batches` plans its passes on the host, and sends the device only those."""
+        module = self.trainer.lightning_module if self.trainer else None
+        if getattr(module, "takes_host_batches", False):
+            return batch
+        # Lightning calls this hook in place of the module's, which may be the user's own.
+        return (super() if module is None else module).transfer_batch_to_device(batch, device, dataloader_idx)
 
     def describe(self) -> dict[str, Any]:
         """Counts and settings, ready for JSON. It holds no text of any row."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning import LightningModule, Trainer
 
+from lightning_lora import LoRAModule
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from tests.data.samples import CHATML, examples, make_tokenizer, pairs, prepared, turns, write_jsonl
@@ -197,3 +198,21 @@ def test_a_fit_on_other_data_is_refused_but_validation_is_not(rows, arguments, c
         trainer(max_epochs=2).fit(module, data, ckpt_path=checkpoint)
     trainer().validate(module, data, ckpt_path=checkpoint)
     assert len(module.validated) == data.describe()["val_examples"] > 0
+
+
+def test_a_batch_stays_on_the_host_only_for_our_module(tokenizer, base_folder):
+    class Mover(Recorder):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return {"input_ids": batch["input_ids"].to(device, torch.int32)}
+
+    def arrives_as(module):
+        data = prepared(pairs(2), tokenizer)
+        if module is not None:
+            data.trainer = trainer()
+            data.trainer.strategy.connect(module)
+        ids = data.transfer_batch_to_device(next(iter(data.train_dataloader())), torch.device("meta"), 0)["input_ids"]
+        return ids.device.type, ids.dtype
+
+    assert arrives_as(LoRAModule(base_folder)) == ("cpu", torch.int64)
+    assert arrives_as(Recorder()) == arrives_as(None) == ("meta", torch.int64)
+    assert arrives_as(Mover()) == ("meta", torch.int32)
