@@ -58,6 +58,9 @@ class PeftAdapterBundle:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def __contains__(self, path: object) -> bool:
+        return path in self._entries
+
     def __getitem__(self, path: str) -> Entry:
         return self._entries[path]
 

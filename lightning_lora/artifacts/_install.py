@@ -22,7 +22,7 @@ def layer_sizes(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, tuple[
                 f"The adapter does not fit this base, which has no linear layer {path} from {wanted[0]} to {wanted[1]} "
                 f"features. The adapter was made for {bundle.base_model or 'a base that it does not name'}."
             )
-    return {path: (len(bundle[path].a), bundle[path].alpha) for path in layers if path in set(bundle)}
+    return {path: (len(bundle[path].a), bundle[path].alpha) for path in layers if path in bundle}
 
 
 @torch.no_grad()

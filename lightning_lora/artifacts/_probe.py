@@ -78,7 +78,7 @@ class Probe:
             tables = torch.tensor([probe.choices, probe.tuned, probe.base])
             if tables.shape[1] != len(probe.input_ids) or not isinstance(probe.layers | probe.digests, dict):
                 raise ValueError("its parts differ in size")
-        except (OSError, TypeError, ValueError, IndexError) as error:
+        except (OSError, TypeError, ValueError, IndexError, RuntimeError) as error:
             raise UserError(f"{folder / PROBE_FILE} is missing or damaged ({error}).") from error
         return probe
 
@@ -90,7 +90,8 @@ class Probe:
         choices = torch.tensor(self.choices)
         if max(*self.input_ids, int(choices.max())) >= model.get_input_embeddings().weight.shape[0]:
             return torch.full(choices.shape, torch.nan)
-        with undisturbed(model), quietly():
+        widen = self.arithmetic == "float32" and base_dtype(model) != torch.float32
+        with undisturbed(model), quietly(), Widened() if widen else nullcontext():
             return _log_probabilities(model, self.input_ids).gather(1, choices)
 
 

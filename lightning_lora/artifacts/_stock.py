@@ -1,0 +1,73 @@
+"""Loading an export as its users will: with stock transformers and PEFT, and none of our training layers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
+from transformers.pytorch_utils import Conv1D
+
+from lightning_lora._hub import Source
+from lightning_lora._notices import quietly
+from lightning_lora.artifacts._rounding import Packed
+
+
+def load_model(source: Source, dtype: Any, *, allow_pickle: bool) -> tuple[Any, list[str]]:
+    """The model on the CPU, and what transformers found wrong with its keys."""
+    config = source.config()
+    is_text = type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = is_text or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    options = {"dtype": dtype, "device_map": {"": "cpu"}, "use_safetensors": None if allow_pickle else True}
+    with source.explained("weights"), quietly():
+        model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options, **source.options)
+    return model, [f"{key} is missing" for key in sorted(report["missing_keys"])]
+
+
+def load_adapter(model: Any, folder: Path) -> Any:
+    import peft  # slow to import
+
+    with quietly():
+        return peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+
+
+def keys_in_use(model: Any) -> tuple[set[str], set[str]]:
+    """The keys that PEFT needs, and those that it would take."""
+    import peft
+
+    with quietly():
+        needed, taken = (set(peft.get_peft_model_state_dict(model, save_embedding_layers=b)) for b in (False, True))
+    return needed, taken
+
+
+def hold_in_nf4(model: Any, paths: Sequence[str], dtype: torch.dtype, *, double_quant: bool) -> None:
+    """The layers stay torch's own, and their weights are dequantized for each use.
+
+    bitsandbytes' layer cannot be the judge on a CPU: it is wrong for some widths, and on some chips computes in bf16.
+    """
+    wanted = set(paths)
+    for path, layer in list(model.named_modules()):
+        if hasattr(layer, "quant_state"):  # the base is stored in NF4
+            packed, bias = Packed(layer.weight.data, layer.weight.quant_state), layer.bias
+            model.set_submodule(path, layer := nn.Linear(layer.in_features, layer.out_features, device="meta"))
+            layer.bias = bias
+        elif path in wanted:
+            weight = layer.weight.data
+            packed = Packed.quantize(weight.T if isinstance(layer, Conv1D) else weight, double_quant=double_quant)
+        else:
+            continue
+        layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        register_parametrization(layer, "weight", _Dequantized(packed, dtype, isinstance(layer, Conv1D)), unsafe=True)
+
+
+class _Dequantized(nn.Module):
+    def __init__(self, packed: Packed, dtype: torch.dtype, transposed: bool) -> None:
+        super().__init__()
+        self._packed, self._dtype, self._transposed = packed, dtype, transposed
+
+    def forward(self, _: Tensor) -> Tensor:
+        weight = self._packed.values().to(self._dtype)
+        return weight.T if self._transposed else weight

@@ -1,0 +1,69 @@
+"""A base's tensors on disk, one at a time, and which of its layers each belongs to."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import rename_source_key
+
+from lightning_lora._hub import Source
+from lightning_lora.artifacts._rounding import Packed
+from lightning_lora.artifacts._saved import fetch
+from lightning_lora.errors import MissingFileError
+from lightning_lora.sizing._checkpoint import read_checkpoint
+
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_NF4_MARK = ".quant_state.bitsandbytes__nf4"
+_BOOKKEEPING = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _NF4_MARK)
+
+
+class StoredBase:
+    def __init__(self, source: Source, skeleton: Any) -> None:
+        self._source, self._files = source, dict[str, Path]()
+        self._tensors = read_checkpoint(source.name, source.revision).tensors
+        self.packed = {key.removesuffix(_NF4_MARK) for key in self._tensors if key.endswith(_NF4_MARK)}
+        bookkeeping = {key + end for key in self.packed for end in _BOOKKEEPING}
+        self.keys = [key for key in self._tensors if key not in bookkeeping]
+        self.key_of = _keys_by_parameter(self.keys, skeleton)
+        sizes: Counter[torch.dtype] = Counter()
+        for key in self.keys:
+            if (dtype := _FLOATS.get(self._tensors[key].dtype)) and key not in self.packed:
+                sizes[dtype] += self._tensors[key].size
+        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def read(self, key: str) -> Tensor:
+        """One that is `packed` comes dequantized, as (d_out, d_in)."""
+        if key not in self.packed:
+            return self._read(key)
+        parts = {end[1:]: self._read(key + end) for end in _BOOKKEEPING if key + end in self._tensors}
+        return Packed.stored(self._read(key), parts).values()
+
+    def _read(self, key: str) -> Tensor:
+        name = self._tensors[key].file
+        if name not in self._files:
+            if (file := fetch(self._source, name)) is None:
+                raise MissingFileError(f"{self._source.name} has no {name}.")
+            self._files[name] = file
+        # Opened anew each time and copied, so that the pages read so far do not stay mapped.
+        with safe_open(self._files[name], "pt") as opened:
+            return opened.get_tensor(key).clone()
+
+
+def _keys_by_parameter(keys: list[str], skeleton: Any) -> dict[str, str]:
+    """By transformers' own renamings. A tensor that it splits, joins or permutes on loading is left out."""
+    transforms = get_model_conversion_mapping(skeleton)
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings: Any = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    parameters, found = skeleton.state_dict(), {}
+    for key in keys:
+        name, converted = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
+        if name not in parameters and key in parameters:
+            found[key] = key
+        elif converted is None:
+            found[name] = key
+    return found

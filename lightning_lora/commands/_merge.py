@@ -1,0 +1,116 @@
+"""An adapter folded into its base, as a plain transformers model."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning_lora._devices import dtype_name, parse_dtype
+from lightning_lora._files import check_writable, whole_folder
+from lightning_lora._hub import Source
+from lightning_lora.artifacts._bundle import PeftAdapterBundle
+from lightning_lora.artifacts._folding import Folding
+from lightning_lora.artifacts._install import layer_sizes
+from lightning_lora.artifacts._model_card import CARD_FILE, merged_card
+from lightning_lora.artifacts._peft_config import read_json
+from lightning_lora.artifacts._probe import PROBE_FILE
+from lightning_lora.artifacts._saved import GENERATION_FILE, Saved, fetch
+from lightning_lora.artifacts._shards import digest, write_shards
+from lightning_lora.artifacts._stored_base import StoredBase
+from lightning_lora.errors import UserError, check_choice, check_number
+from lightning_lora.model._load import load_skeleton, stored_as_nf4
+from lightning_lora.model._quantize import quantizable
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def merge(
+    adapter: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    into: str = "auto",
+    dtype: str = "auto",
+    shard_mb: float = 2000,
+    base: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Write the merged model, whole or not at all, and return what was done as JSON-ready data.
+
+    Args:
+        adapter: An adapter's folder or hub id, or a run's folder.
+        out: A new or empty folder.
+        into: dequantized or original weights. auto takes those that training saw.
+        dtype: How the weights are stored. auto is the dtype of training or, where that is unknown, the base's.
+        shard_mb: The size of a shard, which bounds the memory.
+        base: Where the base is now, if not where the adapter says.
+        revision: The adapter's branch, tag or commit on the hub.
+        trust_remote_code: Whether the base may run Python code of its own.
+    """
+    check_choice("into", into, ("auto", "dequantized", "original"))
+    check_number("shard_mb", shard_mb, above=0)
+    asked, target = parse_dtype(dtype), Path(os.path.expanduser(out))
+    check_writable(target)
+    if target.exists() and any(target.iterdir()):
+        raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
+    saved = Saved(adapter, base, revision, trust_remote_code)
+    bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
+    config = saved.base.config()
+    source = replace(saved.base, revision=saved.base.commit())
+    packed, skeleton = stored_as_nf4(config), load_skeleton(source, config)
+    layer_sizes(bundle, skeleton)
+    if into == "original" and packed:
+        raise UserError(f"{source.name} is stored in NF4. For the original weights, give that model with --base.")
+    if into == "dequantized" and not record.quantize:
+        if record.dtype:
+            raise UserError("This adapter was trained on the original weights, not on NF4. Leave --into out.")
+        record = replace(record, quantize="nf4", nf4_layers=quantizable(skeleton))  # another tool's QLoRA
+    nf4 = record if record.quantize and into != "original" else None
+
+    stored = StoredBase(source, skeleton)
+    kept_in = asked or parse_dtype(record.dtype or "auto") or stored.dtype
+    folding = Folding(stored, skeleton, bundle, nf4, kept_in)
+    facts = {
+        "base": os.path.abspath(source.name) if source.is_folder else source.name,
+        "revision": source.revision,
+        "weights": "dequantized" if nf4 or packed else "original",
+        "dtype": dtype_name(kept_in),
+        "layers": len(bundle),
+        "untied": folding.unties,
+    }
+    with whole_folder(target) as scratch:
+        _write_config(source, scratch, dtype_name(kept_in), untie=folding.unties)
+        _copy_companions(saved, source, scratch)
+        shards = write_shards(folding, scratch, int(shard_mb * 1e6))
+        facts |= {"rounding": folding.rounding, "bytes": sum(shard.stat().st_size for shard in shards)}
+        record = replace(record, merge=facts | {"shards": {shard.name: digest(shard) for shard in shards}})
+        record.write(scratch)
+        (scratch / CARD_FILE).write_text(merged_card(record, has_tokenizer=saved.tokenizer is not None), "utf-8")
+    return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or packed)}
+
+
+def _write_config(source: Source, folder: Path, dtype: str, *, untie: bool) -> None:
+    """The base's own file, changed as little as can be, so that older readers still read it."""
+    config = read_json(Path(str(fetch(source, "config.json"))))
+    for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+        if untie and (part is config or part is config.get("text_config")):
+            part["tie_word_embeddings"] = False
+    config["dtype"] = dtype
+    config.pop("quantization_config", None)
+    if not source.is_folder and "auto_map" in config:  # the code stays in the base's repository
+        named = config["auto_map"].items()
+        config["auto_map"] = {k: f"{source.name}--{v}" if isinstance(v, str) and "--" not in v else v for k, v in named}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _copy_companions(saved: Saved, source: Source, folder: Path) -> None:
+    files = [fetch(saved.source, PROBE_FILE), fetch(saved.source, GENERATION_FILE) or fetch(source, GENERATION_FILE)]
+    files += [fetch(source, name) for name in _PROCESSOR_FILES]
+    files += Path(source.name).glob("*.py") if source.is_folder and source.trust_remote_code else []
+    for file in filter(None, files):
+        shutil.copyfile(file, folder / file.name)
+    if saved.tokenizer is not None:
+        saved.tokenizer.save_pretrained(folder)
