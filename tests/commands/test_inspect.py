@@ -70,11 +70,19 @@ def test_a_head_that_may_be_tied_is_counted_with_a_note(base_folder, tmp_path):
     assert "Both are counted" in inspect(tmp_path)["notes"][0]
 
 
-@pytest.mark.parametrize(("model_id", "count"), [(tiny.SMOL, 134_515_008), ("distilbert/distilgpt2", 81_912_576)])
-def test_published_models_equal_transformers(model_id, count):
+@pytest.mark.parametrize(
+    ("model_id", "auto_class"),
+    [
+        (tiny.SMOL, transformers.AutoModelForCausalLM),
+        ("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
+        ("google-bert/bert-base-uncased", transformers.AutoModelForPreTraining),  # its file has both heads
+        ("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
+    ],
+)
+def test_published_models_equal_transformers(model_id, auto_class):
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(model_id))
-    assert facts(inspect(model_id)) == stock_facts(model) and model.num_parameters() == count
+        model = auto_class.from_config(transformers.AutoConfig.from_pretrained(model_id))
+    assert facts(inspect(model_id)) == stock_facts(model)
 
 
 def test_tensors_equal_safetensors_and_shards_equal_one_file(base_folder, tmp_path):
