@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from lightning_lora._files import check_writable
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
-from lightning_lora.artifacts._export import Export, is_peft_model
+from lightning_lora.artifacts._export import Export, beyond_a_and_b, is_peft_model
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._quantize import float_weights
 from lightning_lora.model._structure import lora_layers
@@ -63,6 +63,11 @@ class AdapterExport(Callback):
         model = self._model(pl_module)
         if not is_peft_model(model) and (left := [n for n, p in float_weights(model).items() if p.requires_grad]):
             raise UserError(f"{left[0]} is trained, but an adapter holds only LoRA matrices and would lose it.")
+        if is_peft_model(model) and (extra := beyond_a_and_b(model)):
+            notice(
+                f"The adapter will hold {extra[0]}, which is no LoRA A or B matrix. vLLM and the GGUF converter may "
+                "refuse it, and then need a merged model."
+            )
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -13,7 +13,6 @@ from lightning_lora._hub import Source, max_positions
 from lightning_lora._notices import notice
 from lightning_lora._training.settings import AdapterSettings
 from lightning_lora._training.strategies import trainer_dtype
-from lightning_lora.artifacts._record import Record
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import lora_state_dict
@@ -63,12 +62,9 @@ class AdaptedModel(LightningModule):
         data = getattr(self._attached, "datamodule", None)
         if isinstance(data, InstructionDataModule):
             return answer(self.model, data.export_tokenizer(), data.describe(), prompt, **options)
-        folder = self._adapter.folder
-        own = Source(str(folder)).tokenizer() if folder and self._given_tokenizer is None else None
-        tokenizer = self.tokenizer if own is None else own
-        if tokenizer is None and not getattr(self, "train_on_bytes", False):
+        if self.tokenizer is None and not getattr(self, "train_on_bytes", False):
             raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
-        return answer(self.model, tokenizer, Record.read(folder).data if folder else {}, prompt, **options)
+        return answer(self.model, self.tokenizer, self._adapter.record.data, prompt, **options)
 
     def summary(self) -> dict[str, Any]:
         """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""
@@ -124,6 +120,8 @@ class AdaptedModel(LightningModule):
     @cached_property
     def tokenizer(self) -> Any | None:
         given = self._given_tokenizer
+        if given is None and self._adapter.folder and (self._adapter.folder / "tokenizer_config.json").is_file():
+            given = self._adapter.folder  # it has the chat template that the adapter was trained with
         if not isinstance(given, str | os.PathLike):
             return self._base.tokenizer if given is None else given
         tokenizer = Source(os.fspath(given), None, self._base.source.trust_remote_code).tokenizer()
@@ -221,5 +219,7 @@ class AdaptedModel(LightningModule):
             notice(f"{type(model).__name__} takes a plain path, exact but slower, because {self._runner.why_plain}.")
         if has_fused_experts(model):
             notice("This model's fused expert weights are not linear layers, so they get neither LoRA nor NF4.")
+        if self._adapter.record.quantize and not self._is_nf4:
+            notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
         self.model = model
         self.to(device)

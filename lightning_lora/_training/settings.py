@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._install import install, layer_sizes
 from lightning_lora.artifacts._peft_config import per_layer
+from lightning_lora.artifacts._record import Record
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import add_layers, check_lora_settings
 from lightning_lora.model._targets import select_layers
@@ -30,6 +31,7 @@ class AdapterSettings:
     dropout: float
     saved: PeftAdapterBundle | None = None
     folder: Path | None = None  # the saved adapter's
+    record: Record = field(default_factory=Record)
 
     def __post_init__(self) -> None:
         check_lora_settings(self.rank, self.alpha, self.dropout)
@@ -38,6 +40,7 @@ class AdapterSettings:
 
     def start_from(self, folder: str | os.PathLike[str]) -> None:
         self.saved, self.folder = PeftAdapterBundle.load(folder), Path(folder).expanduser().absolute()
+        self.record = Record.read(self.folder)
         for name in ("rank", "alpha", "rslora"):
             if getattr(self, name) not in (_DEFAULTS[name], own := getattr(self.saved, name)):
                 raise UserError(

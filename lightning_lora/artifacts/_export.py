@@ -118,6 +118,14 @@ def _nf4_layers(model: nn.Module) -> dict[str, bool]:
     return layers
 
 
+def beyond_a_and_b(model: Any) -> list[str]:
+    """What PEFT will save of its model besides plain LoRA matrices: DoRA's vectors, or a whole head."""
+    trained = [plain_path(name) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    extra = [name for name in trained if ".lora_A." not in name and ".lora_B." not in name]
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return extra + ["the head's whole weight"] * hasattr(head, "lora_A")
+
+
 def is_peft_model(module: nn.Module) -> bool:
     """Without importing PEFT, which need not be installed."""
     return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)

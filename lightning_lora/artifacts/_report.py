@@ -110,7 +110,7 @@ def _results(summary: Mapping[str, Any], metrics: Metrics) -> dict[str, str]:
 
 def _phases(profile: Mapping[str, Any]) -> dict[str, str]:
     rows = {
-        name: f"{times['share']:.1%}; {times['mean_ms']:,.1f} ms a step, p95 {times['p95_ms']:,.1f}"
+        name: f"{times['share']:.1%}; {times['mean_ms']:,.1f} ms each, p95 {times['p95_ms']:,.1f}"
         for name, times in profile.get("phases", {}).items()
         if times["count"]
     }

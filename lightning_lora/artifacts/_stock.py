@@ -20,7 +20,7 @@ def load_model(source: Source, dtype: Any, *, allow_pickle: bool) -> tuple[Any, 
     config = source.config()
     is_text = type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_causal = is_text or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto_class = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    auto_class: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     options = {"dtype": dtype, "device_map": {"": "cpu"}, "use_safetensors": None if allow_pickle else True}
     with source.explained("weights"), quietly():
         model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options, **source.options)

@@ -72,7 +72,7 @@ def merge(
     stored = StoredBase(source, skeleton)
     kept_in = asked or parse_dtype(record.dtype or "auto") or stored.dtype
     folding = Folding(stored, skeleton, bundle, nf4, kept_in)
-    facts = {
+    facts: dict[str, Any] = {
         "base": os.path.abspath(source.name) if source.is_folder else source.name,
         "revision": source.revision,
         "weights": "dequantized" if nf4 or packed else "original",

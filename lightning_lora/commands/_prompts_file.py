@@ -39,16 +39,25 @@ def read_prompts(path: Path, column: str | None = None, encoding: str | None = N
 def _questions(file: DataFile, column: str | None) -> Iterator[Question]:
     if file.kind == "text" and column is not None:
         raise UserError(f"{file.name} is plain text, which has no column {column!r}.")
-    rows: Any = RowReader(None).unwrapped(file.rows())
+    rows: Any = file.rows()
     if file.kind == "text":
         lines = [line.strip() for line in "".join(row.value.text for row in rows).split("\n")]
         rows = enumerate(filter(None, lines), 1)
     for number, value in rows:
         place = f"{file.name}, prompt {number}" if file.kind == "text" else file.place(number)
         try:
-            yield from _read(value, column, place)
+            for row in _unwrapped(value, column):
+                yield from _read(row, column, place)
         except BadRowError as error:
             raise UserError(f"{place}: {error}.") from None
+
+
+def _unwrapped(value: Any, column: str | None) -> list[Any]:
+    """The rows of an object around one list, such as {"data": [...]}."""
+    if not isinstance(value, dict) or _is_known(list(value), column):
+        return [value]
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and _is_known(list(lists[0][0]), column) else [value]
 
 
 def _read(value: Any, column: str | None, place: str) -> Iterator[Question]:
@@ -77,6 +86,8 @@ def _read(value: Any, column: str | None, place: str) -> Iterator[Question]:
         turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in chat.messages]
         turns = turns[:-1] if lent else turns
         reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
+        if all(turn["role"] != "user" for turn in turns):
+            raise BadRowError("the row has no user's turn, so there is no prompt")
         alone = [turn["role"] for turn in turns] == ["user"]
         yield Question(turns[0]["content"] if alone else turns, place, chat.tools, kept + reference)
 

@@ -9,6 +9,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from lightning_lora._clock import stopped_clock
 from lightning_lora.data._builtin_templates import NAMES, builtin_template
 from lightning_lora.data._messages import Message
 from lightning_lora.data._rows import BadRowError
@@ -31,7 +32,7 @@ class Template:
         self.date = day.isoformat() if "strftime_now" in self.text else None
         if own_date := _DATE_ARGUMENT.search(self.text):
             self.arguments.setdefault("date_string", day.strftime(own_date[2]))
-        clock = _stopped_clock(day) if self.date else ""
+        clock = stopped_clock(day) if self.date else ""
         self._without_tools = clock + sources["default"]
         self._with_tools = clock + sources.get("tool_use", sources["default"])
 
@@ -90,11 +91,3 @@ def _read(path: Path) -> str:
     if not isinstance(inner, str) or "messages" not in inner:
         raise UserError(f"{path} holds no chat template.")
     return inner
-
-
-def _stopped_clock(day: date) -> str:
-    """Jinja that shadows `strftime_now`. It goes before the template when rendering, and is never exported."""
-    spelled = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"}
-    spelled |= {"%-d": str(day.day), "%-m": str(day.month)}
-    filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(text)})" for code, text in spelled.items())
-    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from lightning_lora._clock import stopped_clock
 from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -28,8 +29,7 @@ class Prompter:
         self._can_chat = tokenizer is None or bool(getattr(tokenizer, "chat_template", None))
         self.raw = raw or not self._can_chat
         self._arguments = dict(template_kwargs or {})
-        if date is not None:
-            self._arguments["strftime_now"] = datetime.fromisoformat(date).strftime
+        self._clock = "" if date is None else stopped_clock(datetime.fromisoformat(date).date())
         own = _END_OF_TEXT if tokenizer is None else tokenizer.eos_token_id
         self.stops = {token for token in (*stop_token_ids, own) if token is not None}
 
@@ -88,8 +88,14 @@ class Prompter:
             forms.append([user | {"content": f"{system}\n\n{user['content']}"}, *messages[2:]])
         for form in forms:
             try:
+                template = self._clock + self.tokenizer.get_chat_template(tools=tools)
                 text = self.tokenizer.apply_chat_template(
-                    form, tools=tools, add_generation_prompt=True, tokenize=False, **self._arguments
+                    form,
+                    tools=tools,
+                    chat_template=template,
+                    add_generation_prompt=True,
+                    tokenize=False,
+                    **self._arguments,
                 )
             except Exception as error:  # a template is a program, and can fail in any way
                 reason = " ".join(str(error).split())[:300].rstrip(".")
