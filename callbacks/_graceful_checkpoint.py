@@ -63,6 +63,7 @@ class GracefulCheckpoint(Checkpoint):
         self._seen_step = trainer.global_step
         number, due = self._agree(trainer, self._signal, time.monotonic() - self._saved_at >= 60 * self.every_minutes)
         if number:
+            _log_step(trainer)
             self._stop(trainer, number)
         if due:
             self._save(trainer)
@@ -92,7 +93,8 @@ class GracefulCheckpoint(Checkpoint):
         if trainer.world_size == 1:
             return list(values)
         mine = torch.tensor(values, dtype=torch.int64, device=trainer.strategy.root_device)
-        return trainer.strategy.all_gather(mine).amax(0).tolist()
+        torch.distributed.all_reduce(mine, torch.distributed.ReduceOp.MAX)
+        return mine.tolist()
 
     def _save(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)
@@ -105,10 +107,18 @@ class GracefulCheckpoint(Checkpoint):
             f"Stopped by {signal.Signals(number).name} and saved at step {trainer.global_step}. To resume:\n  {hint}"
         )
         # Lightning kills the process that started the ranks as soon as one of them fails, which would hide its status.
-        started_here = trainer.strategy.broadcast(trainer.strategy.launcher is not None)
+        started_here = trainer.strategy.broadcast(bool(getattr(trainer.strategy.launcher, "procs", None)))
         sys.exit(0 if started_here and trainer.local_rank else 128 + number)
 
     def _restore_handlers(self) -> None:
         for number, handler in self._replaced.items():
             signal.signal(number, handler or signal.SIG_DFL)
         self._replaced = {}
+
+
+def _log_step(trainer: Trainer) -> None:
+    """Lightning would do this just after the hook that stops the run."""
+    if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:
+        metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)

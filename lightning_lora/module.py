@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from lightning import Callback
 from lightning.pytorch.strategies import ParallelStrategy
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
@@ -20,12 +20,14 @@ from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora._training import record
 from lightning_lora._training.adapted import AdaptedModel
+from lightning_lora._training.budget import MEMORY_KEYS, choose_settings, splitter_for
 from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak
 from lightning_lora._training.passes import Passes, seeded
 from lightning_lora._training.position import Position, Totals
 from lightning_lora._training.settings import AdapterSettings
-from lightning_lora._training.strategies import FSDP2Strategy, accept_strategy
-from lightning_lora._training.window import Window
+from lightning_lora._training.strategies import accept_strategy, shards
+from lightning_lora._training.teaching import Teaching
+from lightning_lora._training.window import Window, added
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
 from lightning_lora.errors import check_choice, check_number
 from lightning_lora.model._base import Base
@@ -34,7 +36,8 @@ from lightning_lora.model._quantize import cast_base
 from lightning_lora.model._rows import Rows
 from lightning_lora.model._shard import is_sharded, shard_base
 from lightning_lora.objectives._metrics import TokenMetrics
-from lightning_lora.sizing._memory import choose_memory_settings
+from lightning_lora.objectives._next_token import next_token_loss
+from lightning_lora.objectives._student import Student
 
 __all__ = ["LoRAModule"]
 
@@ -62,11 +65,19 @@ class LoRAModule(AdaptedModel):
         micro_batch_tokens: A batch of more tokens runs in several passes, with the same gradient.
         share_prefixes: Compute once what a batch's rows begin with in common, where that is exact.
         adapter: A PEFT folder to start from. It sets the rank, alpha and targets.
+        teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
+        teacher_quantize: nf4 stores the teacher in 4 bits.
+        distill_weight: The teacher's share of the loss; the labels have the rest.
+        temperature: Softens both distributions before they are compared.
+        hidden_weight: The weight of matching the teacher's hidden states.
+        attention_weight: The weight of matching the teacher's attention.
         tokenizer: A tokenizer, or its hub id or folder. Default: the base's.
         train_on_bytes: Where there is no tokenizer, train on UTF-8 bytes. This ruins a pretrained model.
         base_path: What checkpoints and exports name as the base. Default: where it was loaded from.
         allow_pickle: Whether to load a base that has only pytorch_model.bin.
     """
+
+    takes_host_batches = True  # InstructionDataModule then leaves its batches there
 
     def __init__(
         self,
@@ -90,6 +101,12 @@ class LoRAModule(AdaptedModel):
         micro_batch_tokens: int | Literal["auto"] = "auto",
         share_prefixes: bool = True,
         adapter: str | Path | None = None,
+        teacher: str | Any = None,
+        teacher_quantize: str | None = None,
+        distill_weight: float = 0.7,
+        temperature: float = 4.0,
+        hidden_weight: float = 0.0,
+        attention_weight: float = 0.0,
         tokenizer: Any = None,
         train_on_bytes: bool = False,
         base_path: str | None = None,
@@ -106,6 +123,7 @@ class LoRAModule(AdaptedModel):
         settings = AdapterSettings(rank, alpha, rslora, targets, rank_pattern, alpha_pattern, dropout)
         if adapter is not None:
             settings.start_from(adapter)
+        teaching = Teaching.of(arguments)
         source = Base(base, revision, trust_remote_code, allow_pickle)
         super().__init__(
             source, settings, quantize, parse_dtype(dtype), tokenizer, int(torch.randint(2**31, (), device="cpu"))
@@ -116,7 +134,12 @@ class LoRAModule(AdaptedModel):
         self.base_path = base_path or self.base_path
         self._lr = float(lr)
         self._memory: dict[str, Any] = {}
-        self._metrics = TokenMetrics()
+        self._teaching = teaching
+        self.projection: nn.Parameter | None = None
+        if teaching is not None:
+            teaching.check(self.tokenizer)
+            self.projection = teaching.new_projection(source.config, self._seed)
+        self._metrics = TokenMetrics(with_kl=teaching is not None)
         self._position = Position()
         self._window: Window | None = None
         self._window_began = time.perf_counter()
@@ -174,7 +197,7 @@ class LoRAModule(AdaptedModel):
 
     def configure_model(self) -> None:
         device = self._planned_device
-        shard = self._attached is not None and isinstance(self.trainer.strategy, FSDP2Strategy)
+        shard = self._attached is not None and shards(self.trainer.strategy)
         if not self._is_loaded:
             self._load(torch.device("cpu") if shard else device)
         if is_sharded(self.model):
@@ -195,32 +218,33 @@ class LoRAModule(AdaptedModel):
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         if self._runner.head and not is_plain_product(self._runner.head.layer):
             self._runner.head = None  # the caller has unfrozen it
+        self._passes()
+        self._memory = self.trainer.strategy.broadcast(self._memory)  # a checkpoint has one choice for all ranks
 
     def on_train_start(self) -> None:
         self._window, self._window_began = None, time.perf_counter()
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
         """Returns the batch's mean loss."""
-        rows, passes, trainer = Rows(batch), self._passes(), self._attached
+        passes, trainer = self._passes(), self._attached
+        rows = self._rows(batch)
         *early, last = passes.plan(rows)
         if trainer is None or not trainer.training:
-            return torch.stack([passes.score(part)[0] for part in (*early, last)]).sum() / max(1, rows.supervised)
+            return torch.stack([passes.score(part)["loss"] for part in (*early, last)]).sum() / max(1, rows.supervised)
         if self._window is None:
             trainer.optimizers[0].zero_grad()
             self._window = Window(rows.supervised, trainer.accumulate_grad_batches)
         window = self._window
-        total = torch.zeros((), device=self.device)
+        totals: dict[str, Tensor] = {}
         with seeded(self.device, self._seed, self.current_epoch, batch_idx, self.global_rank):
             for part in early:
-                loss = passes.score(part)[0]
-                total += loss.detach()
+                totals = added(totals, sums := passes.score(part))
                 with phase(trainer, "backward"):
-                    trainer.strategy.backward(loss / (window.unit * window.batches), trainer.optimizers[0])
-            loss = passes.score(last)[0]
-        total += loss.detach()
-        window.add(total, rows.supervised, rows.tokens)
+                    trainer.strategy.backward(sums["loss"] / (window.unit * window.batches), trainer.optimizers[0])
+            totals = added(totals, sums := passes.score(last))
+        window.add(totals, rows.supervised, rows.tokens)
         # The value is the mean; the gradient is that of this pass's share of the window.
-        return total / max(1, rows.supervised) + (loss - loss.detach()) / window.unit
+        return totals["loss"] / max(1, rows.supervised) + (sums["loss"] - sums["loss"].detach()) / window.unit
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         # Lightning calls this after training_step, when a batch's early passes have left their gradients already.
@@ -248,7 +272,8 @@ class LoRAModule(AdaptedModel):
         self._totals.tokens += window.tokens if window else 0
         self._totals.seconds += self._window_began - began
         if window is not None and window.supervised:
-            self.log("train/loss", window.loss / window.supervised, prog_bar=True)
+            for name, total in window.sums.items():
+                self.log(f"train/{name}", total / window.supervised, prog_bar=name == "loss")
             self.log("tokens_per_second", window.tokens / (self._window_began - began), prog_bar=True)
 
     def configure_gradient_clipping(
@@ -270,9 +295,9 @@ class LoRAModule(AdaptedModel):
         self._validation_began = time.perf_counter()
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        rows, passes = Rows(batch), self._passes()
-        for part in passes.plan(rows):
-            self._metrics.update(*passes.score(part), sum(len(row.scored) for row in part))
+        passes = self._passes()
+        for part in passes.plan(self._rows(batch)):
+            self._metrics.update(passes.score(part), sum(len(row.scored) for row in part))
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._metrics.compute()
@@ -287,11 +312,19 @@ class LoRAModule(AdaptedModel):
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         pinned = {"revision": self.base_revision, "base_path": self.base_path, "trust_remote_code": False}
         pinned |= {"allow_pickle": False, "base": self._base.reloadable, **self._adapter.arguments(self._sizes)}
+        if self._teaching is not None:
+            pinned |= self._teaching.arguments()
         saved.update({name: value for name, value in pinned.items() if name in saved})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved, now = record.read_record(checkpoint), self._record()
         resuming = self._attached is not None and self.trainer.state.fn == "fit"
+        if resuming:
+            self._load_teacher()  # to know it by its weights
+        else:  # the projection matters only to training
+            saved_projection = checkpoint["state_dict"].pop("projection", self.projection)
+            if self.projection is not None:
+                checkpoint["state_dict"]["projection"] = saved_projection
+        saved, now = record.read_record(checkpoint), self._record()
         record.refuse_mismatch(saved, now, resuming=resuming)
         changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
         self._lr = self._lr if "lr" in changed else saved["peak_lr"]
@@ -319,6 +352,7 @@ class LoRAModule(AdaptedModel):
             "quantize": "nf4" if self._is_nf4 else None,
             "rslora": self._adapter.rslora,
             "layers": {path: list(size) for path, size in self._sizes.items()},
+            "teacher": self._teaching and self._teaching.record(),
             "peak_lr": self._lr,
             "seed": self._seed,
             "memory": self._memory,
@@ -326,13 +360,29 @@ class LoRAModule(AdaptedModel):
             **asdict(self._totals),
         }
 
+    def _load_teacher(self) -> None:
+        if self._teaching is not None:
+            self._teaching.load(self._runner, self._planned_device, self._planned_dtype)
+
+    def _rows(self, batch: Mapping[str, Any]) -> Rows:
+        rows = Rows(batch)
+        if self._teaching is not None:
+            self._teaching.refuse_unreadable(rows)
+        return rows
+
     def _passes(self) -> Passes:
-        model = self.model
-        asked = {name: self._arguments[name] for name in ("activation_checkpointing", "micro_batch_tokens")}
+        model, runner, teaching = self.model, self._runner, self._teaching
+        self._load_teacher()
         if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
-            self._memory = choose_memory_settings(self._base.config, self._planned_dtype, self.device, **asked)
-        memory = self._memory | {name: value for name, value in asked.items() if value != "auto"}
-        self._runner.checkpointing = memory["activation_checkpointing"]
-        share = self._arguments["share_prefixes"] and self._runner.layout == "packed"
-        share = share and not (self._stochastic and self.training)  # rows would share their dropout too
-        return Passes(model, self._runner, memory["micro_batch_tokens"], share, self.device, self._attached)
+            self._memory = choose_settings(self)
+        memory = self._memory | {name: self._arguments[name] for name in MEMORY_KEYS if self._arguments[name] != "auto"}
+        runner.checkpointing = memory["activation_checkpointing"]
+        share = runner.layout == "packed" and not (self._stochastic and self.training)  # or rows would share dropout
+        splitter = replace(
+            splitter_for(self, memory["micro_batch_tokens"], share),
+            layout=runner.layout,
+            alone_above=runner.alone_above,
+        )
+        splitter = splitter if teaching is None else teaching.narrow(splitter)
+        objective = next_token_loss if teaching is None else teaching.objective(self.projection)
+        return Passes(Student(model, runner, self.device, splitter.share, self._attached), splitter, objective)

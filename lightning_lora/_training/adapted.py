@@ -13,6 +13,7 @@ from lightning_lora._hub import Source, max_positions
 from lightning_lora._notices import notice
 from lightning_lora._training.settings import AdapterSettings
 from lightning_lora._training.strategies import trainer_dtype
+from lightning_lora._training.teaching import Teaching
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import lora_state_dict
@@ -31,6 +32,7 @@ class AdaptedModel(LightningModule):
 
     model: Any
     _runner: Runner
+    _teaching: Teaching | None
 
     def __init__(
         self,
@@ -85,7 +87,11 @@ class AdaptedModel(LightningModule):
 
     @property
     def num_trainable_parameters(self) -> int:
-        return sum(p.numel() for p in self._trained) if self._is_loaded else self._adapter_parameters
+        return (
+            sum(p.numel() for p in self._trained)
+            if self._is_loaded
+            else self._adapter_parameters + sum(p.numel() for p in self._trained)
+        )
 
     @property
     def is_cuda(self) -> bool:
@@ -141,8 +147,9 @@ class AdaptedModel(LightningModule):
 
     @property
     def max_positions(self) -> int | None:
-        """The longest row that the base is made for."""
-        return max_positions(self._base.config)
+        """The longest row that the base and any teacher are made for."""
+        configs = [self._base.config, *([self._teaching.teacher.config] if self._teaching else [])]
+        return min(filter(None, map(max_positions, configs)), default=None)
 
     @property
     def vocab_size(self) -> int:

@@ -66,7 +66,19 @@ def refuse_mismatch(saved: Mapping[str, Any], now: Mapping[str, Any], *, resumin
         before[name], after[name] = saved["layers"].get(path), now["layers"].get(path)
     if _base_changed(saved, now):
         before["base"], after["base"] = _base(saved), _base(now)
+    teachers = [record["teacher"] or {} for record in (saved, now)]
+    if resuming and _teacher_changed(*teachers):
+        before["teacher"], after["teacher"] = map(_teacher, teachers)
+    if resuming and all(teachers):
+        for key in ("distill_weight", "temperature", "hidden_weight", "attention_weight"):
+            before[key], after[key] = (teacher[key] for teacher in teachers)
     refuse_changes(before, after)
+
+
+def _teacher_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    if saved and now and saved["weights"] and saved["weights"]["kind"] == now["weights"]["kind"]:
+        return saved["weights"]["digest"] != now["weights"]["digest"]
+    return saved.get("name") != now.get("name")
 
 
 def _base_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
@@ -79,6 +91,12 @@ def _base_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 def _base(record: Mapping[str, Any]) -> str:
     revision = f"@{record['revision']}" if record["revision"] else ""
     return f"{record['base'] or 'a model object'}{revision} (weights {record['weights']['digest']})"
+
+
+def _teacher(record: Mapping[str, Any]) -> str | None:
+    return (
+        f"{record['name'] or 'a model object'} (weights {(record['weights'] or {}).get('digest')})" if record else None
+    )
 
 
 def _targets(record: Mapping[str, Any]) -> list[str]:

@@ -61,6 +61,10 @@ class FSDP2Strategy(ModelParallelStrategy):
 StrategyRegistry.register("fsdp2", FSDP2Strategy, description="FSDP2 for a LoRAModule's base", override=True)
 
 
+def shards(strategy: Strategy) -> bool:
+    return isinstance(strategy, ModelParallelStrategy)
+
+
 def accept_strategy(strategy: Strategy) -> None:
     if type(strategy) is ModelParallelStrategy:
         if strategy.device_mesh["tensor_parallel"].size() > 1:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
@@ -39,9 +40,15 @@ def reporting_failures() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if type(error).__name__ == "MisconfigurationException":
+        if type(error).__name__ == "MisconfigurationException" or _is_lightnings_refusal(error):
             fail(f"Error: {error}", 2)
         starved = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
         if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and starved):
             fail(_MEMORY_ADVICE, 1)
         raise
+
+
+def _is_lightnings_refusal(error: Exception) -> bool:
+    """Lightning checks some of the Trainer's settings only once it has the data."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return type(error) is ValueError and frame.f_globals.get("__name__", "").startswith("lightning.")

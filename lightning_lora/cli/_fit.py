@@ -2,6 +2,7 @@
 
 import argparse
 import glob
+import inspect
 import os
 import shlex
 from contextlib import nullcontext
@@ -39,6 +40,7 @@ _PATHS = (
     "ckpt_path",
     "model.base",
     "model.adapter",
+    "model.teacher",
     "model.tokenizer",
     "export.dirpath",
     "profile.dirpath",
@@ -87,7 +89,9 @@ def _draw_report(trainer: Trainer, folder: RunFolder) -> None:
         if trainer.is_global_zero:
             commands.report(folder.path)
     except Exception as error:  # the run itself is safe by now
-        notice(f"The report could not be drawn ({error!r}). Try `lightning-lora report {shlex.quote(str(folder.path))}`.")
+        notice(
+            f"The report could not be drawn ({error!r}). Try `lightning-lora report {shlex.quote(str(folder.path))}`."
+        )
 
 
 def _with_saved_config(args: list[str]) -> list[str]:
@@ -120,7 +124,8 @@ def _config_text(cli: Command) -> str:
     for key in _PATHS:
         config[key] = absolute(config[key])
     del config["resume"]
-    return cli.parser.dump(config, skip_none=False)
+    keeps_none = "skip_unset" if "skip_unset" in inspect.signature(cli.parser.dump).parameters else "skip_none"
+    return cli.parser.dump(config, **{keeps_none: False})
 
 
 def _placed(arguments: dict[str, Any], default: Path) -> dict[str, Any]:

@@ -31,13 +31,17 @@ class Runner:
     blocks: dict[nn.Module, list[Swap]] = field(default_factory=dict)
     checkpointing: bool = False
 
-    def run(self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool, taps: Taps | None = None) -> Tensor:
+    def run(
+        self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool, taps: Taps | None = None
+    ) -> Tensor:
         """For each supervised position, the head's input, or the logits where `head` is None."""
         with ExitStack() as stack:
             stack.enter_context(running(self.blocks, recompute=self.checkpointing and torch.is_grad_enabled()))
             if self.layout == "packed":
                 in_bf16 = product_dtype(model.get_input_embeddings().weight) == torch.bfloat16
-                packing = Packing(rows, device, share=share, multiple=_KERNEL_ROWS if in_bf16 and device.type == "cpu" else 1)
+                packing = Packing(
+                    rows, device, share=share, multiple=_KERNEL_ROWS if in_bf16 and device.type == "cpu" else 1
+                )
                 stack.enter_context(packed(packing))
                 ids, scored = packing.input_ids, packing.scored
                 # With a mask of ones, transformers does not work the rows out again from the positions.

@@ -1,10 +1,97 @@
-"""What a pass through the model holds in memory."""
+"""What a run holds in memory at its peak, and the settings that keep that within a limit."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_lora._devices import free_memory
+from lightning_lora._devices import has_bf16
+
+# What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
+_SLACK = {"kept": 1.3, "passing": 2.0}
+_USABLE = 0.85  # of the free memory
+_SMALLEST_PASS = 256
+
+
+class Pass(NamedTuple):
+    tokens: int  # that are computed
+    shared: int  # of the rows' other tokens, whose keys and values are only copied
+    supervised: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A model's needs in bytes."""
+
+    layers: int
+    kept: float  # of each token, by the mean block, for the backward pass
+    kept_shared: float  # the same of a token that an earlier row computed
+    kept_pair: float  # the same of each pair of tokens in a row, where attention holds its weights
+    passing: float  # of each token, while one block works
+    passing_pair: float  # of each pair in a block of queries
+    state: float  # one token's hidden state
+    unpacked: int  # a weight that is dequantized or widened for its product
+    head: int  # the same for the output head
+    vocabulary: int
+    logit: int  # one logit in all its forms
+    chunked: bool  # whether the head is apart from the model
+
+    def activations(self, part: Pass, *, checkpointing: bool, training: bool = True) -> float:
+        block = part.tokens * (self.kept + part.longest * self.kept_pair) + part.shared * self.kept_shared
+        passing = part.tokens * self.passing + min(part.longest, 512) * part.longest * self.passing_pair
+        if not training:
+            return _SLACK["passing"] * (passing + self.unpacked)
+        kept = self.layers * (part.tokens * self.state if checkpointing else block)
+        return _SLACK["kept"] * kept + _SLACK["passing"] * (passing + self.unpacked + block * checkpointing)
+
+    def logits(self, part: Pass, device: torch.device, copies: int = 1) -> float:
+        chunk = min(part.supervised, chunk_positions(self.vocabulary, device))
+        whole = 0 if self.chunked else 3 * part.tokens * self.vocabulary * 4
+        return chunk * self.vocabulary * (self.logit + 4 * (copies - 1)) + self.head + whole
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device: torch.device
+    weights: dict[str, int]  # what is there once the models have loaded
+    state: dict[str, int]  # what training adds, whatever the batch
+    student: Needs
+    teacher: Needs | None = None
+    matched: float = 0  # bytes of each token that matching a teacher's layers keeps
+
+    def work(self, part: Pass, *, checkpointing: bool, training: bool = True) -> dict[str, int]:
+        activations = self.student.activations(part, checkpointing=checkpointing, training=training)
+        logits = self.student.logits(part, self.device, copies=4 if self.teacher else 1)
+        if self.teacher is not None:  # it runs first, and leaves only what is compared
+            activations = max(activations, self.teacher.activations(part, checkpointing=False, training=False))
+            activations += part.supervised * self.teacher.state + part.tokens * self.matched * training
+            logits += self.teacher.head
+        return {"activations": int(activations), "logits": int(logits)}
+
+    def choose(
+        self, free: float, longest: int, activation_checkpointing: Any, micro_batch_tokens: Any
+    ) -> dict[str, Any]:
+        """What "auto" means with `free` bytes beside the weights: the quickest that is safe for any batch."""
+        largest = 4096 if self.device.type == "cpu" else 16384
+        sizes = [largest >> halvings for halvings in range(7) if largest >> halvings >= _SMALLEST_PASS]
+        sizes = sizes if micro_batch_tokens == "auto" else [micro_batch_tokens]
+        ways = [False, True] if activation_checkpointing == "auto" else [activation_checkpointing]
+        for checkpointing in ways:
+            for tokens in sizes:
+                work = self.work(fullest_pass(tokens, longest), checkpointing=checkpointing)
+                if fits(sum(work.values()) + sum(self.state.values()), free):
+                    return {"activation_checkpointing": checkpointing, "micro_batch_tokens": tokens}
+        return {"activation_checkpointing": ways[-1], "micro_batch_tokens": sizes[-1]}
+
+
+def fits(needed: float, free: float) -> bool:
+    return needed <= _USABLE * free
+
+
+def fullest_pass(budget: int, longest: int) -> Pass:
+    tokens = max(budget, longest)
+    return Pass(tokens, 0, tokens, longest)
 
 
 def chunk_positions(vocabulary: int, device: torch.device) -> int:
@@ -13,18 +100,8 @@ def chunk_positions(vocabulary: int, device: torch.device) -> int:
     return max(128, logits // vocabulary)
 
 
-def activation_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    """What the backward pass needs of each token, without activation checkpointing."""
-    hidden = getattr(config, "hidden_size", 4096)
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    return getattr(config, "num_hidden_layers", 32) * (10 * hidden + 4 * inner) * dtype.itemsize
-
-
-def choose_memory_settings(
-    config: Any, dtype: torch.dtype, device: torch.device, activation_checkpointing: Any, micro_batch_tokens: Any
-) -> dict[str, Any]:
-    """What "auto" means for both, with the weights loaded."""
-    tokens = micro_batch_tokens if micro_batch_tokens != "auto" else 1024 if device.type == "cpu" else 8192
-    needed = max(tokens, 2048) * activation_bytes_per_token(config.get_text_config(), dtype)
-    return {"micro_batch_tokens": tokens, "activation_checkpointing": needed > 0.6 * free_memory(device)}
+def enough_tokens(device: torch.device, dtype: torch.dtype) -> int:
+    """The size of a pass past which the device gets no quicker. The quicker it is, the more a pass's overhead counts."""
+    if device.type != "cpu":
+        return 16384 if device.type == "cuda" else 2048
+    return 2048 if dtype == torch.bfloat16 and has_bf16(device) else 1024

@@ -28,8 +28,8 @@ class SignalAtStep(Callback):
         if trainer.global_step == step and trainer.is_global_zero and not hasattr(self, "sent"):
             self.sent = True
             own = psutil.Process()
-            for process in [*(own.children(recursive=True) if "TEST_CHILDREN" in os.environ else []), own]:
-                process.send_signal(number)
+            ids = [str(p.pid) for p in [*(own.children(recursive=True) if "TEST_CHILDREN" in os.environ else []), own]]
+            subprocess.run(["sh", "-c", f"kill -{number} {' '.join(ids)}"], check=True)  # from outside, as a scheduler
 
 
 @pytest.fixture
@@ -111,7 +111,9 @@ def test_the_example_configs_parse(config, capsys):
     with pytest.raises(SystemExit) as stop:
         main(["fit", "--config", str(config), "--print_config"])
     assert stop.value.code == 0
-    assert yaml.safe_load(capsys.readouterr().out)["model"].items() >= yaml.safe_load(config.read_text())["model"].items()
+    assert (
+        yaml.safe_load(capsys.readouterr().out)["model"].items() >= yaml.safe_load(config.read_text())["model"].items()
+    )
 
 
 def long_run(flags, out):

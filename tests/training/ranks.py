@@ -42,7 +42,11 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     """13 rows in batches of 4: in the last, one rank of two has no row. 5 rows to validate."""
     torch.manual_seed(0)
     devices = 2 if strategy else 1
-    module, watch, scaling = LoRAModule(folder / "base", lr=1e-3, dtype="float32", **model), runs.Watch(), LossScaling(8)
+    module, watch, scaling = (
+        LoRAModule(folder / "base", lr=1e-3, dtype="float32", **model),
+        runs.Watch(),
+        LossScaling(8),
+    )
     data = InstructionDataModule(folder / "train.jsonl", val=folder / "val.jsonl", batch_size=4 // devices)
     ours = [watch, scaling, WarmupCosine(1), AdapterExport(folder / name), PhaseProfiler(), OnLastRank(2, overflow)]
     options = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}

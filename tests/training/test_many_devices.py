@@ -30,7 +30,11 @@ def two(folder):
     """What each of two gloo processes found."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+        env = os.environ | {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free.getsockname()[1]),
+            "OMP_NUM_THREADS": "1",
+        }
     command, root = [sys.executable, "-m", "tests.training.ranks", folder], Path(__file__).parents[2]
     processes = [subprocess.Popen(command, cwd=root, env=env | {"LOCAL_RANK": str(rank)}) for rank in range(2)]
     try:
@@ -79,5 +83,7 @@ def test_a_strategy_that_cannot_be_served_is_refused_before_loading(two):
 
 def test_spawned_ranks_hand_the_adapter_back(folder):
     module = LoRAModule(folder / "base", dtype="float32")
-    runs.trainer(devices=2, strategy="ddp_spawn").fit(module, ranks.InstructionDataModule(folder / "train.jsonl", batch_size=2))
+    runs.trainer(devices=2, strategy="ddp_spawn").fit(
+        module, ranks.InstructionDataModule(folder / "train.jsonl", batch_size=2)
+    )
     assert all(tensor.any() for tensor in module.state_dict().values())

@@ -21,7 +21,13 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class SaveEverywhere(Callback):
-    HOOKS = ("on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+    HOOKS = (
+        "on_train_epoch_start",
+        "on_train_batch_start",
+        "on_train_batch_end",
+        "on_validation_end",
+        "on_train_epoch_end",
+    )
 
     def __init__(self, folder):
         self.saved = []
@@ -100,7 +106,11 @@ def test_a_run_that_max_steps_stopped_mid_epoch_goes_on_bit_for_bit(model, data,
 def test_a_signal_finishes_the_window_saves_and_exits_with_its_status(number, hook, step, fit, tmp_path, caplog):
     sender, before = Callback(), signal.getsignal(number)
     sent = []
-    setattr(sender, hook, lambda trainer, *_: trainer.global_step and not sent and (sent.append(1), signal.raise_signal(number)))
+    setattr(
+        sender,
+        hook,
+        lambda trainer, *_: trainer.global_step and not sent and (sent.append(1), signal.raise_signal(number)),
+    )
     with pytest.raises(SystemExit) as stop:
         fit(GracefulCheckpoint(tmp_path), sender)
     assert stop.value.code == 128 + number
@@ -151,7 +161,9 @@ def test_a_base_object_is_asked_for_again(fit, tmp_path):
     run = fit(GracefulCheckpoint(tmp_path), max_steps=1, model={"base": tiny.model(), "tokenizer": tiny.tokenizer()})
     with pytest.raises(UserError, match="base=model"):
         LoRAModule.load_from_checkpoint(tmp_path / "last.ckpt")
-    judge.assert_identical(runs.weights(LoRAModule.load_from_checkpoint(tmp_path / "last.ckpt", base=tiny.model())), run.end[0])
+    judge.assert_identical(
+        runs.weights(LoRAModule.load_from_checkpoint(tmp_path / "last.ckpt", base=tiny.model())), run.end[0]
+    )
 
 
 def test_a_checkpoint_outlives_the_adapter_that_it_started_from(fit, tmp_path):
@@ -224,7 +236,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_export_whole(fit, tmp_pa
     run.trainer.save_checkpoint(tmp_path / "last.ckpt")
     before = contents()
     judge.stir(run.module)
-    for save in (lambda: run.trainer.save_checkpoint(tmp_path / "last.ckpt"), lambda: export._write(run.trainer, run.module, export.dirpath)):
+    for save in (
+        lambda: run.trainer.save_checkpoint(tmp_path / "last.ckpt"),
+        lambda: export._write(run.trainer, run.module, export.dirpath),
+    ):
         with pytest.raises(OSError) as failure, full_disk():
             save()
         assert failure.value.errno == errno.EFBIG
@@ -243,7 +258,9 @@ def test_it_all_works_beside_the_stock_callbacks_and_tensorboard(fit, tmp_path):
     assert unbroken.trainer.global_step == 9
     events = EventAccumulator(str(tmp_path / "a/version_0")).Reload()
     for name in ("lr", "lr-AdamW"):
-        assert list({event.step: event.value for event in events.Scalars(name)}.values()) == pytest.approx(unbroken.rates)
+        assert list({event.step: event.value for event in events.Scalars(name)}.values()) == pytest.approx(
+            unbroken.rates
+        )
     logged = "train/loss val/loss val/perplexity val/accuracy grad_norm loss_scale skipped_steps tokens_per_second"
     assert set(events.Tags()["scalars"]) >= set(logged.split())
     judge.assert_identical(run("a", ckpt_path=tmp_path / "a/step=6.ckpt").end, unbroken.end)

@@ -1,0 +1,89 @@
+"""Reading from a model's layers, with or without their weights, what a pass through it holds."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lora._devices import product_dtype
+from lightning_lora.model._lora import features
+from lightning_lora.model._shortcuts import is_gated
+from lightning_lora.model._structure import blocks, linear_layers, output_head, text_decoder
+from lightning_lora.sizing._memory import Needs
+
+_OUTPUTS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "fc_out", "dense_4h_to_h", "w2"}
+_KEPT_BY = {"NewGELUActivation": 4, "FastGELUActivation": 5, "QuickGELUActivation": 2}  # written out of several steps
+
+
+def measure_needs(
+    model: Any, ranks: Mapping[str, int], dropout: float, dtype: torch.dtype, device: torch.device, *, nf4: bool
+) -> Needs:
+    """`ranks` is by the path of each adapted layer."""
+    config, on_cpu = model.config.get_text_config(), device.type == "cpu"
+    width = dtype.itemsize
+    product = product_dtype(torch.empty(0, dtype=dtype)).itemsize if on_cpu else width
+    stack = list(blocks(text_decoder(model)).values())
+    inside = {part for block in stack for part in block.modules()}
+    parts = {name: part for name, part in model.named_modules() if part in inside}
+    layers = {path.removesuffix(".base_layer"): features(m) for path, m in linear_layers(model).items() if m in inside}
+    vocabulary, embedded = model.get_input_embeddings().weight.shape
+    hidden, heads = getattr(config, "hidden_size", embedded), getattr(config, "num_attention_heads", 1)
+    d_head = getattr(config, "head_dim", None) or hidden // heads
+    queries, keys = heads * d_head, (getattr(config, "num_key_value_heads", None) or heads) * d_head
+    inner = max((d_in for d_in, _ in layers.values()), default=hidden)
+
+    inputs = {}  # q, k and v keep one input between them, as do gate and up
+    total = 0.0
+    for path, (d_in, _) in layers.items():
+        parent, _, name = path.rpartition(".")
+        if path in ranks:
+            total += ranks[path] * product + d_in * bool(dropout)
+            if not (name == "down_proj" and is_gated(parts[parent])):
+                inputs[parent, name in _OUTPUTS] = d_in * width
+    total += sum(inputs.values()) + width * sum(
+        _kept_by(n, p, ranks, hidden, inner, queries, keys) for n, p in parts.items()
+    )
+    if any("expert" in name for name in parts):
+        total += len(stack) * width * _kept_by_experts(config, hidden, inner)
+
+    attention_width = 4 if on_cpu else width
+    capped = getattr(config, "attn_logit_softcapping", None) is not None
+    drops = on_cpu and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+    eager = not capped and model.get_correct_attn_implementation(None) == "eager"
+    largest = max(map(math.prod, layers.values()), default=0)
+    head = output_head(model)
+    return Needs(
+        layers=len(stack),
+        kept=total / max(1, len(stack)) + 2 * (queries + keys) * attention_width,
+        kept_shared=2 * keys * attention_width,
+        kept_pair=heads * (4 + width * (width < 4)) * eager,
+        passing=(3 * inner + 4 * hidden) * product,
+        passing_pair=3 * heads * 4 * (capped or drops),
+        state=hidden * width,
+        unpacked=largest * product * (nf4 or product != width),
+        head=vocabulary * embedded * product * (product != width),
+        vocabulary=vocabulary,
+        logit=4 + product * (product < 4) + 4 * bool(getattr(config, "final_logit_softcapping", None)),
+        chunked=head is not None and all(model.get_submodule(path) is not head for path in ranks),
+    )
+
+
+def _kept_by(path: str, part: Any, ranks: Mapping[str, int], hidden: int, inner: int, queries: int, keys: int) -> int:
+    """Values of each token that a norm, an activation or a dropout keeps."""
+    kind, name = type(part).__name__, path.rpartition(".")[2]
+    if kind.endswith("Norm"):
+        return {"q": queries, "k": keys}.get(name.split("_")[0], hidden)
+    if isinstance(part, nn.Dropout):
+        return hidden * (part.p > 0 and name != "attn_dropout")
+    if is_gated(part):  # gate and up, and unless its last layer makes it again, the activation
+        return inner * (1 if f"{path}.down_proj" in ranks else 2)
+    if hasattr(part, "gate_up_proj") and "expert" not in path:
+        return 2 * inner
+    return inner * _KEPT_BY.get(kind, 1) * (name.startswith("act") and "expert" not in path)
+
+
+def _kept_by_experts(config: Any, hidden: int, inner: int) -> int:
+    size = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", inner)
+    return getattr(config, "num_experts_per_tok", 2) * (4 * size + hidden)
