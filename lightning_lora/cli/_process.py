@@ -18,7 +18,7 @@ def quiet_libraries() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # about inference kernels that we do not use
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=".*LeafSpec")
+    warnings.filterwarnings("ignore", message=".*LeafSpec|Total length of `list` across ranks is zero")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
 

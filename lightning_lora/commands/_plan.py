@@ -21,6 +21,7 @@ from lightning_lora.module import LoRAModule
 from lightning_lora.sizing._memory import Pass, fits, fullest_pass
 
 _BATCHES_TRIED = 2000
+_UNREAD = [{"text": "."}]  # without data, the data module only checks and holds its settings
 # What a process takes on beyond its imports and tensors: kernels, thread pools, the tokenizer and the report.
 _RUNTIME = {"cpu": 120e6, "cuda": 70e6, "mps": 100e6}
 
@@ -48,7 +49,8 @@ def plan(
         with torch.random.fork_rng(devices=[]):
             module = LoRAModule(base, **{k: v for k, v in given.items() if k not in for_data or k == "tokenizer"})
         module.trainer = trainer
-        data = InstructionDataModule(train, **{k: v for k, v in given.items() if k in for_data})
+        options = {k: v for k, v in given.items() if k in for_data}
+        data = InstructionDataModule(train, **options | ({"val": _UNREAD} if train is None else {}))
         return _estimate(module, data, trainer, memory_bytes)
 
     found = attempt()

@@ -12,11 +12,12 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
 from lightning_lora.errors import UserError
-from tests import runs
+from tests import runs, tiny
 
 MODELS = {
     "plain": {},
     "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
+    "taught": {"teacher": tiny.model(seed=3), "hidden_weight": 1.0, "attention_weight": 1.0},
 }
 STRATEGIES = {
     "ddp": lambda: "ddp",

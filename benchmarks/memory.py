@@ -1,0 +1,72 @@
+"""Planned beside measured peak memory, for short runs of `fit` that each have a process of their own.
+
+python -m benchmarks.memory --data gsm8k.jsonl [CASE ...]
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHECKPOINTED = "--model.activation_checkpointing true"
+# The model, the length of the rows (None: the data as it is), and other flags.
+CASES: dict[str, tuple[str, int | None, str]] = {
+    "135M": (SMALL, None, ""),
+    "135M-nf4": (SMALL, None, "--model.quantize nf4"),
+    "135M-checkpointed": (SMALL, None, CHECKPOINTED),
+    "135M-bf16-nf4-checkpointed": (SMALL, None, f"--model.dtype bfloat16 --model.quantize nf4 {CHECKPOINTED}"),
+    "135M-rank-128": (SMALL, None, "--model.rank 128 --data.batch_size 4"),
+    "135M-800-tokens": (SMALL, 800, ""),
+    "135M-8000-tokens": (SMALL, 8000, ""),
+    "135M-8000-tokens-checkpointed": (SMALL, 8000, CHECKPOINTED),
+    "135M-taught-by-360M": (SMALL, None, f"--model.teacher {LARGER} --data.batch_size 2"),
+    "360M-nf4": (LARGER, None, "--model.quantize nf4 --data.batch_size 2"),
+    "distilgpt2": ("distilbert/distilgpt2", None, ""),
+}
+
+
+def command(*args: str) -> str:
+    return subprocess.run(
+        [sys.executable, "-m", "lightning_lora", *args], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+
+
+def long_rows(path: Path, length: int) -> Path:
+    """Plain text, which is split into windows of exactly `max_length`."""
+    words = random.Random(0).choices(["the", "of", "and", "water", "house", "green", "seven"], k=3 * length)
+    path.write_text(json.dumps({"text": " ".join(words)}) + "\n")
+    return path
+
+
+def measure(case: str, data: Path, folder: Path) -> tuple[int, int]:
+    model, length, own = CASES[case]
+    flags = ["--model.base", model, "--data.val_fraction", "0", *own.split()]
+    flags += ["--trainer.max_steps", "3" if length is None or length < 4000 else "1"]
+    if length is None:
+        flags += ["--data.train", str(data)]
+    else:
+        flags += ["--data.train", str(long_rows(folder / "rows.jsonl", length)), "--data.max_length", str(length)]
+        flags += ["--data.batch_size", "1", "--data.shuffle", "false"]
+    planned = json.loads(command("plan", *flags, "--json"))["peak_memory_bytes"]
+    command("fit", *flags, "--out", str(folder / "run"))
+    return planned, json.loads((folder / "run/summary.json").read_text())["peak_memory_bytes"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="Training rows, such as GSM8K's.")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"Default: {', '.join(CASES)}.")
+    args = parser.parse_args()
+    print(f"{'':<32}{'planned GB':>12}{'measured GB':>13}{'error':>8}")
+    for case in args.cases:
+        with tempfile.TemporaryDirectory() as folder:
+            planned, measured = measure(case, args.data, Path(folder))
+        print(f"{case:<32}{planned / 1e9:>12.2f}{measured / 1e9:>13.2f}{planned / measured - 1:>+8.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

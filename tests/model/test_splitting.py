@@ -1,0 +1,51 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_lora import LoRAModule
+from lightning_lora.model._rows import Row
+from lightning_lora.model._splitting import Splitter
+from tests import tiny
+
+
+def rows_of(*pairs):
+    return [Row(ids.numpy(), labels.numpy()) for ids, labels in pairs]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=30), min_size=1, max_size=9),
+    st.integers(1, 60),
+    st.booleans(),
+)
+def test_each_row_runs_once_and_no_pass_of_several_is_over_the_budget(tokens, budget, share):
+    splitter = Splitter(budget, max(1, budget // 2), share)
+    passes = splitter.split([Row(np.array(ids), np.array(ids)) for ids in tokens])
+    assert sorted(row.labels.tolist() for part in passes for row in part) == sorted(tokens)
+    for part in passes:
+        assert len(part) == 1 or sum(len(row.ids) for row in part) - sum(splitter.prefixes(part)) <= budget
+
+
+def test_a_pass_grows_past_what_is_enough_only_for_a_long_prefix():
+    splitter = Splitter(4096, 1024, share=True)
+    assert [len(part) for part in splitter.split(rows_of(*tiny.rows([200] * 8, prefix=20)))] == [4, 4]
+    assert [len(part) for part in splitter.split(rows_of(*tiny.rows([200] * 8, prefix=600)))] == [8]
+
+
+def computed_tokens(rows, **options):
+    module, counts = LoRAModule(tiny.model(), **options), []
+    module.model.get_input_embeddings().register_forward_hook(lambda _, args, __: counts.append(args[0].numel()))
+    module.training_step(tiny.padded(rows))
+    return sum(counts)
+
+
+def test_a_common_prefix_is_computed_once_unless_dropout_would_be_shared_too():
+    rows = tiny.rows([10, 10, 10], prefix=40)  # a row's last token predicts nothing
+    assert computed_tokens(rows) == 40 + 3 * 9
+    assert computed_tokens(rows, share_prefixes=False) == computed_tokens(rows, dropout=0.1) == 3 * 49
+
+
+def test_the_turns_of_one_conversation_share_their_beginning():
+    (whole,) = tiny.rows([60])
+    turns = [tuple(part[:end] for part in whole) for end in (60, 30, 45)]
+    assert computed_tokens([*turns, *tiny.rows([10], seed=1)]) == 59 + 9
