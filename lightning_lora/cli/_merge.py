@@ -36,7 +36,7 @@ def run(args: list[str]) -> None:
     if done["untied"]:
         say(console, "The head has an adapter, so it is no longer tied to the embeddings.")
     if done["trained_on_nf4"] and done["weights"] == "original":
-        say(console, "Training saw these weights only in NF4, so this model answers a little otherwise.", "yellow")
+        say(console, "Training saw the weights only in NF4, so this is not the model that was trained.", "yellow")
     if done["rounding"] > _MUCH_ROUNDING and done["dtype"] != "float32":
         lost = f"{done['dtype']}'s rounding error is {done['rounding']:.0%} of the adapter's update"
         say(console, f"{lost}. --dtype float32 keeps all of it.", "yellow")

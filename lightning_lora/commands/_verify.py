@@ -15,6 +15,7 @@ from lightning_lora.artifacts._saved import Saved, fetch
 from lightning_lora.artifacts._stock import hold_in_nf4, load_adapter, load_model
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.model._modes import without_adapters
+from lightning_lora.model._structure import has_fused_experts
 
 # Of the drift, by the coarsest rounding between the probe and its check.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
@@ -63,7 +64,7 @@ def verify(
 
 class _Judge:
     def __init__(self, saved: Saved, tolerance: float | None) -> None:
-        self._saved, self._record = saved, saved.record
+        self._saved, self._record, self._given_tolerance = saved, saved.record, tolerance
         self.probe: Probe | None = None
         self.probe_problems: list[Check] = []
         if self._record.probe or (saved.folder / PROBE_FILE).exists():
@@ -80,6 +81,8 @@ class _Judge:
             yield Check("keys", False, f"there is no {WEIGHTS_FILE}")
             return
         model, problems = load_model(saved.base, DTYPES[record.dtype or "float32"], allow_pickle=allow_pickle)
+        if probe and has_fused_experts(model) and not self._given_tolerance:  # their products stay in the base's dtype
+            self.tolerance = max(self.tolerance, _TOLERANCES[record.dtype or "float32"])
         arithmetic = DTYPES.get(probe.arithmetic if probe else "", DTYPES["float32"])
         hold_in_nf4(model, record.nf4_layers, arithmetic, double_quant=record.double_quant)
         try:
