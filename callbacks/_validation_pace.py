@@ -5,12 +5,24 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from lightning_lora.errors import UserError
+
 
 class ValidationPace(Callback):
     """Validates after the last step, and `times` a run but at least once an epoch. None keeps the Trainer's pace."""
 
     def __init__(self, times: int | None) -> None:
         self.times = times
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        # Lightning finds this only after the weights have loaded.
+        interval = trainer.val_check_interval
+        within_epochs = stage == "fit" and isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
+        if within_epochs and interval > (batches := len(trainer.datamodule.train_dataloader())):
+            raise UserError(
+                f"val_check_interval is {interval}, but an epoch has {batches} batches. "
+                "Lower it, or count across epochs with --trainer.check_val_every_n_epoch null."
+            )
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if checkpoint["global_step"]:
