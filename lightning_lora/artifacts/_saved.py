@@ -31,7 +31,7 @@ class Saved:
         if Path(name, "config.yaml").is_file() and Path(name, "adapter", CONFIG_FILE).is_file():
             name = os.path.join(name, "adapter")
         self.source = Source(name, revision, trust_remote_code)
-        self._given_base = None if base is None else os.path.expanduser(base)
+        self.given_base = None if base is None else os.path.expanduser(base)
         self.folder = self._find_folder()
         self.is_adapter = (self.folder / CONFIG_FILE).is_file()
         self.record = Record.read(self.folder)
@@ -44,8 +44,8 @@ class Saved:
             name, revision = config.get("base_model_name_or_path"), config.get("revision")
         else:
             name, revision = self.record.merge.get("base"), self.record.merge.get("revision")
-        if self._given_base not in (None, name):
-            return Source(str(self._given_base), None, trust)
+        if self.given_base not in (None, name):
+            return Source(str(self.given_base), None, trust)
         if not name or not isinstance(name, str):
             raise UserError(f"{self.source.name} does not name its base. Give it with --base.")
         if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):

@@ -67,8 +67,6 @@ def generate(
     else:
         questions = [Question(given, f"prompts[{index}]") for index, given in enumerate(prompts)]  # type: ignore[arg-type]
     saved = Saved(model, base, revision, trust_remote_code)
-    if base is not None and not (saved.is_adapter or compare):
-        raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
     responder = Responder(
         saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device, allow_pickle=allow_pickle
     )

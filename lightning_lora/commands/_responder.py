@@ -38,6 +38,8 @@ class Responder:
         allow_pickle: bool = False,
     ) -> None:
         check_choice("quantize", quantize, ("auto", "nf4", "none"))
+        if saved.given_base is not None and not (saved.is_adapter or compare):
+            raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
         self._saved, self._compare, self._allow_pickle = saved, compare, allow_pickle
         self._device = _usable(device)
         self._dtype = parse_dtype(dtype) or self._trained_dtype()
