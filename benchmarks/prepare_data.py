@@ -52,13 +52,14 @@ def trl_job(path: str, tokenizer: Any) -> Callable[[], int]:
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_progress_bars()
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes: Any = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
     config = SFTConfig(os.environ["HF_DATASETS_CACHE"], max_length=2048, use_cpu=True, bf16=False, report_to="none")
 
     def job() -> int:
         rows = datasets.Dataset.from_json(path)
-        return len(SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer).train_dataset)
+        trainer: Any = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+        return len(trainer.train_dataset)
 
     return job
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.speed.options import parse
 from benchmarks.speed.table import render
@@ -14,7 +15,7 @@ def main(args: list[str] | None = None) -> None:
     with reporting_failures():
         options = parse(args)
         if options.show:
-            print(_saved_table(options.show))
+            print(render(_joined(options.show)))
             return
         from benchmarks.speed.schedule import run_all  # torch and transformers take seconds
 
@@ -24,11 +25,18 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _saved_table(path: Path) -> str:
-    try:
-        return render(json.loads(path.read_text()))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} holds no results of this benchmark: {error!r}") from error
+def _joined(paths: list[Path]) -> dict[str, Any]:
+    joined: dict[str, Any] = {"runs": []}
+    for path in paths:
+        try:
+            saved = json.loads(path.read_text())
+            machine, runs = saved["machine"], saved["runs"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path} holds no results of this benchmark: {error!r}") from error
+        if joined.setdefault("machine", machine) != machine:
+            raise UserError(f"{path} and {paths[0]} differ in hardware, threads, dtype or versions.")
+        joined["runs"] += runs
+    return joined
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="Default: the device's quickest.")
     add("--litgpt-python", default=Path(sys.prefix, "litgpt/bin/python"), help="The Python that has LitGPT.")
     add("--out", type=Path, default=Path("runs/speed.json"), help="Written after each run. Default: runs/speed.json.")
-    add("--show", type=Path, metavar="JSON", help="Print the table of an earlier --out, and run nothing.")
+    add("--show", type=Path, nargs="+", metavar="JSON", help="Print one table of earlier --out files; run nothing.")
     return parser
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from benchmarks.speed.job import ROWS_A_STEP
 
+_NF4_PASS_TOKENS = 440  # each pass unpacks every weight, which makes fewer and larger ones pay
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -17,13 +19,14 @@ class Contender:
     def is_ours(self) -> bool:
         return self.module == "ours"
 
-    def settings_for(self, device: str, mean_length: float) -> dict[str, Any]:
+    def settings_for(self, device: str, mean_length: float, *, nf4: bool) -> dict[str, Any]:
         """On a CPU the peers are quickest in small passes. A GPU gets the whole step at once."""
         if self.cpu_pass_tokens is None:
             return dict(self.settings)
         if device != "cpu":
             return {**self.settings, "micro_batch": ROWS_A_STEP}
-        fitting = [rows for rows in (1, 2, 4, ROWS_A_STEP) if rows * mean_length <= self.cpu_pass_tokens]
+        budget = _NF4_PASS_TOKENS if nf4 else self.cpu_pass_tokens
+        fitting = [rows for rows in (1, 2, 4, ROWS_A_STEP) if rows * mean_length <= budget]
         return {**self.settings, **self.cpu_settings, "micro_batch": max(fitting, default=1)}
 
 

@@ -33,14 +33,13 @@ def run_all(options: Namespace) -> dict[str, Any]:
     device = torch.device("cuda" if options.device != "cpu" and torch.cuda.is_available() else "cpu")
     dtype = parse_dtype(options.dtype) or best_dtype(device)
     machine = describe_machine(device, dtype, options.litgpt_python)
-    results: dict[str, Any] = {"arguments": sys.argv[1:], "machine": machine, "product_flops_per_second": 0, "runs": []}
+    results: dict[str, Any] = {"arguments": sys.argv[1:], "machine": machine, "runs": []}
     for model in options.models or default_models(device):
         with tempfile.TemporaryDirectory() as scratch:
             folder = model_folder(model, Path(scratch), [row for some in rows.values() for row in some], device)
             launcher = Launcher(folder, Path(scratch), device.type, dtype_name(dtype), options.litgpt_python)
             for run in _runs(model, launcher, rows, options):
                 rate = product_rate(device, dtype)  # beside every run, since the best of them is the machine's
-                results["product_flops_per_second"] = max(results["product_flops_per_second"], rate)
                 results["runs"].append(run | {"product_flops_per_second": rate})
                 write_text(options.out, json.dumps(results, indent=1))
     return results
@@ -63,7 +62,8 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
     for repeat, workload, nf4 in product(range(options.repeats), workloads, options.nf4):
         tokens = sum(len(example["input_ids"]) for example in workload.timed)
         for name in options.contenders[:: -1 if repeat % 2 else 1]:
-            settings = CONTENDERS[name].settings_for(launcher.device, workload.mean_length) | options.set[name]
+            settings = CONTENDERS[name].settings_for(launcher.device, workload.mean_length, nf4=nf4)
+            settings |= options.set[name]
             run = {"model": model, "workload": workload.name, "steps": workload.steps, "nf4": nf4, "contender": name}
             run |= {"repeat": repeat, "settings": settings, "tokens": tokens, "val_rows": options.val_rows}
             began = time.perf_counter()

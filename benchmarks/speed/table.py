@@ -21,15 +21,16 @@ its passes' means."""
 
 
 def render(results: dict[str, Any]) -> str:
-    machine, rate = results["machine"], results["product_flops_per_second"]
-    groups: dict[tuple[str, str, int, bool], dict[str, Runs]] = defaultdict(lambda: defaultdict(list))
+    machine, rate = results["machine"], max(run["product_flops_per_second"] for run in results["runs"])
+    groups: dict[tuple[str, bool], dict[str, Runs]] = defaultdict(lambda: defaultdict(list))
     for run in results["runs"]:
-        groups[run["model"], run["workload"], run["steps"], run["nf4"]][run["contender"]].append(run)
+        title = f"{run['model']}, {run['workload']}, {run['steps']} steps, {run['val_rows']} validation rows"
+        groups[title, run["nf4"]][run["contender"]].append(run)
     parts = [f"{machine['device']}, {machine['threads']} threads, {machine['dtype']}: {rate / 1e9:,.0f} GFLOP/s"]
-    for (model, workload, steps, nf4), entries in groups.items():
+    for (title, nf4), entries in groups.items():
         rows = [_row(name, entries[name], rate) for name in CONTENDERS if name in entries]
-        parts += [f"### {model}, {workload}, {steps} steps{', NF4' * nf4}", "\n".join([_HEADER, *rows])]
-        unquantized = groups.get((model, workload, steps, False), {}) if nf4 else {}
+        parts += [f"### {title}{', NF4' * nf4}", "\n".join([_HEADER, *rows])]
+        unquantized = groups.get((title, False), {}) if nf4 else {}
         parts.append("\n".join(_ratios(_finished(entries), _finished(unquantized))))
     return "\n\n".join(filter(None, [*parts, _NOTES]))
 

@@ -157,8 +157,9 @@ class InstructionDataModule(LightningDataModule):
         module = self.trainer.lightning_module if self.trainer else None
         if getattr(module, "takes_host_batches", False):
             return batch
-        # Lightning calls this hook in place of the module's, which may be the user's own.
-        return (super() if module is None else module).transfer_batch_to_device(batch, device, dataloader_idx)
+        if module is None:
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        return module.transfer_batch_to_device(batch, device, dataloader_idx)  # Lightning skips it for this hook
 
     def describe(self) -> dict[str, Any]:
         """Counts and settings, ready for JSON. It holds no text of any row."""

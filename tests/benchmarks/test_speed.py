@@ -11,7 +11,6 @@ from benchmarks.speed.__main__ import main
 from benchmarks.speed.contenders.stock import lora_config
 from benchmarks.speed.flops import model_flops
 from benchmarks.speed.meter import validation_loss
-from benchmarks.speed.table import render
 from benchmarks.speed.workloads import make_workload, read_rows
 from tests import tiny
 
@@ -45,16 +44,19 @@ def test_validation_rows_are_not_trained_on_and_do_not_depend_on_the_steps(base_
     assert not any(example in long["train"] for example in long["val"])
 
 
-def test_ratios_are_of_medians_and_name_the_fastest_peer():
+def test_ratios_are_of_medians_and_name_the_fastest_peer(tmp_path, capsys):
     def run(contender, speed, memory=2e9):
         figures = {"tokens_per_second": speed, "flops_per_second": speed, "peak_memory_bytes": memory, "val_loss": 2}
         return {**place, "contender": contender, "first_step_seconds": 1, **figures}
 
-    place = {"model": "m", "workload": "w", "steps": 3, "nf4": False}
+    place = {"model": "m", "workload": "w", "steps": 3, "val_rows": 4, "nf4": False, "product_flops_per_second": 600}
     runs = [run("ours", speed, 1e9) for speed in (100, 300, 900)] + [run("trl-defaults", 50), run("trl-best", 150)]
     runs.append({**place, "contender": "litgpt", "error": "it failed"})
     machine = {"device": "CPU", "threads": 2, "dtype": "float32"}
-    table = render({"machine": machine, "product_flops_per_second": 600, "runs": runs})
+    for name, some in (("a", runs[:2]), ("b", runs[2:])):
+        (tmp_path / name).write_text(json.dumps({"machine": machine, "runs": some}))
+    main(["--show", str(tmp_path / "a"), str(tmp_path / "b")])
+    table = capsys.readouterr().out
     assert "| ours | 3 | 300 (100 to 900) | 50% | 1.00 |" in table and "| litgpt | 0 | it failed |" in table
     assert "fastest peer (trl-best): speed 2.00x, memory 0.50x" in table and "defaults: speed 6.00x" in table
 

@@ -1,6 +1,7 @@
 """TRL's SFTTrainer with PEFT. A setting is `micro_batch`, or a field of SFTConfig."""
 
 import sys
+from typing import Any
 
 import datasets
 from trl import SFTConfig, SFTTrainer
@@ -31,7 +32,7 @@ def train(job: Job) -> None:
     }
     rows = datasets.Dataset.from_list(job.examples["train"])
     config = SFTConfig(job.scratch, **arguments | settings)
-    trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config())
+    trainer: Any = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config())
     meter = Meter(job)
     meter.model = trainer.model
     trainer.model.register_forward_pre_hook(
