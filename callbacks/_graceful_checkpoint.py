@@ -116,7 +116,7 @@ class GracefulCheckpoint(Checkpoint):
         self._replaced = {}
 
 
-def _log_step(trainer: Trainer) -> None:
+def _log_step(trainer: Any) -> None:
     """Lightning would do this just after the hook that stops the run."""
     if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:
         metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}

@@ -149,9 +149,9 @@ class LoRAModule(AdaptedModel):
             self._load(source.given.device)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Leave to run code or open pickles comes from the caller each time, never from a file."""
-        careful = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
+        careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
         return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
 
     @property
@@ -175,6 +175,14 @@ class LoRAModule(AdaptedModel):
     def tokens_per_second(self) -> float:
         """The run's mean, validation aside."""
         return self._totals.tokens / self._totals.seconds if self._totals.seconds else 0.0
+
+    @property
+    def memory_settings(self) -> dict[str, Any]:
+        """`activation_checkpointing` and `micro_batch_tokens` as they are used. Loads the weights."""
+        if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
+            self._load_models()
+            self._memory = choose_settings(self)
+        return self._memory | {name: self._arguments[name] for name in MEMORY_KEYS if self._arguments[name] != "auto"}
 
     def enable_profiler(self, report_interval: int = 50) -> PhaseProfiler:
         """Profile the next `fit`. Returns the profiler, for its `report()` and `phase()`."""
@@ -218,8 +226,8 @@ class LoRAModule(AdaptedModel):
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         if self._runner.head and not is_plain_product(self._runner.head.layer):
             self._runner.head = None  # the caller has unfrozen it
-        self._passes()
-        self._memory = self.trainer.strategy.broadcast(self._memory)  # a checkpoint has one choice for all ranks
+        self._load_models()
+        self._memory = self.trainer.strategy.broadcast(self._memory or self.memory_settings)  # one choice for all ranks
 
     def on_train_start(self) -> None:
         self._window, self._window_began = None, time.perf_counter()
@@ -319,7 +327,7 @@ class LoRAModule(AdaptedModel):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         resuming = self._attached is not None and self.trainer.state.fn == "fit"
         if resuming:
-            self._load_teacher()  # to know it by its weights
+            self._load_models()  # to know the teacher by its weights
         else:  # the projection matters only to training
             saved_projection = checkpoint["state_dict"].pop("projection", self.projection)
             if self.projection is not None:
@@ -360,7 +368,8 @@ class LoRAModule(AdaptedModel):
             **asdict(self._totals),
         }
 
-    def _load_teacher(self) -> None:
+    def _load_models(self) -> None:
+        self.model  # noqa: B018  # loads it
         if self._teaching is not None:
             self._teaching.load(self._runner, self._planned_device, self._planned_dtype)
 
@@ -371,18 +380,12 @@ class LoRAModule(AdaptedModel):
         return rows
 
     def _passes(self) -> Passes:
-        model, runner, teaching = self.model, self._runner, self._teaching
-        self._load_teacher()
-        if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
-            self._memory = choose_settings(self)
-        memory = self._memory | {name: self._arguments[name] for name in MEMORY_KEYS if self._arguments[name] != "auto"}
+        self._load_models()
+        runner, teaching, memory = self._runner, self._teaching, self.memory_settings
         runner.checkpointing = memory["activation_checkpointing"]
         share = runner.layout == "packed" and not (self._stochastic and self.training)  # or rows would share dropout
-        splitter = replace(
-            splitter_for(self, memory["micro_batch_tokens"], share),
-            layout=runner.layout,
-            alone_above=runner.alone_above,
-        )
+        splitter = splitter_for(self, memory["micro_batch_tokens"], share)
+        splitter = replace(splitter, layout=runner.layout, alone_above=runner.alone_above)
         splitter = splitter if teaching is None else teaching.narrow(splitter)
         objective = next_token_loss if teaching is None else teaching.objective(self.projection)
-        return Passes(Student(model, runner, self.device, splitter.share, self._attached), splitter, objective)
+        return Passes(Student(self.model, runner, self.device, splitter.share, self._attached), splitter, objective)

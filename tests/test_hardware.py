@@ -24,7 +24,9 @@ def test_a_cpu_takes_bf16_only_with_instructions_for_it(native, dtype, monkeypat
     assert _devices.best_dtype(torch.device("cpu")) == dtype
 
 
-@pytest.mark.parametrize(("major", "mixed", "dtype"), [(6, False, torch.float16), (7, True, torch.float16), (8, True, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("major", "mixed", "dtype"), [(6, False, torch.float16), (7, True, torch.float16), (8, True, torch.bfloat16)]
+)
 def test_a_gpu_is_judged_by_its_generation(major, mixed, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))

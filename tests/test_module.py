@@ -44,7 +44,9 @@ def test_validation_is_over_tokens_and_can_be_limited():
     loss = judge.mean_loss(model, rows).item()
     found = runs.trainer(limit_val_batches=2).validate(LoRAModule(model), runs.loader(*map(tiny.padded, batches)))
     accuracy = right / sum(int((labels[1:] != -100).sum()) for _, labels in rows)
-    assert found == [pytest.approx({"val/loss": loss, "val/perplexity": math.exp(loss), "val/accuracy": accuracy}, rel=1e-5)]
+    assert found == [
+        pytest.approx({"val/loss": loss, "val/perplexity": math.exp(loss), "val/accuracy": accuracy}, rel=1e-5)
+    ]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -156,11 +158,18 @@ def test_the_base_takes_the_dtype_and_all_that_is_trained_stays_fp32(dtype, opti
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "message"),
-    [("float32", "bf16-mixed", "clashes"), ("auto", "bf16-true", "bf16-mixed"), ("auto", "16-true", "16-mixed"), ("auto", "64-true", "fp32")],
+    [
+        ("float32", "bf16-mixed", "clashes"),
+        ("auto", "bf16-true", "bf16-mixed"),
+        ("auto", "16-true", "16-mixed"),
+        ("auto", "64-true", "fp32"),
+    ],
 )
 def test_a_precision_that_cannot_be_honoured_is_refused(dtype, precision, message):
     with pytest.raises(UserError, match=message):
-        runs.trainer(precision=precision).fit(LoRAModule(tiny.model(), dtype=dtype), runs.loader(tiny.padded(tiny.rows())))
+        runs.trainer(precision=precision).fit(
+            LoRAModule(tiny.model(), dtype=dtype), runs.loader(tiny.padded(tiny.rows()))
+        )
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])

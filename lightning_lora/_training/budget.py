@@ -54,7 +54,7 @@ def choose_settings(module: Any) -> dict[str, Any]:
     asked = {name: module._arguments[name] for name in MEMORY_KEYS}
     if "auto" not in asked.values():
         return asked
-    data = getattr(module._attached, "datamodule", None)
+    data: Any = getattr(module._attached, "datamodule", None)
     known = isinstance(data, InstructionDataModule)
     longest = data.describe()["longest"] if known else min(_ASSUMED_LENGTH, module.max_positions or _ASSUMED_LENGTH)
     return footprint(module).choose(free_for_one_rank(module._planned_device, module._attached), longest, **asked)

@@ -2,7 +2,6 @@
 
 import argparse
 import glob
-import inspect
 import os
 import shlex
 from contextlib import nullcontext
@@ -31,7 +30,7 @@ from lightning_lora.callbacks._validation_pace import ValidationPace
 from lightning_lora.cli._console import say, size
 from lightning_lora.cli._lightning import Command, make_trainer
 from lightning_lora.cli._preview import print_data_summary
-from lightning_lora.cli._process import keep_freed_memory
+from lightning_lora.cli._process import keep_freed_memory, return_freed_memory
 from lightning_lora.cli._progress import progress_bars
 from lightning_lora.errors import DivergedError, UserError
 
@@ -64,7 +63,6 @@ def run(args: list[str]) -> None:
         notice(f"{folder.path} has no checkpoint yet, so its run starts from the beginning.")
     config = _config_text(cli)
     cli.build()
-    keep_freed_memory()
 
     export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
     profiler = PhaseProfiler(**_placed(cli.section("profile"), folder.profile))
@@ -124,8 +122,10 @@ def _config_text(cli: Command) -> str:
     for key in _PATHS:
         config[key] = absolute(config[key])
     del config["resume"]
-    keeps_none = "skip_unset" if "skip_unset" in inspect.signature(cli.parser.dump).parameters else "skip_none"
-    return cli.parser.dump(config, **{keeps_none: False})
+    try:
+        return cli.parser.dump(config, skip_unset=False)
+    except TypeError:  # its name before jsonargparse 4.49
+        return cli.parser.dump(config, skip_none=False)
 
 
 def _placed(arguments: dict[str, Any], default: Path) -> dict[str, Any]:
@@ -135,7 +135,7 @@ def _placed(arguments: dict[str, Any], default: Path) -> dict[str, Any]:
 def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: list[Callback]) -> dict[str, Any]:
     options = cli.trainer_options()
     ours = [LossScaling(**cli.section("loss_scaling")), WarmupCosine(**cli.section("schedule")), *ours, record]
-    ours += [_Opening(), *progress_bars(options, Console())]
+    ours += [_Opening(), _Allocator(), *progress_bars(options, Console())]
     if options["enable_checkpointing"] is not False:
         hint = f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
         ours.append(GracefulCheckpoint(folder.last_checkpoint.parent, resume_hint=hint, **cli.section("checkpoint")))
@@ -150,6 +150,20 @@ def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: l
         options["num_sanity_val_steps"] = -1  # the validation before training
     options["default_root_dir"] = options["default_root_dir"] or folder.path
     return options | {"callbacks": options["callbacks"] + ours, "logger": [*options["logger"], record.metrics]}
+
+
+class _Allocator(Callback):
+    """Lean while the weights load, and with activation checkpointing, which asks for memory before time."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            return_freed_memory()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not pl_module.memory_settings["activation_checkpointing"]:
+            keep_freed_memory()
+
+    on_sanity_check_start = on_train_start
 
 
 class _Opening(Callback):

@@ -25,7 +25,16 @@ def quiet_libraries() -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives each large tensor fresh pages from the kernel, and faulting them in costs a tenth of a CPU step."""
+    _set_thresholds(mapped=2**25, trimmed=2**30)
+
+
+def return_freed_memory() -> None:
+    """Where memory counts for more than time: the gaps between tensors in glibc's heap can outgrow the tensors."""
+    _set_thresholds(mapped=2**18, trimmed=2**22)
+
+
+def _set_thresholds(*, mapped: int, trimmed: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, mapped)
+        libc.mallopt(_M_TRIM_THRESHOLD, trimmed)

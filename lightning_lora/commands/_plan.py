@@ -1,6 +1,7 @@
 """The memory that a run would need, found without its weights."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -21,9 +22,10 @@ from lightning_lora.module import LoRAModule
 from lightning_lora.sizing._memory import Pass, fits, fullest_pass
 
 _BATCHES_TRIED = 2000
-_UNREAD = [{"text": "."}]  # without data, the data module only checks and holds its settings
+_UNREAD: Any = [{"text": "."}]  # without data, the data module only checks and holds its settings
 # What a process takes on beyond its imports and tensors: kernels, thread pools, the tokenizer and the report.
-_RUNTIME = {"cpu": 120e6, "cuda": 70e6, "mps": 100e6}
+_RUNTIME = {"cpu": 70e6, "cuda": 70e6, "mps": 100e6}
+_BITSANDBYTES = 60e6
 
 
 def plan(
@@ -91,7 +93,9 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, trainer: Any, mem
     device = needs.device
     held = psutil.Process().memory_info().rss if device.type == "cpu" else 0
     available = memory or held + free_for_one_rank(device, trainer)
-    fixed = needs.weights | {"runtime": held + int(_RUNTIME.get(device.type, 0))}
+    quantizes = summary["nf4"] or module.hparams["teacher_quantize"] or module.hparams["optimizer"] != "adamw"
+    imports = _BITSANDBYTES if held and quantizes and "bitsandbytes" not in sys.modules else 0
+    fixed = needs.weights | {"runtime": held + int(_RUNTIME.get(device.type, 0) + imports)}
     free = available - sum(fixed.values())
     settings = needs.choose(free, longest, **{name: module.hparams[name] for name in MEMORY_KEYS})
     stochastic = module.hparams["dropout"] > 0 or is_stochastic(module._base.skeleton)

@@ -77,7 +77,7 @@ class Attended(NamedTuple):
     softcap: float | None
 
     def weights(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
-        """(queries, keys), as a mean over the heads. `keys` are the places of a row, and `positions` the queries' in it."""
+        """(queries, keys), as a mean over the heads. `keys` are a row's places, `positions` the queries' in it."""
         query, key = self.query[0].index_select(1, queries).float(), self.key[0].index_select(1, keys).float()
         scores = _scores(query, key.repeat_interleave(len(query) // len(key), dim=0), self.scaling, self.softcap)
         if self.mask.allowed is None:

@@ -40,7 +40,12 @@ def _shortcuts_of(module: Any) -> Iterator[Swap]:
 
 
 def _norm(module: Any, offset: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or module.weight.requires_grad or module.weight.dtype != x.dtype:
+    if (
+        args
+        or kwargs
+        or module.weight.requires_grad
+        or (module.weight.dtype, module.weight.shape) != (x.dtype, x.shape[-1:])
+    ):
         return type(module).forward(module, x, *args, **kwargs)
     return _fused.rms_norm(x, module.weight.float() + offset if offset else module.weight, _eps(module))
 
@@ -52,7 +57,7 @@ def _gated(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return module.down_proj(module.up_proj(x), gate=gate, activation=module.act_fn)
 
 
-def _rotary(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rotary(stock: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs:
         query, key, cos, _ = args
         same_kind = query.dtype == key.dtype == cos.dtype and query.shape[-1] == cos.shape[-1]

@@ -8,7 +8,8 @@ import torch
 from lightning_lora._devices import has_bf16
 
 # What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
-_SLACK = {"kept": 1.3, "passing": 2.0}
+# With activation checkpointing, `fit` has it give each tensor's memory back at once, which leaves none.
+_SLACK = 1.2
 _USABLE = 0.85  # of the free memory
 _SMALLEST_PASS = 256
 
@@ -41,9 +42,10 @@ class Needs:
         block = part.tokens * (self.kept + part.longest * self.kept_pair) + part.shared * self.kept_shared
         passing = part.tokens * self.passing + min(part.longest, 512) * part.longest * self.passing_pair
         if not training:
-            return _SLACK["passing"] * (passing + self.unpacked)
-        kept = self.layers * (part.tokens * self.state if checkpointing else block)
-        return _SLACK["kept"] * kept + _SLACK["passing"] * (passing + self.unpacked + block * checkpointing)
+            return _SLACK * (passing + self.unpacked)
+        if checkpointing:
+            return self.layers * part.tokens * self.state + block + passing + self.unpacked
+        return _SLACK * (self.layers * block + passing + self.unpacked)
 
     def logits(self, part: Pass, device: torch.device, copies: int = 1) -> float:
         chunk = min(part.supervised, chunk_positions(self.vocabulary, device))
@@ -101,7 +103,7 @@ def chunk_positions(vocabulary: int, device: torch.device) -> int:
 
 
 def enough_tokens(device: torch.device, dtype: torch.dtype) -> int:
-    """The size of a pass past which the device gets no quicker. The quicker it is, the more a pass's overhead counts."""
+    """The size of a pass past which the device gets no quicker. On a quick one, overhead counts for more."""
     if device.type != "cpu":
         return 16384 if device.type == "cuda" else 2048
     return 2048 if dtype == torch.bfloat16 and has_bf16(device) else 1024

@@ -122,7 +122,11 @@ def manual():
         (toy.Toy, {"precision": "bf16-true"}, "fp32 copy"),
         (lambda: toy.Toy().half(), {}, "fp16, where small updates vanish"),
         (toy.Toy, {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "by value"),
-        (lambda: toy.Toy(lambda ps: torch.optim.AdamW(ps, fused=True)), {"gradient_clip_val": 1, "precision": "bf16-mixed"}, "fused"),
+        (
+            lambda: toy.Toy(lambda ps: torch.optim.AdamW(ps, fused=True)),
+            {"gradient_clip_val": 1, "precision": "bf16-mixed"},
+            "fused",
+        ),
         (lambda: toy.Toy(torch.optim.LBFGS), {}, "LBFGS"),
     ],
 )

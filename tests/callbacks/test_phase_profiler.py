@@ -42,7 +42,9 @@ class Clock:
 def test_it_blames_a_slowed_layer_and_a_slowed_loader(slow, passes, checkpointing):
     clock = Clock()
     tokens = 1000 if passes == 1 else 1
-    module = LoRAModule(tiny.model(num_hidden_layers=4), activation_checkpointing=checkpointing, micro_batch_tokens=tokens)
+    module = LoRAModule(
+        tiny.model(num_hidden_layers=4), activation_checkpointing=checkpointing, micro_batch_tokens=tokens
+    )
     for index, block in enumerate(module.model.model.layers):
         clock.slow(block.mlp.up_proj, *((0.010, 0.020) if index == slow else (0.001, 0.002)))
     loader = DataLoader([tiny.padded(tiny.rows())] * 4, batch_size=None, collate_fn=lambda b: clock.spend(0.5) or b)
@@ -77,16 +79,22 @@ def test_validation_checkpoints_and_own_code_are_phases_apart(tmp_path, capsys):
                 clock.spend(1 + trainer.global_step)
 
     batch, stock = tiny.padded(tiny.rows()), SimpleProfiler()
-    trainer = runs.trainer(profiler, Work(), ModelCheckpoint(tmp_path), enable_checkpointing=True, val_check_interval=2, profiler=stock)
+    trainer = runs.trainer(
+        profiler, Work(), ModelCheckpoint(tmp_path), enable_checkpointing=True, val_check_interval=2, profiler=stock
+    )
     trainer.fit(LoRAModule(tiny.model()), runs.loader(*[batch] * 4), runs.loader(batch))
 
     report = json.loads((tmp_path / "profile.json").read_text())
     totals = {name: phase["total_seconds"] for name, phase in report["phases"].items() if phase["total_seconds"]}
     assert totals == {"validation": 6, "checkpoint": 10, "mine": 10}
-    assert [report["phases"]["mine"][key] for key in ("p50_ms", "p95_ms", "share")] == pytest.approx([2500, 3850, 10 / 26])
+    assert [report["phases"]["mine"][key] for key in ("p50_ms", "p95_ms", "share")] == pytest.approx(
+        [2500, 3850, 10 / 26]
+    )
     assert capsys.readouterr().out.count("Profile of") == 2
     assert trainer.profiler is stock and len(stock.recorded_durations["run_training_batch"]) == 4
-    spans = [e for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if e["ph"] == "X" and e["tid"] == 1]
+    spans = [
+        e for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if e["ph"] == "X" and e["tid"] == 1
+    ]
     assert sum(span["dur"] for span in spans) == 26e6
     assert all(a["ts"] + a["dur"] == b["ts"] for a, b in pairwise(spans))
 

@@ -58,7 +58,9 @@ def test_set_learning_rate_moves_the_peak_and_lasts():
 
     module, watch = LoRAModule(tiny.model()), runs.Watch()
     module.set_learning_rate(1e-3)
-    runs.trainer(WarmupCosine(4, decay_steps=6), Raise(), watch).fit(module, runs.loader(*[tiny.padded(tiny.rows())] * 7))
+    runs.trainer(WarmupCosine(4, decay_steps=6), Raise(), watch).fit(
+        module, runs.loader(*[tiny.padded(tiny.rows())] * 7)
+    )
     assert watch.rates == pytest.approx([0, 2.5e-4, 5e-3, 7.5e-3, 1e-2, 5.5e-3, 1e-3])
     assert (watch.series("lr"), module.learning_rate) == (pytest.approx(watch.rates), 1e-2)
 

@@ -12,7 +12,9 @@ from tests import judge, runs, tiny
 
 
 def test_a_checkpoint_that_is_already_nf4_trains_like_one_quantized_here(base_folder, tmp_path):
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
     stock = transformers.AutoModelForCausalLM.from_pretrained(base_folder, quantization_config=config, device_map="cpu")
     stock.save_pretrained(tmp_path)
     expected = judge.mean_loss(judge.round_to_nf4(tiny.model()), tiny.rows()).item()
@@ -92,10 +94,14 @@ def test_a_folder_that_cannot_be_trained_says_why(damage, message, tmp_path):
 
 def test_a_pickle_loads_when_asked_for(tmp_path):
     pickle_the_weights(tiny.save_base(tmp_path))
-    judge.assert_identical(load_base(tmp_path, allow_pickle=True, dtype="float32").state_dict(), tiny.model().state_dict())
+    judge.assert_identical(
+        load_base(tmp_path, allow_pickle=True, dtype="float32").state_dict(), tiny.model().state_dict()
+    )
 
 
-@pytest.mark.parametrize(("cause", "message"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder")])
+@pytest.mark.parametrize(
+    ("cause", "message"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder")]
+)
 def test_a_gated_or_missing_hub_model_is_named(cause, message, monkeypatch):
     def refuse(*_, **__):
         raise OSError("a long story") from cause.__new__(cause)

@@ -32,7 +32,9 @@ def test_output_and_gradients_equal_plain_torch(kind, dropout):
     expected = x @ weight.T + bias + 2 * (x * keep) @ a.T @ b.T
     torch.testing.assert_close(found, expected)
     outer = torch.randn_like(found)
-    torch.testing.assert_close(*(torch.autograd.grad(y, (x, a, b), outer) for y in (found, expected)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, (x, a, b), outer) for y in (found, expected)), atol=1e-4, rtol=1e-4
+    )
 
 
 def test_it_saves_its_input_once_and_no_dequantized_weight():
@@ -59,7 +61,7 @@ def test_bf16_rounds_the_sum_once_so_a_small_update_survives(native, monkeypatch
 
 
 def test_it_follows_autocast_and_keeps_fp32_gradients():
-    layer, weight, bias = layer_and_weight("linear")
+    layer, _, _ = layer_and_weight("linear")
     x = torch.randn(5, 96)
     with torch.autocast("cpu", torch.bfloat16):
         out = layer(x)
@@ -71,7 +73,9 @@ def test_it_follows_autocast_and_keeps_fp32_gradients():
 @pytest.mark.parametrize("shape", [(8, 32), (10, 48), (7, 96), (3, 160), (5, 33), (64, 64), (1, 64)])
 def test_nf4_is_right_at_any_width(shape):
     linear = nn.Linear(shape[1], shape[0])
-    torch.testing.assert_close(NF4Linear.quantize(linear).dequantize(torch.float32), judge.through_nf4(linear.weight.data))
+    torch.testing.assert_close(
+        NF4Linear.quantize(linear).dequantize(torch.float32), judge.through_nf4(linear.weight.data)
+    )
 
 
 def test_apply_lora_gives_a_module_of_ones_own_the_same_layers():

@@ -19,7 +19,9 @@ def test_the_first_five_losses_in_bf16_are_within_a_hundredth_of_fp32s(caplog):
     for dtype in ("float32", "bfloat16"):
         torch.manual_seed(0)
         watch = runs.Watch()
-        runs.trainer(watch).fit(LoRAModule(tiny.SMOL, dtype=dtype), InstructionDataModule(rows, val_fraction=0, batch_size=4))
+        runs.trainer(watch).fit(
+            LoRAModule(tiny.SMOL, dtype=dtype), InstructionDataModule(rows, val_fraction=0, batch_size=4)
+        )
         losses[dtype] = watch.series("train/loss")
     print(losses)
     assert len(losses["float32"]) == 5

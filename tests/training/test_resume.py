@@ -3,7 +3,6 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +15,6 @@ from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class SaveEverywhere(Callback):

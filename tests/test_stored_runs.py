@@ -1,0 +1,36 @@
+"""What a release stored opens in every later one. Each fixture is a run of two steps, and never changes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_lora import LoRAModule, PeftAdapterBundle
+from lightning_lora._training.record import FORMAT_VERSION
+from lightning_lora.cli import main
+from lightning_lora.commands import verify
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{request.param}", tmp_path / "stored")
+    assert torch.load(folder / "run/checkpoints/last.ckpt")["lightning_lora"]["format_version"] == request.param
+    return folder
+
+
+def test_its_checkpoint_and_its_adapter_hold_the_same_model(stored):
+    module = LoRAModule.load_from_checkpoint(stored / "run/checkpoints/last.ckpt", base=stored / "base")
+    exported = LoRAModule(stored / "base", adapter=stored / "run/adapter")
+    exported.model  # noqa: B018
+    assert len(PeftAdapterBundle.load(stored / "run/adapter")) == 2
+    torch.testing.assert_close(module.state_dict(), exported.state_dict(), rtol=0, atol=0)
+    assert verify(stored / "run/adapter", base=str(stored / "base"))["passed"]
+
+
+def test_it_resumes_from_its_config_as_it_did_then(stored):
+    moved = ["--model.base", str(stored / "base"), "--data.train", str(stored / "chats.jsonl")]
+    main(["fit", "--out", str(stored / "run"), "--resume", *moved, "--trainer.max_steps", "4"])
+    summary, expected = (json.loads((stored / name).read_text()) for name in ("run/summary.json", "expected.json"))
+    assert (summary["steps"], summary["val_loss"]) == (4, pytest.approx(expected["val_loss_at_step_4"], abs=1e-4))
