@@ -4,7 +4,8 @@
 
 The cost is far below the noise in a real step's time. It depends on the number of layers and not on their width, so it
 is measured on a copy of the model that is as deep and very narrow, in short fits with and without the profiler in
-turn. That is then divided by the time of the real model's step.
+turn. That is then divided by the time of the real model's step. On a CPU the clock is the main thread's own time,
+which other processes do not add to.
 """
 
 import argparse
@@ -34,9 +35,11 @@ class StepClock(Callback):
         self.starts: list[float] = []
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.strategy.root_device.type != "cpu":
+        if trainer.strategy.root_device.type == "cpu":
+            self.starts.append(time.thread_time())
+        else:
             torch.accelerator.synchronize()
-        self.starts.append(time.perf_counter())
+            self.starts.append(time.perf_counter())
 
 
 def step_seconds(module: LoRAModule, steps: int, rows: int, length: int, *callbacks: Callback) -> float:
