@@ -105,7 +105,7 @@ class _LoRAProduct(torch.autograd.Function):
             scale = layer.scale / (1 - dropout)
             down = ((wide if keep is None else wide * keep) @ a.to(work).T).mul_(scale)  # (tokens, rank)
             out = F.linear(down, b.to(work), None if base.bias is None else base.bias.to(work))  # (tokens, d_out)
-            out.addmm_(wide, _weight(base, work).T)  # onto the adapter's output, so that bf16 rounds the sum once
+            out.addmm_(wide, base_weight(base, work).T)  # onto the adapter's output, so that bf16 rounds the sum once
         ctx.save_for_backward(x, gate, a, b, down, keep)
         ctx.base, ctx.scale, ctx.activation = base, scale, activation
         return out.to(x.dtype)
@@ -128,14 +128,14 @@ class _LoRAProduct(torch.autograd.Function):
                 grad_x = grad_down @ a.to(work)
                 if keep is not None:
                     grad_x.mul_(keep)
-                grad_x = grad_x.addmm_(grad, _weight(ctx.base, work)).to(x.dtype)
+                grad_x = grad_x.addmm_(grad, base_weight(ctx.base, work)).to(x.dtype)
                 if gate is not None:
                     (grad_gate,) = torch.autograd.grad(opened, gate, grad_x * x)
                     grad_x.mul_(opened)
         return grad_x, grad_gate, grad_a.to(a.dtype), grad_b.to(b.dtype), None, None
 
 
-def _weight(base: Any, dtype: torch.dtype) -> Tensor:
+def base_weight(base: Any, dtype: torch.dtype) -> Tensor:
     """(d_out, d_in)"""
     if isinstance(base, NF4Linear):
         return base.dequantize(dtype)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_lora.model import _fused
 from lightning_lora.model._lora import LoRALinear
+from lightning_lora.model._siblings import joined
 from lightning_lora.model._swaps import Swap, swapped
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -35,8 +36,10 @@ def _shortcuts_of(module: Any) -> Iterator[Swap]:
                 break
     elif is_gated(module) and isinstance(module.down_proj, LoRALinear) and _holds(_is_plain_gate, module):
         yield Swap(module, "forward", partial(_gated, module))
-    elif name.endswith("Attention") and _holds(_is_plain_rotary, stock := getattr(home, _ROTARY, None)):
-        yield Swap(type(module).__module__, _ROTARY, partial(_rotary, stock))
+    elif name.endswith("Attention"):
+        yield Swap(module, "forward", partial(_attending, module))
+        if _holds(_is_plain_rotary, stock := getattr(home, _ROTARY, None)):
+            yield Swap(type(module).__module__, _ROTARY, partial(_rotary, stock))
 
 
 def _norm(module: Any, offset: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -53,8 +56,14 @@ def _norm(module: Any, offset: int, x: Tensor, *args: Any, **kwargs: Any) -> Ten
 def _gated(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args or kwargs:
         return type(module).forward(module, x, *args, **kwargs)
-    gate = module.gate_proj(x)
-    return module.down_proj(module.up_proj(x), gate=gate, activation=module.act_fn)
+    with joined(module.gate_proj, module.up_proj):
+        gate, up = module.gate_proj(x), module.up_proj(x)
+    return module.down_proj(up, gate=gate, activation=module.act_fn)
+
+
+def _attending(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with joined(*(getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj"))):
+        return type(module).forward(module, *args, **kwargs)
 
 
 def _rotary(stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Finding out, by running it on a few tokens, how fast a path a model can take and still be exact."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from lightning_lora.model._rows import Row
 from lightning_lora.model._runner import Runner
 from lightning_lora.model._shortcuts import find_shortcuts
 from lightning_lora.model._structure import blocks, output_head, text_decoder
+from lightning_lora.model._widened import Widened
 
 _LENGTH = 6
 # Settings that tie a token's result to the length of the whole sequence, which no short trial would show.
@@ -36,6 +37,7 @@ def choose_runner(model: Any) -> Runner:
         expected = trial.last_row(alone, [trial.row])
         if not expected.isfinite().all():
             raise UserError(f"The model's output is not finite in {base_dtype(model)}. Try dtype bfloat16 or float32.")
+        expected = trial.widen(alone, expected)
         trial.refuse_bidirectional(alone, expected)
         alone.blocks = {block: find_shortcuts(block) for block in blocks(text_decoder(model)).values()}
 
@@ -55,13 +57,30 @@ class _Trial:
         self.model = model
         self.device = model.get_input_embeddings().weight.device
         rounds = self.device.type != "cpu" or torch.get_float32_matmul_precision() != "highest"  # as with TF32
-        self.tolerance = 0.05 if base_dtype(model) != torch.float32 else 0.01 if rounds else 1e-4
+        depth = max(1, len(blocks(text_decoder(model))) / 4)
+        self.tolerance = 0.05 if base_dtype(model) != torch.float32 else 0.01 if rounds else 1e-4 * depth
+        self.arithmetic: Callable[[], AbstractContextManager[Any]] = nullcontext
         vocabulary = model.get_input_embeddings().weight.shape[0]
         ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 2 * _LENGTH + 3)
         self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
 
     def last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
-        return runner.run(self.model, rows, self.device, share=False)[1 - _LENGTH :].float()
+        with self.arithmetic():
+            return runner.run(self.model, rows, self.device, share=False)[1 - _LENGTH :].float()
+
+    def widen(self, runner: Runner, narrow: Tensor) -> Tensor:
+        """Go on in fp32 where the model can. In a trained model, 16-bit rounding alone grows to look like a fault."""
+        if base_dtype(self.model) == torch.float32:
+            return narrow
+        try:
+            with Widened():
+                wide = self.last_row(runner, [self.row])
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError):
+            return narrow
+        self.arithmetic, self.tolerance = Widened, 0.02
+        return wide
 
     def close(self, found: Tensor, expected: Tensor) -> bool:
         return bool((found - expected).norm() <= self.tolerance * expected.norm())

@@ -78,7 +78,7 @@ def test_a_head_that_the_config_does_not_explain_is_left_to_the_model(caplog):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", [*NAMED, "qwen3_moe", "lfm2"])
 def test_the_choice_of_path_does_not_depend_on_the_dtype(name, dtype, caplog):
     module, batch = LoRAModule(tiny.model(name), dtype=dtype), tiny.padded(tiny.rows())
     assert ("plain path" in caplog.text) == (name in PLAIN)

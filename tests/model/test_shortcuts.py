@@ -16,10 +16,10 @@ def fused(model):
 
 
 def test_the_usual_parts_are_fused():
-    norms = {"input_layernorm", "post_attention_layernorm"}
+    norms = {"input_layernorm", "post_attention_layernorm", "self_attn"}
     assert fused(tiny.model()) == {*norms, "mlp", "rotary"}
     assert fused(tiny.model("gemma2")) > {*norms, "mlp", "rotary"}
-    assert fused(tiny.model("cohere")) == {"mlp"}  # it centres its norms and interleaves its rotation
+    assert fused(tiny.model("cohere")) == {"mlp", "self_attn"}  # it centres its norms and interleaves its rotation
 
 
 class ClampedMLP(modeling_llama.LlamaMLP):
@@ -56,6 +56,18 @@ def test_fused_norms_use_their_weights(name):
         return built
 
     check_one_step(LoRAModule(model()), model(), tiny.rows())
+
+
+def test_layers_that_are_computed_together_may_differ_in_rank_scale_and_input():
+    patterns = {"rank_pattern": {"k_proj": 3, "up_proj": 5}, "alpha_pattern": {"v_proj": 7}}
+    module, base = LoRAModule(tiny.model("qwen2"), **patterns), tiny.model("qwen2")
+    judge.stir(module.model)
+    twin = judge.peft_twin(base, module.model, **patterns)
+    for side in (module.model, base):
+        side.model.layers[1].self_attn.k_proj.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    module.training_step(tiny.padded(tiny.rows())).backward()
+    judge.mean_loss(twin, tiny.rows()).backward()
+    judge.assert_same(judge.gradients(module.model), judge.gradients(twin))
 
 
 def test_a_norm_that_the_caller_unfreezes_gets_its_gradient():
