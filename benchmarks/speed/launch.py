@@ -16,7 +16,7 @@ from benchmarks.speed.workloads import Workload
 
 _ROOT = Path(__file__).parents[2]
 # What `lightning-lora fit` sets for itself, as anyone can set it for any program on glibc.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**12)}
 
 
 class NoResult(Exception):

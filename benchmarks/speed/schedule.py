@@ -62,7 +62,7 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
     for repeat, workload, nf4 in product(range(options.repeats), workloads, options.nf4):
         tokens = sum(len(example["input_ids"]) for example in workload.timed)
         for name in options.contenders[:: -1 if repeat % 2 else 1]:
-            settings = CONTENDERS[name].settings_for(launcher.device, workload.mean_length, nf4=nf4)
+            settings = CONTENDERS[name].settings_for(launcher.device, workload.mean_length)
             settings |= options.set[name]
             run = {"model": model, "workload": workload.name, "steps": workload.steps, "nf4": nf4, "contender": name}
             run |= {"repeat": repeat, "settings": settings, "tokens": tokens, "val_rows": options.val_rows}

@@ -63,5 +63,5 @@ def choose_settings(module: Any) -> dict[str, Any]:
 def splitter_for(module: Any, tokens: int, may_share: bool) -> Splitter:
     """A size that the user gave is used to the full."""
     auto = module._arguments["micro_batch_tokens"] == "auto"
-    enough = min(tokens, enough_tokens(module._planned_device, module._planned_dtype)) if auto else tokens
+    enough = min(tokens, enough_tokens(module._planned_device)) if auto else tokens
     return Splitter(tokens, enough, may_share and module._arguments["share_prefixes"])

@@ -6,7 +6,7 @@ import platform
 import sys
 import warnings
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def quiet_libraries() -> None:
@@ -25,16 +25,15 @@ def quiet_libraries() -> None:
 
 def keep_freed_memory() -> None:
     """glibc gives each large tensor fresh pages from the kernel, and faulting them in costs a tenth of a CPU step."""
-    _set_thresholds(mapped=2**25, trimmed=2**30)
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
 
 def return_freed_memory() -> None:
     """Where memory counts for more than time: the gaps between tensors in glibc's heap can outgrow the tensors."""
-    _set_thresholds(mapped=2**18, trimmed=2**22)
+    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**22})
 
 
-def _set_thresholds(*, mapped: int, trimmed: int) -> None:
+def _set_allocator(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, mapped)
-        libc.mallopt(_M_TRIM_THRESHOLD, trimmed)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_lora._devices import has_bf16
-
 # What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
 # With activation checkpointing, `fit` has it give each tensor's memory back at once, which leaves none.
 _SLACK = 1.2
@@ -98,12 +96,10 @@ def fullest_pass(budget: int, longest: int) -> Pass:
 
 def chunk_positions(vocabulary: int, device: torch.device) -> int:
     """How many positions the loss scores at once."""
-    logits = 2**23 if device.type == "cpu" else 2**27
-    return max(128, logits // vocabulary)
+    logits = 2**24 if device.type == "cpu" else 2**27
+    return max(256, logits // vocabulary)
 
 
-def enough_tokens(device: torch.device, dtype: torch.dtype) -> int:
-    """The size of a pass past which the device gets no quicker. On a quick one, overhead counts for more."""
-    if device.type != "cpu":
-        return 16384 if device.type == "cuda" else 2048
-    return 2048 if dtype == torch.bfloat16 and has_bf16(device) else 1024
+def enough_tokens(device: torch.device) -> int:
+    """The size of a pass past which the device gets no quicker."""
+    return 16384 if device.type == "cuda" else 2048
