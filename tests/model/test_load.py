@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -120,3 +121,17 @@ def test_a_model_that_sees_later_tokens_is_refused():
 def test_a_model_with_adapters_is_not_adapted_twice():
     with pytest.raises(UserError, match="already has LoRA layers"):
         LoRAModule(apply_lora(tiny.model()))
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="reads the process's memory maps")
+def test_a_model_that_is_quantized_while_loading_is_never_resident_as_a_whole(tmp_path):
+    tiny.save_base(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=10)
+    file, resident = str(tmp_path / "model.safetensors"), []
+
+    def look(_, name, weight):
+        if name == "weight" and weight.dtype == torch.uint8:
+            resident.append(sum(m.rss for m in psutil.Process().memory_maps() if m.path == file))
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(look):
+        load_base(tmp_path, quantize="nf4", dtype="float32", device="cpu")
+    assert 0 < max(resident) < (tmp_path / "model.safetensors").stat().st_size / 3
