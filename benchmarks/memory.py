@@ -16,7 +16,6 @@ CHECKPOINTED = "--model.activation_checkpointing true"
 # The model, the length of the rows (None: the data as it is), and other flags.
 CASES: dict[str, tuple[str, int | None, str]] = {
     "135M": (SMALL, None, ""),
-    "135M-nf4": (SMALL, None, "--model.quantize nf4"),
     "135M-checkpointed": (SMALL, None, CHECKPOINTED),
     "135M-bf16-nf4-checkpointed": (SMALL, None, f"--model.dtype bfloat16 --model.quantize nf4 {CHECKPOINTED}"),
     "135M-rank-128": (SMALL, None, "--model.rank 128 --data.batch_size 4"),
