@@ -17,6 +17,11 @@ def _token_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _same_adapters_in_any_order():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def base_folder(tmp_path_factory):
     """A tiny Llama with a tokenizer and a chat template."""

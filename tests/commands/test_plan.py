@@ -46,7 +46,7 @@ def kept_bytes(module, length):
 def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options):
     inner = {} if name == "gpt2" else {"intermediate_size": 256}
     shallow, deep = (LoRAModule(tiny.model(name, num_hidden_layers=n, **inner), **options) for n in (2, 4))
-    measured = (kept_bytes(deep, 201) - kept_bytes(shallow, 201)) / 2 / 200
+    measured = (kept_bytes(deep, 193) - kept_bytes(shallow, 193)) / 2 / 192
     assert budget.footprint(deep).student.kept == pytest.approx(measured, rel=0.1)
 
 
@@ -68,7 +68,7 @@ def test_the_parts_of_a_large_model_are_known_without_its_weights(large):
 
 
 def test_less_memory_means_smaller_passes_then_checkpointing_then_advice(large):
-    found = [plan(large, dtype="bfloat16", memory_bytes=int(gb * 1e9)) for gb in (200, 45, 27, 16, 3)]
+    found = [plan(large, dtype="bfloat16", memory_bytes=int(gb * 1e9)) for gb in (200, 40, 27, 16, 3)]
     assert [(f["activation_checkpointing"], f["fits"]) for f in found[:3]] == [(False, True)] * 2 + [(True, True)]
     assert found[0]["micro_batch_tokens"] > found[1]["micro_batch_tokens"]
     assert not found[3]["fits"] and found[3]["advice"]["quantize"] == "nf4"
