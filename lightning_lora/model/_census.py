@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lightning_lora.model._lora import features
-from lightning_lora.model._nf4 import NF4Linear, nf4_bytes
+from lightning_lora.model._nf4 import NF4Linear
 from lightning_lora.model._quantize import float_weights, quantizable
+from lightning_lora.sizing._roles import nf4_bytes
 
 
 def base_size(model: nn.Module, dtype: torch.dtype, *, to_quantize: bool) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """A frozen linear layer stored in NF4, with bitsandbytes' kernels and none of its modules."""
 
-import math
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from lightning_lora._devices import product_dtype
 from lightning_lora.errors import UserError
 
 BLOCK = 64
-_NESTED_BLOCK = 256
 
 
 class NF4Linear(nn.Module):
@@ -103,12 +101,6 @@ def flat_input(x: Tensor) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     return x.reshape(-1, x.shape[-1])
-
-
-def nf4_bytes(values: int) -> int:
-    """The size of that many weights in NF4 with double quantization."""
-    blocks = math.ceil(values / BLOCK)
-    return blocks * (BLOCK // 2 + 1) + 4 * math.ceil(blocks / _NESTED_BLOCK) + 4 * 256
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

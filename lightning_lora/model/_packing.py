@@ -19,7 +19,7 @@ class Packing:
 
     def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool, multiple: int = 1) -> None:
         """A last row with no loss fills the sequence up to a `multiple` of tokens."""
-        self.shared = [shared_prefix(rows[i - 1], row) if share and i else 0 for i, row in enumerate(rows)]
+        self.shared = shared_prefixes(rows, share=share)
         if spare := (sum(self.shared) - sum(len(row.ids) for row in rows)) % multiple:
             longest = max(rows, key=lambda row: len(row.ids)).ids  # the model is known to take that many positions
             for start in range(0, spare, len(longest)):
@@ -42,7 +42,12 @@ class Packing:
         self.listener: Callable[[Any], None] | None = None  # is told what the next attention is given
 
 
-def shared_prefix(before: Row, row: Row) -> int:
+def shared_prefixes(rows: Sequence[Row], *, share: bool) -> list[int]:
+    """How many tokens each row shares with the one before it."""
+    return [_shared_prefix(rows[i - 1], row) if share and i else 0 for i, row in enumerate(rows)]
+
+
+def _shared_prefix(before: Row, row: Row) -> int:
     """Leaves the row at least one token of its own."""
     length = min(len(before.ids), len(row.ids) - 1)
     differing = np.flatnonzero(before.ids[:length] != row.ids[:length])

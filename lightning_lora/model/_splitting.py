@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from lightning_lora.model._packing import shared_prefix
+from lightning_lora.model._packing import shared_prefixes
 from lightning_lora.model._rows import NO_LOSS, Row
 
 Layout = Literal["packed", "padded", "rows"]
@@ -53,5 +53,4 @@ class Splitter:
         return passes or [IDLE]
 
     def prefixes(self, rows: Sequence[Row]) -> list[int]:
-        """How many tokens each row shares with the one before it."""
-        return [shared_prefix(rows[i - 1], row) if self.share and i else 0 for i, row in enumerate(rows)]
+        return shared_prefixes(rows, share=self.share)

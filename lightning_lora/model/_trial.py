@@ -1,7 +1,7 @@
 """Finding out, by running it on a few tokens, how fast a path a model can take and still be exact."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from lightning_lora._notices import quietly
 from lightning_lora.errors import UserError
 from lightning_lora.model import _attention
 from lightning_lora.model._head import Head, identify_head
+from lightning_lora.model._modes import device_of, undisturbed
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._rows import Row
 from lightning_lora.model._runner import Runner
@@ -28,7 +29,7 @@ _LONG_RANGE = ("attn_temperature_tuning", "index_topk", "use_dynamic_ntk", "use_
 def choose_runner(model: Any) -> Runner:
     """Leaves the model with the attention implementation that the runner needs."""
     config = model.config.get_text_config()
-    with _evaluating(model), torch.no_grad(), quietly(), torch.random.fork_rng(devices=[]):
+    with undisturbed(model), quietly():
         capped = getattr(config, "attn_logit_softcapping", None) is not None
         stock = "eager" if capped else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock)
@@ -55,7 +56,7 @@ def choose_runner(model: Any) -> Runner:
 class _Trial:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.device = model.get_input_embeddings().weight.device
+        self.device = device_of(model)
         rounds = self.device.type != "cpu" or torch.get_float32_matmul_precision() != "highest"  # as with TF32
         depth = max(1, len(blocks(text_decoder(model))) / 4)
         self.tolerance = 0.05 if base_dtype(model) != torch.float32 else 0.01 if rounds else 1e-4 * depth
@@ -147,14 +148,3 @@ def rope_limit(config: Any) -> float:
         if isinstance(kind, dict) and kind.get("rope_type") in ("dynamic", "longrope")
     ]
     return min(limits, default=float("inf"))
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
