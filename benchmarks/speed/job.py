@@ -4,14 +4,33 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
 RANK, ALPHA, LR, ROWS_A_STEP, CLIP, NO_LOSS = 16, 32, 2e-4, 8, 1.0, -100
+
+Settings = dict[str, object]
 
 
 class Example(TypedDict):
     input_ids: list[int]
     labels: list[int]  # aligned with the ids
+
+
+class Measurement(TypedDict):
+    """What the process hands back. Times are of the timed steps."""
+
+    seconds: float
+    cpu_seconds: float
+    step_seconds: list[float]
+    first_step_seconds: float
+    peak_memory_bytes: int  # up to the last step
+    val_loss: float
+    trainable_parameters: int
+    used: Settings  # as the contender settled them
+    # Ours only, from summary.json:
+    execution: NotRequired[dict[str, object] | None]
+    skipped_steps: NotRequired[int]
+    fit_peak_memory_bytes: NotRequired[int]
 
 
 @dataclass
@@ -21,10 +40,11 @@ class Job:
     examples_file: str  # the same rows as tokens, and the validation rows
     chat_template: str | None
     steps: int
+    untimed_steps: int  # the first of them
     nf4: bool
     device: str
     dtype: str
-    settings: dict[str, Any]  # the contender's own
+    settings: Settings  # the contender's own
     scratch: str
     started: float  # by `time.time`, just before the process was
 

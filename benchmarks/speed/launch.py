@@ -1,30 +1,37 @@
 """Running one contender once, in a process of its own."""
 
 import json
-import os
-import subprocess
+import math
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from benchmarks.speed.job import Job
+from benchmarks.speed.job import Job, Measurement, Settings
+from benchmarks.speed.process import Child, offline_on_one_device
 from benchmarks.speed.roster import CONTENDERS
 from benchmarks.speed.workloads import Workload
 
-_ROOT = Path(__file__).parents[2]
 # What `lightning-lora fit` sets for itself, as anyone can set it for any program on glibc.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**12)}
 
 
 class NoResult(Exception):
-    """The contender failed."""
+    """The contender failed. `output` has the last lines that it printed."""
+
+    def __init__(self, reason: str, output: Sequence[str] = ()) -> None:
+        super().__init__(reason)
+        self.output = list(output)
 
 
 class Unsupported(NoResult):
     """The contender has no way to run this."""
+
+
+class TimedOut(NoResult):
+    """The contender was stopped at its time limit."""
 
 
 @dataclass(frozen=True)
@@ -34,48 +41,58 @@ class Launcher:
     device: str
     dtype: str
     litgpt_python: Path
+    variables: dict[str, str] = field(default_factory=dict)  # for every contender's environment
 
-    def run(self, name: str, workload: Workload, nf4: bool, settings: dict[str, Any]) -> dict[str, Any]:
+    def job(self, workload: Workload, nf4: bool, settings: Settings, folder: Path) -> Job:
+        return Job(
+            model=str(self.model),
+            rows_file=str(workload.rows_file),
+            examples_file=str(workload.examples_file),
+            chat_template=workload.chat_template,
+            steps=workload.steps,
+            untimed_steps=workload.untimed_steps,
+            nf4=nf4,
+            device=self.device,
+            dtype=self.dtype,
+            settings=settings,
+            scratch=str(folder),
+            started=time.time(),
+        )
+
+    def run(
+        self, name: str, workload: Workload, nf4: bool, settings: Settings, seconds: float = math.inf
+    ) -> Measurement:
+        """`seconds` is the time limit."""
+        until = time.monotonic() + seconds
         python, model, settings = Path(sys.executable), self.model, dict(settings)
         if name == "litgpt":
             if nf4 and self.device != "cuda":
                 raise Unsupported("LitGPT has NF4 only on CUDA")
-            python, model = self.litgpt_python, self._litgpt_checkpoint()
+            python, model = self.litgpt_python, self._litgpt_checkpoint(until)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            variables = {"LIGHTNING_LORA_CACHE": f"{folder}/cache", "HF_HUB_OFFLINE": "1"}
+            variables = {"LIGHTNING_LORA_CACHE": f"{folder}/cache"}
             variables |= _KEEP_FREED_MEMORY if settings.pop("keep_freed_memory", False) else {}
-            job = Job(
-                model=str(model),
-                rows_file=str(workload.rows_file),
-                examples_file=str(workload.examples_file),
-                chat_template=workload.chat_template,
-                steps=workload.steps,
-                nf4=nf4,
-                device=self.device,
-                dtype=self.dtype,
-                settings=settings,
-                scratch=folder,
-                started=time.time(),
-            )
+            job = self.job(workload, nf4, settings, Path(folder))
+            job.model = str(model)
             Path(folder, "job.json").write_text(json.dumps(asdict(job)))
-            self._call(python, CONTENDERS[name].module, [f"{folder}/job.json"], variables)
+            self._call(python, CONTENDERS[name].module, [f"{folder}/job.json"], variables, until)
             if not job.result_file.exists():
                 raise NoResult("it ended before the last step")
             return json.loads(job.result_file.read_text())
 
-    def _litgpt_checkpoint(self) -> Path:
+    def _litgpt_checkpoint(self, until: float) -> Path:
         """Converted once, and outside the time to the first step."""
         target = self.scratch / "litgpt"
         if not target.exists():
-            self._call(self.litgpt_python, "litgpt_convert", [str(self.model), str(target)], {})
+            self._call(self.litgpt_python, "litgpt_convert", [str(self.model), str(target)], {}, until)
         return target
 
-    def _call(self, python: Path, module: str, arguments: list[str], variables: dict[str, str]) -> None:
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        variables = {**os.environ, **variables, "CUDA_VISIBLE_DEVICES": first_gpu if self.device == "cuda" else ""}
+    def _call(self, python: Path, module: str, arguments: list[str], variables: dict[str, str], until: float) -> None:
         command = [str(python), "-m", f"benchmarks.speed.contenders.{module}", *arguments]
-        ended = subprocess.run(command, cwd=_ROOT, env=variables, capture_output=True, text=True, errors="replace")
-        if ended.returncode:
-            lines = ended.stderr.strip().splitlines() or [""]
-            print("\n".join(lines[-25:]), file=sys.stderr)
-            raise NoResult(f"it failed with status {ended.returncode}: {lines[-1][:200]}")
+        variables = self.variables | variables | offline_on_one_device(self.device)
+        with Child(command, variables, until - time.monotonic()) as child:
+            child.wait()
+            if child.timed_out:
+                raise TimedOut(f"it was stopped after {child.seconds:.0f} s", child.last_lines())
+            if child.status:
+                raise NoResult(child.failure(), child.last_lines())

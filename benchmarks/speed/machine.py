@@ -4,16 +4,16 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lightning_lora._devices import dtype_name
 
 _PACKAGES = {"lightning-lora", "torch", "lightning", "transformers", "peft", "trl", "bitsandbytes", "litgpt"}
+_PACKAGES |= {"flash-attn", "flash-attn-3", "kernels", "liger-kernel", "triton"}
 
 
-def describe_machine(device: torch.device, dtype: torch.dtype, litgpt_python: Path) -> dict[str, Any]:
+def describe_machine(device: torch.device, dtype: torch.dtype, litgpt_python: Path) -> dict[str, object]:
     litgpt_folders = [str(path) for path in litgpt_python.parents[1].glob("lib/*/site-packages")]
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
@@ -30,5 +30,9 @@ def _processor() -> str:
     return f"{named[1] if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _versions(**where: Any) -> dict[str, str]:
-    return {found.name: found.version for found in metadata.distributions(**where) if found.name in _PACKAGES}
+def _versions(**where: list[str]) -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for found in metadata.distributions(**where):  # in the order of the path, so the first is the one imported
+        if (name := (found.name or "").replace("_", "-")) in _PACKAGES:
+            versions.setdefault(name, found.version)
+    return versions

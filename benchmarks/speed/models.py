@@ -1,12 +1,14 @@
 """The model's folder: one that exists, one from the hub, or a random Llama that needs no download."""
 
 import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lightning_lora._hub import Source
@@ -17,6 +19,7 @@ SHAPES = {
     "random-1b": (128_256, 2048, 8192, 16, 32, 8),
     "random-8b": (128_256, 4096, 14_336, 32, 32, 8),
 }
+_FILE_BYTES = 10**9
 _LARGEST_VOCABULARY = 4096  # one fitted more closely to the rows would make them shorter than a real tokenizer does
 
 
@@ -24,10 +27,12 @@ def default_models(device: torch.device) -> list[str]:
     return ["random-1b", "random-8b"] if device.type == "cuda" else ["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-def model_folder(name: str, scratch: Path, rows: list[dict[str, Any]], device: torch.device) -> Path:
+def model_folder(name: str, scratch: Path, rows: Sequence[Mapping[str, object]], device: torch.device) -> Path:
     """Always a folder, so that no contender's time to the first step includes the network."""
     if name in SHAPES:
-        return _save_random(name, scratch / "model", rows, device)
+        save_random_config(name, scratch / "model", rows)
+        save_random_weights(scratch / "model", device)
+        return scratch / "model"
     source = Source(name)
     source.config()  # explains a wrong name
     if source.is_folder:
@@ -37,26 +42,55 @@ def model_folder(name: str, scratch: Path, rows: list[dict[str, Any]], device: t
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 
-def _save_random(name: str, folder: Path, rows: list[dict[str, Any]], device: torch.device) -> Path:
-    sizes: dict[str, Any] = dict(zip(_KEYS.split(), SHAPES[name], strict=True))
+def save_random_config(name: str, folder: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """With a tokenizer for these rows. That is all that `plan` and `preview` read."""
+    sizes = dict(zip(_KEYS.split(), SHAPES[name], strict=True))
     tokenizer = _train_tokenizer(rows, min(sizes["vocab_size"], _LARGEST_VOCABULARY))
     config = transformers.LlamaConfig(
         **sizes,
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
         max_position_embeddings=8192,
         tie_word_embeddings=name != "random-8b",
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    torch.manual_seed(0)
-    with device:
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def weight_shapes(folder: Path) -> dict[str, torch.Size]:
+    """By name, with a tied weight once."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    return {name: weight.shape for name, weight in model.named_parameters()}
+
+
+def save_random_weights(folder: Path, device: torch.device) -> None:
+    """In bf16, a file at a time, so that neither the device nor the host has to hold the whole model."""
+    shapes, generator = weight_shapes(folder), torch.Generator(device).manual_seed(0)
+    files, written = {}, 0
+    for name, shape in shapes.items():
+        files[name] = f"model-{written // _FILE_BYTES:05}.safetensors"
+        written += 2 * shape.numel()
+    for file, names in groupby(files, key=files.get):
+        weights = {name: _random_weight(shapes[name], generator) for name in names}
+        save_file(weights, folder / file, metadata={"format": "pt"})
+    index = {"metadata": {"total_size": written}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
-def _train_tokenizer(rows: list[dict[str, Any]], size: int) -> Any:
+def _random_weight(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+    """As transformers starts a Llama, whose only vectors are the norms' scales."""
+    if len(shape) == 1:
+        return torch.ones(shape, dtype=torch.bfloat16)
+    weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
+    return weight.normal_(std=0.02, generator=generator).cpu()
+
+
+def _train_tokenizer(rows: Sequence[Mapping[str, object]], size: int) -> transformers.PreTrainedTokenizerFast:
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

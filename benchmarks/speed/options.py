@@ -27,7 +27,7 @@ def parse(args: list[str] | None) -> argparse.Namespace:
     options.litgpt_python = Path(os.path.abspath(options.litgpt_python))  # resolving the link would leave its venv
     if min(options.repeats, options.val_rows) < 1:
         raise UserError("--repeats and --val-rows must be at least 1.")
-    if "litgpt" in options.contenders and not options.litgpt_python.exists():
+    if "litgpt" in (options.contenders or CONTENDERS) and not options.litgpt_python.exists():
         raise UserError(f"There is no {options.litgpt_python}. Use `make bench`, or pass --litgpt-python.")
     if options.out.is_dir():
         raise UserError(f"--out names a JSON file, and {options.out} is a folder.")
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", type=Path, help=f"The folder that holds {', '.join(FILES.values())}.")
     add("--workloads", nargs="+", default=list(FILES), metavar="NAME[=FILE]", help=f"Default: {' '.join(FILES)}.")
-    add("--contenders", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS), help="Default: all.")
+    add("--contenders", nargs="+", choices=list(CONTENDERS), help="Default: all, but trl-padded only on a GPU.")
     add(
         "--models",
         nargs="+",
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=int, default=3, help="Default: 3.")
     add("--set", nargs="+", default=[], metavar="CONTENDER.KEY=VALUE", help="As in trl-best.micro_batch=4.")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="Default: the device's quickest.")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="Default: the quickest.")
     add("--litgpt-python", default=Path(sys.prefix, "litgpt/bin/python"), help="The Python that has LitGPT.")
     add("--out", type=Path, default=Path("runs/speed.json"), help="Written after each run. Default: runs/speed.json.")
     add("--show", type=Path, nargs="+", metavar="JSON", help="Print one table of earlier --out files; run nothing.")

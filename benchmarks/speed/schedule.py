@@ -17,7 +17,7 @@ from benchmarks.speed.flops import model_flops, product_rate
 from benchmarks.speed.launch import Launcher, NoResult, Unsupported
 from benchmarks.speed.machine import describe_machine
 from benchmarks.speed.models import SHAPES, default_models, model_folder
-from benchmarks.speed.roster import CONTENDERS
+from benchmarks.speed.roster import CONTENDERS, default_contenders
 from benchmarks.speed.workloads import make_workload, read_rows
 from lightning_lora._devices import best_dtype, dtype_name, parse_dtype
 from lightning_lora._files import check_writable, write_text
@@ -59,9 +59,10 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
         for index, name in enumerate(rows)
     ]
     flops = {workload.name: model_flops(launcher.model, workload.timed) for workload in workloads}
+    contenders = options.contenders or default_contenders(launcher.device)
     for repeat, workload, nf4 in product(range(options.repeats), workloads, options.nf4):
-        tokens = sum(len(example["input_ids"]) for example in workload.timed)
-        for name in options.contenders[:: -1 if repeat % 2 else 1]:
+        tokens = workload.timed_tokens
+        for name in contenders[:: -1 if repeat % 2 else 1]:
             settings = CONTENDERS[name].settings_for(launcher.device, workload.mean_length)
             settings |= options.set[name]
             run = {"model": model, "workload": workload.name, "steps": workload.steps, "nf4": nf4, "contender": name}
@@ -72,6 +73,7 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
                 run["tokens_per_second"] = tokens / found["seconds"]
                 run["flops_per_second"] = flops[workload.name] / found["seconds"]
             except NoResult as reason:
+                sys.stderr.writelines(f"{line}\n" for line in reason.output)
                 run |= {"error": str(reason), "failed": not isinstance(reason, Unsupported)}
             outcome = run.get("error") or f"{run['tokens_per_second']:,.0f} tokens/s"
             label = f"{repeat + 1}/{options.repeats} {workload.name}{' NF4' * nf4} {name}"

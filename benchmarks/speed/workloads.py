@@ -25,11 +25,16 @@ class Workload:
     train: list[Example]
     rows_file: Path
     examples_file: Path
+    untimed_steps: int = 1
 
     @property
     def timed(self) -> list[Example]:
-        """The first step also loads kernels and allocates, so it is left out."""
-        return self.train[ROWS_A_STEP:]
+        """The first steps also load kernels and allocate, so they are left out."""
+        return self.train[self.untimed_steps * ROWS_A_STEP :]
+
+    @property
+    def timed_tokens(self) -> int:
+        return sum(len(example["input_ids"]) for example in self.timed)
 
     @property
     def mean_length(self) -> float:

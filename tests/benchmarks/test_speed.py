@@ -5,9 +5,12 @@ import json
 import peft
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.speed import models
 from benchmarks.speed.__main__ import main
+from benchmarks.speed.contenders.attention import check_packed_rows
 from benchmarks.speed.contenders.stock import lora_config
 from benchmarks.speed.flops import model_flops
 from benchmarks.speed.meter import validation_loss
@@ -31,6 +34,26 @@ def test_flops_are_near_what_torch_counts_for_peft(tmp_path):
         adapted(input_ids=ids, labels=ids).loss.backward()
     example = {"input_ids": ids[0].tolist(), "labels": ids[0].tolist()}
     assert model_flops(tmp_path, [example]) == pytest.approx(counter.get_total_flops(), rel=0.03)
+
+
+def test_a_random_model_in_several_files_loads_whole_and_starts_as_transformers_would(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "_FILE_BYTES", 100_000)
+    folder = models.model_folder("random-tiny", tmp_path, [{"text": "some words"}], torch.device("cpu"))
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert len(list(folder.glob("*.safetensors"))) > 1 and not any(report.values())
+    stock = transformers.AutoModelForCausalLM.from_config(model.config)
+    for found, expected in zip(model.parameters(), stock.parameters(), strict=True):
+        assert found.float().norm().item() == pytest.approx(expected.float().norm().item(), rel=0.1)
+
+
+def test_sdpa_keeps_packed_rows_apart_and_an_attention_that_does_not_is_refused():
+    def merely_causal(module, query, key, value, *_, **__):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("merely_causal", merely_causal)
+    check_packed_rows("sdpa", "cpu", torch.float32)
+    with pytest.raises(RuntimeError, match="attends to the one before"):
+        check_packed_rows("merely_causal", "cpu", torch.float32)
 
 
 def test_validation_rows_are_not_trained_on_and_do_not_depend_on_the_steps(base_folder, chats_file, tmp_path):

@@ -1,9 +1,13 @@
-"""LitGPT's own LoRA recipe, on a checkpoint from `litgpt_convert`. The setting is `micro_batch`."""
+"""LitGPT's own LoRA recipe, on a checkpoint from `litgpt_convert`.
+
+The settings are `micro_batch` and `cudnn_attention`.
+"""
 
 import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from litgpt import lora
 from litgpt.args import EvalArgs, TrainArgs
 from litgpt.data import DataModule
@@ -44,6 +48,8 @@ class Tokenized(DataModule):
 
 def train(job: Job) -> None:
     meter, micro_batch = Meter(job), job.settings["micro_batch"]
+    if "cudnn_attention" in job.settings:
+        torch.backends.cuda.enable_cudnn_sdp(job.settings["cudnn_attention"])
 
     def find_model(module: nn.Module, _: Any) -> None:  # the recipe builds it, and returns nothing
         if isinstance(module, lora.GPT):

@@ -2,30 +2,35 @@
 
 import json
 import sys
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback, Trainer
+from torch import Tensor
 
-from benchmarks.speed.job import ALPHA, CLIP, LR, RANK, ROWS_A_STEP, Job
+from benchmarks.speed.job import ALPHA, CLIP, LR, RANK, ROWS_A_STEP, Job, Measurement
 from benchmarks.speed.meter import Meter
-from lightning_lora import cli
+from lightning_lora import LoRAModule, cli
 
 
 class Observer(Callback):
     def __init__(self, job_file: str) -> None:
         self._job_file = job_file
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._meter = Meter(Job.read(self._job_file))
+    def on_train_start(self, trainer: Trainer, pl_module: LoRAModule) -> None:
+        self._meter = Meter(Job.read(self._job_file), ends_process=False)  # fit goes on to write its summary
         self._meter.model = pl_module
+        self._meter.used = dict(pl_module.memory_settings)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LoRAModule, batch: Mapping[str, Tensor], batch_idx: int
+    ) -> None:
         self._meter.saw(batch["labels"])
 
 
-def train(job_file: str) -> None:
-    job = Job.read(job_file)
-    flags = {
+def flags(job: Job) -> list[str]:
+    """For `fit` and for `plan`."""
+    values = {
         "out": f"{job.scratch}/run",
         "model.base": job.model,
         "model.rank": RANK,
@@ -44,10 +49,24 @@ def train(job_file: str) -> None:
         "trainer.devices": 1,
         "trainer.max_steps": job.steps,
         "trainer.gradient_clip_val": CLIP,
-        "trainer.callbacks+": {"class_path": f"{__spec__.name}.Observer", "init_args": {"job_file": job_file}},
+        "trainer.enable_checkpointing": False,
         **job.settings,
     }
-    cli.main(["fit", *(f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in flags.items())])
+    return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
+
+
+def train(job_file: str) -> None:
+    job = Job.read(job_file)
+    observer = {"class_path": f"{__spec__.name}.Observer", "init_args": {"job_file": job_file}}
+    cli.main(["fit", f"--trainer.callbacks+={json.dumps(observer)}", *flags(job)])
+    if not job.result_file.exists():
+        return
+    summary = json.loads(Path(job.scratch, "run/summary.json").read_text())
+    result: Measurement = json.loads(job.result_file.read_text())
+    result["execution"] = summary.get("execution")
+    result["skipped_steps"] = summary["skipped_steps"]
+    result["fit_peak_memory_bytes"] = summary["peak_memory_bytes"]
+    job.result_file.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """What the contenders built on PEFT have in common."""
 
-from typing import Any
-
 import peft
 import transformers
 
@@ -12,9 +10,10 @@ def lora_config() -> peft.LoraConfig:
     return peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def loading_options(job: Job) -> dict[str, Any]:
+def loading_options(job: Job) -> dict[str, object]:
     """For `from_pretrained`."""
-    options: dict[str, Any] = {"dtype": job.dtype, "device_map": {"": job.device}}
+    device = "cuda:0" if job.device == "cuda" else job.device  # accelerate reads a quantized model's device index
+    options: dict[str, object] = {"dtype": job.dtype, "device_map": {"": device}}
     if job.nf4:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,

@@ -1,21 +1,40 @@
-"""TRL's SFTTrainer with PEFT. A setting is `micro_batch`, or a field of SFTConfig."""
+"""TRL's SFTTrainer with PEFT.
 
+A setting is a field of SFTConfig, or `micro_batch`, `cudnn_attention`, or `attention`: a name of transformers', or
+`quickest`.
+"""
+
+import dataclasses
 import sys
-from typing import Any
 
 import datasets
+import torch
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.speed.contenders.attention import quickest_attention
 from benchmarks.speed.contenders.stock import loading_options, lora_config
 from benchmarks.speed.job import CLIP, LR, ROWS_A_STEP, Job
 from benchmarks.speed.meter import Meter
+
+_FIELDS = {field.name for field in dataclasses.fields(SFTConfig)}
+# Its name depends on the release of transformers.
+_CHECKPOINTING = "activation_checkpointing" if "activation_checkpointing" in _FIELDS else "gradient_checkpointing"
 
 
 def train(job: Job) -> None:
     settings = dict(job.settings)
     micro_batch = settings.pop("micro_batch", ROWS_A_STEP)
+    torch.backends.cuda.enable_cudnn_sdp(settings.pop("cudnn_attention", torch.backends.cuda.cudnn_sdp_enabled()))
+    attention, passed_over = settings.pop("attention", "sdpa"), {}
+    if attention == "quickest":
+        attention, passed_over = quickest_attention(job.device, job.dtype)
+    if "activation_checkpointing" in settings:
+        settings[_CHECKPOINTING] = settings.pop("activation_checkpointing")
+    loading = loading_options(job)
+    if attention != "sdpa":  # the default, which gives way to eager attention in a model that lacks it
+        loading["attn_implementation"] = attention
     arguments = {
-        "model_init_kwargs": loading_options(job),
+        "model_init_kwargs": loading,
         "use_cpu": job.device == "cpu",
         "bf16": job.dtype == "bfloat16",
         "fp16": job.dtype == "float16",
@@ -32,13 +51,27 @@ def train(job: Job) -> None:
     }
     rows = datasets.Dataset.from_list(job.examples["train"])
     config = SFTConfig(job.scratch, **arguments | settings)
-    trainer: Any = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config())
+    trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config())
     meter = Meter(job)
     meter.model = trainer.model
+    meter.used = _settings_in_force(trainer) | {"attention": attention, "attention_passed_over": passed_over}
     trainer.model.register_forward_pre_hook(
         lambda model, _, inputs: meter.saw(inputs["labels"]) if model.training else None, with_kwargs=True
     )
     trainer.train()
+
+
+def _settings_in_force(trainer: SFTTrainer) -> dict[str, object]:
+    """Read back, since the trainer fills in some and changes others."""
+    config = trainer.args
+    return {
+        "micro_batch": config.per_device_train_batch_size,
+        "activation_checkpointing": getattr(config, _CHECKPOINTING),
+        "padding_free": trainer.padding_free,
+        "pad_to_multiple_of": config.pad_to_multiple_of,
+        "use_liger_kernel": config.use_liger_kernel,
+        "cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled(),
+    }
 
 
 if __name__ == "__main__":
