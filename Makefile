@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench $(VENV)/litgpt/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, so that it can use the torch that came with the GPU machine.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(VENV)/.package: pyproject.toml
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

@@ -55,6 +55,11 @@ def measure(case: str, data: Path, folder: Path) -> tuple[int, int]:
     return planned, json.loads((folder / "run/summary.json").read_text())["peak_memory_bytes"]
 
 
+def plan_error(planned: int, measured: int) -> float:
+    """As a share of what was measured. Above 0, the plan was on the safe side."""
+    return planned / measured - 1
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="Training rows, such as GSM8K's.")
@@ -64,7 +69,8 @@ def main() -> None:
     for case in args.cases:
         with tempfile.TemporaryDirectory() as folder:
             planned, measured = measure(case, args.data, Path(folder))
-        print(f"{case:<32}{planned / 1e9:>12.2f}{measured / 1e9:>13.2f}{planned / measured - 1:>+8.0%}", flush=True)
+        error = plan_error(planned, measured)
+        print(f"{case:<32}{planned / 1e9:>12.2f}{measured / 1e9:>13.2f}{error:>+8.0%}", flush=True)
 
 
 if __name__ == "__main__":
