@@ -45,6 +45,13 @@ def settings_for(case: Case, prepared: Prepared, device: str) -> Settings:
     return settings | (_LEAN if _can_checkpoint(case) else {"micro_batch": 1})
 
 
+def twin_of(run: Run, runs: list[Run], prepared: Prepared, device: str) -> Run | None:
+    """An earlier run that this one would repeat, as where memory has cut two variants to the same passes."""
+    wanted = (run.case.setup, run.case.contender, settings_for(run.case, prepared, device))
+    passed = (other for other in runs if other.status == Status.PASSED)
+    return next((other for other in passed if (other.case.setup, other.case.contender, other.settings) == wanted), None)
+
+
 def _largest_pass(lengths: list[int], rows: int, *, padded: bool) -> int:
     if padded:
         return rows * max(lengths)

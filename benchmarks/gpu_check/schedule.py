@@ -14,7 +14,7 @@ from benchmarks.gpu_check.deadline import Deadline
 from benchmarks.gpu_check.options import Options
 from benchmarks.gpu_check.prepared import Prepared
 from benchmarks.gpu_check.results import Results, Run, Status
-from benchmarks.gpu_check.runs import obstacle, perform, settings_for
+from benchmarks.gpu_check.runs import obstacle, perform, settings_for, twin_of
 from benchmarks.gpu_check.suite import SuiteProcess
 from benchmarks.speed.launch import Launcher
 from benchmarks.speed.process import Child, offline_on_one_device
@@ -112,6 +112,8 @@ class Check:
             run.end(Status.OUT_OF_TIME if too_slow else Status.SKIPPED, "the model was not prepared")
         elif reason := obstacle(run.case, prepared):
             run.end(Status.SKIPPED, reason)
+        elif twin := twin_of(run, self._results.runs, prepared, options.device):
+            run.end(Status.SKIPPED, f"it would have the settings of {twin.case.variant}")
         elif self._deadline.left <= self._quickest_run(run.case.model):
             run.end(Status.OUT_OF_TIME, "too little time was left to start it")
         else:

@@ -42,6 +42,8 @@ def _row(run: Run) -> str:
     peak = measured.get("fit_peak_memory_bytes", measured["peak_memory_bytes"])
     row = f"  {run.case.variant:<32}{run.tokens_per_second:>9,.0f}{measured['val_loss']:>10.3f}{peak / 1e9:>9.2f}"
     notes = ["checkpointing"] if used.get("activation_checkpointing") else []
+    if used.get("micro_batch", run.case.most_rows) < run.case.most_rows:
+        notes.append(f"passes of {used['micro_batch']}")
     if run.plan is not None:
         row += f"{run.plan['peak_memory_bytes'] / 1e9:>12.2f}{run.plan_error:>+7.0%}"
         if any(used[key] != run.plan[key] for key in ("activation_checkpointing", "micro_batch_tokens")):

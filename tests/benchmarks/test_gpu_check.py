@@ -15,7 +15,7 @@ from benchmarks.gpu_check.agenda import Case
 from benchmarks.gpu_check.deadline import Deadline, Limit
 from benchmarks.gpu_check.prepared import Prepared
 from benchmarks.gpu_check.results import Results, Run, Status, Suite
-from benchmarks.gpu_check.runs import obstacle, perform, settings_for
+from benchmarks.gpu_check.runs import obstacle, perform, settings_for, twin_of
 from benchmarks.gpu_check.suite import SuiteProcess
 from benchmarks.gpu_check.summary import render
 from benchmarks.speed.launch import Launcher, NoResult
@@ -199,6 +199,14 @@ def test_a_peer_out_of_memory_tries_checkpointing_and_must_end_with_a_finite_los
 def test_a_peer_gets_the_largest_passes_that_fit(prepared, contender, token_bytes, rows, checkpointing):
     settings = settings_for(Case("random-8b", contender), replace(prepared, peer_token_bytes=token_bytes), "cuda")
     assert (settings["micro_batch"], settings["activation_checkpointing"]) == (rows, checkpointing)
+
+
+def test_variants_that_memory_has_made_the_same_run_once(prepared):
+    whole, halves = Case("random-1b", "trl-padded"), Case("random-1b", "trl-padded", most_rows=4)
+    for token_bytes, is_repeat in ((1e6, True), (1e3, False)):
+        prepared = replace(prepared, peer_token_bytes=token_bytes)
+        first = Run(case=whole, status=Status.PASSED, settings=settings_for(whole, prepared, "cuda"))
+        assert twin_of(Run(case=halves), [first], prepared, "cuda") is (first if is_repeat else None)
 
 
 def test_what_does_not_fit_by_the_plan_is_not_tried_by_a_peer_either(prepared):
