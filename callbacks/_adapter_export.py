@@ -14,6 +14,7 @@ from lightning_lora._files import check_writable
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._export import Export, beyond_a_and_b, is_peft_model
+from lightning_lora.artifacts._export_check import differing_scales, export_problem
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._quantize import float_weights
 from lightning_lora.model._structure import lora_layers
@@ -68,6 +69,8 @@ class AdapterExport(Callback):
                 f"The adapter will hold {extra[0]}, which is no LoRA A or B matrix. vLLM and the GGUF converter may "
                 "refuse it, and then need a merged model."
             )
+        if not is_peft_model(model):
+            self._check_loadable(trainer, pl_module, model)
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -105,6 +108,17 @@ class AdapterExport(Callback):
         if (self.dirpath / "adapter_config.json").exists() or state_dict["dirpath"] == str(self.dirpath.resolve()):
             self.best_score, self.best_step = state_dict["best_score"], state_dict["best_step"]
 
+    def _check_loadable(self, trainer: Trainer, module: LightningModule, model: nn.Module) -> None:
+        if problem := export_problem(model, *_base_of(module, model)):
+            if not (trainer.ckpt_path or module.hparams.get("adapter")):
+                raise UserError(f"{problem.cause} {problem.way_out}")
+            notice(f"{problem.cause} This run goes on from saved weights, so it keeps them. `merge` needs no PEFT.")
+        if differing_scales(model):
+            notice(
+                "The layers differ in rank or scale. PEFT honours that, but vLLM, SGLang and llama.cpp take one scale "
+                "for all layers, and need a merged model."
+            )
+
     def _keep_if_best(self, trainer: Trainer, module: LightningModule, monitor: str) -> None:
         if monitor not in trainer.callback_metrics:
             logged = ", ".join(trainer.callback_metrics) or "nothing"
@@ -122,8 +136,7 @@ class AdapterExport(Callback):
             ours = hasattr(data, "export_tokenizer")
             export = Export(
                 model,
-                base_model=getattr(module, "base_path", None) or getattr(model, "name_or_path", None) or None,
-                revision=getattr(module, "base_revision", None),
+                *_base_of(module, model),
                 tokenizer=data.export_tokenizer() if ours else _find_tokenizer(data, module),  # type: ignore[union-attr]
                 step=trainer.global_step,
                 data=data.describe() if ours else {},  # type: ignore[union-attr]
@@ -149,6 +162,12 @@ class AdapterExport(Callback):
                 "It needs one, from apply_lora or PEFT; name it with model_attr."
             )
         return found[0]
+
+
+def _base_of(module: nn.Module, model: nn.Module) -> tuple[str | None, str | None]:
+    """The name and revision that the export gives as its base."""
+    name = getattr(module, "base_path", None) or getattr(model, "name_or_path", None) or None
+    return name, getattr(module, "base_revision", None)
 
 
 def _adapted_models(module: nn.Module) -> list[nn.Module]:

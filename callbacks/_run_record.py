@@ -54,6 +54,11 @@ class RunRecord(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state.update(state_dict)
 
+    def _execution(self, module: Any, earlier: dict[str, Any]) -> dict[str, object]:
+        """A finished run that is resumed makes no pass, and keeps what it had recorded."""
+        path = module.execution_path()
+        return path if path["attention"] else earlier.get("execution", path)
+
     def _write(self, trainer: Trainer, module: Any, *, finished: bool) -> None:
         if not trainer.is_global_zero:
             return
@@ -76,6 +81,7 @@ class RunRecord(Callback):
                 "adapter": str(self.export.dirpath),
                 "best_step": self.export.best_step,
                 "model": module.summary(),
+                "execution": self._execution(module, earlier),
                 "data": trainer.datamodule.describe(),  # type: ignore[attr-defined]
                 "profile": profile if profile["steps"] else earlier.get("profile", profile),
             }

@@ -30,6 +30,7 @@ from lightning_lora._training.teaching import Teaching
 from lightning_lora._training.window import Window, added
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
 from lightning_lora.errors import check_choice, check_number
+from lightning_lora.model._adapters import report_untrained_layers
 from lightning_lora.model._base import Base
 from lightning_lora.model._lora import is_plain_product
 from lightning_lora.model._quantize import cast_base
@@ -144,6 +145,7 @@ class LoRAModule(AdaptedModel):
         self._window: Window | None = None
         self._window_began = time.perf_counter()
         self._totals = Totals()
+        self._checked_gradients = False
         self._profiler: PhaseProfiler | None = None
         if source.given is not None:
             self._load(source.given.device)
@@ -207,12 +209,13 @@ class LoRAModule(AdaptedModel):
         device = self._planned_device
         shard = self._attached is not None and shards(self.trainer.strategy)
         if not self._is_loaded:
-            self._load(torch.device("cpu") if shard else device)
+            self._load(device, on_host=shard)
         if is_sharded(self.model):
             return
         cast_base(self.model, self._planned_dtype)
         if shard:
             shard_base(self.model, device)
+            self.to(device)  # the projection is no part of the model
             for parameter in self._trained:
                 torch.distributed.broadcast(parameter.data, src=0)
 
@@ -231,6 +234,7 @@ class LoRAModule(AdaptedModel):
 
     def on_train_start(self) -> None:
         self._window, self._window_began = None, time.perf_counter()
+        self._checked_gradients = False
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
         """Returns the batch's mean loss."""
@@ -267,6 +271,9 @@ class LoRAModule(AdaptedModel):
             # The window sums the gradients over the ranks itself.
             with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
                 loss = optimizer_closure() if optimizer_closure else None
+            if self._window is not None and self._window.supervised and not self._checked_gradients:
+                self._checked_gradients = True
+                report_untrained_layers(self.model)
             if self._window is not None:
                 with phase(self.trainer, "sync" if self.trainer.world_size > 1 else "unscale_clip"):
                     self._window.close(self._trained, self.trainer.world_size)
@@ -332,7 +339,9 @@ class LoRAModule(AdaptedModel):
             saved_projection = checkpoint["state_dict"].pop("projection", self.projection)
             if self.projection is not None:
                 checkpoint["state_dict"]["projection"] = saved_projection
-        saved, now = record.read_record(checkpoint), self._record()
+        saved = record.read_record(checkpoint)
+        self._take_layers_of(saved["layers"])
+        now = self._record()
         record.refuse_mismatch(saved, now, resuming=resuming)
         changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
         self._lr = self._lr if "lr" in changed else saved["peak_lr"]

@@ -1,15 +1,39 @@
-"""What only a GPU can show. The judge stays on the CPU, in fp32."""
+"""What only a GPU can show. The judge stays on the CPU, in fp32.
+
+LIGHTNING_LORA_TEST_ACCELERATOR=cpu runs these tests without one.
+"""
+
+import os
 
 import pytest
 import torch
 
 from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._hub import Source
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.commands import verify
+from lightning_lora.model import _varlen
+from lightning_lora.model._load import load_weights
 from tests import judge, runs, tiny
+from tests.training.test_optimizers import check_eight_bit
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-ACCELERATOR = "cuda"
+ACCELERATOR = os.environ.get("LIGHTNING_LORA_TEST_ACCELERATOR", "cuda")
+pytestmark = pytest.mark.skipif(ACCELERATOR == "cuda" and not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def needs_bitsandbytes():
+    pytest.importorskip("bitsandbytes")
+
+
+def has_varlen():
+    return ACCELERATOR == "cuda" and torch.cuda.get_device_capability()[0] >= 8 and torch.__version__ >= (2, 11)
+
+
+def step(module, rows):
+    """The gradients of one step, on the CPU."""
+    watch = runs.Watch()
+    runs.trainer(watch, LossScaling(256), accelerator=ACCELERATOR).fit(module, runs.loader(tiny.padded(rows)))
+    return {key: grad.cpu() for key, grad in watch.gradients[0].items()}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1), ("float16", 0.02)])
@@ -21,15 +45,54 @@ def test_a_step_equals_peft_on_the_cpu(name, checkpointing, dtype, tolerance, ca
         tiny.rows(prefix=12),
     )
     judge.stir(module.model)
-    twin, watch = judge.peft_twin(tiny.model(name), module.model), runs.Watch()
+    twin = judge.peft_twin(tiny.model(name), module.model)
     judge.mean_loss(twin, rows).backward()
-    runs.trainer(watch, LossScaling(256), accelerator=ACCELERATOR).fit(module, runs.loader(tiny.padded(rows)))
-    judge.assert_same({key: grad.cpu() for key, grad in watch.gradients[0].items()}, judge.gradients(twin), tolerance)
-    assert "plain path" not in caplog.text and "row by row" not in caplog.text
+    judge.assert_same(step(module, rows), judge.gradients(twin), tolerance)
+    assert "plain path" not in caplog.text
+    assert "row by row" not in caplog.text or not has_varlen()
+
+
+def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder, caplog):
+    module = LoRAModule(base_folder)
+    step(module, tiny.rows(prefix=12))
+    path = module.execution_path()
+    assert (path["layout"], path["fused"]) == ("packed", ["gated_mlp", "qkv", "rms_norm", "rotary"])
+    assert path["attention"] == ["varlen" if has_varlen() else "sdpa_batched" if ACCELERATOR == "cuda" else "sdpa_rows"]
+    assert "unfused" not in caplog.text
+    assert {parameter.device.type for parameter in module.parameters()} == {ACCELERATOR}
+    assert isinstance(module.generate("Hi", max_new_tokens=2), str)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
+def test_attention_without_the_variable_length_kernel_equals_peft(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(_varlen, "serves", lambda *_: False)
+    module, rows = LoRAModule(tiny.model(), dtype=dtype), tiny.rows(prefix=12)
+    judge.stir(module.model)
+    twin = judge.peft_twin(tiny.model(), module.model)
+    judge.mean_loss(twin, rows).backward()
+    judge.assert_same(step(module, rows), judge.gradients(twin), tolerance)
+
+
+def test_quantizing_on_the_device_for_the_host_gives_the_same_model(base_folder):
+    needs_bitsandbytes()
+    place = torch.device(ACCELERATOR)
+    there, here = (
+        load_weights(Source(str(base_folder)), "nf4", torch.float32, place, on_host=b) for b in (False, True)
+    )
+    assert {parameter.device.type for parameter in here.parameters()} == {"cpu"}
+    expected, found = (model.model.layers[0].mlp.up_proj.dequantize(torch.float32).cpu() for model in (there, here))
+    assert (found - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdamW8bit"])
+def test_the_8_bit_optimizers_equal_those_of_bitsandbytes(name):
+    needs_bitsandbytes()
+    check_eight_bit(name, ACCELERATOR)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "paged_adamw_8bit"])
 def test_an_nf4_run_learns_is_profiled_and_its_export_verifies(optimizer, base_folder, chats_file, tmp_path):
+    needs_bitsandbytes()
     module = LoRAModule(base_folder, quantize="nf4", optimizer=optimizer, lr=3e-3)
     watch, profiler = runs.Watch(), PhaseProfiler(report_interval=0)
     trainer = runs.trainer(watch, profiler, AdapterExport(tmp_path), accelerator=ACCELERATOR, max_epochs=3)

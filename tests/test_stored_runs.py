@@ -10,7 +10,7 @@ import torch
 from lightning_lora import LoRAModule, PeftAdapterBundle
 from lightning_lora._training.record import FORMAT_VERSION
 from lightning_lora.cli import main
-from lightning_lora.commands import verify
+from lightning_lora.commands import generate, merge, verify
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -30,7 +30,33 @@ def test_its_checkpoint_and_its_adapter_hold_the_same_model(stored):
 
 
 def test_it_resumes_from_its_config_as_it_did_then(stored):
+    resumes_as_it_did_then(stored)
+
+
+def resumes_as_it_did_then(stored):
     moved = ["--model.base", str(stored / "base"), "--data.train", str(stored / "chats.jsonl")]
     main(["fit", "--out", str(stored / "run"), "--resume", *moved, "--trainer.max_steps", "4"])
     summary, expected = (json.loads((stored / name).read_text()) for name in ("run/summary.json", "expected.json"))
     assert (summary["steps"], summary["val_loss"]) == (4, pytest.approx(expected["val_loss_at_step_4"], abs=1e-4))
+
+
+@pytest.fixture
+def mamba(tmp_path):
+    """Its all-linear took dt_proj, which never trains, and out_proj, which PEFT refuses there."""
+    return shutil.copytree(Path(__file__).parent / "fixtures" / "format-1-mamba", tmp_path / "stored")
+
+
+def test_layers_that_a_preset_now_leaves_out_still_load_merge_and_answer(mamba):
+    base, adapter = mamba / "base", mamba / "run/adapter"
+    module = LoRAModule.load_from_checkpoint(mamba / "run/checkpoints/last.ckpt", base=base)
+    exported = LoRAModule(base, adapter=adapter)
+    assert module.summary() == exported.summary() and module.summary()["adapted_layers"] == 4
+    assert module.generate("Hi", max_new_tokens=4) == generate(adapter, "Hi", base=base, max_new_tokens=4)[0]["answer"]
+    merge(adapter, mamba / "merged", base=base)
+    assert verify(mamba / "merged")["passed"]
+
+
+def test_such_a_run_resumes_with_its_layers_and_is_told_that_peft_refuses_them(mamba, caplog):
+    resumes_as_it_did_then(mamba)
+    assert len(PeftAdapterBundle.load(mamba / "run/adapter")) == 4
+    assert "PEFT could not load this adapter" in caplog.text

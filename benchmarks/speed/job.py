@@ -28,7 +28,7 @@ class Measurement(TypedDict):
     trainable_parameters: int
     used: Settings  # as the contender settled them
     # Ours only, from summary.json:
-    execution: NotRequired[dict[str, object] | None]
+    execution: NotRequired[dict[str, object]]
     skipped_steps: NotRequired[int]
     fit_peak_memory_bytes: NotRequired[int]
 

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_lora._devices import choose_device, dtype_name
 from lightning_lora._hub import Source, max_positions
@@ -16,7 +17,7 @@ from lightning_lora._training.strategies import trainer_dtype
 from lightning_lora._training.teaching import Teaching
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
-from lightning_lora.model._adapters import lora_state_dict
+from lightning_lora.model._adapters import lora_state_dict, wrap_layers
 from lightning_lora.model._base import Base, fingerprint
 from lightning_lora.model._census import adapter_parameters, base_size
 from lightning_lora.model._generation import answer
@@ -24,6 +25,7 @@ from lightning_lora.model._prompting import Prompt
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._runner import Runner
 from lightning_lora.model._structure import has_fused_experts, is_stochastic, plain_path
+from lightning_lora.model._targets import PRESETS, leaf, left_out_of_presets
 from lightning_lora.model._trial import choose_runner
 
 
@@ -54,7 +56,19 @@ class AdaptedModel(LightningModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The transformers model's own forward pass, with the adapters."""
-        return self.model(*args, **kwargs)
+        model = self.model
+        args, kwargs = move_data_to_device((args, kwargs), self.device)
+        return model(*args, **kwargs)
+
+    def cpu(self) -> Self:
+        """Lightning calls this as a run ends. The model stays on its device then, to generate or to train again."""
+        in_run = self._attached is not None and self._attached.state.stage is not None
+        return self if in_run else super().cpu()
+
+    def execution_path(self) -> dict[str, object]:
+        """The layout, attention kernels and fused forms that training takes, as JSON-ready data. Loads the weights."""
+        self.model  # noqa: B018  # loads it
+        return self._runner.describe()
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """The model's answer to a text or a list of messages, prompted as the last run's data was.
@@ -215,12 +229,24 @@ class AdaptedModel(LightningModule):
     def _adapter_parameters(self) -> int:
         return adapter_parameters(self._base.skeleton, self._sizes)
 
-    def _load(self, device: torch.device) -> None:
-        sizes = self._sizes  # a wrong target fails here, before any weights load
-        model = self._base.load(self._quantize, self._planned_dtype, device)
-        self._fingerprint = fingerprint(model)
-        self._adapter.apply(model, sizes, self._seed)
-        self._runner = choose_runner(model)
+    def _take_layers_of(self, saved: Mapping[str, list[float]]) -> None:
+        """A checkpoint keeps its layers, including any that its preset would now leave out."""
+        extra = {path: (int(rank), alpha) for path, (rank, alpha) in saved.items() if path not in self._sizes}
+        if not extra or self._adapter.targets not in PRESETS:
+            return
+        if {leaf(path) for path in extra} <= left_out_of_presets(self.model):
+            self._adapter_parameters += adapter_parameters(self.model, extra)
+            self._sizes = self._sizes | extra
+            wrap_layers(self.model, extra, dropout=self._adapter.dropout, rslora=self._adapter.rslora)
+
+    def _load(self, device: torch.device, *, on_host: bool = False) -> None:
+        """With `on_host`, `device` does no more than quantize."""
+        with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
+            sizes = self._sizes  # a wrong target fails here, before any weights load
+            model = self._base.load(self._quantize, self._planned_dtype, device, on_host=on_host)
+            self._fingerprint = fingerprint(model, quantized_on=device)
+            self._adapter.apply(model, sizes, self._seed)
+            self._runner = choose_runner(model)
         self._stochastic = is_stochastic(model)
         if self._runner.why_plain:
             notice(f"{type(model).__name__} takes a plain path, exact but slower, because {self._runner.why_plain}.")
@@ -229,4 +255,4 @@ class AdaptedModel(LightningModule):
         if self._adapter.record.quantize and not self._is_nf4:
             notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
         self.model = model
-        self.to(device)
+        self.to("cpu" if on_host else device)

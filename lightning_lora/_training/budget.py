@@ -22,7 +22,8 @@ def footprint(module: Any) -> Footprint:
     model, device, dtype = module._base.skeleton, module._planned_device, module._planned_dtype
     arguments, nf4, trainer = module._arguments, module._is_nf4, module._attached
     ranks = {path: rank for path, (rank, _) in module._sizes.items()}
-    student = measure_needs(model, ranks, arguments["dropout"], dtype, device, nf4=nf4)
+    packed = module._runner.layout == "packed" if module._is_loaded else None
+    student = measure_needs(model, ranks, arguments["dropout"], dtype, device, nf4=nf4, packed=packed)
     weights = {"base": base_size(model, dtype, to_quantize=nf4)[1]}
     ranks_in_all = 1 if trainer is None else trainer.num_devices * trainer.num_nodes
     if trainer is not None and shards(trainer.strategy):

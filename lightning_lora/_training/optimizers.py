@@ -19,9 +19,9 @@ def make_optimizer(
         return torch.optim.AdamW(parameters, lr=lr, weight_decay=weight_decay, fused=fused)
     if parameters[0].device.type == "mps":
         raise UserError(f"bitsandbytes has no {name} for MPS. Use adamw.")
-    from bitsandbytes import optim
+    from lightning_lora._training import eight_bit  # bitsandbytes is slow to import
 
-    kind = optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit
+    kind = eight_bit.AdamW8bit if name == "adamw_8bit" else eight_bit.PagedAdamW8bit
     return kind(parameters, lr=lr, weight_decay=weight_decay)
 
 

@@ -1,5 +1,6 @@
 """LoRA matrices in PEFT's folder format."""
 
+import copy
 import json
 import os
 import re
@@ -9,17 +10,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from lightning_lora._files import whole_folder
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, per_layer, read_config
+from lightning_lora.artifacts._peft_targets import named_config, target_modules, wrapper_of
+from lightning_lora.artifacts._rslora import as_trained, weights_metadata, without_rslora
 from lightning_lora.errors import MissingFileError, UserError
 from lightning_lora.model._adapters import check_lora_settings
 from lightning_lora.model._lora import LoRALinear, lora_scale
 from lightning_lora.model._structure import lora_layers, plain_path
-from lightning_lora.model._targets import leaf
+from lightning_lora.model._wrappers import paths_in
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_[AB]\.weight")
@@ -50,7 +53,7 @@ class PeftAdapterBundle:
         self.revision = revision
         self._entries: dict[str, Entry] = {}
         self._conv1d = False
-        self._short_targets = False
+        self._targets: list[str] | None = None  # where they are shorter than the paths
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -77,12 +80,7 @@ class PeftAdapterBundle:
     def save(self, dir: str | os.PathLike[str]) -> Path:
         """Write both files, whole or not at all."""
         with whole_folder(dir) as scratch:
-            tensors = {
-                f"{_PREFIX}{path}.lora_{name}.weight": matrix
-                for path, entry in self._entries.items()
-                for name, matrix in (("A", entry.a), ("B", entry.b))
-            }
-            (scratch / WEIGHTS_FILE).write_bytes(save(tensors, metadata={"format": "pt"}))
+            (scratch / WEIGHTS_FILE).write_bytes(save(self._tensors(), metadata=weights_metadata(rslora=self.rslora)))
             (scratch / CONFIG_FILE).write_text(json.dumps(self._config(), indent=2) + "\n", encoding="utf-8")
         return Path(dir)
 
@@ -91,6 +89,9 @@ class PeftAdapterBundle:
         """Read a LoRA adapter that we or stock PEFT saved. Anything in it beyond A and B matrices is refused."""
         folder = Path(dir).expanduser()
         config = read_config(folder)
+        tensors, metadata = _read_tensors(folder)
+        ranks = {_KEY.sub(r"\1", key): len(a) for key, a in tensors.items() if ".lora_A." in key and a.ndim == 2}
+        config = as_trained(config, ranks, metadata)
         bundle = cls(
             config["r"],
             config["lora_alpha"],
@@ -100,7 +101,6 @@ class PeftAdapterBundle:
             dropout=config.get("lora_dropout") or 0.0,
         )
         bundle._conv1d = bool(config.get("fan_in_fan_out"))
-        tensors = _read_tensors(folder)
         if strays := [key for key in tensors if not _KEY.fullmatch(key)]:
             raise UserError(f"{folder / WEIGHTS_FILE} holds {strays[0]}, which is not a LoRA A or B matrix.")
         for path in dict.fromkeys(_KEY.sub(r"\1", key) for key in tensors):
@@ -115,19 +115,32 @@ class PeftAdapterBundle:
     def from_model(
         cls, model: nn.Module, base_model: str | None = None, *, revision: str | None = None
     ) -> "PeftAdapterBundle":
-        """All the layers that `apply_lora` put into `model`."""
+        """All the layers that `apply_lora` put into `model`, under the paths that they have in `base_model`."""
         layers = lora_layers(model)
         if not layers:
             raise UserError(f"{type(model).__name__} has no LoRA layers.")
         settings = Counter((layer.rank, layer.alpha, layer.rslora, layer.dropout) for layer in layers.values())
         rank, alpha, rslora, dropout = settings.most_common(1)[0][0]
         bundle = cls(rank, alpha, base_model, revision=revision, rslora=rslora, dropout=dropout)
+        wrapper = wrapper_of(model, named_config(base_model, revision))
+        published = paths_in(wrapper, layers) if wrapper else {path: path for path in layers}
         for path, layer in layers.items():
-            bundle._add_layer(path, layer, layer.rank)
-        names = {leaf(path) for path in layers}
-        paths = {plain_path(path) for path, _ in model.named_modules()}
-        bundle._short_targets = {path for path in paths if leaf(path) in names} == set(layers)
+            bundle._add_layer(published[path], layer, layer.rank)
+        bundle._targets = target_modules(wrapper or model, list(bundle), wrapped=wrapper is not None)
         return bundle
+
+    def _under_paths_of(self, model: nn.Module) -> "PeftAdapterBundle":
+        """The same matrices, for a model that has or lacks the multimodal wrapper that they were saved for."""
+        moved, paths = copy.copy(self), paths_in(model, self)
+        moved._entries, moved._targets = {paths[path]: entry for path, entry in self._entries.items()}, None
+        return moved
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{_PREFIX}{path}.lora_{name}.weight": matrix
+            for path, entry in self._entries.items()
+            for name, matrix in (("A", entry.a), ("B", entry.b))
+        }
 
     def _add_layer(self, path: str, layer: LoRALinear, rank: int) -> None:
         alpha = layer.alpha if layer.rslora == self.rslora else layer.scale / lora_scale(rank, 1, self.rslora)
@@ -147,11 +160,11 @@ class PeftAdapterBundle:
             raise UserError(f"{path}: the adapter holds infinite or NaN weights.")
         if not path or path in self._entries:
             raise UserError(f"The layer path {path!r} is empty or already in the bundle.")
-        self._entries[path] = Entry(a, b, alpha)
+        self._entries[path], self._targets = Entry(a, b, alpha), None
 
     def _config(self) -> dict[str, Any]:
         entries = self._entries.items()
-        return {
+        config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": self.base_model,
@@ -160,13 +173,14 @@ class PeftAdapterBundle:
             "lora_alpha": int(self.alpha) if self.alpha == int(self.alpha) else self.alpha,
             "lora_dropout": self.dropout,
             "use_rslora": self.rslora,
-            "target_modules": sorted({leaf(path) if self._short_targets else path for path in self._entries}),
+            "target_modules": self._targets or sorted(self._entries),
             "rank_pattern": {path: len(entry.a) for path, entry in entries if len(entry.a) != self.rank},
             "alpha_pattern": {path: entry.alpha for path, entry in entries if entry.alpha != self.alpha},
             "fan_in_fan_out": self._conv1d,
             "bias": "none",
             "inference_mode": True,
         }
+        return without_rslora(config, {path: len(entry.a) for path, entry in entries})
 
 
 def whole_on_host(values: Any) -> Tensor:
@@ -175,12 +189,13 @@ def whole_on_host(values: Any) -> Tensor:
     return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
 
 
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
+def _read_tensors(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     file = folder / WEIGHTS_FILE
     if not file.is_file():
         pickled = " Its adapter_model.bin is a pickle, which is never opened." * (folder / "adapter_model.bin").exists()
         raise MissingFileError(f"{folder} has no {WEIGHTS_FILE}.{pickled}")
     try:
-        return load_file(file)
+        with safe_open(file, "pt") as opened:
+            return {key: opened.get_tensor(key) for key in opened.offset_keys()}, opened.metadata() or {}
     except SafetensorError as error:
         raise UserError(f"{file} is damaged or cut short: {error}") from error

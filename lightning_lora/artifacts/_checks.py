@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
+from torch import nn
 
 from lightning_lora.artifacts._peft_config import WEIGHTS_FILE, read_json
 from lightning_lora.artifacts._probe import Probe, sketch, tokenizer_digests
@@ -12,6 +13,8 @@ from lightning_lora.artifacts._saved import GENERATION_FILE, Saved
 from lightning_lora.artifacts._shards import digest
 from lightning_lora.artifacts._stock import keys_in_use
 from lightning_lora.errors import UserError
+from lightning_lora.model._structure import embedding_rows
+from lightning_lora.model._wrappers import paths_in
 
 NO_PROBE = "there is no probe to compare with"
 
@@ -46,13 +49,31 @@ def adapter_layers(probe: Probe | None, model: Any) -> Check:
         for path, layer in model.get_base_model().named_modules()
         if "default" in getattr(layer, "lora_A", ())
     }
-    problems = [f"{path} was not trained" for path in found if path not in probe.layers]
-    for path, trained in probe.layers.items():
+    paths = paths_in(model.get_base_model(), probe.layers)
+    sketches = {paths[path]: trained for path, trained in probe.layers.items()}
+    problems = [f"{path} was not trained" for path in found if path not in sketches]
+    for path, trained in sketches.items():
         if path not in found:
             problems.append(f"{path} has lost its adapter")
         elif not torch.allclose(torch.tensor(found[path]), torch.tensor(trained), rtol=0, atol=1e-4 * trained[0]):
             problems.append(f"the update of {path} is not the trained one")
     return from_problems("layers", problems, f"all {len(found):,} updates are the trained ones, scale included")
+
+
+def embeddings(saved: Saved, model: nn.Module) -> list[str]:
+    """What shows that training had other embeddings than this base has. The probe's few tokens would not."""
+    rows, trained = embedding_rows(model), saved.record.vocab_size
+    if trained is not None:
+        lost = f"training had embeddings of {trained:,} rows, and this model has {rows:,}"
+        return [] if trained == rows else [lost]
+    try:
+        own, bases = saved.source.tokenizer(), saved.base.tokenizer()
+    except UserError:  # the tokenizer has a check of its own, and a merged model needs no base
+        return []
+    if own is None or bases is None:
+        return []
+    added = own.get_vocab().items() - bases.get_vocab().items()
+    return [f"the model has no embedding for the added token {token!r}" for token, at in sorted(added) if at >= rows]
 
 
 def merged_files(saved: Saved) -> Check:

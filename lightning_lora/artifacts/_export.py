@@ -1,6 +1,8 @@
 """Writing an adapter's folder: the matrices, and what is needed to use them as they were trained."""
 
 import copy
+import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,20 @@ from lightning_lora._devices import dtype_name
 from lightning_lora._files import whole_folder
 from lightning_lora._notices import notice, quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle, whole_on_host
-from lightning_lora.artifacts._model_card import CARD_FILE, adapter_card, is_replaceable
-from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
+from lightning_lora.artifacts._model_card import CARD_FILE, Loading, adapter_card, is_replaceable, loading_for
+from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, per_layer, read_json
+from lightning_lora.artifacts._peft_targets import named_config, stock_class, without_weights, wrapper_of
 from lightning_lora.artifacts._probe import Probe
 from lightning_lora.artifacts._record import Record
+from lightning_lora.artifacts._rslora import weights_metadata, without_rslora
 from lightning_lora.model._generation import stop_ids
+from lightning_lora.model._load import modules_to_skip
 from lightning_lora.model._nf4 import NF4Linear
-from lightning_lora.model._quantize import base_dtype
-from lightning_lora.model._structure import plain_path
+from lightning_lora.model._quantize import base_dtype, is_nf4, is_plain_subclass
+from lightning_lora.model._structure import embedding_rows, plain_path
+from lightning_lora.model._weight_reads import weight_reads
+
+_LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_(A\.weight|embedding_A)")
 
 
 @dataclass
@@ -69,17 +77,38 @@ class Export:
     def _write_card(self, folder: Path, *, replace: bool) -> None:
         (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
         if replace and (folder / CONFIG_FILE).exists():
-            card = adapter_card(
-                read_json(folder / CONFIG_FILE), self._record(), has_tokenizer=self.tokenizer is not None
-            )
+            config = read_json(folder / CONFIG_FILE)
+            card = adapter_card(config, self._record(), self._loading(), has_tokenizer=self.tokenizer is not None)
             (folder / CARD_FILE).write_text(card, encoding="utf-8")
+
+    def _loading(self) -> Loading:
+        model = self.model.get_base_model() if is_peft_model(self.model) else self.model
+        if (kind := stock_class(model)) is None:
+            return Loading()
+        config = model.config if is_peft_model(self.model) else named_config(self.base_model, self.revision)
+        loading = loading_for(config or model.config)
+        if is_peft_model(self.model) or not is_nf4(model):
+            return loading
+        stock = wrapper_of(model, config) or without_weights(kind, model.config)
+        quantizes = not any(is_plain_subclass(layer) for layer in stock.modules())
+        reads = weight_reads(stock)  # with bitsandbytes' layers, these reads would find packed bytes
+        skipped = modules_to_skip(stock, reads.never_called | reads.dtype_read)
+        return loading._replace(skip_modules=skipped, quantizes=quantizes)
 
     def _write_with_peft(self, folder: Path) -> None:
         """PEFT knows its own variants best."""
         self.model.save_pretrained(folder, state_dict=self._state, safe_serialization=True)
         for file in folder.rglob(WEIGHTS_FILE):
             tensors = {plain_path(key): tensor for key, tensor in load_file(file).items()}
-            content = save(tensors, metadata={"format": "pt"})
+            config = read_json(file.with_name(CONFIG_FILE))
+            # The keys of adapted parameters do not name them, so PEFT's patterns cannot be spelled out for those.
+            patterned = config.get("target_parameters") and (config["rank_pattern"] or config["alpha_pattern"])
+            rescale = bool(config.get("use_rslora")) and not patterned
+            if rescale:
+                paths = {match[1] for key in tensors if (match := _LORA_A.fullmatch(key))}
+                ranks = {path: per_layer(config["rank_pattern"], path, config["r"]) for path in sorted(paths)}
+                file.with_name(CONFIG_FILE).write_text(json.dumps(without_rslora(config, ranks), indent=2), "utf-8")
+            content = save(tensors, metadata=weights_metadata(rslora=rescale))
             del tensors  # they map the file
             file.write_bytes(content)
 
@@ -103,6 +132,7 @@ class Export:
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
+            vocab_size=embedding_rows(self.model) if self._probe is not None else None,
         )
 
 

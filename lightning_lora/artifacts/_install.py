@@ -10,10 +10,16 @@ from lightning_lora.errors import UserError
 from lightning_lora.model._lora import LINEAR_TYPES, features
 
 
+def fitted(bundle: PeftAdapterBundle, model: nn.Module) -> PeftAdapterBundle:
+    """The bundle under the paths that `model` has for its layers."""
+    return bundle._under_paths_of(model)
+
+
 def layer_sizes(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, tuple[int, float]]:
     """The rank and alpha of each adapted layer, in the model's order, once all of them are known to fit it."""
     if not len(bundle):
         raise UserError("The adapter has no layers.")
+    bundle = fitted(bundle, model)
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, LINEAR_TYPES)}
     for path in bundle:
         wanted = (bundle[path].a.shape[1], bundle[path].b.shape[0])
@@ -27,6 +33,7 @@ def layer_sizes(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, tuple[
 
 @torch.no_grad()
 def install(bundle: PeftAdapterBundle, model: nn.Module) -> None:
+    bundle = fitted(bundle, model)
     for path in bundle:
         layer: Any = model.get_submodule(path)
         layer.lora_A.weight.copy_(bundle[path].a)

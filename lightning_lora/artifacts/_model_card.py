@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import ModelCardData
+from transformers import PreTrainedConfig
 
 from lightning_lora.artifacts._record import Record
+from lightning_lora.model._wrappers import published_class_name
 
 CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
@@ -18,24 +20,44 @@ def is_replaceable(card: Path) -> bool:
     return not card.exists() or _MARK.encode() in card.read_bytes()
 
 
-def adapter_card(config: Mapping[str, Any], record: Record, *, has_tokenizer: bool) -> str:
+class Loading(NamedTuple):
+    """What stock transformers needs in order to load a model."""
+
+    auto_class: str = "AutoModelForCausalLM"
+    remote_code: bool = False
+    skip_modules: list[str] | None = None  # for BitsAndBytesConfig
+    quantizes: bool = True  # whether transformers would quantize the layers that training did
+
+    @property
+    def options(self) -> str:
+        return ", trust_remote_code=True" * self.remote_code
+
+
+def loading_for(config: PreTrainedConfig) -> Loading:
+    return Loading(published_class_name(config), type(config).__module__.startswith("transformers_modules"))
+
+
+def adapter_card(config: Mapping[str, Any], record: Record, loading: Loading, *, has_tokenizer: bool) -> str:
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    options = f", revision={revision!r}" * bool(revision) + f", dtype={record.dtype!r}"
-    imports = "AutoModelForCausalLM, AutoTokenizer"
-    lines = [f"base = AutoModelForCausalLM.from_pretrained({base or 'path/to/base'!r}{options})"]
-    if record.quantize:
+    options = f", revision={revision!r}" * bool(revision) + f", dtype={record.dtype!r}{loading.options}"
+    imports = f"{loading.auto_class}, AutoTokenizer"
+    lines = [f"base = {loading.auto_class}.from_pretrained({base or 'path/to/base'!r}{options})"]
+    if record.quantize and not loading.quantizes:
+        lines.insert(0, "# Training saw this base in NF4, which transformers cannot do. A merge is the trained model.")
+    elif record.quantize:
         imports += ", BitsAndBytesConfig"
         nf4 = f"load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant={record.double_quant}"
+        nf4 += f", llm_int8_skip_modules={loading.skip_modules!r}" * bool(loading.skip_modules)
         lines = [f"nf4 = BitsAndBytesConfig({nf4})", f"{lines[0][:-1]}, quantization_config=nf4)"]
     code = ["from peft import PeftModel", f"from transformers import {imports}", "", _FOLDER, *lines]
     code += ["model = PeftModel.from_pretrained(base, folder)", *(_asking(record.data) if has_tokenizer else [])]
-    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
+    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha")}
     return _card("LoRA adapter", base, "adapter", "peft", facts, record, code)
 
 
-def merged_card(record: Record, *, has_tokenizer: bool) -> str:
-    code = ["from transformers import AutoModelForCausalLM, AutoTokenizer", "", _FOLDER]
-    code += ["model = AutoModelForCausalLM.from_pretrained(folder)"]
+def merged_card(record: Record, loading: Loading, *, has_tokenizer: bool) -> str:
+    code = [f"from transformers import {loading.auto_class}, AutoTokenizer", "", _FOLDER]
+    code += [f"model = {loading.auto_class}.from_pretrained(folder{loading.options})"]
     code += _asking(record.data) if has_tokenizer else []
     merge = record.merge
     facts = {"Merged into": f"the {merge['weights']} weights", "Stored in": merge["dtype"]}

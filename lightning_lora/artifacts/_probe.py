@@ -5,12 +5,14 @@ import json
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_lora._clock import stopped_clock
 from lightning_lora._devices import dtype_name
 from lightning_lora._hub import max_positions
 from lightning_lora._notices import quietly
@@ -126,10 +128,18 @@ def tokenizer_digests(tokenizer: Any, data: Mapping[str, Any]) -> dict[str, str]
 
 
 def _chat_ids(tokenizer: Any, data: Mapping[str, Any]) -> list[int] | None:
-    try:
-        return Prompter(tokenizer, data.get("chat_template_kwargs"), date="2000-01-01").encode(_CHAT)
-    except UserError:
+    """The chat goes to the template as it is, with none of our rewrites, since stored digests depend on that."""
+    if tokenizer is None:
+        return Prompter(None).encode(_CHAT)
+    if not tokenizer.chat_template:
         return None
+    options = {"add_generation_prompt": True, "tokenize": False, **(data.get("chat_template_kwargs") or {})}
+    try:
+        template = stopped_clock(date(2000, 1, 1)) + tokenizer.get_chat_template()
+        text = tokenizer.apply_chat_template(_CHAT, chat_template=template, **options)
+    except Exception:  # a template is a program, and can fail in any way
+        return None
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def _fixed_ids(model: Any, tokenizer: Any) -> list[int]:

@@ -26,6 +26,7 @@ class Record:
     probe: bool = False
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
+    vocab_size: int | None = None  # the rows of the base's embeddings, in training
     merge: dict[str, Any] = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
 
     @classmethod
@@ -49,6 +50,7 @@ class Record:
         sound = {
             "quantize": self.quantize in (None, "nf4"),
             "dtype": self.dtype in (None, *DTYPES),
+            "vocab_size": isinstance(self.vocab_size, int | None),
             "nf4_layers": all(isinstance(path, str) for path in self.nf4_layers),
             "stop_token_ids": all(isinstance(token, int) for token in self.data.get("stop_token_ids", [])),
             "chat_template_kwargs": isinstance(self.data.get("chat_template_kwargs", {}), dict),

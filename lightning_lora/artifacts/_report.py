@@ -97,6 +97,10 @@ def _results(summary: Mapping[str, Any], metrics: Metrics) -> dict[str, str]:
         rows["Adapter"] = (
             f"rank {model['rank']}, alpha {model['alpha']:g}, {model['trainable_parameters']:,} parameters"
         )
+    if path := summary.get("execution"):
+        rows["Layout"] = path["layout"] + (f", because {path['slower_because']}" if path["slower_because"] else "")
+        rows["Attention kernel"] = ", ".join(path["attention"])
+        rows["Fused forms"] = ", ".join([*path["fused"], *["chunked loss"] * path["chunked_loss"]]) or "none"
     for name, form in (("loss", "{:.4f}"), ("accuracy", "{:.1%}")):
         if values := series(metrics, f"val/{name}")[1]:
             rows[f"Validation {name}"] = " \u2192 ".join(map(form.format, values[:1] + values[1:][-1:]))

@@ -6,25 +6,39 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._hub import Source
 from lightning_lora._notices import quietly
+from lightning_lora.artifacts._peft_config import WEIGHTS_FILE
 from lightning_lora.artifacts._rounding import Packed
+from lightning_lora.model._wrappers import is_wrapped, paths_in, published_class_name
 
 
-def load_model(source: Source, dtype: Any, *, allow_pickle: bool) -> tuple[Any, list[str]]:
-    """The model on the CPU, and what transformers found wrong with its keys."""
+def load_model(source: Source, dtype: Any, *, allow_pickle: bool, text_only: bool = False) -> tuple[Any, list[str]]:
+    """The model on the CPU, and what transformers found wrong with its keys.
+
+    With `text_only`, it comes without its multimodal wrapper where transformers has such a class.
+    """
     config = source.config()
-    is_text = type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    is_causal = is_text or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto_class: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    bare = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
     options = {"dtype": dtype, "device_map": {"": "cpu"}, "use_safetensors": None if allow_pickle else True}
     with source.explained("weights"), quietly():
         model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options, **source.options)
     return model, [f"{key} is missing" for key in sorted(report["missing_keys"])]
+
+
+def has_wrapper_paths(folder: Path) -> bool:
+    """Whether an adapter's keys are those of a text model inside a multimodal wrapper."""
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            return any(is_wrapped(key) for key in file.offset_keys())
+    except SafetensorError:  # PEFT will say what is wrong with it
+        return False
 
 
 def load_adapter(model: Any, folder: Path) -> Any:
@@ -48,7 +62,7 @@ def hold_in_nf4(model: Any, paths: Sequence[str], dtype: torch.dtype, *, double_
 
     bitsandbytes' layer cannot be the judge on a CPU: it is wrong for some widths, and on some chips computes in bf16.
     """
-    wanted = set(paths)
+    wanted = set(paths_in(model, paths).values())
     for path, layer in list(model.named_modules()):
         if hasattr(layer, "quant_state"):  # the base is stored in NF4
             packed, bias = Packed(layer.weight.data, layer.weight.quant_state), layer.bias

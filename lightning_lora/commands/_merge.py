@@ -12,8 +12,8 @@ from lightning_lora._files import check_writable, whole_folder
 from lightning_lora._hub import Source
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._folding import Folding
-from lightning_lora.artifacts._install import layer_sizes
-from lightning_lora.artifacts._model_card import CARD_FILE, merged_card
+from lightning_lora.artifacts._install import fitted, layer_sizes
+from lightning_lora.artifacts._model_card import CARD_FILE, loading_for, merged_card
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.artifacts._probe import PROBE_FILE
 from lightning_lora.artifacts._saved import GENERATION_FILE, Saved, fetch
@@ -22,6 +22,7 @@ from lightning_lora.artifacts._stored_base import StoredBase
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._load import load_skeleton, stored_as_nf4
 from lightning_lora.model._quantize import quantizable
+from lightning_lora.model._structure import embedding_rows
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
@@ -61,6 +62,12 @@ def merge(
     source = replace(saved.base, revision=saved.base.commit())
     packed, skeleton = stored_as_nf4(config), load_skeleton(source, config)
     layer_sizes(bundle, skeleton)
+    bundle = fitted(bundle, skeleton)
+    if record.vocab_size not in (None, rows := embedding_rows(skeleton)):
+        raise UserError(
+            f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {source.name} has {rows:,}. "
+            "Give the base of training with --base."
+        )
     if into == "original" and packed:
         raise UserError(f"{source.name} is stored in NF4. For the original weights, give that model with --base.")
     if into == "dequantized" and not record.quantize:
@@ -87,7 +94,8 @@ def merge(
         facts |= {"rounding": folding.rounding, "bytes": sum(shard.stat().st_size for shard in shards)}
         record = replace(record, merge=facts | {"shards": {shard.name: digest(shard) for shard in shards}})
         record.write(scratch)
-        (scratch / CARD_FILE).write_text(merged_card(record, has_tokenizer=saved.tokenizer is not None), "utf-8")
+        card = merged_card(record, loading_for(config), has_tokenizer=saved.tokenizer is not None)
+        (scratch / CARD_FILE).write_text(card, "utf-8")
     return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or packed)}
 
 

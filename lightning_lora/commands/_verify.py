@@ -12,7 +12,7 @@ from lightning_lora.artifacts._checks import NO_PROBE, Check, from_problems
 from lightning_lora.artifacts._peft_config import WEIGHTS_FILE
 from lightning_lora.artifacts._probe import PROBE_FILE, Probe, drift
 from lightning_lora.artifacts._saved import Saved, fetch
-from lightning_lora.artifacts._stock import hold_in_nf4, load_adapter, load_model
+from lightning_lora.artifacts._stock import has_wrapper_paths, hold_in_nf4, load_adapter, load_model
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.model._modes import without_adapters
 from lightning_lora.model._structure import has_fused_experts
@@ -80,7 +80,9 @@ class _Judge:
         if not (saved.folder / WEIGHTS_FILE).is_file():  # PEFT would turn to a pickle
             yield Check("keys", False, f"there is no {WEIGHTS_FILE}")
             return
-        model, problems = load_model(saved.base, DTYPES[record.dtype or "float32"], allow_pickle=allow_pickle)
+        dtype, text_only = DTYPES[record.dtype or "float32"], not has_wrapper_paths(saved.folder)
+        model, problems = load_model(saved.base, dtype, allow_pickle=allow_pickle, text_only=text_only)
+        problems += checks.embeddings(saved, model)
         if probe and has_fused_experts(model) and not self._given_tolerance:  # their products stay in the base's dtype
             self.tolerance = max(self.tolerance, _TOLERANCES[record.dtype or "float32"])
         arithmetic = DTYPES.get(probe.arithmetic if probe else "", DTYPES["float32"])
@@ -119,7 +121,7 @@ class _Judge:
                 raise
             yield Check("keys", False, str(error))
             return
-        yield from_problems("keys", problems, "transformers misses no weight")
+        yield from_problems("keys", problems + checks.embeddings(saved, model), "transformers misses no weight")
         if probe is None:
             yield Check("outputs", None, NO_PROBE)
             return

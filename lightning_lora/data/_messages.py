@@ -25,6 +25,10 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None = None
 
 
+def is_known_role(role: object) -> bool:
+    return isinstance(role, str) and role.strip().lower() in _ROLES
+
+
 def read_messages(value: Any, field: str) -> list[Message]:
     turns = list_of(value, f'"{field}"')
     if len(turns) > MAX_TURNS:

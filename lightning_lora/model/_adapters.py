@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._notices import notice
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.model._lora import LoRALinear
 from lightning_lora.model._quantize import adopt_nf4
@@ -48,9 +49,32 @@ def add_layers(
 ) -> None:
     """`sizes` gives the rank and alpha for each path."""
     model.requires_grad_(False)
+    wrap_layers(model, sizes, dropout=dropout, rslora=rslora, generator=generator)
+
+
+def wrap_layers(
+    model: nn.Module,
+    sizes: Mapping[str, tuple[int, float]],
+    *,
+    dropout: float,
+    rslora: bool,
+    generator: torch.Generator | None = None,
+) -> None:
+    """Freezes nothing."""
     for path, (rank, alpha) in sizes.items():
         layer = LoRALinear(model.get_submodule(path), rank, alpha, dropout=dropout, rslora=rslora, generator=generator)
         model.set_submodule(path, layer)
+
+
+def report_untrained_layers(model: nn.Module) -> None:
+    """After a backward pass. An expert may only have been given no token."""
+    layers = {path: layer.lora_B.weight for path, layer in lora_layers(model).items() if ".experts." not in path}
+    idle = [path for path, weight in layers.items() if weight.requires_grad and weight.grad is None]
+    if idle:
+        notice(
+            f"{len(idle)} adapted layers get no gradient, such as {idle[0]}: the model does not call them here. "
+            "Their adapters will not change."
+        )
 
 
 def check_lora_settings(rank: int, alpha: float, dropout: float = 0.0) -> None:

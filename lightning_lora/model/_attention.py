@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from lightning_lora.model import _varlen
+from lightning_lora.model import _batched, _varlen
+from lightning_lora.model._gather import gather_tokens
 from lightning_lora.model._packing import Packing
 
 NAME = "lightning_lora"
@@ -52,6 +53,10 @@ class _RowMask:
     def spans(self) -> _varlen.Spans:
         return _varlen.Spans.of(self.packing.own, self.packing.lengths, self.packing.input_ids.device)
 
+    @cached_property
+    def batches(self) -> _batched.Batches:
+        return _batched.Batches.of(self.packing)
+
     def bias(self, first_key: int, start: int, end: int, like: Tensor) -> Tensor:
         """The additive mask of a row's queries start..end over its keys first_key..end."""
         if self.allowed is None:  # every causal mask is a corner of one, which keeps their memory linear
@@ -59,8 +64,7 @@ class _RowMask:
             height = min(longest, _QUERY_BLOCK)
             if self._causal is None:
                 self._causal = like.new_full((height, longest), -torch.inf).triu_(longest - height + 1)
-            corner = self._causal[height - (end - start) :, longest - end :]
-            return corner if like.is_cpu else corner.clone()  # CUDA's kernels want it aligned
+            return self._causal[height - (end - start) :, longest - end :]
         if (span := (first_key, start, end)) not in self._biases:
             hidden = ~self.allowed[start:end, first_key:end]
             self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
@@ -78,7 +82,7 @@ class Attended(NamedTuple):
 
     def weights(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
         """(queries, keys), as a mean over the heads. `keys` are a row's places, `positions` the queries' in it."""
-        query, key = self.query[0].index_select(1, queries).float(), self.key[0].index_select(1, keys).float()
+        query, key = gather_tokens(self.query[0], 1, queries).float(), gather_tokens(self.key[0], 1, keys).float()
         scores = _scores(query, key.repeat_interleave(len(query) // len(key), dim=0), self.scaling, self.softcap)
         if self.mask.allowed is None:
             hidden = torch.arange(len(keys), device=keys.device) > positions[:, None]
@@ -124,25 +128,48 @@ def _attention(
         packing.listener(Attended(query, key, attention_mask, scaling, softcap))
     if query.is_cpu:  # quicker than bf16 even where the CPU has instructions for it
         query, key, value = query.float(), key.float(), value.float()
+    kernel = _choose_kernel(query, value, attention_mask, dropout, softcap)
+    packing.attention_kernels.add(kernel)
+    if kernel == "sdpa_batched":
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        return _batched.attend(query, key, value, attention_mask.batches, scaling, dropout)[None].to(dtype), None
     if packing.whole_rows is not None:
-        key, value = (x.transpose(1, 2).index_select(1, packing.whole_rows).transpose(1, 2) for x in (key, value))
-    if attention_mask.allowed is None and softcap is None and not dropout and _varlen.serves(query, value):
+        key, value = (gather_tokens(x.transpose(1, 2), 1, packing.whole_rows).transpose(1, 2) for x in (key, value))
+    if kernel == "varlen":
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
         return _varlen.attend(query, key, value, attention_mask.spans, scaling)[None], None
     rows = zip(_split(query, packing.own), _split(key, packing.lengths), _split(value, packing.lengths), strict=True)
-    pieces = [piece.transpose(1, 2) for row in rows for piece in _attend_row(*row, attention_mask, options)]
+    recompute = kernel == "blockwise"
+    pieces = [piece.transpose(1, 2) for row in rows for piece in _attend_row(*row, attention_mask, options, recompute)]
     return (pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim=1)).to(dtype), None
+
+
+def holds_weights(device: torch.device, *, dropout: bool, softcap: bool) -> bool:
+    """Whether attention forms its whole matrix of weights in training. torch avoids that only on CUDA and the CPU."""
+    return softcap or device.type not in ("cuda", "cpu") or (dropout and device.type == "cpu")
+
+
+def _choose_kernel(query: Tensor, value: Tensor, mask: _RowMask, dropout: float, softcap: float | None) -> str:
+    simply_causal = mask.allowed is None and softcap is None
+    if simply_causal and not dropout and _varlen.serves(query, value):
+        return "varlen"
+    if simply_causal and _batched.serves(query, mask.packing):
+        return "sdpa_batched"
+    if holds_weights(query.device, dropout=bool(dropout), softcap=softcap is not None):
+        return "blockwise"
+    return "sdpa_rows"
 
 
 def _split(x: Tensor, lengths: list[int]) -> list[Tensor]:
     return [x] if len(lengths) == 1 else [part.transpose(1, 2) for part in x.transpose(1, 2).split(lengths, dim=1)]
 
 
-def _attend_row(query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any]) -> Iterator[Tensor]:
-    """The queries are the row's last; the keys are all of it."""
+def _attend_row(
+    query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any], recompute: bool
+) -> Iterator[Tensor]:
+    """The queries are the row's last; the keys are all of it. With `recompute`, no block keeps its weights."""
     start = key.shape[2] - query.shape[2]
-    holds_weights = options["softcap"] is not None or (options["dropout"] and not query.is_cuda)
-    if mask.allowed is None and not holds_weights:
+    if mask.allowed is None and not recompute:
         if start == 0:
             yield _attend(query, key, value, None, **options)
             return
@@ -153,7 +180,7 @@ def _attend_row(query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, optio
         end = start + block.shape[2]
         first = max(0, start - mask.reach) if mask.allowed is not None and mask.reach else 0
         given = (block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block))
-        if holds_weights and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
+        if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
             yield checkpoint(_attend, *given, use_reentrant=False, **options)
         else:
             yield _attend(*given, **options)
@@ -169,6 +196,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **op
     if groups > 1 and (softcap is not None or not query.is_cpu):
         key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
     if softcap is None:
+        if mask is not None and query.is_cuda and (mask.storage_offset() or not mask.is_contiguous()):
+            mask = mask.clone(memory_format=torch.contiguous_format)  # its kernels want it aligned
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=causal, scale=scaling, enable_gqa=groups > 1
         )

@@ -73,9 +73,9 @@ class Base:
         """What "auto" means. An object keeps its own, since a cast would change the caller's weights."""
         return best_dtype(device) if self.given is None else base_dtype(self.given)
 
-    def load(self, quantize: str | None, dtype: torch.dtype, device: torch.device) -> Any:
+    def load(self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False) -> Any:
         if self.given is None:
-            return load_weights(self.source, quantize, dtype, device, allow_pickle=self._allow_pickle)
+            return load_weights(self.source, quantize, dtype, device, allow_pickle=self._allow_pickle, on_host=on_host)
         adopt_nf4(self.given)
         cast_base(self.given, dtype)
         if quantize and not self.is_nf4:
@@ -83,10 +83,10 @@ class Base:
         return self.given.train()
 
 
-def fingerprint(model: nn.Module) -> dict[str, str]:
+def fingerprint(model: nn.Module, quantized_on: torch.device | None = None) -> dict[str, str]:
     """Tells one set of base weights from another, from a sample of each. Only digests of one `kind` compare."""
-    packed = [layer.weight for layer in model.modules() if isinstance(layer, NF4Linear)]
+    packed = [layer.packed for layer in model.modules() if isinstance(layer, NF4Linear)]
     samples = (w.detach().flatten()[:: max(1, w.numel() // 251)] for w in (*float_weights(model).values(), *packed))
     digests = sorted(hashlib.sha256(sample.float().cpu().numpy().tobytes()).digest() for sample in samples)
-    kind = dtype_name(base_dtype(model)) + (f", nf4 on {packed[0].device.type}" if packed else "")
+    kind = dtype_name(base_dtype(model)) + (f", nf4 on {(quantized_on or packed[0].device).type}" if packed else "")
     return {"kind": kind, "digest": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}

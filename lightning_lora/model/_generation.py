@@ -15,6 +15,9 @@ from lightning_lora.model._modes import device_of, undisturbed
 from lightning_lora.model._prompting import Prompt, Prompter
 from lightning_lora.model._shard import is_sharded
 
+# A config may ask for these for training's sake. The router's loss fails on a cached step, and the rest cost memory.
+_EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -99,6 +102,7 @@ def complete(
             synced_gpus=is_sharded(model),
             streamer=on_text and _Pieces(prompter, prompts[0], stops, on_text),
             **sampling.arguments(),
+            **{name: False for name in _EXTRA_OUTPUTS if getattr(model.config.get_text_config(), name, False)},
         )
     completions = []
     for ids, tokens in zip(prompts, output[:, width:].tolist(), strict=True):

@@ -2,19 +2,32 @@
 
 import copy
 import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from lightning_lora._devices import best_dtype, choose_device, parse_dtype
 from lightning_lora._hub import Source
 from lightning_lora._notices import quietly
 from lightning_lora.errors import UserError, check_choice
 from lightning_lora.model._mapped import releasing_pages
-from lightning_lora.model._quantize import adopt_nf4, refuse_unquantized
+from lightning_lora.model._quantize import (
+    adopt_nf4,
+    base_dtype,
+    cast_base,
+    is_plain_subclass,
+    refuse_unquantized,
+)
+from lightning_lora.model._structure import is_hybrid, linear_layers, output_head
+from lightning_lora.model._targets import leaf
+from lightning_lora.model._weight_reads import weight_reads
 
 
 def load_base(
@@ -35,18 +48,38 @@ def load_base(
 
 
 def load_weights(
-    source: Source, quantize: str | None, dtype: torch.dtype, device: torch.device, *, allow_pickle: bool = False
+    source: Source,
+    quantize: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    allow_pickle: bool = False,
+    on_host: bool = False,
 ) -> Any:
+    """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time."""
     config = source.config()
-    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, **source.options}
-    if not stored_as_nf4(config) and quantize:  # transformers quantizes each tensor as it reads it
+    quantizing = not stored_as_nf4(config) and bool(quantize)
+    skeleton = load_skeleton(source, config)
+    home = torch.device("cpu") if on_host else device
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": home}, **source.options}
+    if quantizing:  # transformers quantizes each tensor as it reads it
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=modules_to_skip(skeleton, weight_reads(skeleton).never_called),
         )
+    if not is_hybrid(skeleton):  # on a GPU, transformers would fetch kernels from the hub for what we fuse ourselves
+        options["use_kernels"] = False
     if not allow_pickle:
         _refuse_pickles(source)
         options["use_safetensors"] = True
-    with source.explained("weights"), quietly(), releasing_pages():
+    with source.explained("weights"), quietly(), releasing_pages(), ExitStack() as hooks:
+        if quantizing:
+            hooks.enter_context(register_module_module_registration_hook(_as_plain_linear))
+        if quantizing and device != home:
+            hooks.enter_context(_QuantizingOn(device))
         model, report = _auto_class(config, source).from_pretrained(source.name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
@@ -54,9 +87,43 @@ def load_weights(
             "which would be left random. Is it a causal language model, and whole?"
         )
     adopt_nf4(model)
+    cast_base(model, base_dtype(model))  # a checkpoint in NF4 remembers the dtype that it was quantized from
     if quantize:
         refuse_unquantized(model)
     return model.requires_grad_(False).train()
+
+
+def modules_to_skip(model: nn.Module, names: Collection[str]) -> list[str] | None:
+    """The layers of these names, for `BitsAndBytesConfig`. There a list replaces the default, which is the head."""
+    kept, head = [path for path in linear_layers(model) if leaf(path) in names], output_head(model)
+    return [*kept, *(path for path, layer in model.named_modules() if layer is head)] if kept else None
+
+
+def _as_plain_linear(_: nn.Module, __: str, layer: nn.Module) -> nn.Linear | None:
+    """transformers quantizes no subclass of Linear."""
+    if not isinstance(layer, nn.Linear) or not is_plain_subclass(layer):
+        return None
+    return nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, layer.weight.device)
+
+
+class _QuantizingOn(TorchFunctionMode):
+    """Runs bitsandbytes' quantizing on a device, for tensors that stay on the host. A CPU needs an hour for a 70B."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if not str(func).startswith("bitsandbytes.quantize_"):
+            return func(*args, **kwargs or {})
+        moved = [value.to(self._device) if isinstance(value, torch.Tensor) else value for value in args]
+        return tuple(result.cpu() for result in func(*moved, **kwargs or {}))
 
 
 def load_skeleton(source: Source, config: Any) -> Any:

@@ -29,7 +29,7 @@ def is_plain_product(layer: Any) -> bool:
     return (
         type(layer).forward in _PLAIN_FORWARDS
         and "forward" not in vars(layer)
-        and not layer.weight.requires_grad
+        and (isinstance(layer, NF4Linear) or not layer.weight.requires_grad)
         and (layer.bias is None or not layer.bias.requires_grad)
     )
 

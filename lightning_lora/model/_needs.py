@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from lightning_lora._devices import product_dtype
+from lightning_lora.model._attention import holds_weights
 from lightning_lora.model._lora import features
 from lightning_lora.model._shortcuts import is_gated
-from lightning_lora.model._structure import blocks, linear_layers, output_head, text_decoder
+from lightning_lora.model._structure import blocks, is_hybrid, linear_layers, output_head, text_decoder
+from lightning_lora.sizing._layer_settings import layer_settings
 from lightning_lora.sizing._memory import Needs
 
 _OUTPUTS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "fc_out", "dense_4h_to_h", "w2"}
@@ -18,9 +21,16 @@ _KEPT_BY = {"NewGELUActivation": 4, "FastGELUActivation": 5, "QuickGELUActivatio
 
 
 def measure_needs(
-    model: Any, ranks: Mapping[str, int], dropout: float, dtype: torch.dtype, device: torch.device, *, nf4: bool
+    model: Any,
+    ranks: Mapping[str, int],
+    dropout: float,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    nf4: bool,
+    packed: bool | None = None,
 ) -> Needs:
-    """`ranks` is by the path of each adapted layer."""
+    """`ranks` is by the path of each adapted layer. `packed` is the layout, where a trial has shown it."""
     config, on_cpu = model.config.get_text_config(), device.type == "cpu"
     width = dtype.itemsize
     product = product_dtype(torch.empty(0, dtype=dtype)).itemsize if on_cpu else width
@@ -29,9 +39,9 @@ def measure_needs(
     parts = {name: part for name, part in model.named_modules() if part in inside}
     layers = {path.removesuffix(".base_layer"): features(m) for path, m in linear_layers(model).items() if m in inside}
     vocabulary, embedded = model.get_input_embeddings().weight.shape
-    hidden, heads = getattr(config, "hidden_size", embedded), getattr(config, "num_attention_heads", 1)
-    d_head = getattr(config, "head_dim", None) or hidden // heads
-    queries, keys = heads * d_head, (getattr(config, "num_key_value_heads", None) or heads) * d_head
+    hidden, heads = _mean(config, "hidden_size") or embedded, _mean(config, "num_attention_heads") or 1
+    d_head = _mean(config, "head_dim") or hidden // heads
+    queries, keys = heads * d_head, (_mean(config, "num_key_value_heads") or heads) * d_head
     inner = max((d_in for d_in, _ in layers.values()), default=hidden)
 
     inputs = {}  # q, k and v keep one input between them, as do gate and up
@@ -50,17 +60,20 @@ def measure_needs(
 
     attention_width = 4 if on_cpu else width
     capped = getattr(config, "attn_logit_softcapping", None) is not None
-    drops = on_cpu and any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+    drops = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+    forms_weights = holds_weights(device, dropout=drops, softcap=capped)
     eager = not capped and model.get_correct_attn_implementation(None) == "eager"
+    packed = not is_hybrid(model) if packed is None else packed
+    keeps_weights = eager or (forms_weights and not packed)  # only our own attention makes them again
     largest = max(map(math.prod, layers.values()), default=0)
     head = output_head(model)
     return Needs(
         layers=len(stack),
         kept=total / max(1, len(stack)) + 2 * (queries + keys) * attention_width,
         kept_shared=2 * keys * attention_width,
-        kept_pair=heads * (4 + width * (width < 4)) * eager,
+        kept_pair=heads * (4 + width * (width < 4)) * keeps_weights,
         passing=(3 * inner + 4 * hidden) * product,
-        passing_pair=3 * heads * 4 * (capped or drops),
+        passing_pair=3 * heads * 4 * forms_weights,
         state=hidden * width,
         unpacked=largest * product * (nf4 or product != width),
         head=vocabulary * embedded * product * (product != width),
@@ -85,5 +98,11 @@ def _kept_by(path: str, part: Any, ranks: Mapping[str, int], hidden: int, inner:
 
 
 def _kept_by_experts(config: Any, hidden: int, inner: int) -> int:
-    size = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", inner)
-    return getattr(config, "num_experts_per_tok", 2) * (4 * size + hidden)
+    size = _mean(config, "moe_intermediate_size") or _mean(config, "intermediate_size") or inner
+    return (_mean(config, "num_experts_per_tok") or 2) * (4 * size + hidden)
+
+
+def _mean(config: PreTrainedConfig, name: str) -> int:
+    """Over the layers; 0 where it is not set."""
+    values = layer_settings(config, name)
+    return math.ceil(sum(values) / max(1, len(values)))

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._devices import product_dtype
 from lightning_lora.errors import UserError
+from lightning_lora.model._widened import is_widened
 
 BLOCK = 64
 
@@ -19,8 +20,11 @@ class NF4Linear(nn.Module):
     Its tensors are frozen parameters, not buffers, which DDP would send to every rank again and again.
     """
 
+    _PACKED = "weight"
+
     def __init__(self, packed: Tensor, state: Any, bias: Tensor | None, *, from_conv1d: bool) -> None:
         super().__init__()
+        self.dtype: torch.dtype = state.dtype  # of the base's other weights
         self.out_features, self.in_features = state.shape
         self.from_conv1d = from_conv1d
         self.block = state.blocksize
@@ -29,11 +33,15 @@ class NF4Linear(nn.Module):
         packed = packed.reshape(-1).view(torch.uint8)
         if spare := -packed.numel() % (self.block // 2):
             packed = F.pad(packed, (0, spare))
-        self.weight = _frozen(packed)
+        self.register_parameter(self._PACKED, _frozen(packed))
         self.absmax = _frozen(state.absmax)
         self.nested_absmax = _frozen(state.state2.absmax) if state.nested else None
         self.nested_code = _frozen(state.state2.code) if state.nested else None
         self.bias = None if bias is None else _frozen(bias)
+
+    @property
+    def packed(self) -> nn.Parameter:
+        return getattr(self, self._PACKED)
 
     @classmethod
     def quantize(cls, layer: nn.Module) -> "NF4Linear":
@@ -68,7 +76,7 @@ class NF4Linear(nn.Module):
         state = bnb.QuantState(
             absmax, (absmax.numel(), self.block), blocksize=self.block, quant_type="nf4", dtype=dtype
         )
-        blocks = bnb.dequantize_4bit(self.weight.view(torch.uint8).view(-1, 1), state)
+        blocks = bnb.dequantize_4bit(self.packed.view(torch.uint8).view(-1, 1), state)
         return blocks.view(-1)[: self.out_features * self.in_features].view(self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,6 +84,17 @@ class NF4Linear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class ReadableNF4Linear(NF4Linear):
+    """For a layer whose `weight` the model's own code reads, and expects to hold numbers."""
+
+    _PACKED = "packed_weight"
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.dequantize(torch.float32 if is_widened() else self.dtype)
+        return weight.T if self.from_conv1d else weight
 
 
 class _NF4Product(torch.autograd.Function):

@@ -40,6 +40,7 @@ class Packing:
         self.whole_rows = send(places) if any(self.shared) else None
         self.places = places[1:]
         self.listener: Callable[[Any], None] | None = None  # is told what the next attention is given
+        self.attention_kernels: set[str] = set()  # the names of those that ran
 
 
 def shared_prefixes(rows: Sequence[Row], *, share: bool) -> list[int]:

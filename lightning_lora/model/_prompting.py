@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from lightning_lora._clock import stopped_clock
+from lightning_lora.data._prompt import PromptRenderer
 from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -29,7 +30,7 @@ class Prompter:
         self._can_chat = tokenizer is None or bool(getattr(tokenizer, "chat_template", None))
         self.raw = raw or not self._can_chat
         self._arguments = dict(template_kwargs or {})
-        self._clock = "" if date is None else stopped_clock(datetime.fromisoformat(date).date())
+        self._day = (datetime.now() if date is None else datetime.fromisoformat(date)).date()
         own = _END_OF_TEXT if tokenizer is None else tokenizer.eos_token_id
         self.stops = {token for token in (*stop_token_ids, own) if token is not None}
 
@@ -81,28 +82,11 @@ class Prompter:
             ends = {"assistant": chr(_END_OF_TEXT)}
             turns = (f"### {m['role'].capitalize()}:\n{m['content']}{ends.get(m['role'], '')}\n\n" for m in messages)
             return "".join(turns) + "### Assistant:\n"
-        forms, system, reason = [messages], "", "it leaves the system prompt out"
-        if [message["role"] for message in messages[:2]] == ["system", "user"]:
-            # As in training, where the template has no place for a system turn.
-            system, user = str(messages[0]["content"]), messages[1]
-            forms.append([user | {"content": f"{system}\n\n{user['content']}"}, *messages[2:]])
-        for form in forms:
-            try:
-                template = self._clock + self.tokenizer.get_chat_template(tools=tools)
-                text = self.tokenizer.apply_chat_template(
-                    form,
-                    tools=tools,
-                    chat_template=template,
-                    add_generation_prompt=True,
-                    tokenize=False,
-                    **self._arguments,
-                )
-            except Exception as error:  # a template is a program, and can fail in any way
-                reason = " ".join(str(error).split())[:300].rstrip(".")
-                continue
-            if form is forms[-1] or "".join(system.split()) in "".join(text.split()):
-                return text
-        raise UserError(f"The chat template refuses the prompt: {reason}.")
+        return self._renderer.render(messages, tools)
+
+    @cached_property
+    def _renderer(self) -> PromptRenderer:
+        return PromptRenderer(self.tokenizer, self._arguments, self._day)
 
 
 def _messages(prompt: Any) -> list[dict[str, Any]]:

@@ -7,18 +7,33 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora.errors import UserError
-from lightning_lora.model._nf4 import NF4Linear
+from lightning_lora.model._nf4 import NF4Linear, ReadableNF4Linear
 from lightning_lora.model._structure import linear_layers, lora_layers
+from lightning_lora.model._targets import leaf
+from lightning_lora.model._weight_reads import weight_reads
+
+# Subclasses of Linear that compute just what it does. Any other may compute something else, and is not quantized.
+_PLAIN_SUBCLASSES = ("FalconLinear",)
 
 
 def quantizable(model: nn.Module) -> list[str]:
-    """The decoder's layers that NF4 applies to. A subclass of Linear may compute something else, so it stays."""
-    return [path for path, layer in linear_layers(model).items() if type(layer) in (nn.Linear, Conv1D)]
+    """The decoder's layers that NF4 applies to. One that only holds a weight for the model's own code stays."""
+    kept = weight_reads(model).never_called
+    return [
+        path
+        for path, layer in linear_layers(model).items()
+        if (type(layer) in (nn.Linear, Conv1D) or is_plain_subclass(layer)) and leaf(path) not in kept
+    ]
+
+
+def is_plain_subclass(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and type(layer).__name__ in _PLAIN_SUBCLASSES
 
 
 def quantize_nf4(model: nn.Module) -> None:
+    read = weight_reads(model).read
     for path in quantizable(model):
-        model.set_submodule(path, NF4Linear.quantize(model.get_submodule(path)))
+        model.set_submodule(path, _nf4_class(path, read).quantize(model.get_submodule(path)))
     refuse_unquantized(model)
 
 
@@ -32,11 +47,16 @@ def adopt_nf4(model: nn.Module) -> None:
     bnb = sys.modules.get("bitsandbytes")  # slow to import, and none of its layers can exist before that
     if bnb is None:
         return
+    read = weight_reads(model).read
     for path, layer in list(model.named_modules()):
         if isinstance(layer, bnb.nn.Linear8bitLt):
             raise UserError("The model is quantized to int8. Give the unquantized model, with quantize set to nf4.")
         if isinstance(layer, bnb.nn.Linear4bit):
-            model.set_submodule(path, NF4Linear.adopt(layer))
+            model.set_submodule(path, _nf4_class(path, read).adopt(layer))
+
+
+def _nf4_class(path: str, read: frozenset[str]) -> type[NF4Linear]:
+    return ReadableNF4Linear if leaf(path) in read else NF4Linear
 
 
 def is_nf4(model: nn.Module) -> bool:
@@ -61,3 +81,6 @@ def cast_base(model: nn.Module, dtype: torch.dtype) -> None:
     if base_dtype(model) != dtype:
         for parameter in float_weights(model).values():
             parameter.data = parameter.data.to(dtype)
+    for layer in model.modules():
+        if isinstance(layer, NF4Linear):
+            layer.dtype = dtype

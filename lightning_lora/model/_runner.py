@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from lightning_lora._devices import product_dtype
 from lightning_lora.model._attention import packed
+from lightning_lora.model._gather import gather_tokens
 from lightning_lora.model._head import Head, head_input
 from lightning_lora.model._packing import Packing, to_device
 from lightning_lora.model._rows import Row
+from lightning_lora.model._shortcuts import fused_forms
 from lightning_lora.model._splitting import Layout
 from lightning_lora.model._swaps import Swap, running
 from lightning_lora.model._taps import Taps
@@ -30,6 +32,7 @@ class Runner:
     why_plain: str | None = None
     blocks: dict[nn.Module, list[Swap]] = field(default_factory=dict)
     checkpointing: bool = False
+    attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
     def run(
         self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool, taps: Taps | None = None
@@ -51,7 +54,20 @@ class Runner:
                 packing, inputs = None, {"attention_mask": mask}
             if taps is not None:
                 stack.enter_context(taps.listening(list(self.blocks), scored, packing))
-            return self._call(model, ids, **inputs).flatten(0, 1).index_select(0, scored)
+            states = self._call(model, ids, **inputs).flatten(0, 1)
+            if packing is not None:
+                self.attention_kernels |= packing.attention_kernels
+            return gather_tokens(states, 0, scored)
+
+    def describe(self) -> dict[str, object]:
+        """The path that passes take, as JSON-ready data."""
+        return {
+            "layout": self.layout,
+            "attention": sorted(self.attention_kernels) if self.layout == "packed" else ["transformers"],
+            "fused": fused_forms(swap for swaps in self.blocks.values() for swap in swaps),
+            "chunked_loss": self.head is not None,
+            "slower_because": self.why_plain,
+        }
 
     def _call(self, model: Any, input_ids: Tensor, **inputs: Tensor) -> Tensor:
         forward = partial(model, input_ids=input_ids, use_cache=False, return_dict=True, **inputs)

@@ -30,8 +30,9 @@ def shard_base(model: Any, device: torch.device) -> None:
         sharded = {p for p in float_weights(block).values() if p.dtype == dtype and p.ndim > 1 and owners[p] == 1}
         for layer in block.modules():
             if isinstance(layer, NF4Linear):
-                layer.weight.data = layer.weight.data.view(dtype)  # FSDP wants one float dtype; it only copies the bits
-                sharded.add(layer.weight)
+                # FSDP takes only floats. On CUDA it copies 16-bit ones through fp32, which rewrites the bits of a NaN.
+                layer.packed.data = layer.packed.data.view(torch.float32)
+                sharded.add(layer.packed)
         fully_shard(block.to(device), mesh=mesh, ignored_params=set(block.parameters()) - sharded)
     fully_shard(model.to(device), mesh=mesh, ignored_params=set(model.parameters()))
 

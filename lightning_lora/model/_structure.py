@@ -25,6 +25,10 @@ def output_head(model: Any) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
 
+def embedding_rows(model: nn.Module) -> int:
+    return model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+
+
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The text decoder's linear layers by their full path, without the output head."""
     inside, head = set(text_decoder(model).modules()), output_head(model)
@@ -61,6 +65,11 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
     path = max(stacks, key=lambda path: size(stacks[path]), default="")
     children = stacks.get(path, model).named_children()
     return {plain_path(f"{path}.{name}").lstrip("."): child for name, child in children if size(child)[1]}
+
+
+def is_hybrid(model: nn.Module) -> bool:
+    """Whether it has state-space, linear-attention or convolution layers. Each of those has a convolution in it."""
+    return any(isinstance(module, nn.Conv1d) for module in text_decoder(model).modules())
 
 
 def has_fused_experts(model: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_lora.model._attention import Attended
+from lightning_lora.model._gather import gather_tokens
 from lightning_lora.model._packing import Packing
 
 
@@ -32,7 +33,7 @@ class Taps:
                 packing.listener = None  # also for when a checkpointed block runs again
             if index in self.hidden_layers:
                 states = output[0] if isinstance(output, tuple | list) else output
-                self.hidden[index] = states.flatten(0, -2).index_select(0, scored)
+                self.hidden[index] = gather_tokens(states.flatten(0, -2), 0, scored)
 
         with ExitStack() as hooks:
             for index in {*self.hidden_layers, *self.attention_layers}:

@@ -7,16 +7,35 @@ from torch import nn
 from lightning_lora.errors import UserError
 from lightning_lora.model._lora import LINEAR_TYPES
 from lightning_lora.model._structure import linear_layers, output_head
+from lightning_lora.model._weight_reads import weight_reads
 
 PRESETS = ("all-linear", "attention", "qv")
 _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "q_lin", "v_lin", "q_b_proj"}
 # Where one matrix makes the values together with the keys or queries, the preset adapts all of it.
 _FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
+# Training reads the weights of these in place of calling them, though other branches of the model's code do call them.
+_BYPASSED = {"dt_proj", "correction_coefs"}
+_PEFT_FORBIDS_OUT_PROJ = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+
+
+def bypassed_names(model: nn.Module) -> frozenset[str]:
+    """The layers on which an adapter has no effect."""
+    reads = weight_reads(model)
+    return reads.never_called | (reads.read & _BYPASSED)
+
+
+def left_out_of_presets(model: nn.Module) -> frozenset[str]:
+    """The layers that would not train, or that PEFT would not load."""
+    forbids = getattr(getattr(model, "config", None), "model_type", None) in _PEFT_FORBIDS_OUT_PROJ
+    return bypassed_names(model) | ({"out_proj"} if forbids else set())
 
 
 def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
     """Full paths, in the model's order. A name matches the end of a path, as in PEFT."""
     layers = linear_layers(model)
+    if targets in PRESETS:
+        left_out = left_out_of_presets(model)
+        layers = {path: layer for path, layer in layers.items() if leaf(path) not in left_out}
     if targets == "all-linear":
         return _some(list(layers), targets, layers)
     if targets == "attention":

@@ -28,6 +28,12 @@ _LONG_RANGE = ("attn_temperature_tuning", "index_topk", "use_dynamic_ntk", "use_
 
 def choose_runner(model: Any) -> Runner:
     """Leaves the model with the attention implementation that the runner needs."""
+    runner = _try_paths(model)
+    runner.attention_kernels.clear()  # the trial's own, in fp32 on a few tokens
+    return runner
+
+
+def _try_paths(model: Any) -> Runner:
     config = model.config.get_text_config()
     with undisturbed(model), quietly():
         capped = getattr(config, "attn_logit_softcapping", None) is not None
@@ -40,7 +46,8 @@ def choose_runner(model: Any) -> Runner:
             raise UserError(f"The model's output is not finite in {base_dtype(model)}. Try dtype bfloat16 or float32.")
         expected = trial.widen(alone, expected)
         trial.refuse_bidirectional(alone, expected)
-        alone.blocks = {block: find_shortcuts(block) for block in blocks(text_decoder(model)).values()}
+        failures: set[str] = set()
+        alone.blocks = {block: find_shortcuts(block, failures) for block in blocks(text_decoder(model)).values()}
 
         # Where a model has no SDPA form, its own attention may do more than it passes on to ours.
         why = "its attention has no standard form" if stock == "eager" and not capped else None

@@ -66,7 +66,10 @@ def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
     except (ImportError, RuntimeError, TypeError, ValueError):
         exact = False
     if not exact:
-        notice("This torch and GPU have no usable variable-length attention, so attention runs row by row.")
+        notice(
+            "There is no usable variable-length attention here, so attention runs on padded batches or row by row, "
+            "which is slower. It needs torch 2.11 and an Ampere or later GPU."
+        )
     return exact
 
 

@@ -1,7 +1,8 @@
 """Running a 16-bit model in fp32 arithmetic, without a wider copy of its weights."""
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,23 @@ from torch.overrides import TorchFunctionMode
 _STRICT = {F.linear, F.layer_norm, F.rms_norm, F.conv1d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
 _VALUES_AT_ONCE = 2**22
 
+_active = ContextVar("widened", default=False)
+
+
+def is_widened() -> bool:
+    return _active.get()
+
 
 class Widened(TorchFunctionMode):
     """Activations are fp32 from the embedding on, and each weight is widened only while it is used."""
+
+    def __enter__(self) -> Self:
+        self._token = _active.set(True)
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        _active.reset(self._token)
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

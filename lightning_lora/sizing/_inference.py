@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from lightning_lora.sizing._layer_settings import layer_settings
+
 
 def inference_bytes(
     config: Any, rows: int, length: int, width: int, *, eager: bool, hidden_states: bool, attentions: bool
 ) -> int:
     """`config` is the text model's, and `width` the bytes of a value. One layer's work is held at a time."""
     tokens, hidden, layers = rows * length, config.hidden_size, config.num_hidden_layers
-    heads = getattr(config, "num_attention_heads", 0)
-    inner = next((n for key in ("intermediate_size", "n_inner", "ffn_dim") if (n := getattr(config, key, 0))), 0)
-    inner = (max(inner) if isinstance(inner, list | tuple) else inner) or 4 * hidden
-    queries = max(hidden, heads * (getattr(config, "head_dim", None) or 0))
+    heads = max(layer_settings(config, "num_attention_heads"), default=0)
+    widths = (layer_settings(config, key) for key in ("intermediate_size", "n_inner", "ffn_dim"))
+    inner = max(next(filter(None, widths), [4 * hidden]))
+    queries = max(hidden, heads * max(layer_settings(config, "head_dim"), default=0))
     pairs = rows * length**2
 
     stream = tokens * 4 * hidden * width  # the embeddings, the layer's input, the residual and its norm

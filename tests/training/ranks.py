@@ -17,6 +17,7 @@ from tests import runs, tiny
 MODELS = {
     "plain": {},
     "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
+    "nf4-bf16": {"quantize": "nf4", "dtype": "bfloat16", "micro_batch_tokens": 1},
     "taught": {"teacher": tiny.model(seed=3), "hidden_weight": 1.0, "attention_weight": 1.0},
 }
 STRATEGIES = {
@@ -44,7 +45,7 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     torch.manual_seed(0)
     devices = 2 if strategy else 1
     module, watch, scaling = (
-        LoRAModule(folder / "base", lr=1e-3, dtype="float32", **model),
+        LoRAModule(folder / "base", **{"lr": 1e-3, "dtype": "float32"} | model),
         runs.Watch(),
         LossScaling(8),
     )
@@ -76,7 +77,15 @@ def stop_and_resume(folder, strategy):
     return found | {"resumed": fit(folder, "scratch", model, strategy=strategy, ckpt_path=saves / "last.ckpt")}
 
 
+def copy_as_cuda_does(targets, sources, *_, **__):
+    """Its batched copy takes 16-bit floats through fp32, so that every NaN comes out with the same bits."""
+    for target, source in zip(targets, sources, strict=True):
+        is_half = source.dtype in (torch.float16, torch.bfloat16)
+        target.copy_(source.masked_fill(source.isnan(), torch.nan) if is_half else source)
+
+
 def main(folder):
+    torch._foreach_copy_ = copy_as_cuda_does
     results = {}
     for strategy in ("ddp", "fsdp2"):
         for name, model in MODELS.items():

@@ -63,7 +63,7 @@ def train(job_file: str) -> None:
         return
     summary = json.loads(Path(job.scratch, "run/summary.json").read_text())
     result: Measurement = json.loads(job.result_file.read_text())
-    result["execution"] = summary.get("execution")
+    result["execution"] = summary["execution"]
     result["skipped_steps"] = summary["skipped_steps"]
     result["fit_peak_memory_bytes"] = summary["peak_memory_bytes"]
     job.result_file.write_text(json.dumps(result))

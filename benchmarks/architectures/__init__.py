@@ -1,0 +1,1 @@
+"""Every causal language model in transformers, built small. Run `python -m benchmarks.architectures --help`."""

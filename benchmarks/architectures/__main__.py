@@ -1,0 +1,66 @@
+"""`python -m benchmarks.architectures`"""
+
+import argparse
+import json
+import sys
+import warnings
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.architectures.check import FAILED, PASSED, Result, check_architecture
+from benchmarks.architectures.small import ARCHITECTURES
+from lightning_lora._files import write_text
+from lightning_lora.cli._process import quiet_libraries
+
+
+def main(args: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.architectures",
+        description="Take small random models through fit, PEFT, generate, merge and verify, plain and in NF4. "
+        "Exits with 1 unless each passes or is refused before training.",
+    )
+    parser.add_argument("names", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE", help="Default: all.")
+    parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Written as it goes.")
+    options = parser.parse_args(args)
+    if unknown := [name for name in options.names if name not in transformers.CONFIG_MAPPING]:
+        parser.error(f"transformers has no model type {unknown[0]!r}")
+    quiet_libraries()
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # the models are too small for more
+
+    results: list[Result] = []
+    for name in options.names:
+        for result in check_architecture(name):
+            results.append(result)
+            print(f"{name}{' in NF4' * result.nf4}: {_outcome(result)}", file=sys.stderr, flush=True)
+        write_text(options.out, json.dumps([asdict(result) for result in results], indent=1))
+    print(table(results))
+    if any(result.outcome == FAILED for result in results):
+        sys.exit(1)
+
+
+def table(results: list[Result]) -> str:
+    """Markdown, with a row for the architectures that fared alike."""
+    outcomes: dict[str, list[str]] = defaultdict(list)
+    for result in results:
+        outcomes[result.architecture].append(f"{result.outcome}, {result.layout}".strip(", "))
+    groups = defaultdict(list)
+    for name, (plain, nf4) in outcomes.items():
+        groups[plain, nf4].append(name)
+    rows = [f"| {plain} | {nf4} | {', '.join(names)} |" for (plain, nf4), names in sorted(groups.items())]
+    return "\n".join(["| Unquantized | NF4 | Model types |", "|---|---|---|", *rows])
+
+
+def _outcome(result: Result) -> str:
+    if result.outcome == PASSED:
+        return f"passed, {result.layout}"
+    return f"{result.outcome} at {result.stage}: {result.detail}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""One architecture through fit, stock PEFT, generate, merge and verify."""
+
+import logging
+import re
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import transformers
+from lightning import Trainer
+
+from benchmarks.architectures.small import save_small
+from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora.callbacks import AdapterExport
+from lightning_lora.errors import UserError
+
+PASSED, REFUSED, FAILED, NOT_BUILT = "passed", "refused", "failed", "not built"
+_ROWS = [{"prompt": f"Count to {count}.", "completion": " ".join(map(str, range(count)))} for count in (2, 3, 5, 4)]
+_IDS = torch.arange(40, 60)[None]
+
+
+@dataclass
+class Result:
+    architecture: str
+    nf4: bool
+    outcome: str = FAILED
+    stage: str = "build"  # the last that was begun
+    detail: str = ""
+    layout: str = ""
+    notices: list[str] = field(default_factory=list)
+
+
+def check_architecture(name: str, variants: tuple[bool, ...] = (False, True)) -> list[Result]:
+    """A result for each of `variants`, which say whether the base is in NF4."""
+    with tempfile.TemporaryDirectory() as scratch:
+        base = Path(scratch, "base")
+        try:
+            save_small(name, base)
+            _load_stock(base)(input_ids=_IDS, use_cache=False)
+        except Exception as error:  # of transformers or of our shrinking, and nothing to do with training
+            return [Result(name, nf4, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
+        return [_check(Result(name, nf4), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]
+
+
+def _check(result: Result, base: Path, folder: Path) -> Result:
+    trainer = Trainer(
+        accelerator="cpu",
+        max_steps=2,
+        callbacks=[AdapterExport(folder / "adapter")],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    try:
+        with _noting(result.notices):
+            for stage in _stages(result, trainer, base, folder):
+                result.stage = stage
+        result.outcome = PASSED
+    except Exception as error:
+        before_training = result.stage in ("plan", "fit") and trainer.global_step == 0
+        result.outcome = REFUSED if isinstance(error, UserError) and before_training else FAILED
+        result.detail = _one_line(error).replace(f"{base.parent}/", "")
+    return result
+
+
+def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Iterator[str]:
+    """Yields each stage's name before running it."""
+    adapter, merged = folder / "adapter", folder / "merged"
+    quantize = "nf4" if result.nf4 else None
+    yield "plan"
+    commands.plan(str(base), quantize=quantize, dtype="float32", max_length=64, trainer=trainer)
+
+    yield "fit"
+    torch.manual_seed(0)
+    module = LoRAModule(base, quantize=quantize, dtype="float32", rank=4, lr=1e-2)
+    trainer.fit(module, InstructionDataModule(_ROWS, batch_size=2, val_fraction=0))
+    result.layout = module.execution_path()["layout"]
+
+    yield "peft"
+    stock = _run_model_card(adapter)
+    if result.nf4:  # bitsandbytes' layer is inexact on a CPU, so there `verify` is the judge
+        stock(input_ids=_IDS, use_cache=False)
+    else:
+        _assert_close(stock, module.eval().model, "PEFT's model")
+        _assert_same_loss(stock, module)
+
+    yield "verify"
+    _assert_verified(adapter)
+
+    yield "generate"
+    commands.generate(adapter, "Count to 2.", max_new_tokens=2, device="cpu")
+
+    yield "merge"
+    commands.merge(adapter, merged)
+    _assert_close(_run_model_card(merged), module.eval().model, "the merged model")
+
+    yield "verify merged"
+    _assert_verified(merged)
+
+
+def _load_stock(folder: Path) -> torch.nn.Module:
+    name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+    return getattr(transformers, name).from_pretrained(folder)
+
+
+def _run_model_card(folder: Path) -> torch.nn.Module:
+    """The model that the card's own lines load."""
+    code = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[0]
+    loading = code.replace("folder = '.'", f"folder = {str(folder)!r}").partition("\ntokenizer = ")[0]
+    names: dict[str, torch.nn.Module] = {}
+    exec(loading, names)
+    return names["model"]
+
+
+@torch.no_grad()
+def _assert_close(model: torch.nn.Module, trained: torch.nn.Module, name: str) -> None:
+    found, expected = (m(input_ids=_IDS, use_cache=False).logits.float().log_softmax(-1) for m in (model, trained))
+    if not (gap := float((found - expected).square().mean().sqrt())) < 1e-3:
+        raise AssertionError(f"{name} differs from the trained one by {gap:.2g}")
+
+
+@torch.no_grad()
+def _assert_same_loss(stock: torch.nn.Module, module: LoRAModule) -> None:
+    """Training's own path, on two rows that begin alike, beside one row at a time."""
+    rows = torch.cat([_IDS, torch.cat([_IDS[:, :8], _IDS[:, 8:] + 30], dim=1)])
+    logits = torch.cat([stock(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
+    expected = float(torch.nn.functional.cross_entropy(logits.float(), rows[:, 1:].flatten()))
+    if not abs((found := float(module.training_step({"input_ids": rows}))) - expected) < 1e-4:
+        raise AssertionError(f"the loss is {found:.6f} in training and {expected:.6f} in PEFT")
+
+
+def _assert_verified(folder: Path) -> None:
+    if wrong := [check for check in commands.verify(folder)["checks"] if not check["passed"]]:
+        raise AssertionError("; ".join(f"{check['name']}: {check['detail']}" for check in wrong))
+
+
+@contextmanager
+def _noting(notices: list[str]) -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        notices.append(record.getMessage())
+        return False
+
+    logger = logging.getLogger("lightning_lora")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())[:300]
+    if isinstance(error, UserError | AssertionError):
+        return text
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {text} ({Path(place.filename).name}:{place.lineno})"

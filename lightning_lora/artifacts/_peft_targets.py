@@ -1,0 +1,66 @@
+"""The layer paths and `target_modules` under which PEFT and servers find an adapter's layers."""
+
+import copy
+from collections.abc import Callable, Collection
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lightning_lora._notices import quietly
+from lightning_lora.model._structure import has_fused_experts, plain_path
+from lightning_lora.model._targets import leaf, matches
+from lightning_lora.model._wrappers import published_class_name, unwrapped
+
+# The names that experts' layers had before transformers fused them. PEFT reads them as the fused weights.
+_FORMER_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
+
+
+def named_config(base: str | None, revision: str | None) -> PreTrainedConfig | None:
+    """The config of the base that an export names, if it is on this disk. A name need not lead anywhere."""
+    try:
+        options = {"revision": revision, "local_files_only": True, "trust_remote_code": False}
+        with quietly():
+            return transformers.AutoConfig.from_pretrained(base, **options) if base else None
+    except (OSError, ValueError):
+        return None
+
+
+def wrapper_of(model: nn.Module, config: PreTrainedConfig | None) -> nn.Module | None:
+    """The multimodal model, without weights, that `config` describes and `model` is the text part of."""
+    own = getattr(model, "config", None)
+    if config is None or type(config) is type(own) or type(config.get_text_config()) is not type(own):
+        return None
+    return without_weights(getattr(transformers, published_class_name(config)).from_config, config)
+
+
+def without_weights(build: Callable[[PreTrainedConfig], nn.Module], config: PreTrainedConfig) -> nn.Module:
+    with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(copy.deepcopy(config))
+
+
+def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
+    """The class in transformers, or in a model's remote code, that `model` is or derives from."""
+    kinds = (kind for kind in type(model).__mro__ if kind.__module__.startswith(("transformers.", "transformers_")))
+    kind = next(kinds, None)
+    return (
+        kind if kind and issubclass(kind, PreTrainedModel) and not kind.__name__.endswith("PreTrainedModel") else None
+    )
+
+
+def target_modules(model: nn.Module, paths: Collection[str], *, wrapped: bool) -> list[str]:
+    """The shortest spelling that selects `paths` in `model` and nothing else. PEFT matches the end of a path."""
+    others = {plain_path(path) for path, _ in model.named_modules()} - set(paths)
+    names = {leaf(path) for path in paths}
+    spellings = [] if has_fused_experts(model) and names & _FORMER_EXPERTS else [names]
+    if wrapped:
+        spellings.append({unwrapped(path) for path in paths})
+        # Of a wrapper's prefixes PEFT removes only this one for the bare text model. With any other it would match
+        # the layers and load none of their weights, so full paths make it fail instead.
+        spellings = spellings if all(path.startswith("model.language_model.") for path in paths) else []
+    for targets in spellings:
+        alike = [path for path in others if leaf(path) in names]
+        if not any(matches(path, target) for path in alike for target in targets):
+            return sorted(targets)
+    return sorted(paths)

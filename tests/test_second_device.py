@@ -1,0 +1,74 @@
+"""What goes wrong on a GPU for want of the right device, shown on a stand-in for one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+
+from lightning_lora import LoRAModule
+from lightning_lora.commands import verify
+from tests import judge, second_device, tiny
+from tests.on_second_device import ROWS, STEPS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("second-device")
+
+
+@pytest.fixture(scope="module")
+def result(folder):
+    command = [sys.executable, "-m", "tests.on_second_device", folder]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True, timeout=400)
+    results = torch.load(folder / "results.pt")
+
+    def of(scenario):
+        assert not isinstance(results[scenario], str), results[scenario]
+        return results[scenario]
+
+    return of
+
+
+@pytest.mark.parametrize("scenario", STEPS)
+def test_a_named_base_takes_every_fused_form_and_has_the_gradients_of_peft(scenario, result):
+    found, (name, options) = result(scenario), STEPS[scenario]
+    assert found["path"] == {
+        "layout": "packed",
+        "attention": ["blockwise"],
+        "fused": ["gated_mlp", "qkv", "rms_norm", "rotary"],
+        "chunked_loss": True,
+        "slower_because": None,
+    }
+    on_cpu = LoRAModule(tiny.model(name))
+    on_cpu.load_state_dict(found["weights"])
+    twin = judge.peft_twin(judge.round_to_nf4(tiny.model(name)) if options else tiny.model(name), on_cpu.model)
+    judge.mean_loss(twin, ROWS).backward()
+    judge.assert_same(found["gradients"], judge.gradients(twin), 2e-3 if options else 1e-4)
+
+
+def test_nothing_takes_a_slower_path(result):
+    assert result("notices") == []
+
+
+def test_after_a_run_the_model_is_still_on_its_device_and_is_the_exported_one(result, folder):
+    found = result("whole_run")
+    assert (found["devices"], found["devices after cpu()"]) == ({second_device.NAME}, {"cpu"})
+    stock = peft.PeftModel.from_pretrained(tiny.model(), folder / "adapter")
+    torch.testing.assert_close(found["logits"], stock(input_ids=ROWS[0][0][None]).logits, atol=1e-4, rtol=1e-4)
+    assert found["answer"] and verify(folder / "adapter")["passed"]
+
+
+def test_memory_is_linear_in_length_where_torch_has_no_lean_attention(result):
+    kept = result("kept_bytes")
+    assert kept[1800] < 3.2 * kept[600]
+
+
+def test_a_base_for_fsdp_is_quantized_on_the_device_waits_on_the_host_and_is_broadcast_from_the_device(result):
+    found = result("before_sharding")
+    assert (found["handed"], found["broadcast"]) == ({"cpu"}, {second_device.NAME})
+    assert found["operations"] > 0
+    expected = judge.through_nf4(tiny.model().model.layers[0].mlp.up_proj.weight.data)
+    assert (found["weight"] - expected).norm() < 1e-2 * expected.norm()
