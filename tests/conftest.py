@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.hub import serving
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -20,6 +21,13 @@ def _token_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _same_adapters_in_any_order():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty hub on 127.0.0.1, in place of the real one."""
+    with serving(tmp_path_factory.mktemp("hf_home"), monkeypatch) as served:
+        yield served
 
 
 @pytest.fixture(scope="session")

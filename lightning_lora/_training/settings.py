@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_lora._hub import may_be_hub_id
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._install import install, layer_sizes
-from lightning_lora.artifacts._peft_config import per_layer
+from lightning_lora.artifacts._peft_config import CONFIG_FILE, per_layer
 from lightning_lora.artifacts._record import Record
+from lightning_lora.artifacts._saved import Saved
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import add_layers, check_lora_settings
 from lightning_lora.model._targets import select_layers
@@ -39,7 +41,12 @@ class AdapterSettings:
             self.targets = list(self.targets)
 
     def start_from(self, folder: str | os.PathLike[str]) -> None:
-        self.saved, self.folder = PeftAdapterBundle.load(folder), Path(folder).expanduser().absolute()
+        """`folder` may also be a hub id."""
+        given = os.path.expanduser(folder)
+        place = Saved(given).folder if may_be_hub_id(given) and not os.path.exists(given) else Path(given)
+        if place != Path(given) and not (place / CONFIG_FILE).is_file():
+            raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
+        self.saved, self.folder = PeftAdapterBundle.load(place), place.absolute()
         self.record = Record.read(self.folder)
         for name in ("rank", "alpha", "rslora"):
             if getattr(self, name) not in (_DEFAULTS[name], own := getattr(self.saved, name)):

@@ -5,10 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import transformers
-from huggingface_hub.errors import EntryNotFoundError
-
-from lightning_lora._hub import Source
+from lightning_lora._hub import Source, may_be_hub_id
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
 from lightning_lora.artifacts._probe import PROBE_FILE
 from lightning_lora.artifacts._record import RECORD_FILE, Record
@@ -62,26 +59,25 @@ class Saved:
         name = self.source.name
         if os.path.isfile(name):
             raise UserError(f"{name} is a file. Give the folder of an adapter or a model.")
-        if not self.source.is_folder and (name.startswith((".", "/")) or name.count("/") > 1 or not name):
+        if not self.source.is_folder and not may_be_hub_id(name):
             raise MissingFileError(f"There is no folder {name!r}.")
-        config = fetch(self.source, CONFIG_FILE) or fetch(self.source, "config.json")
+        config = self.source.fetch(CONFIG_FILE) or self.source.fetch("config.json")
         if config is None:
-            if not self.source.is_folder:
-                self.source.config()  # its error tells why the hub gave nothing
             raise UserError(f"{name} is neither an adapter nor a model: it has no {CONFIG_FILE} and no config.json.")
-        for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE, *[WEIGHTS_FILE] * (config.name == CONFIG_FILE)):
-            fetch(self.source, file)
+        for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE):
+            self.source.fetch(file)
+        if config.name == CONFIG_FILE and not self.source.is_folder:
+            self._fetch_adapter()
         return config.parent
+
+    def _fetch_adapter(self) -> None:
+        if self.source.fetch(WEIGHTS_FILE) is None:
+            is_pickled = self.source.has("adapter_model.bin")
+            hint = " Its adapter_model.bin is a pickle, which is never opened." if is_pickled else ""
+            raise MissingFileError(f"{self.source.name} has no {WEIGHTS_FILE}.{hint}")
+        self.source.tokenizer_folder()  # so that the folder is whole
 
 
 def fetch(source: Source, file: str) -> Path | None:
-    """Where the file is on this disk, downloaded if need be. None if the model has no such file."""
-    if source.is_folder:
-        return Path(source.name, file) if Path(source.name, file).is_file() else None
-    with source.explained("config" if file.endswith("config.json") else file):
-        try:
-            return Path(str(transformers.utils.cached_file(source.name, file, revision=source.revision)))
-        except OSError as error:
-            if isinstance(error.__cause__, EntryNotFoundError):
-                return None
-            raise
+    """Where the file is on this disk, downloaded if need be. None only if the model has no such file."""
+    return source.fetch(file)

@@ -13,7 +13,6 @@ from transformers.core_model_loading import rename_source_key
 
 from lightning_lora._hub import Source
 from lightning_lora.artifacts._rounding import Packed
-from lightning_lora.artifacts._saved import fetch
 from lightning_lora.errors import MissingFileError
 from lightning_lora.sizing._checkpoint import read_checkpoint
 
@@ -25,7 +24,8 @@ _BOOKKEEPING = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", 
 class StoredBase:
     def __init__(self, source: Source, skeleton: Any) -> None:
         self._source, self._files = source, dict[str, Path]()
-        self._tensors = read_checkpoint(source.name, source.revision).tensors
+        self._tensors = read_checkpoint(source.name, source.commit()).tensors
+        source.fetch_companions()
         self.packed = {key.removesuffix(_NF4_MARK) for key in self._tensors if key.endswith(_NF4_MARK)}
         bookkeeping = {key + end for key in self.packed for end in _BOOKKEEPING}
         self.keys = [key for key in self._tensors if key not in bookkeeping]
@@ -46,7 +46,7 @@ class StoredBase:
     def _read(self, key: str) -> Tensor:
         name = self._tensors[key].file
         if name not in self._files:
-            if (file := fetch(self._source, name)) is None:
+            if (file := self._source.fetch(name)) is None:
                 raise MissingFileError(f"{self._source.name} has no {name}.")
             self._files[name] = file
         # Opened anew each time and copied, so that the pages read so far do not stay mapped.

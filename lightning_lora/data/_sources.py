@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from huggingface_hub.errors import HfHubHTTPError
+
 from lightning_lora.data._data_file import JSON_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, DataFile
 from lightning_lora.data._rows import Row, within_limits, without_nulls
 from lightning_lora.errors import MissingFileError, UserError
@@ -151,6 +153,13 @@ class _HubRows(_Rows):
             return datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or self._split)
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
+            unauthorized = isinstance(error, HfHubHTTPError) and error.response.status_code == 401
+            if unauthorized or isinstance(error, datasets.exceptions.DatasetNotFoundError):
+                raise MissingFileError(
+                    f"There is no file {self.name}, and the hub gave no such data set: {reason} "
+                    "For a gated or private one, run `hf auth login`."
+                ) from error
             raise MissingFileError(
-                f"There is no file {self.name}, and the hub gave no such data set (owner/name:config@split): {reason}"
+                f"There is no file {self.name}, and it cannot be loaded from the hub or its cache as a data set "
+                f"(owner/name:config@split): {reason}"
             ) from error

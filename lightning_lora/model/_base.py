@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from lightning_lora._devices import best_dtype, dtype_name
 from lightning_lora._hub import Source
+from lightning_lora._snapshot import Unavailable
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import refuse_adapted
 from lightning_lora.model._load import load_skeleton, load_weights, stored_as_nf4
@@ -62,6 +63,8 @@ class Base:
             return self.source.tokenizer()
         try:
             return self.source.tokenizer() if self.source.name else None
+        except Unavailable as error:
+            raise Unavailable(f"Cannot look for the tokenizer that goes with the given model: {error}") from error
         except UserError:
             return None  # an object's name need not lead anywhere
 

@@ -57,9 +57,9 @@ def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Folde
     is_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     if not is_id or name.endswith((".safetensors", ".json", ".bin")):
         raise MissingFileError(f"There is no file or folder {name!r}.")
-    from lightning_lora.sizing._repository import open_repository  # the hub's client is slow to import
+    from lightning_lora.sizing._repository import Repository  # the hub's client is slow to import
 
-    return open_repository(name, revision), None
+    return Repository(name, revision), None
 
 
 def _weight_files(folder: Folder, listing: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ import torch
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport
-from lightning_lora.commands import generate, merge, verify
+from lightning_lora.commands import generate, merge
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 from tests.exports import CAPITALS, load, stock_answer, trained
@@ -129,15 +129,3 @@ def test_mistakes_are_named_before_any_weights_load(tmp_path, chats_file):
             generate(**{"model": bare} | options)
     with pytest.raises(UserError, match="Unknown option 'temprature'"):
         trained().module.generate("Hi", temprature=1)
-
-
-def test_an_adapter_is_found_by_its_hub_id(tmp_path, monkeypatch):
-    cached, commit = tmp_path / "models--someone--adapter", "a" * 40
-    shutil.copytree(learned().adapter, cached / "snapshots" / commit)
-    for file, text in {"refs/main": commit, f".no_exist/{commit}/config.json": ""}.items():
-        (cached / file).parent.mkdir(parents=True)
-        (cached / file).write_text(text)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert answers("someone/adapter", "France?") == ["Paris"]
-    assert verify("someone/adapter")["passed"]

@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import sys
 import unicodedata
 
 import datasets
@@ -214,21 +213,6 @@ def test_arrow_does_not_add_nulls_to_tool_calls(tmp_path, tokenizer):
     expected = examples(prepared(rows, tokenizer, chat_template="chatml"))
     for train in (datasets.Dataset.from_list(rows), saved(tmp_path, "a.parquet", parquet(rows))):
         assert examples(prepared(train, tokenizer, chat_template="chatml")) == expected
-
-
-def test_a_hub_name_goes_to_datasets(monkeypatch, tokenizer):
-    asked = []
-
-    def load_dataset(path, name, split):
-        asked.append((path, name, split))
-        return datasets.Dataset.from_list(pairs(3))
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert len(examples(prepared("owner/set", tokenizer, val="owner/set:main@test"))) == 3
-    assert asked == [("owner/set", None, "train"), ("owner/set", "main", "test")]
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(MissingFileError, match="pip install datasets"):
-        prepared("owner/set", tokenizer)
 
 
 @pytest.mark.parametrize("name", ["absent.jsonl", "folder/absent.jsonl", "*.absent", "absent"])

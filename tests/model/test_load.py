@@ -4,7 +4,6 @@ import psutil
 import pytest
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from lightning_lora import LoRAModule, apply_lora, load_base
@@ -98,18 +97,6 @@ def test_a_pickle_loads_when_asked_for(tmp_path):
     judge.assert_identical(
         load_base(tmp_path, allow_pickle=True, dtype="float32").state_dict(), tiny.model().state_dict()
     )
-
-
-@pytest.mark.parametrize(
-    ("cause", "message"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder")]
-)
-def test_a_gated_or_missing_hub_model_is_named(cause, message, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError("a long story") from cause.__new__(cause)
-
-    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
-    with pytest.raises(UserError, match=f"some/model {message}|some/model is {message}"):
-        LoRAModule("some/model").summary()
 
 
 def test_a_model_that_sees_later_tokens_is_refused():
