@@ -21,10 +21,9 @@ def load_model(source: Source, dtype: Any, *, allow_pickle: bool) -> tuple[Any, 
     is_text = type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_causal = is_text or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-    options = {"dtype": dtype, "device_map": {"": "cpu"}, "use_safetensors": None if allow_pickle else True}
-    with source.explained("weights"), quietly():
-        model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options, **source.options)
-    return model, [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    with quietly():
+        model, missing = source.model(auto_class, allow_pickle=allow_pickle, dtype=dtype, device_map={"": "cpu"})
+    return model, [f"{key} is missing" for key in missing]
 
 
 def load_adapter(model: Any, folder: Path) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,17 +37,14 @@ def load_weights(
     source: Source, quantize: str | None, dtype: torch.dtype, device: torch.device, *, allow_pickle: bool = False
 ) -> Any:
     config = source.config()
-    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}, **source.options}
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if not stored_as_nf4(config) and quantize:  # transformers quantizes each tensor as it reads it
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    if not allow_pickle:
-        _refuse_pickles(source)
-        options["use_safetensors"] = True
-    with source.explained("weights"), quietly(), releasing_pages():
-        model, report = _auto_class(config, source).from_pretrained(source.name, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
+    with quietly(), releasing_pages():
+        model, missing = source.model(_auto_class(config, source), allow_pickle=allow_pickle, **options)
+    if missing:
         raise UserError(
             f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
             "which would be left random. Is it a causal language model, and whole?"
@@ -61,9 +57,10 @@ def load_weights(
 
 def load_skeleton(source: Source, config: Any) -> Any:
     """The model's modules and shapes, with no weights."""
-    auto_class = _auto_class(config, source)
+    auto_class, config = _auto_class(config, source), copy.deepcopy(config)
+    config.name_or_path = source.folder()  # where any code of the model's own is, as of its commit
     with source.explained("architecture"), quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return auto_class.from_config(copy.deepcopy(config), trust_remote_code=source.trust_remote_code)
+        return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
 
 
 def stored_as_nf4(config: Any) -> bool:
@@ -88,9 +85,3 @@ def _auto_class(config: Any, source: Source) -> Any:
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
     raise UserError(f"{source.name} is a {config.model_type} model, not a causal language model.")
-
-
-def _refuse_pickles(source: Source) -> None:
-    folder = Path(source.name)
-    if source.is_folder and any(folder.glob("pytorch_model*.bin")) and not any(folder.glob("*.safetensors")):
-        raise UserError(f"{source.name} holds its weights only as a pickle. If you trust it, set allow_pickle to true.")
