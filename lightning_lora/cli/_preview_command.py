@@ -1,7 +1,8 @@
 """`lightning-lora preview`"""
 
-from pathlib import Path
+import os
 
+from lightning_lora._hub import Source
 from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._preview import print_preview
 from lightning_lora.commands import preview
@@ -17,7 +18,8 @@ def run(args: list[str]) -> None:
     )
     model, data = cli.section("model"), cli.section("data")
     data["tokenizer"] = data["tokenizer"] or model["tokenizer"]
-    if not data["tokenizer"] and model["adapter"] and Path(model["adapter"], "tokenizer_config.json").is_file():
-        data["tokenizer"] = model["adapter"]  # as the module does
+    adapter = model["adapter"] and os.path.expanduser(model["adapter"])
+    if not data["tokenizer"] and adapter and Source(adapter).has("tokenizer_config.json"):
+        data["tokenizer"] = adapter  # as the module does
     options = {name: model[name] for name in ("revision", "trust_remote_code", "train_on_bytes")}
     print_preview(preview(model["base"], **options, **data), as_json=cli.config.json, examples=cli.config.examples)
