@@ -14,6 +14,7 @@ from lightning_lora._files import check_writable
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._export import Export, beyond_a_and_b, is_peft_model
+from lightning_lora.artifacts._tokenizer_files import check_tokenizer_saves
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._quantize import float_weights
 from lightning_lora.model._structure import lora_layers
@@ -68,6 +69,9 @@ class AdapterExport(Callback):
                 f"The adapter will hold {extra[0]}, which is no LoRA A or B matrix. vLLM and the GGUF converter may "
                 "refuse it, and then need a merged model."
             )
+        data: Any = getattr(trainer, "datamodule", None)
+        tokenizer = data.export_tokenizer() if hasattr(data, "export_tokenizer") else _find_tokenizer(data, pl_module)
+        check_tokenizer_saves(tokenizer, getattr(model, "config", None))
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

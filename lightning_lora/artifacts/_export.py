@@ -17,6 +17,7 @@ from lightning_lora.artifacts._model_card import CARD_FILE, adapter_card, is_rep
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
 from lightning_lora.artifacts._probe import Probe
 from lightning_lora.artifacts._record import Record
+from lightning_lora.artifacts._tokenizer_files import save_tokenizer
 from lightning_lora.model._generation import stop_ids
 from lightning_lora.model._nf4 import NF4Linear
 from lightning_lora.model._quantize import base_dtype
@@ -50,7 +51,7 @@ class Export:
             else:
                 self._bundle.save(scratch)
             if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(scratch)
+                save_tokenizer(self.tokenizer, scratch)
             self._write_generation_config(scratch)
             self._record().write(scratch)
             if self._probe is not None:

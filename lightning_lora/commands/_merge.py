@@ -19,6 +19,7 @@ from lightning_lora.artifacts._probe import PROBE_FILE
 from lightning_lora.artifacts._saved import GENERATION_FILE, Saved, fetch
 from lightning_lora.artifacts._shards import digest, write_shards
 from lightning_lora.artifacts._stored_base import StoredBase
+from lightning_lora.artifacts._tokenizer_files import save_tokenizer
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._load import load_skeleton, stored_as_nf4
 from lightning_lora.model._quantize import quantizable
@@ -113,4 +114,4 @@ def _copy_companions(saved: Saved, source: Source, folder: Path) -> None:
     for file in filter(None, files):
         shutil.copyfile(file, folder / file.name)
     if saved.tokenizer is not None:
-        saved.tokenizer.save_pretrained(folder)
+        save_tokenizer(saved.tokenizer, folder, config=source.config(), base=source)
