@@ -41,10 +41,11 @@ class AdapterSettings:
             self.targets = list(self.targets)
 
     def start_from(self, folder: str | os.PathLike[str]) -> None:
-        """`folder` may also be a hub id."""
+        """`folder` may also be a hub id, as owner/name."""
         given = os.path.expanduser(folder)
-        place = Saved(given).folder if may_be_hub_id(given) and not os.path.exists(given) else Path(given)
-        if place != Path(given) and not (place / CONFIG_FILE).is_file():
+        is_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
+        place = Saved(given).folder if is_id else Path(given)
+        if is_id and not (place / CONFIG_FILE).is_file():
             raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
         self.saved, self.folder = PeftAdapterBundle.load(place), place.absolute()
         self.record = Record.read(self.folder)
