@@ -8,13 +8,14 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._files import check_writable
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._export import Export, beyond_a_and_b, is_peft_model
 from lightning_lora.artifacts._export_check import differing_scales, export_problem
+from lightning_lora.artifacts._tokenizer_files import check_tokenizer_saves
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._quantize import float_weights
 from lightning_lora.model._structure import lora_layers
@@ -71,6 +72,7 @@ class AdapterExport(Callback):
             )
         if not is_peft_model(model):
             self._check_loadable(trainer, pl_module, model)
+        check_tokenizer_saves(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -137,7 +139,7 @@ class AdapterExport(Callback):
             export = Export(
                 model,
                 *_base_of(module, model),
-                tokenizer=data.export_tokenizer() if ours else _find_tokenizer(data, module),  # type: ignore[union-attr]
+                tokenizer=_tokenizer_of(trainer, module),
                 step=trainer.global_step,
                 data=data.describe() if ours else {},  # type: ignore[union-attr]
             )
@@ -176,6 +178,9 @@ def _adapted_models(module: nn.Module) -> list[nn.Module]:
     return [model for child in module.children() for model in _adapted_models(child)]
 
 
-def _find_tokenizer(*owners: Any) -> Any:
-    tokenizers = (getattr(owner, "tokenizer", None) for owner in owners)
+def _tokenizer_of(trainer: Trainer, module: nn.Module) -> PreTrainedTokenizerBase | None:
+    data = getattr(trainer, "datamodule", None)
+    if data is not None and hasattr(data, "export_tokenizer"):
+        return data.export_tokenizer()
+    tokenizers = (getattr(owner, "tokenizer", None) for owner in (data, module))
     return next((tokenizer for tokenizer in tokenizers if hasattr(tokenizer, "save_pretrained")), None)

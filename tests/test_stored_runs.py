@@ -49,7 +49,7 @@ def mamba(tmp_path):
 def test_layers_that_a_preset_now_leaves_out_still_load_merge_and_answer(mamba):
     base, adapter = mamba / "base", mamba / "run/adapter"
     module = LoRAModule.load_from_checkpoint(mamba / "run/checkpoints/last.ckpt", base=base)
-    exported = LoRAModule(base, adapter=adapter)
+    exported = LoRAModule(base, adapter=adapter, base_path=module.base_path, dtype="float32")
     assert module.summary() == exported.summary() and module.summary()["adapted_layers"] == 4
     assert module.generate("Hi", max_new_tokens=4) == generate(adapter, "Hi", base=base, max_new_tokens=4)[0]["answer"]
     merge(adapter, mamba / "merged", base=base)

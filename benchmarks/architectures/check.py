@@ -40,7 +40,7 @@ def check_architecture(name: str, variants: tuple[bool, ...] = (False, True)) ->
         base = Path(scratch, "base")
         try:
             save_small(name, base)
-            _load_stock(base)(input_ids=_IDS, use_cache=False)
+            _load_stock(base).generate(input_ids=_IDS, max_new_tokens=2)
         except Exception as error:  # of transformers or of our shrinking, and nothing to do with training
             return [Result(name, nf4, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
         return [_check(Result(name, nf4), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]

@@ -26,7 +26,7 @@ _LIMITS = {
     name: limit
     for limit, names in {
         1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups depth",
-        2: """num_key_value_heads num_kv_heads num_query_groups num_experts_per_tok moe_topk moe_k top_k_experts
+        2: """num_key_value_heads num_kv_heads num_query_groups num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts
             swa_num_key_value_heads linear_num_key_heads num_kv_shared_layers index_n_heads indexer_n_heads o_groups
             num_global_key_value_heads zero_expert_num max_window_layers num_layers_per_stack split_ngram_parts
             n_input_layers n_recurrent_layers n_output_layers conf_num_hidden_layers index_num_heads""",
@@ -59,7 +59,7 @@ _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4}
 _SETTINGS: dict[str, dict[str, object]] = {
     "bamba": {"attn_layer_indices": [1]},
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "blenderbot": {"encoder_layers": 4},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -70,6 +70,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "glm4v_text": _MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

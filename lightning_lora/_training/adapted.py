@@ -25,7 +25,7 @@ from lightning_lora.model._prompting import Prompt
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._runner import Runner
 from lightning_lora.model._structure import has_fused_experts, is_stochastic, plain_path
-from lightning_lora.model._targets import PRESETS, leaf, left_out_of_presets
+from lightning_lora.model._targets import PRESETS, left_out_of_presets
 from lightning_lora.model._trial import choose_runner
 
 
@@ -234,7 +234,7 @@ class AdaptedModel(LightningModule):
         extra = {path: (int(rank), alpha) for path, (rank, alpha) in saved.items() if path not in self._sizes}
         if not extra or self._adapter.targets not in PRESETS:
             return
-        if {leaf(path) for path in extra} <= left_out_of_presets(self.model):
+        if extra.keys() == left_out_of_presets(self.model, extra):
             self._adapter_parameters += adapter_parameters(self.model, extra)
             self._sizes = self._sizes | extra
             wrap_layers(self.model, extra, dropout=self._adapter.dropout, rslora=self._adapter.rslora)

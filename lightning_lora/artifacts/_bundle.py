@@ -126,7 +126,8 @@ class PeftAdapterBundle:
         published = paths_in(wrapper, layers) if wrapper else {path: path for path in layers}
         for path, layer in layers.items():
             bundle._add_layer(published[path], layer, layer.rank)
-        bundle._targets = target_modules(wrapper or model, list(bundle), wrapped=wrapper is not None)
+        # Given the bare text model, PEFT would match short names and load no weight. Full paths make it fail instead.
+        bundle._targets = None if wrapper else target_modules(model, list(bundle))
         return bundle
 
     def _under_paths_of(self, model: nn.Module) -> "PeftAdapterBundle":

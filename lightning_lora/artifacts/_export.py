@@ -21,6 +21,7 @@ from lightning_lora.artifacts._peft_targets import named_config, stock_class, wi
 from lightning_lora.artifacts._probe import Probe
 from lightning_lora.artifacts._record import Record
 from lightning_lora.artifacts._rslora import weights_metadata, without_rslora
+from lightning_lora.artifacts._tokenizer_files import save_tokenizer
 from lightning_lora.model._generation import stop_ids
 from lightning_lora.model._load import modules_to_skip
 from lightning_lora.model._nf4 import NF4Linear
@@ -58,7 +59,7 @@ class Export:
             else:
                 self._bundle.save(scratch)
             if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(scratch)
+                save_tokenizer(self.tokenizer, scratch)
             self._write_generation_config(scratch)
             self._record().write(scratch)
             if self._probe is not None:

@@ -1,11 +1,11 @@
 """Finding out before training whether stock PEFT will load the adapter onto the base that it names."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_lora._notices import quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
@@ -66,9 +66,15 @@ def _peft_refusal(stock: nn.Module, bundle: PeftAdapterBundle) -> str | None:
             config = peft.LoraConfig(**json.loads(json.dumps(bundle._config())))
             adapted = peft.get_peft_model(stock, config, low_cpu_mem_usage=True)  # type: ignore[arg-type]
             wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            if unfit := _unfit(wanted, bundle._tensors()):
+                return unfit
+            loaded = peft.set_peft_model_state_dict(adapted, bundle._tensors(), low_cpu_mem_usage=True)
     except (ValueError, TypeError, NotImplementedError) as error:
         return " ".join(str(error).split())[:300]
-    stored = bundle._tensors()
+    return f"it misreads a key as {loaded.unexpected_keys[0]}" if loaded.unexpected_keys else None
+
+
+def _unfit(wanted: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:
     if lacking := sorted(wanted.keys() - stored.keys()):
         return f"it would also look for {lacking[0]}"
     unfit = [key for key, tensor in stored.items() if key not in wanted or wanted[key].shape != tensor.shape]

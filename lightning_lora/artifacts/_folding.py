@@ -13,6 +13,7 @@ from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._record import Record
 from lightning_lora.artifacts._rounding import Packed
 from lightning_lora.artifacts._stored_base import StoredBase
+from lightning_lora.artifacts._stored_forms import Conversion
 from lightning_lora.errors import UserError
 from lightning_lora.model._lora import lora_scale
 
@@ -29,8 +30,15 @@ class Folding:
         self._names = {key: name for name, key in base.key_of.items()}
         self.unties = self._untie()
         self._rounded = set(nf4.nf4_layers if nf4 else ())
-        present = set(self._names.values())
-        if unused := [path for path in (*bundle, *self._rounded) if f"{path}.weight" not in present]:
+        changed = [f"{path}.weight" for path in (*bundle, *self._rounded)]
+        missing = set(changed) - set(self._names.values())
+        self._conversions: list[Conversion] = []
+        for conversion in base.conversions if missing and not base.packed else ():
+            if found := missing.intersection(conversion.names(base.shapes)):
+                self._conversions.append(conversion)
+                self._sources = {key: read for key, read in self._sources.items() if key not in conversion.patterns}
+                missing -= found
+        if unused := [name.removesuffix(".weight") for name in changed if name in missing]:
             raise UserError(
                 f"The base's files have no tensor of its own for {unused[0]}, so the adapter cannot be merged whole. "
                 "Use the adapter as it is, or merge it with PEFT's merge_and_unload."
@@ -43,15 +51,24 @@ class Folding:
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for key, source in self._sources.items():
-            tensor, name = self._base.read(source), self._names.get(key, "")
-            path, packed = name.removesuffix(".weight"), source in self._base.packed
-            if packed or path in self._rounded or path in self._bundle:
-                tensor = self._merged(path, tensor, packed=packed)
-            elif tensor.dtype == self._base.dtype:  # one of another dtype is kept so on purpose
-                tensor = tensor.to(self._dtype)
-            if tensor.dtype == torch.float16 != self._base.dtype and not tensor.isfinite().all():
-                raise UserError(f"{key} has values too large for {dtype_name(self._dtype)}. Use another --dtype.")
-            yield key, tensor
+            packed = source in self._base.packed
+            yield key, self._written(self._names.get(key, key), self._base.read(source), packed=packed)
+        for conversion in self._conversions:
+            parameters = conversion.parameters(self._base.read)
+            merged = {name: self._written(name, tensor, packed=False) for name, tensor in parameters.items()}
+            yield from (
+                (key, tensor.clone()) for key, tensor in conversion.stored(merged).items()
+            )  # none may be a view
+
+    def _written(self, name: str, tensor: Tensor, *, packed: bool) -> Tensor:
+        path = name.removesuffix(".weight")
+        if packed or path in self._rounded or path in self._bundle:
+            tensor = self._merged(path, tensor, packed=packed)
+        elif tensor.dtype == self._base.dtype:  # one of another dtype is kept so on purpose
+            tensor = tensor.to(self._dtype)
+        if tensor.dtype == torch.float16 != self._base.dtype and not tensor.isfinite().all():
+            raise UserError(f"{name} has values too large for {dtype_name(self._dtype)}. Use another --dtype.")
+        return tensor
 
     def _merged(self, path: str, stored: Tensor, *, packed: bool) -> Tensor:
         conv1d = isinstance(self._skeleton.get_submodule(path), Conv1D)

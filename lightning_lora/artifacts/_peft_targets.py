@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lightning_lora._notices import quietly
 from lightning_lora.model._structure import has_fused_experts, plain_path
-from lightning_lora.model._targets import leaf, matches
-from lightning_lora.model._wrappers import published_class_name, unwrapped
+from lightning_lora.model._targets import leaf
+from lightning_lora.model._wrappers import published_class_name
 
 # The names that experts' layers had before transformers fused them. PEFT reads them as the fused weights.
 _FORMER_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
@@ -49,18 +49,9 @@ def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
     )
 
 
-def target_modules(model: nn.Module, paths: Collection[str], *, wrapped: bool) -> list[str]:
-    """The shortest spelling that selects `paths` in `model` and nothing else. PEFT matches the end of a path."""
+def target_modules(model: nn.Module, paths: Collection[str]) -> list[str]:
+    """The layers' own names where those select `paths` in `model` and nothing else; otherwise the paths."""
     others = {plain_path(path) for path, _ in model.named_modules()} - set(paths)
     names = {leaf(path) for path in paths}
-    spellings = [] if has_fused_experts(model) and names & _FORMER_EXPERTS else [names]
-    if wrapped:
-        spellings.append({unwrapped(path) for path in paths})
-        # Of a wrapper's prefixes PEFT removes only this one for the bare text model. With any other it would match
-        # the layers and load none of their weights, so full paths make it fail instead.
-        spellings = spellings if all(path.startswith("model.language_model.") for path in paths) else []
-    for targets in spellings:
-        alike = [path for path in others if leaf(path) in names]
-        if not any(matches(path, target) for path in alike for target in targets):
-            return sorted(targets)
-    return sorted(paths)
+    taken = {leaf(path) for path in others} | (_FORMER_EXPERTS if has_fused_experts(model) else set())
+    return sorted(paths if names & taken else names)

@@ -26,10 +26,9 @@ def load_model(source: Source, dtype: Any, *, allow_pickle: bool, text_only: boo
     config = source.config()
     bare = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
-    options = {"dtype": dtype, "device_map": {"": "cpu"}, "use_safetensors": None if allow_pickle else True}
-    with source.explained("weights"), quietly():
-        model, report = auto_class.from_pretrained(source.name, output_loading_info=True, **options, **source.options)
-    return model, [f"{key} is missing" for key in sorted(report["missing_keys"])]
+    with quietly():
+        model, missing = source.model(auto_class, allow_pickle=allow_pickle, dtype=dtype, device_map={"": "cpu"})
+    return model, [f"{key} is missing" for key in missing]
 
 
 def has_wrapper_paths(folder: Path) -> bool:

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import WeightConverter
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import rename_source_key
 
 from lightning_lora._hub import Source
 from lightning_lora.artifacts._rounding import Packed
-from lightning_lora.artifacts._saved import fetch
+from lightning_lora.artifacts._stored_forms import stored_forms
 from lightning_lora.errors import MissingFileError
 from lightning_lora.sizing._checkpoint import read_checkpoint
 
@@ -25,11 +22,13 @@ _BOOKKEEPING = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", 
 class StoredBase:
     def __init__(self, source: Source, skeleton: Any) -> None:
         self._source, self._files = source, dict[str, Path]()
-        self._tensors = read_checkpoint(source.name, source.revision).tensors
+        self._tensors = read_checkpoint(source.name, source.commit()).tensors
+        source.fetch_companions()
         self.packed = {key.removesuffix(_NF4_MARK) for key in self._tensors if key.endswith(_NF4_MARK)}
         bookkeeping = {key + end for key in self.packed for end in _BOOKKEEPING}
         self.keys = [key for key in self._tensors if key not in bookkeeping]
-        self.key_of = _keys_by_parameter(self.keys, skeleton)
+        self.key_of, self.conversions = stored_forms(self.keys, skeleton)
+        self.shapes = {key: tensor.shape for key, tensor in self._tensors.items()}
         sizes: Counter[torch.dtype] = Counter()
         for key in self.keys:
             if (dtype := _FLOATS.get(self._tensors[key].dtype)) and key not in self.packed:
@@ -46,24 +45,9 @@ class StoredBase:
     def _read(self, key: str) -> Tensor:
         name = self._tensors[key].file
         if name not in self._files:
-            if (file := fetch(self._source, name)) is None:
+            if (file := self._source.fetch(name)) is None:
                 raise MissingFileError(f"{self._source.name} has no {name}.")
             self._files[name] = file
         # Opened anew each time and copied, so that the pages read so far do not stay mapped.
         with safe_open(self._files[name], "pt") as opened:
             return opened.get_tensor(key).clone()
-
-
-def _keys_by_parameter(keys: list[str], skeleton: Any) -> dict[str, str]:
-    """By transformers' own renamings. A tensor that it splits, joins or permutes on loading is left out."""
-    transforms = get_model_conversion_mapping(skeleton)
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings: Any = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
-    parameters, found = skeleton.state_dict(), {}
-    for key in keys:
-        name, converted = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
-        if name not in parameters and key in parameters:
-            found[key] = key
-        elif converted is None:
-            found[name] = key
-    return found

@@ -1,12 +1,12 @@
 """Which layers get an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
 from lightning_lora.errors import UserError
 from lightning_lora.model._lora import LINEAR_TYPES
-from lightning_lora.model._structure import linear_layers, output_head
+from lightning_lora.model._structure import linear_layers, output_head, text_decoder
 from lightning_lora.model._weight_reads import weight_reads
 
 PRESETS = ("all-linear", "attention", "qv")
@@ -15,7 +15,13 @@ _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "
 _FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
 # Training reads the weights of these in place of calling them, though other branches of the model's code do call them.
 _BYPASSED = {"dt_proj", "correction_coefs"}
-_PEFT_FORBIDS_OUT_PROJ = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+# By model type, a part of the paths of the layers that PEFT does not load.
+_NOT_IN_PEFT = {
+    **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj"),  # it forbids these
+    # It garbles these keys with the renamings that transformers has for the base's own.
+    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), "weight_proj"),
+    "laguna": "shared_experts",
+}
 
 
 def bypassed_names(model: nn.Module) -> frozenset[str]:
@@ -24,18 +30,19 @@ def bypassed_names(model: nn.Module) -> frozenset[str]:
     return reads.never_called | (reads.read & _BYPASSED)
 
 
-def left_out_of_presets(model: nn.Module) -> frozenset[str]:
-    """The layers that would not train, or that PEFT would not load."""
-    forbids = getattr(getattr(model, "config", None), "model_type", None) in _PEFT_FORBIDS_OUT_PROJ
-    return bypassed_names(model) | ({"out_proj"} if forbids else set())
+def left_out_of_presets(model: nn.Module, paths: Iterable[str]) -> set[str]:
+    """Those of the layers that would not train, or that PEFT would not load."""
+    model_type = getattr(getattr(text_decoder(model), "config", None), "model_type", "")
+    bypassed, unloadable = bypassed_names(model), _NOT_IN_PEFT.get(model_type)
+    return {path for path in paths if leaf(path) in bypassed or unloadable in path.split(".")}
 
 
 def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
     """Full paths, in the model's order. A name matches the end of a path, as in PEFT."""
     layers = linear_layers(model)
     if targets in PRESETS:
-        left_out = left_out_of_presets(model)
-        layers = {path: layer for path, layer in layers.items() if leaf(path) not in left_out}
+        left_out = left_out_of_presets(model, layers)
+        layers = {path: layer for path, layer in layers.items() if path not in left_out}
     if targets == "all-linear":
         return _some(list(layers), targets, layers)
     if targets == "attention":

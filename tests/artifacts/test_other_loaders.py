@@ -83,20 +83,21 @@ def bases(tmp_path_factory):
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("as_object", [False, True])
-def test_a_wrapped_decoder_has_the_keys_of_its_checkpoint_and_loads_with_either_class(as_object, bases, tmp_path):
+def test_a_wrapped_decoder_has_the_keys_of_its_checkpoint(as_object, bases, tmp_path):
     base = bases / "qwen3_5"
     module = export(transformers.AutoModelForCausalLM.from_pretrained(base) if as_object else base, tmp_path)
     adapted = {re.sub(r"^base_model\.model\.|\.lora_[AB]", "", key) for key in load_file(tmp_path / WEIGHTS)}
     assert adapted <= load_file(base / "model.safetensors").keys() and all("language_model" in key for key in adapted)
-    for auto_class in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
-        assert_same_logits(peft.PeftModel.from_pretrained(auto_class.from_pretrained(base), tmp_path), module)
+    wrapper = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    assert_same_logits(peft.PeftModel.from_pretrained(wrapper, tmp_path), module)
     assert_same_logits(LoRAModule(base, adapter=tmp_path, dtype="float32"), module)
 
 
-def test_where_peft_cannot_take_the_wrapper_off_it_fails_and_does_not_load_nothing(bases, tmp_path):
-    export(bases / "llama4", tmp_path, targets=["gate_proj", "up_proj"])
+@pytest.mark.parametrize("name", ["qwen3_5", "llama4"])
+def test_on_the_bare_text_model_peft_fails_and_does_not_load_nothing(name, bases, tmp_path):
+    export(bases / name, tmp_path, targets=["gate_proj", "up_proj"])
     with pytest.raises(ValueError, match="not found in the base model"):
-        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(bases / "llama4"), tmp_path)
+        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(bases / name), tmp_path)
 
 
 def test_an_adapter_of_the_bare_text_model_still_merges_and_verifies(bases, tmp_path):
@@ -119,6 +120,7 @@ def test_the_manuals_loading_lines_give_the_trained_model(name, bases, base_fold
     ("name", "options", "message"),
     [
         ("mamba", {"targets": ["in_proj", "out_proj"]}, "PEFT could not load.*out_proj"),
+        ("laguna", {"targets": ["shared_experts.up_proj"]}, "PEFT could not load.*misreads a key"),
         ("jamba", {"targets": ["dt_proj"], "quantize": "nf4"}, "PEFT would ignore an adapter on .*dt_proj"),
     ],
 )
@@ -152,9 +154,8 @@ def test_verify_and_merge_notice_a_base_with_other_embeddings(base_folder, tmp_p
     model.resize_token_embeddings(273, mean_resizing=False)
     export(model, tmp_path / "adapter")
     found = verify(tmp_path / "adapter", base=base_folder, tolerance=10)
-    assert [check["detail"] for check in found["checks"] if check["passed"] is False] == [
-        "training had embeddings of 273 rows, and this model has 272"
-    ]
+    details = {check["name"]: check["detail"] for check in found["checks"] if check["passed"] is False}
+    assert details["base"].startswith("training had embeddings of 273 rows, and this model has 272")
     with pytest.raises(UserError, match="273 rows"):
         merge(tmp_path / "adapter", tmp_path / "merged", base=base_folder)
 
