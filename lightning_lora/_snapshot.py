@@ -1,9 +1,10 @@
 """One commit of a repository on the Hugging Face hub: which files it has, and their copies in the local cache.
 
-The hub's list of a commit's files alone says that a file is absent; a failed download never does. The list is kept
+The hub's list of a commit's files says that a file is absent; a failed download never does. The list is kept
 beside the cache, so that the answer is the same offline.
 """
 
+import functools
 import json
 import logging
 import re
@@ -59,12 +60,12 @@ class Snapshot:
     def has(self, file: str) -> bool:
         if file in self.files or self.unlisted_folder is None:
             return file in self.files
-        if self._is_known_absent(file):
-            return False
-        raise Unavailable(
-            f"The hub cannot be reached, and the cache does not tell whether {self.name} has {file}. Run this once "
-            f"online or, if the copy is whole, give its folder: {self.unlisted_folder}"
-        )
+        if hub.try_to_load_from_cache(self.name, file, revision=self.commit) is not None:
+            return False  # the client's own note of a 404
+        if self._is_known_present(file):
+            raise Unavailable(f"The hub cannot be reached, and the cached copy of {self.name} lacks {file}.")
+        _warn_of_guess(self.unlisted_folder, self.name, file)
+        return False
 
     def download(self, file: str) -> Path:
         with explained(self.name, self.commit, file):
@@ -85,21 +86,13 @@ class Snapshot:
         assets = hub.constants.HF_ASSETS_CACHE
         return hub.cached_assets_path("lightning-lora", self.name, self.commit, assets_dir=assets) / f"{key}.json"
 
-    def _is_known_absent(self, file: str) -> bool:
-        if hub.try_to_load_from_cache(self.name, file, revision=self.commit) is not None:
-            return True  # the client's own note of a 404
-        if not self._was_downloaded_whole:
-            return False
+    def _is_known_present(self, file: str) -> bool:
+        """`hf download` keeps a list of its own, also of the files that it left out."""
         try:
             hub.snapshot_download(self.name, revision=self.commit, allow_patterns=[file], local_files_only=True)
-        except hub_errors.LocalEntryNotFoundError:  # the download left it out, or was cut short
-            return False
-        return True
-
-    @property
-    def _was_downloaded_whole(self) -> bool:
-        """Every repository has this file, and no loader asks for it."""
-        return ".gitattributes" in self.files
+        except hub_errors.LocalEntryNotFoundError:
+            return True
+        return False
 
     @classmethod
     def _from_hub(cls, name: str, revision: str | None) -> "Snapshot":
@@ -129,10 +122,12 @@ class Snapshot:
         if known := cls._remembered(name, folder.name):
             return known
         files = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        snapshot = cls(name, folder.name, files, folder)
-        if snapshot._was_downloaded_whole:
-            _log.warning(f"Without the hub's list of its files, the downloaded copy of {name} is taken to be whole.")
-        return snapshot
+        return cls(name, folder.name, files, folder)
+
+
+@functools.cache
+def _warn_of_guess(folder: Path, name: str, file: str) -> None:
+    _log.warning(f"Without the hub, the cache does not tell whether {name} has {file}. Going on as if it had none.")
 
 
 def patiently(request: Callable[[], _Result]) -> _Result:

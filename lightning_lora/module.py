@@ -65,7 +65,7 @@ class LoRAModule(AdaptedModel):
         activation_checkpointing: Save memory by running each block twice; auto does so where memory is short.
         micro_batch_tokens: A batch of more tokens runs in several passes, with the same gradient.
         share_prefixes: Compute once what a batch's rows begin with in common, where that is exact.
-        adapter: A PEFT folder to start from. It sets the rank, alpha and targets.
+        adapter: A PEFT folder or hub id to start from. It sets the rank, alpha and targets.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
         distill_weight: The teacher's share of the loss; the labels have the rest.

@@ -311,7 +311,7 @@ def test_only_the_weights_in_use_are_downloaded(hub, folders, run, tmp_path):
     assert not any(re.search("pytorch_model|consolidated|custom", request) for request in hub.requests)
 
 
-def test_a_cache_that_transformers_filled_serves_what_it_knows(publish, run, expected, outages):
+def test_a_cache_that_transformers_filled_serves_and_says_what_it_cannot_know(publish, run, expected, outages, caplog):
     publish()
     transformers.AutoModelForCausalLM.from_pretrained(BASE)
     transformers.AutoTokenizer.from_pretrained(BASE)
@@ -319,7 +319,8 @@ def test_a_cache_that_transformers_filled_serves_what_it_knows(publish, run, exp
         huggingface_hub.hf_hub_download(ADAPTER, file)
     for _ in outages:
         assert run("validate") == expected("validate") and run("inspect") == expected("inspect")
-        assert "does not tell whether org/adapter has lightning_lora.json" in run("generate", status=2)
+        assert run("generate")
+    assert caplog.text.count("does not tell whether org/adapter has lightning_lora.json") == 1
 
 
 @pytest.mark.parametrize("left_out", [None, "chat_template.jinja"])
@@ -328,17 +329,17 @@ def test_a_whole_download_serves_offline_and_a_partial_one_does_not(left_out, pu
     huggingface_hub.snapshot_download(BASE, ignore_patterns=left_out)
     for _ in outages:
         if left_out:
-            assert f"does not tell whether org/base has {left_out}" in run("validate", status=2)
+            assert f"the cached copy of org/base lacks {left_out}" in run("validate", status=2)
         else:
             assert run("validate") == expected("validate") and run("generate", model=BASE)
 
 
-def test_an_outage_does_not_cost_a_model_object_its_tokenizer(hub, publish):
+def test_a_model_object_is_told_that_an_outage_may_cost_it_its_tokenizer(hub, publish, caplog):
     publish()
     model = transformers.AutoModelForCausalLM.from_pretrained(BASE)
     hub.stop()
-    with pytest.raises(UserError, match=r"tokenizer that goes with the given model.*cannot be reached"):
-        LoRAModule(model, train_on_bytes=True).tokenize("Hi")
+    assert not LoRAModule(model).has_tokenizer
+    assert "left without a tokenizer: The hub cannot be reached" in caplog.text
 
 
 def test_a_models_own_code_comes_from_its_commit(hub, folders, tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ def main(args: list[str] | None = None) -> None:
     )
     parser.add_argument("names", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE", help="Default: all.")
     parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Written as it goes.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Default: float32.")
     options = parser.parse_args(args)
     if unknown := [name for name in options.names if name not in transformers.CONFIG_MAPPING]:
         parser.error(f"transformers has no model type {unknown[0]!r}")
@@ -35,7 +36,7 @@ def main(args: list[str] | None = None) -> None:
 
     results: list[Result] = []
     for name in options.names:
-        for result in check_architecture(name):
+        for result in check_architecture(name, options.dtype):
             results.append(result)
             print(f"{name}{' in NF4' * result.nf4}: {_outcome(result)}", file=sys.stderr, flush=True)
         write_text(options.out, json.dumps([asdict(result) for result in results], indent=1))

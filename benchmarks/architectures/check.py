@@ -27,6 +27,7 @@ _IDS = torch.arange(40, 60)[None]
 class Result:
     architecture: str
     nf4: bool
+    dtype: str
     outcome: str = FAILED
     stage: str = "build"  # the last that was begun
     detail: str = ""
@@ -34,16 +35,17 @@ class Result:
     notices: list[str] = field(default_factory=list)
 
 
-def check_architecture(name: str, variants: tuple[bool, ...] = (False, True)) -> list[Result]:
-    """A result for each of `variants`, which say whether the base is in NF4."""
+def check_architecture(name: str, dtype: str = "float32") -> list[Result]:
+    """Unquantized, and in NF4."""
+    variants = (False, True)
     with tempfile.TemporaryDirectory() as scratch:
         base = Path(scratch, "base")
         try:
             save_small(name, base)
             _load_stock(base).generate(input_ids=_IDS, max_new_tokens=2)
         except Exception as error:  # of transformers or of our shrinking, and nothing to do with training
-            return [Result(name, nf4, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
-        return [_check(Result(name, nf4), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]
+            return [Result(name, nf4, dtype, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
+        return [_check(Result(name, nf4, dtype), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]
 
 
 def _check(result: Result, base: Path, folder: Path) -> Result:
@@ -72,12 +74,13 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     """Yields each stage's name before running it."""
     adapter, merged = folder / "adapter", folder / "merged"
     quantize = "nf4" if result.nf4 else None
+    tolerance = 1e-3 if result.dtype == "float32" else 0.1
     yield "plan"
-    commands.plan(str(base), quantize=quantize, dtype="float32", max_length=64, trainer=trainer)
+    commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer)
 
     yield "fit"
     torch.manual_seed(0)
-    module = LoRAModule(base, quantize=quantize, dtype="float32", rank=4, lr=1e-2)
+    module = LoRAModule(base, quantize=quantize, dtype=result.dtype, rank=4, lr=1e-2)
     trainer.fit(module, InstructionDataModule(_ROWS, batch_size=2, val_fraction=0))
     result.layout = module.execution_path()["layout"]
 
@@ -86,8 +89,8 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     if result.nf4:  # bitsandbytes' layer is inexact on a CPU, so there `verify` is the judge
         stock(input_ids=_IDS, use_cache=False)
     else:
-        _assert_close(stock, module.eval().model, "PEFT's model")
-        _assert_same_loss(stock, module)
+        _assert_close(stock, module.eval().model, "PEFT's model", tolerance)
+        _assert_same_loss(stock, module, tolerance / 10)
 
     yield "verify"
     _assert_verified(adapter)
@@ -97,7 +100,7 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
 
     yield "merge"
     commands.merge(adapter, merged)
-    _assert_close(_run_model_card(merged), module.eval().model, "the merged model")
+    _assert_close(_run_model_card(merged), module.eval().model, "the merged model", tolerance)
 
     yield "verify merged"
     _assert_verified(merged)
@@ -118,19 +121,19 @@ def _run_model_card(folder: Path) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def _assert_close(model: torch.nn.Module, trained: torch.nn.Module, name: str) -> None:
+def _assert_close(model: torch.nn.Module, trained: torch.nn.Module, name: str, tolerance: float) -> None:
     found, expected = (m(input_ids=_IDS, use_cache=False).logits.float().log_softmax(-1) for m in (model, trained))
-    if not (gap := float((found - expected).square().mean().sqrt())) < 1e-3:
+    if not (gap := float((found - expected).square().mean().sqrt())) < tolerance:
         raise AssertionError(f"{name} differs from the trained one by {gap:.2g}")
 
 
 @torch.no_grad()
-def _assert_same_loss(stock: torch.nn.Module, module: LoRAModule) -> None:
+def _assert_same_loss(stock: torch.nn.Module, module: LoRAModule, tolerance: float) -> None:
     """Training's own path, on two rows that begin alike, beside one row at a time."""
     rows = torch.cat([_IDS, torch.cat([_IDS[:, :8], _IDS[:, 8:] + 30], dim=1)])
     logits = torch.cat([stock(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
     expected = float(torch.nn.functional.cross_entropy(logits.float(), rows[:, 1:].flatten()))
-    if not abs((found := float(module.training_step({"input_ids": rows}))) - expected) < 1e-4:
+    if not abs((found := float(module.training_step({"input_ids": rows}))) - expected) < tolerance:
         raise AssertionError(f"the loss is {found:.6f} in training and {expected:.6f} in PEFT")
 
 

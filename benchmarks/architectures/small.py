@@ -26,7 +26,8 @@ _LIMITS = {
     name: limit
     for limit, names in {
         1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups depth",
-        2: """num_key_value_heads num_kv_heads num_query_groups num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts
+        2: """num_key_value_heads num_kv_heads num_query_groups num_experts_per_tok num_experts_per_token
+            moe_topk moe_k top_k_experts
             swa_num_key_value_heads linear_num_key_heads num_kv_shared_layers index_n_heads indexer_n_heads o_groups
             num_global_key_value_heads zero_expert_num max_window_layers num_layers_per_stack split_ngram_parts
             n_input_layers n_recurrent_layers n_output_layers conf_num_hidden_layers index_num_heads""",
@@ -83,6 +84,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "qwen2_5_vl_text": _MROPE,
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 64},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zamba2": {"num_key_value_heads": 4},

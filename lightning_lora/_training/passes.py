@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_lora.errors import UserError
 from lightning_lora.model._rows import Row, Rows
 from lightning_lora.model._shard import is_sharded
 from lightning_lora.model._splitting import IDLE, Splitter
@@ -31,7 +32,11 @@ class Passes:
     def score(self, rows: list[Row]) -> dict[str, Tensor]:
         # The weights are in the compute dtype already. Autocast would only make the Trainer's precision a second path.
         with torch.autocast(self.student.device.type, enabled=False):
-            return self.objective(self.student, rows)
+            sums = self.objective(self.student, rows)
+        trainer = self.student.trainer
+        if trainer is not None and trainer.training and torch.is_grad_enabled() and not sums["loss"].requires_grad:
+            raise UserError(f"{type(self.student.model).__name__} passes no gradient to any of the adapted layers.")
+        return sums
 
 
 @contextmanager

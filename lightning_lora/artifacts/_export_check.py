@@ -64,14 +64,14 @@ def _peft_refusal(stock: nn.Module, bundle: PeftAdapterBundle) -> str | None:
     try:
         with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
             config = peft.LoraConfig(**json.loads(json.dumps(bundle._config())))
-            adapted = peft.get_peft_model(stock, config, low_cpu_mem_usage=True)  # type: ignore[arg-type]
+            adapted = peft.get_peft_model(stock, config, low_cpu_mem_usage=True)
             wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
             if unfit := _unfit(wanted, bundle._tensors()):
                 return unfit
-            loaded = peft.set_peft_model_state_dict(adapted, bundle._tensors(), low_cpu_mem_usage=True)
+            _, unexpected = peft.set_peft_model_state_dict(adapted, bundle._tensors(), low_cpu_mem_usage=True)
     except (ValueError, TypeError, NotImplementedError) as error:
         return " ".join(str(error).split())[:300]
-    return f"it misreads a key as {loaded.unexpected_keys[0]}" if loaded.unexpected_keys else None
+    return f"it misreads a key as {unexpected[0]}" if unexpected else None
 
 
 def _unfit(wanted: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> str | None:

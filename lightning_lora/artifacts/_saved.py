@@ -76,8 +76,3 @@ class Saved:
             hint = " Its adapter_model.bin is a pickle, which is never opened." if is_pickled else ""
             raise MissingFileError(f"{self.source.name} has no {WEIGHTS_FILE}.{hint}")
         self.source.tokenizer_folder()  # so that the folder is whole
-
-
-def fetch(source: Source, file: str) -> Path | None:
-    """Where the file is on this disk, downloaded if need be. None only if the model has no such file."""
-    return source.fetch(file)

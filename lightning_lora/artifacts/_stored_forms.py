@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, WeightConverter
+from transformers import PreTrainedModel, WeightConverter, WeightRenaming
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import dot_natural_key, rename_source_key, revert_weight_conversion
 
@@ -23,7 +23,7 @@ class Conversion:
     def parameters(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
-            converter.add_tensor(self.name, key, pattern, read(key))
+            converter.add_tensor(self.name, key, pattern, read(key))  # type: ignore[arg-type]
         converted = converter.convert(self.name, model=self.skeleton, config=self.skeleton.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
@@ -40,7 +40,7 @@ def stored_forms(keys: Sequence[str], skeleton: PreTrainedModel) -> tuple[dict[s
     """The key of each parameter that is stored as it is, and the conversions that make the others."""
     transforms = get_model_conversion_mapping(skeleton)
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     parameters, key_of, conversions = skeleton.state_dict(), {}, dict[str, Conversion]()
     for key in sorted(keys, key=dot_natural_key):

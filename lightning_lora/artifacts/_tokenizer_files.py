@@ -75,12 +75,18 @@ def save_tokenizer(
 
 
 def check_tokenizer_saves(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig | None = None) -> None:
-    """Fail before training if the adapter's folder, or a merged model of `config`, would tokenize otherwise."""
+    """Fail if the adapter's folder would tokenize otherwise, and warn if a merged model of `config` would."""
     if tokenizer is None:
         return
-    for beside in [None, config] if isinstance(config, PreTrainedConfig) else [None]:
-        with tempfile.TemporaryDirectory() as folder:
-            save_tokenizer(tokenizer, Path(folder), config=beside)
+    with tempfile.TemporaryDirectory() as folder:
+        save_tokenizer(tokenizer, Path(folder))
+        if not isinstance(config, PreTrainedConfig) or not isinstance(tokenizer, Tokenizer):
+            return
+        if _difference_on_loading(tokenizer, Path(folder), config):
+            try:
+                save_tokenizer(tokenizer, Path(folder), config=config)
+            except UserError as error:
+                notice(f"The adapter can be exported, but not merged. {error}")
 
 
 def _update_settings(folder: Path, changes: dict[str, object]) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 
 from lightning_lora._devices import dtype_name, parse_dtype
 from lightning_lora._files import check_writable, whole_folder
-from lightning_lora._hub import Source
+from lightning_lora._hub import PROCESSOR_FILES, Source
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._folding import Folding
 from lightning_lora.artifacts._install import fitted, layer_sizes
 from lightning_lora.artifacts._model_card import CARD_FILE, loading_for, merged_card
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.artifacts._probe import PROBE_FILE
-from lightning_lora.artifacts._saved import GENERATION_FILE, Saved, fetch
+from lightning_lora.artifacts._saved import GENERATION_FILE, Saved
 from lightning_lora.artifacts._shards import digest, write_shards
 from lightning_lora.artifacts._stored_base import StoredBase
 from lightning_lora.artifacts._tokenizer_files import save_tokenizer
@@ -24,8 +24,6 @@ from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._load import load_skeleton, stored_as_nf4
 from lightning_lora.model._quantize import quantizable
 from lightning_lora.model._structure import embedding_rows
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def merge(
@@ -102,7 +100,7 @@ def merge(
 
 def _write_config(source: Source, folder: Path, dtype: str, *, untie: bool) -> None:
     """The base's own file, changed as little as can be, so that older readers still read it."""
-    config = read_json(Path(str(fetch(source, "config.json"))))
+    config = read_json(Path(str(source.fetch("config.json"))))
     for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         if untie and (part is config or part is config.get("text_config")):
@@ -116,8 +114,8 @@ def _write_config(source: Source, folder: Path, dtype: str, *, untie: bool) -> N
 
 
 def _copy_companions(saved: Saved, source: Source, folder: Path) -> None:
-    files = [fetch(saved.source, PROBE_FILE), fetch(saved.source, GENERATION_FILE) or fetch(source, GENERATION_FILE)]
-    files += [fetch(source, name) for name in _PROCESSOR_FILES]
+    files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
+    files += [source.fetch(name) for name in PROCESSOR_FILES]
     files += Path(source.name).glob("*.py") if source.is_folder and source.trust_remote_code else []
     for file in filter(None, files):
         shutil.copyfile(file, folder / file.name)

@@ -11,7 +11,7 @@ from lightning_lora.artifacts import _checks as checks
 from lightning_lora.artifacts._checks import NO_PROBE, Check, from_problems
 from lightning_lora.artifacts._peft_config import WEIGHTS_FILE
 from lightning_lora.artifacts._probe import PROBE_FILE, Probe, drift
-from lightning_lora.artifacts._saved import Saved, fetch
+from lightning_lora.artifacts._saved import Saved
 from lightning_lora.artifacts._stock import has_wrapper_paths, hold_in_nf4, load_adapter, load_model
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.model._modes import without_adapters
@@ -112,7 +112,7 @@ class _Judge:
     def merged(self) -> Iterator[Check]:
         saved, merge, probe = self._saved, self._record.merge, self.probe
         for name in merge.get("shards", ()) if not saved.source.is_folder else ():
-            fetch(saved.source, name)
+            saved.source.fetch(name)
         yield (files := checks.merged_files(saved))
         try:
             model, problems = load_model(saved.source, DTYPES[merge["dtype"]], allow_pickle=False)

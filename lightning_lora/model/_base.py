@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from lightning_lora._devices import best_dtype, dtype_name
 from lightning_lora._hub import Source
+from lightning_lora._notices import notice
 from lightning_lora._snapshot import Unavailable
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import refuse_adapted
@@ -64,7 +65,8 @@ class Base:
         try:
             return self.source.tokenizer() if self.source.name else None
         except Unavailable as error:
-            raise Unavailable(f"Cannot look for the tokenizer that goes with the given model: {error}") from error
+            notice(f"The given model is left without a tokenizer: {error}")
+            return None
         except UserError:
             return None  # an object's name need not lead anywhere
 

@@ -73,7 +73,7 @@ def load_weights(
         options["use_kernels"] = False
     with quietly(), releasing_pages(), ExitStack() as hooks:
         if quantizing:
-            hooks.enter_context(register_module_module_registration_hook(_as_plain_linear))
+            hooks.enter_context(register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
         if quantizing and device != home:
             hooks.enter_context(_QuantizingOn(device))
         model, missing = source.model(_auto_class(config, source), allow_pickle=allow_pickle, **options)

@@ -38,6 +38,8 @@ def quantize_nf4(model: nn.Module) -> None:
 
 
 def refuse_unquantized(model: nn.Module) -> None:
+    if getattr(getattr(model, "config", None), "rescale_every", 0):
+        raise UserError(f"{type(model).__name__} rescales its weights in place, which NF4 cannot. Leave quantize out.")
     if not is_nf4(model):
         raise UserError(f"{type(model).__name__} has no plain linear layer for NF4 to quantize. Leave quantize out.")
 

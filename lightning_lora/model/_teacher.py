@@ -92,7 +92,7 @@ class SafeTensorsTeacher:
         """As the safetensors files have them. For a model object or an allowed pickle, as its state dict does."""
         if self._base.given is None:
             try:
-                return sorted(read_checkpoint(self._base.source.name, self._base.source.revision).tensors)
+                return sorted(read_checkpoint(self._base.source.name, self._base.source.commit()).tensors)
             except OnlyPickles:
                 if not self._allow_pickle:
                     raise

@@ -17,7 +17,8 @@ def published_class_name(config: PreTrainedConfig) -> str:
     """The auto class that loads the whole of the checkpoint, as servers do."""
     wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     text_model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if wrapper is None or wrapper is text_model or (text_model and text_model.__name__ in (config.architectures or ())):
+    saved_bare = getattr(text_model, "__name__", None) in (config.architectures or ())
+    if wrapper is None or wrapper is text_model or saved_bare:
         return "AutoModelForCausalLM"
     return "AutoModelForImageTextToText"
 

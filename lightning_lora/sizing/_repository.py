@@ -7,7 +7,7 @@ from urllib.parse import quote
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from lightning_lora._snapshot import TIMEOUT, Snapshot, explained, patiently
+from lightning_lora._snapshot import TIMEOUT, Snapshot, Unavailable, explained, patiently
 from lightning_lora.errors import MissingFileError
 from lightning_lora.sizing._folder import Folder, Opened, open_file
 from lightning_lora.sizing._header import LARGEST_HEADER, StoredTensor, read_header
@@ -20,8 +20,8 @@ class Repository(Folder):
 
     def listing(self) -> list[str]:
         files = self._snapshot.files
-        if not any(file.endswith((".safetensors", ".bin")) for file in files):
-            self._snapshot.has("model.safetensors")  # fails where the weights may only be missing from the cache
+        if self._snapshot.unlisted_folder and not any(file.endswith((".safetensors", ".bin")) for file in files):
+            raise Unavailable(f"The hub cannot be reached, and the weights of {self.name} are not in the cache.")
         return sorted(files)
 
     def label(self, file: str) -> str:
