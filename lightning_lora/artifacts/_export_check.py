@@ -68,7 +68,8 @@ def _peft_refusal(stock: nn.Module, bundle: PeftAdapterBundle) -> str | None:
             wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
             if unfit := _unfit(wanted, bundle._tensors()):
                 return unfit
-            _, unexpected = peft.set_peft_model_state_dict(adapted, bundle._tensors(), low_cpu_mem_usage=True)
+            loaded = peft.set_peft_model_state_dict(adapted, bundle._tensors(), low_cpu_mem_usage=True)
+            unexpected = loaded.unexpected_keys  # type: ignore[attr-defined]
     except (ValueError, TypeError, NotImplementedError) as error:
         return " ".join(str(error).split())[:300]
     return f"it misreads a key as {unexpected[0]}" if unexpected else None

@@ -123,7 +123,7 @@ def _is_rms_norm(module: Any, offset: int) -> bool:
 
 def _is_plain_gate(module: Any) -> bool:
     """Whether it is `down(act(gate(x)) * up(x))` in training, with no clamp, scale or dropout."""
-    if isinstance(module.act_fn, nn.Module) and list(module.act_fn.parameters()):
+    if any(not name.startswith(("gate_proj.", "up_proj.", "down_proj.")) for name, _ in module.named_parameters()):
         return False
     x, gate, up, out = _numbers(4, 1, 8, 256) * 10 ** torch.linspace(-1, 4, 256)
     stand_ins = {"gate_proj": gate, "up_proj": up, "down_proj": out}

@@ -16,12 +16,14 @@ _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "
 _FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
 # Training reads the weights of these in place of calling them, though other branches of the model's code do call them.
 _BYPASSED = {"dt_proj", "correction_coefs"}
-# By model type, a pattern for the layers whose adapters PEFT does not load as they were trained.
+_INDEXER = r"\.indexer\."  # of sparse attention: it only picks keys, and so gets no gradient
+# By model type, a pattern for the layers whose adapters PEFT does not load or merge as they were trained.
 _NOT_IN_PEFT = {
     **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj"),  # it forbids these
     # It garbles these keys with the renamings that transformers has for the base's own.
     **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), "weight_proj"),
     "laguna": "shared_experts",
+    **dict.fromkeys(("zamba", "zamba2"), "shared_transf"),  # layers that share one weight cannot each be merged
     "rwkv": r"attention\.output|feed_forward\.value",  # in eval mode, the model rescales their weights and no adapter
 }
 
@@ -36,7 +38,7 @@ def left_out_of_presets(model: nn.Module, paths: Iterable[str]) -> set[str]:
     """Those of the layers that would not train, or that PEFT would not load."""
     model_type = getattr(getattr(text_decoder(model), "config", None), "model_type", "")
     bypassed, unloadable = bypassed_names(model), _NOT_IN_PEFT.get(model_type, "(?!)")
-    return {path for path in paths if leaf(path) in bypassed or re.search(unloadable, path)}
+    return {path for path in paths if leaf(path) in bypassed or re.search(f"{_INDEXER}|{unloadable}", path)}
 
 
 def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
