@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lora._clock import stopped_clock
 from lightning_lora._devices import dtype_name
@@ -21,7 +21,7 @@ from lightning_lora.errors import UserError
 from lightning_lora.model._modes import device_of, undisturbed, without_adapters
 from lightning_lora.model._prompting import Prompter
 from lightning_lora.model._quantize import base_dtype
-from lightning_lora.model._structure import lora_layers
+from lightning_lora.model._structure import embedding_rows, has_fused_experts, lora_layers
 from lightning_lora.model._widened import Widened
 
 # Not safetensors, since some servers load every such file in a model's folder as weights.
@@ -95,6 +95,14 @@ class Probe:
         widen = self.arithmetic == "float32" and base_dtype(model) != torch.float32
         with undisturbed(model), quietly(), Widened() if widen else nullcontext():
             return _log_probabilities(model, self.input_ids).gather(1, choices)
+
+    def rounds_in(self, model: nn.Module) -> bool:
+        """Whether a 16-bit model keeps some of its own rounding when it is asked in fp32."""
+        if self.arithmetic != "float32" or base_dtype(model) == torch.float32:
+            return False
+        with undisturbed(model), quietly(), Widened() as widened:
+            _log_probabilities(model, [token % embedding_rows(model) for token in self.input_ids[:2]])
+        return widened.rounded or has_fused_experts(model)
 
 
 def drift(found: Any, expected: Any) -> float:

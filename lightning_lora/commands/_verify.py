@@ -15,7 +15,6 @@ from lightning_lora.artifacts._saved import Saved
 from lightning_lora.artifacts._stock import has_wrapper_paths, hold_in_nf4, load_adapter, load_model
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.model._modes import without_adapters
-from lightning_lora.model._structure import has_fused_experts
 
 # Of the drift, by the coarsest rounding between the probe and its check.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
@@ -83,8 +82,6 @@ class _Judge:
         dtype, text_only = DTYPES[record.dtype or "float32"], not has_wrapper_paths(saved.folder)
         model, problems = load_model(saved.base, dtype, allow_pickle=allow_pickle, text_only=text_only)
         problems += checks.embeddings(saved, model)
-        if probe and has_fused_experts(model) and not self._given_tolerance:  # their products stay in the base's dtype
-            self.tolerance = max(self.tolerance, _TOLERANCES[record.dtype or "float32"])
         arithmetic = DTYPES.get(probe.arithmetic if probe else "", DTYPES["float32"])
         hold_in_nf4(model, record.nf4_layers, arithmetic, double_quant=record.double_quant)
         try:
@@ -92,6 +89,8 @@ class _Judge:
         except Exception as error:  # whatever it is, the adapter's users will meet it too
             yield Check("keys", False, f"PEFT cannot load it on this base: {' '.join(str(error).split())[:300]}")
             return
+        if probe and not self._given_tolerance and probe.rounds_in(model):
+            self.tolerance = max(self.tolerance, _TOLERANCES[record.dtype or "float32"])
         yield checks.adapter_keys(saved, model)
         yield checks.adapter_layers(probe, model)
         if probe is None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 # These refuse operands of two dtypes. Elementwise operations widen by themselves.
 _STRICT = {F.linear, F.layer_norm, F.rms_norm, F.conv1d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
+_CASTS = {Tensor.to, Tensor.type, Tensor.type_as}
 _VALUES_AT_ONCE = 2**22
 
 _active = ContextVar("widened", default=False)
@@ -22,6 +23,8 @@ def is_widened() -> bool:
 
 class Widened(TorchFunctionMode):
     """Activations are fp32 from the embedding on, and each weight is widened only while it is used."""
+
+    rounded = False  # whether the model's own code has cast activations back to 16 bits
 
     def __enter__(self) -> Self:
         self._token = _active.set(True)
@@ -39,7 +42,10 @@ class Widened(TorchFunctionMode):
             return _linear_in_parts(*args)
         if func in _STRICT:
             return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func in _CASTS and _is_half(result) and args[0].dtype == torch.float32 and result.ndim > 2:
+            self.rounded = True
+        return result
 
 
 def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
