@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,10 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._files import check_writable
+from lightning_lora._files import Place, check_writable, finish_folder, place
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
-from lightning_lora.artifacts._export import Export, beyond_a_and_b, is_peft_model
+from lightning_lora.artifacts._export import Export, beyond_a_and_b, exported_step, is_peft_model
 from lightning_lora.artifacts._export_check import differing_scales, export_problem
 from lightning_lora.artifacts._tokenizer_files import check_tokenizer_saves
 from lightning_lora.errors import UserError, check_choice, check_number
@@ -44,12 +43,12 @@ class AdapterExport(Callback):
         check_choice("mode", mode, ("min", "max"))
         if every_n_train_steps is not None:
             check_number("every_n_train_steps", every_n_train_steps, at_least=1, whole=True)
-        self.dirpath = Path(os.path.expanduser(dirpath))
+        self.dirpath = place(dirpath)
         self.monitor, self.mode, self.model_attr = monitor, mode, model_attr
         self.every_n_train_steps = every_n_train_steps
         self.best_score: float | None = None
         self.best_step: int | None = None
-        self._seen_step = self._written_step = -1
+        self._first_step = self._seen_step = self._written_step = -1
 
     @property
     def state_key(self) -> str:
@@ -58,6 +57,7 @@ class AdapterExport(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.is_global_zero:
             check_writable(self.dirpath)
+            finish_folder(self.dirpath)
         if stage == "fit" and trainer.global_step == 0:
             self.best_score = self.best_step = None
 
@@ -76,7 +76,7 @@ class AdapterExport(Callback):
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen_step = trainer.global_step
+        self._seen_step = self._first_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         stepped, self._seen_step = trainer.global_step != self._seen_step, trainer.global_step
@@ -89,7 +89,12 @@ class AdapterExport(Callback):
             self._keep_if_best(trainer, pl_module, self.monitor)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.monitor is not None and not (trainer.enable_validation and any(trainer.num_val_batches)):
+        has_trained = trainer.global_step > self._first_step  # a resumed run may only close its last epoch
+        if (
+            self.monitor is not None
+            and has_trained
+            and not (trainer.enable_validation and any(trainer.num_val_batches))
+        ):
             self._keep_if_best(trainer, pl_module, self.monitor)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -98,6 +103,7 @@ class AdapterExport(Callback):
             self._write(trainer, pl_module, self.dirpath)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.best_score = trainer.strategy.broadcast(self.best_score)  # only rank 0 need see the folder
         if self.monitor is not None and self.best_score is None:
             notice(f"The run gave no finite {self.monitor}, so {self.dirpath} holds the last adapter, not a best one.")
         if self.best_score is None and self._written_step != trainer.global_step:
@@ -107,8 +113,15 @@ class AdapterExport(Callback):
         return {"best_score": self.best_score, "best_step": self.best_step, "dirpath": str(self.dirpath.resolve())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (self.dirpath / "adapter_config.json").exists() or state_dict["dirpath"] == str(self.dirpath.resolve()):
-            self.best_score, self.best_step = state_dict["best_score"], state_dict["best_step"]
+        """The best score so far counts only while the folder still holds the adapter that had it."""
+        step = state_dict["best_step"]
+        if step is None or exported_step(self.dirpath) == step:
+            self.best_score, self.best_step = state_dict["best_score"], step
+        else:
+            self.best_score = self.best_step = None
+            notice(
+                f"{self.dirpath} does not hold the best adapter, from step {step}. It will hold the best from here on."
+            )
 
     def _check_loadable(self, trainer: Trainer, module: LightningModule, model: nn.Module) -> None:
         if problem := export_problem(model, *_base_of(module, model)):
@@ -132,7 +145,7 @@ class AdapterExport(Callback):
         else:
             self.best_score = best
 
-    def _write(self, trainer: Trainer, module: LightningModule, *folders: Path) -> None:
+    def _write(self, trainer: Trainer, module: LightningModule, *folders: Place) -> None:
         with phase(trainer, "checkpoint"):
             model, data = self._model(module), getattr(trainer, "datamodule", None)
             ours = hasattr(data, "export_tokenizer")

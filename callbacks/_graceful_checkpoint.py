@@ -1,29 +1,29 @@
 """A checkpoint that is kept fresh, and written once more when the job is told to stop."""
 
-import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
 
 from lightning_lora._checkpoint_io import use_whole_files
-from lightning_lora._files import check_writable
+from lightning_lora._files import Place, check_writable, place
 from lightning_lora._notices import notice
 from lightning_lora.errors import check_number
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 class GracefulCheckpoint(Checkpoint):
-    """Writes `last.ckpt` on a timer, after each validation, at the end, and on SIGTERM or Ctrl-C.
+    """Writes `last.ckpt` on a timer, after each validation, at the end, and on SIGTERM, SIGHUP, SIGUSR1 or Ctrl-C.
 
-    On a signal it finishes the accumulation window, saves, and exits with 128 plus the signal's number.
+    On a signal it finishes the accumulation window, saves, and exits with 128 plus the signal's number. Under SLURM,
+    Lightning's requeue signal then also requeues the job.
 
     Args:
         dirpath: The folder for `last.ckpt`.
@@ -33,14 +33,14 @@ class GracefulCheckpoint(Checkpoint):
 
     def __init__(self, dirpath: str | Path, *, every_minutes: float = 10, resume_hint: str | None = None) -> None:
         check_number("every_minutes", every_minutes, at_least=0)
-        self.dirpath = Path(os.path.expanduser(dirpath))
+        self.dirpath = place(dirpath)
         self.every_minutes, self.resume_hint = every_minutes, resume_hint
         self._signal = self._seen_step = 0
         self._saved_at = 0.0
         self._replaced: dict[signal.Signals, Any] = {}
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Place:
         return self.dirpath / "last.ckpt"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -53,7 +53,7 @@ class GracefulCheckpoint(Checkpoint):
         self._seen_step, self._saved_at = trainer.global_step, time.monotonic()
         # In place of Lightning's handlers, which stop inside a window, exit with 0 and can stall the other ranks.
         if not self._replaced and threading.current_thread() is threading.main_thread():
-            self._replaced = {number: signal.signal(number, self._note_signal) for number in _SIGNALS}
+            self._replaced = {number: signal.signal(number, self._note_signal) for number in _stop_signals()}
 
     on_sanity_check_start = on_train_start
 
@@ -63,7 +63,7 @@ class GracefulCheckpoint(Checkpoint):
         self._seen_step = trainer.global_step
         number, due = self._agree(trainer, self._signal, time.monotonic() - self._saved_at >= 60 * self.every_minutes)
         if number:
-            _log_step(trainer)
+            log_step(trainer, trainer.loggers)
             self._stop(trainer, number)
         if due:
             self._save(trainer)
@@ -97,7 +97,7 @@ class GracefulCheckpoint(Checkpoint):
         return mine.tolist()
 
     def _save(self, trainer: Trainer) -> None:
-        trainer.save_checkpoint(self.path, weights_only=False)
+        trainer.save_checkpoint(str(self.path), weights_only=False)
         self._saved_at = time.monotonic()
 
     def _stop(self, trainer: Trainer, number: int) -> None:
@@ -106,6 +106,8 @@ class GracefulCheckpoint(Checkpoint):
         notice(
             f"Stopped by {signal.Signals(number).name} and saved at step {trainer.global_step}. To resume:\n  {hint}"
         )
+        if _requeues(number, handler := self._replaced[signal.Signals(number)]):
+            handler(number, None)  # now that no window is open
         # Lightning kills the process that started the ranks as soon as one of them fails, which would hide its status.
         started_here = trainer.strategy.broadcast(bool(getattr(trainer.strategy.launcher, "procs", None)))
         sys.exit(0 if started_here and trainer.local_rank else 128 + number)
@@ -116,9 +118,24 @@ class GracefulCheckpoint(Checkpoint):
         self._replaced = {}
 
 
-def _log_step(trainer: Any) -> None:
-    """Lightning would do this just after the hook that stops the run."""
-    if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:
+def _stop_signals() -> list[signal.Signals]:
+    """Not SIGHUP under nohup, nor a SIGUSR1 that the program has its own use for."""
+    numbers = {signal.SIGINT, signal.SIGTERM}
+    if sys.platform != "win32":
+        numbers |= {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else set()
+        numbers |= {signal.SIGUSR1} if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL else set()
+        numbers |= {number for number in signal.Signals if _requeues(number, signal.getsignal(number))}
+    return sorted(numbers)
+
+
+def _requeues(number: int, handler: object) -> bool:
+    """Besides SIGTERM, Lightning handles only the signal on which it requeues a SLURM job."""
+    return number != signal.SIGTERM and type(handler).__module__.startswith("lightning.")
+
+
+def log_step(trainer: Any, loggers: Sequence[Logger]) -> None:
+    """Lightning does this only after `on_train_batch_end`, in which a run may be saved or stopped."""
+    if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
         metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
-        for logger in trainer.loggers:
+        for logger in loggers:
             logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)

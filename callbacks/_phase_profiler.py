@@ -1,7 +1,6 @@
 """Where a training step's time goes."""
 
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._devices import peak_memory
-from lightning_lora._files import check_writable, write_text
+from lightning_lora._files import check_writable, place, write_text
 from lightning_lora._profiling.clocks import CudaClock, HostClock
 from lightning_lora._profiling.layers import watch_layers
 from lightning_lora._profiling.report import summarize, table, trace
@@ -40,7 +39,7 @@ class PhaseProfiler(Callback):
         clock: Callable[[], float] | None = None,
     ) -> None:
         check_number("report_interval", report_interval, at_least=0, whole=True)
-        self.dirpath = None if dirpath is None else Path(os.path.expanduser(dirpath))
+        self.dirpath = None if dirpath is None else place(dirpath)
         self.report_interval, self.layers, self._clock = report_interval, layers, clock
         self._timeline = Timeline(HostClock(clock) if clock else HostClock())
         self._tap: Tap | None = None

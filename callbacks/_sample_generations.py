@@ -1,7 +1,6 @@
 """A few answers from the model as it trains."""
 
 import json
-import os
 import textwrap
 from collections.abc import Iterator
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._files import check_writable, write_text
+from lightning_lora._files import check_writable, place, write_text
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._peft_config import read_json
@@ -56,13 +55,14 @@ class SampleGenerations(Callback):
         check_number("count", count, at_least=0, whole=True)
         if isinstance(prompts, str):
             raise UserError("prompts must be a list of texts, not one text.")
-        self.dirpath = None if dirpath is None else Path(os.path.expanduser(dirpath))
+        self.dirpath = None if dirpath is None else place(dirpath)
         self.prompts, self.count, self.each_validation = prompts, count, each_validation
         self.samples: list[dict[str, Any]] = []  # step, prompt, answer, finished and reference; on rank 0
         self._sampling = Sampling(max_new_tokens)
         self._questions: list[_Question] = []
         self._prompter: Any = None
         self._step: int | None = None
+        self._trained = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.dirpath is not None and stage == "fit" and trainer.is_global_zero:
@@ -71,7 +71,7 @@ class SampleGenerations(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not hasattr(getattr(pl_module, "model", None), "generate"):
             raise UserError("SampleGenerations needs a module whose `model` is a transformers language model.")
-        self._questions, self._step = [], None
+        self._questions, self._step, self._trained = [], None, False
         if not (self.prompts or self.count):
             return
         data = getattr(trainer, "datamodule", None)
@@ -90,7 +90,7 @@ class SampleGenerations(Callback):
             self._questions = list(islice(_questions(examples, self._prompter), self.count))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.samples = self._earlier(trainer.global_step)
+        self.samples, self._trained = self._earlier(trainer.global_step), True
         if trainer.global_step == 0:
             self._sample(trainer, pl_module)
 
@@ -100,6 +100,14 @@ class SampleGenerations(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sample(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run that resumes at its last step never starts training, and may have been stopped before these answers.
+        if not self._trained and self._questions:
+            self.samples = self._earlier(trainer.global_step)
+            answered = any(sample["step"] == trainer.global_step for sample in self.samples)
+            if not trainer.strategy.broadcast(answered):
+                self._sample(trainer, pl_module)
 
     def _earlier(self, step: int) -> list[dict[str, Any]]:
         """They come from the file, so that a checkpoint holds none of the data."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from lightning_lora._pace import planned_steps
 from lightning_lora.errors import UserError
 
 
@@ -16,7 +17,7 @@ class ValidationPace(Callback):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         # Lightning finds this only after the weights have loaded.
-        interval = trainer.val_check_interval
+        interval: Any = getattr(trainer, "val_check_interval", None)  # a span of time is kept elsewhere
         within_epochs = stage == "fit" and isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
         if within_epochs and interval > (batches := len(trainer.datamodule.train_dataloader())):
             raise UserError(
@@ -35,5 +36,5 @@ class ValidationPace(Callback):
             trainer.val_check_batch = math.ceil(min(batches, trainer.num_training_batches) / window) * window
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step >= trainer.estimated_stepping_batches:
+        if trainer.global_step >= planned_steps(trainer):
             trainer.should_stop = True  # Lightning validates before it stops early

@@ -6,10 +6,11 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_lora._pace import pace_of, planned_steps
 from lightning_lora.errors import UserError, check_number
 
 
-def warmup_cosine(step: int, warmup: int, decay: int, floor: float) -> float:
+def warmup_cosine(step: int, warmup: float, decay: float, floor: float) -> float:
     """Share of the peak rate after `step` applied updates."""
     if step < warmup:
         return step / warmup
@@ -37,7 +38,7 @@ class WarmupCosine(Callback):
         self.warmup_steps, self.decay_steps, self.min_lr = warmup_steps, decay_steps, min_lr
         self._updates = 0
         self._applied = False
-        self._span = (0, 0)
+        self._span = (0.0, 0.0)
         self._hooks: list[Any] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -47,14 +48,16 @@ class WarmupCosine(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.lr_scheduler_configs or sum(isinstance(other, WarmupCosine) for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise UserError("WarmupCosine cannot share the learning rate with a second scheduler. Remove one of them.")
-        run = trainer.estimated_stepping_batches  # read any earlier, this discards a checkpoint's loader state
+        # After a resume with other batches, the curve is that of a run which had had them from its start.
+        pace = pace_of(trainer)
+        run = planned_steps(trainer) - pace.step_offset  # read any earlier, this discards a checkpoint's loader state
         if self.decay_steps is None and not 0 <= run < math.inf:
             raise UserError(
                 "This run's length is unknown. Set max_steps on the Trainer, or decay_steps on WarmupCosine."
             )
-        decay = int(run) if self.decay_steps is None else self.decay_steps
+        decay = int(run) if self.decay_steps is None else self.decay_steps * pace.stretch
         length = int(run) if 0 <= run < math.inf else decay
-        self._span = (length // 10 if self.warmup_steps is None else self.warmup_steps, decay)
+        self._span = (length // 10 if self.warmup_steps is None else self.warmup_steps * pace.stretch, decay)
         peak = max(group.setdefault("initial_lr", group["lr"]) for group in _groups(trainer))
         if self.min_lr is not None and self.min_lr > peak:
             raise UserError(f"min_lr ({self.min_lr:g}) is above the learning rate ({peak:g}).")
@@ -89,10 +92,11 @@ class WarmupCosine(Callback):
             self._updates += 1
 
     def _set_rates(self, trainer: Trainer) -> None:
+        step = max(0, self._updates - pace_of(trainer).step_offset)
         for group in _groups(trainer):
             peak = group.setdefault("initial_lr", group["lr"])
             floor = 0.1 if self.min_lr is None or not peak else min(1.0, self.min_lr / peak)
-            group["lr"] = peak * warmup_cosine(self._updates, *self._span, floor)
+            group["lr"] = peak * warmup_cosine(step, *self._span, floor)
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

@@ -1,28 +1,54 @@
-"""Checkpoint files that are whole or absent."""
+"""Checkpoint files that are written whole or not at all, and checked when they are read."""
 
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_lora._files import whole_file
+from lightning_lora._files import local_copy, whole_file
+from lightning_lora._remote import RemoteError
+from lightning_lora.errors import MissingFileError, UserError
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
     """Lightning's own moves the file from the temp folder: across file systems, a copy that can be cut short."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if "://" in str(path) or storage_options is not None:
+        if storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)
         try:
             with whole_file(path) as scratch, scratch.open("wb") as file:
                 torch.save(checkpoint, file)
+        except RemoteError:
+            raise
         except (OSError, RuntimeError) as error:
             cause = error if isinstance(error, OSError) else error.__context__  # torch hides a full disk
             if not isinstance(cause, OSError):
                 raise
             raise OSError(cause.errno, f"{cause.strerror}. Any earlier checkpoint is still whole", str(path)) from error
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if str(path).startswith("http"):
+            return super().load_checkpoint(path, *args, **kwargs)
+        refuse_damaged(file := local_copy(path), str(path))
+        return super().load_checkpoint(file, *args, **kwargs)
+
+
+def refuse_damaged(file: Path, name: str) -> None:
+    """A checkpoint is a zip file with a checksum for each tensor, which `torch.load` does not look at."""
+    if not file.is_file():
+        raise MissingFileError(f"There is no checkpoint {name}.")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
+            damaged = has_checksums and archive.testzip() is not None
+    except Exception:  # a damaged directory fails in many ways
+        damaged = True
+    if damaged:
+        raise UserError(f"{name} is damaged or is no checkpoint, so it is not opened. Restore it from a copy.")
 
 
 def use_whole_files(trainer: Trainer) -> None:

@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from lightning_lora._checkpoint_io import use_whole_files
+from lightning_lora._checkpoint_io import refuse_damaged, use_whole_files
 from lightning_lora._devices import parse_dtype
+from lightning_lora._files import local_copy
 from lightning_lora._notices import notice
+from lightning_lora._pace import Pace
 from lightning_lora._phases import phase
 from lightning_lora._training import record
 from lightning_lora._training.adapted import AdaptedModel
+from lightning_lora._training.batching import Batching, rebatch, refuse_other_loader, saved_batching
 from lightning_lora._training.budget import MEMORY_KEYS, choose_settings, splitter_for
-from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak
+from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak, take_new_settings
 from lightning_lora._training.passes import Passes, seeded
 from lightning_lora._training.position import Position, Totals
 from lightning_lora._training.settings import AdapterSettings
@@ -142,6 +145,10 @@ class LoRAModule(AdaptedModel):
             self.projection = teaching.new_projection(source.config, self._seed)
         self._metrics = TokenMetrics(with_kl=teaching is not None)
         self._position = Position()
+        self._pace = Pace()
+        self._batching: Batching | None = None
+        self._resumed_batching: Batching | None = None
+        self._resumed_groups: tuple[list[list[dict[str, Any]]], list[str]] = ([], [])  # and the settings that changed
         self._window: Window | None = None
         self._window_began = time.perf_counter()
         self._totals = Totals()
@@ -153,6 +160,9 @@ class LoRAModule(AdaptedModel):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Leave to run code or open pickles comes from the caller each time, never from a file."""
+        if isinstance(checkpoint_path, str | Path) and not str(checkpoint_path).startswith("http"):
+            refuse_damaged(file := local_copy(checkpoint_path), str(checkpoint_path))
+            checkpoint_path = file
         careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
         return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
 
@@ -164,9 +174,9 @@ class LoRAModule(AdaptedModel):
     def set_learning_rate(self, lr: float) -> None:
         """Before or during a run. It lasts, through a schedule and through a resume."""
         check_number("lr", lr, at_least=0)
-        self._lr = float(lr)
+        old, self._lr = self._lr, float(lr)
         for optimizer in self._attached.optimizers if self._attached else []:
-            move_peak(optimizer.param_groups, self._lr)
+            move_peak(optimizer.param_groups, old, self._lr)
 
     @property
     def tokens_trained(self) -> int:
@@ -203,7 +213,9 @@ class LoRAModule(AdaptedModel):
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._seed = self.trainer.strategy.broadcast(self._seed)
         if stage == "fit" and self.trainer.global_step == 0:
-            self._position, self._totals = Position(), Totals()
+            self._position, self._pace, self._totals = Position(), Pace(), Totals()
+        if stage == "fit":
+            self._batching, self._resumed_batching = Batching.of(self.trainer), None
 
     def configure_model(self) -> None:
         device = self._planned_device
@@ -231,8 +243,14 @@ class LoRAModule(AdaptedModel):
             self._runner.head = None  # the caller has unfrozen it
         self._load_models()
         self._memory = self.trainer.strategy.broadcast(self._memory or self.memory_settings)  # one choice for all ranks
+        (saved, changed), self._resumed_groups = self._resumed_groups, ([], [])
+        for groups, optimizer in zip(saved, self.trainer.optimizers, strict=False):  # Lightning loads them next
+            take_new_settings(groups, optimizer.param_groups, changed)
 
     def on_train_start(self) -> None:
+        if self._batching is not None:
+            self._batching.batches = self.trainer.num_training_batches
+            refuse_other_loader(self._resumed_batching, self._batching, self._position)
         self._window, self._window_began = None, time.perf_counter()
         self._checked_gradients = False
 
@@ -349,13 +367,15 @@ class LoRAModule(AdaptedModel):
             return
         for name in changed:
             notice(f"The run goes on with {name} {now[name]}; the checkpoint had {saved[name]}.")
-        for state in checkpoint.get("optimizer_states", []):
-            move_peak(state["param_groups"], self._lr)
-            for group in state["param_groups"] if "weight_decay" in changed else []:
-                group["weight_decay"] = now["weight_decay"]
-        self._seed, self._memory = saved["seed"], saved["memory"]
+        self._resumed_groups = [state["param_groups"] for state in checkpoint.get("optimizer_states", [])], changed
+        self._seed = saved["seed"]
+        self._memory = saved["memory"] if saved.get("hardware", now["hardware"]) == now["hardware"] else {}
         self._totals = Totals(**{field.name: saved[field.name] for field in fields(Totals)})
-        self._position = Position(**saved["position"])
+        self._position, self._pace = Position(**saved["position"]), Pace(**saved.get("pace", {}))
+        if self._batching is not None:
+            self._resumed_batching = before = saved_batching(checkpoint, saved, self._batching)
+            place = rebatch(checkpoint, self.trainer, before, self._batching, self._position, self._pace)
+            self._position, self._pace = place
         self._position.restore(checkpoint, self.trainer)
 
     def _record(self) -> dict[str, Any]:
@@ -365,7 +385,7 @@ class LoRAModule(AdaptedModel):
             **{name: summary[name] for name in ("base", "rank", "alpha", "dtype")},
             **{name: self._arguments[name] for name in ("lr", "weight_decay", "dropout", "optimizer")},
             "revision": self.base_revision,
-            "weights": self._fingerprint,
+            **self._identity,
             "quantize": "nf4" if self._is_nf4 else None,
             "rslora": self._adapter.rslora,
             "layers": {path: list(size) for path, size in self._sizes.items()},
@@ -373,7 +393,10 @@ class LoRAModule(AdaptedModel):
             "peak_lr": self._lr,
             "seed": self._seed,
             "memory": self._memory,
+            "hardware": self.gpu_name or self._planned_device.type,
             "position": asdict(self._position),
+            "pace": asdict(self._pace),
+            "batching": self._batching and asdict(self._batching),
             **asdict(self._totals),
         }
 

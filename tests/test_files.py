@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from lightning_lora import _files
 from lightning_lora._files import whole_file, whole_folder
 
 KILLED = """
@@ -40,3 +41,23 @@ def test_other_files_in_a_folder_are_kept(other, tmp_path):
     (tmp_path / "folder" / other).write_text("mine")
     write(tmp_path, "new")
     assert contents(tmp_path / "folder") == {"a": "new", "b": "new", other: "mine"}
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_folder_with_subfolders_is_replaced_in_one_step_without_its_stale_files(can_exchange, tmp_path, monkeypatch):
+    write(tmp_path, "old")
+    (tmp_path / "folder/step-1").mkdir()
+    (tmp_path / "folder/step-1/a").write_text("kept")
+    monkeypatch.setattr(_files, "_move_into", None)  # never file by file
+    if not can_exchange:
+        monkeypatch.setattr(_files, "_exchange", lambda *_: False)
+    with whole_folder(tmp_path / "folder", owned=["a", "b"]) as folder:
+        (folder / "a").write_text("new")
+    assert contents(tmp_path) == {"file": "old", "folder/a": "new", "folder/step-1/a": "kept"}
+
+
+def test_a_folder_that_a_kill_left_between_two_renames_comes_back(tmp_path):
+    write(tmp_path, "old")
+    (tmp_path / "folder").rename(tmp_path / ".folder.previous")
+    _files.finish_folder(tmp_path / "folder")
+    assert contents(tmp_path / "folder") == {"a": "old", "b": "old"}

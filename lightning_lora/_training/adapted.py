@@ -18,9 +18,10 @@ from lightning_lora._training.teaching import Teaching
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import lora_state_dict, wrap_layers
-from lightning_lora.model._base import Base, fingerprint
+from lightning_lora.model._base import Base
 from lightning_lora.model._census import adapter_parameters, base_size
 from lightning_lora.model._generation import answer
+from lightning_lora.model._identity import fingerprint
 from lightning_lora.model._prompting import Prompt
 from lightning_lora.model._quantize import base_dtype
 from lightning_lora.model._runner import Runner
@@ -244,7 +245,7 @@ class AdaptedModel(LightningModule):
         with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
             sizes = self._sizes  # a wrong target fails here, before any weights load
             model = self._base.load(self._quantize, self._planned_dtype, device, on_host=on_host)
-            self._fingerprint = fingerprint(model, quantized_on=device)
+            self._identity = {"weights": fingerprint(model, quantized_on=device), **self._base.identity()}
             self._adapter.apply(model, sizes, self._seed)
             self._runner = choose_runner(model)
         self._stochastic = is_stochastic(model)

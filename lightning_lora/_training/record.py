@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_lora._checkpoint_io import refuse_damaged
 from lightning_lora._devices import dtype_name
-from lightning_lora.errors import MissingFileError, UserError, refuse_changes
+from lightning_lora._files import Named, local_copy
+from lightning_lora._notices import notice
+from lightning_lora.errors import UserError, refuse_changes
 from lightning_lora.model._targets import leaf
 
 KEY = "lightning_lora"
@@ -30,17 +34,16 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else None
 
 
-def check_checkpoint_file(path: str | os.PathLike[str]) -> None:
-    """Fail before the base loads."""
-    if not os.path.isfile(path):
-        raise MissingFileError(f"There is no checkpoint {path}.")
+def open_checkpoint(path: Named) -> tuple[Path, dict[str, Any]]:
+    """The file on this disk, and our entry in it. Fails before the base loads."""
+    refuse_damaged(file := local_copy(path), str(path))
     try:
-        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+        checkpoint = torch.load(file, map_location="meta", weights_only=True)
     except Exception as error:
         raise UserError(
             f"{path} is damaged, or holds more than tensors and plain values, so it is not opened."
         ) from error
-    read_record(checkpoint if isinstance(checkpoint, dict) else {})
+    return file, read_record(checkpoint if isinstance(checkpoint, dict) else {})
 
 
 def read_record(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def refuse_mismatch(saved: Mapping[str, Any], now: Mapping[str, Any], *, resumin
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))
         name = f"the rank and alpha of {path}"
         before[name], after[name] = saved["layers"].get(path), now["layers"].get(path)
-    if _base_changed(saved, now):
+    if _base_changed(saved, now, resuming=resuming):
         before["base"], after["base"] = _base(saved), _base(now)
     teachers = [record["teacher"] or {} for record in (saved, now)]
     if resuming and _teacher_changed(*teachers):
@@ -73,19 +76,40 @@ def refuse_mismatch(saved: Mapping[str, Any], now: Mapping[str, Any], *, resumin
         for key in ("distill_weight", "temperature", "hidden_weight", "attention_weight"):
             before[key], after[key] = (teacher[key] for teacher in teachers)
     refuse_changes(before, after)
+    if resuming:
+        _refuse_other_config("the base's", saved, now)
+        _refuse_other_config("the teacher's", *teachers)
+
+
+def _weights_differ(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool | None:
+    """By the weights as loaded or else as stored, so that a folder may move. None where neither can be compared."""
+    keys = ["weights", "source"]
+    if "nf4 on" in now["weights"]["kind"] and not now["weights"]["kind"].endswith("cpu"):
+        keys.reverse()  # two GPUs need not quantize to the very same bits
+    for key in keys:
+        if saved.get(key) and now.get(key) and saved[key]["kind"] == now[key]["kind"]:
+            return saved[key]["digest"] != now[key]["digest"]
+    return None
 
 
 def _teacher_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    if saved and now and saved["weights"] and saved["weights"]["kind"] == now["weights"]["kind"]:
-        return saved["weights"]["digest"] != now["weights"]["digest"]
-    return saved.get("name") != now.get("name")
+    differ = _weights_differ(saved, now) if saved and now else None
+    return saved.get("name") != now.get("name") if differ is None else differ
 
 
-def _base_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """By the weights, so that a folder may move. By name where they were loaded in different ways."""
-    if saved["weights"]["kind"] == now["weights"]["kind"]:
-        return saved["weights"]["digest"] != now["weights"]["digest"]
-    return any(saved[key] and now[key] and saved[key] != now[key] for key in ("base", "revision"))
+def _base_changed(saved: Mapping[str, Any], now: Mapping[str, Any], *, resuming: bool) -> bool:
+    if (differ := _weights_differ(saved, now)) is not None:
+        return differ
+    renamed = any(saved[key] and now[key] and saved[key] != now[key] for key in ("base", "revision"))
+    if resuming and not renamed:
+        notice("This checkpoint cannot tell its base's weights in another dtype or on another device, only its name.")
+    return renamed
+
+
+def _refuse_other_config(whose: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Another version of transformers may spell the same file's settings otherwise."""
+    if saved.get("config") and (saved["config_file"] is None or saved["config_file"] != now["config_file"]):
+        refuse_changes(*({f"{key} in {whose} config": v for key, v in side["config"].items()} for side in (saved, now)))
 
 
 def _base(record: Mapping[str, Any]) -> str:

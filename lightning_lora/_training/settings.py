@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_lora._files import local_copy
 from lightning_lora._hub import may_be_hub_id
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._install import install, layer_sizes
@@ -44,7 +45,7 @@ class AdapterSettings:
         """`folder` may also be a hub id, as owner/name."""
         given = os.path.expanduser(folder)
         is_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
-        place = Saved(given).folder if is_id else Path(given)
+        place = Saved(given).folder if is_id else local_copy(given)
         if is_id and not (place / CONFIG_FILE).is_file():
             raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
         self.saved, self.folder = PeftAdapterBundle.load(place), place.absolute()

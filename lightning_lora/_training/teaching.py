@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_lora._hub import max_positions
 from lightning_lora._notices import notice
 from lightning_lora.errors import UserError
-from lightning_lora.model._base import fingerprint
+from lightning_lora.model._identity import fingerprint
 from lightning_lora.model._rows import Rows
 from lightning_lora.model._runner import Runner
 from lightning_lora.model._splitting import LAYOUTS, Splitter
@@ -25,7 +25,7 @@ class Teaching:
 
     def __init__(self, teacher: SafeTensorsTeacher, mix: Mix, name: str | None) -> None:
         self.teacher, self.mix, self._name = teacher, mix, name
-        self._loaded: tuple[Any, Runner, dict[str, str]] | None = None
+        self._loaded: tuple[Any, Runner, dict[str, object]] | None = None
         self._place: tuple[torch.device, torch.dtype] | None = None
 
     @classmethod
@@ -80,7 +80,8 @@ class Teaching:
         if self.mix.attention_weight and (plain := next((r for r in (student, runner) if r.layout != "packed"), None)):
             whose = "student" if plain is student else "teacher"
             raise UserError(f"attention_weight cannot be used with this {whose}, because {plain.why_plain}.")
-        self._loaded, self._place = (model, runner, fingerprint(model)), (device, dtype)
+        identity = {"weights": fingerprint(model), **self.teacher._base.identity()}
+        self._loaded, self._place = (model, runner, identity), (device, dtype)
 
     def arguments(self) -> dict[str, Any]:
         """For a checkpoint's hyperparameters. An object is not stored, and the student opens without it."""
@@ -112,7 +113,7 @@ class Teaching:
     def record(self) -> dict[str, Any]:
         return {
             "name": self.teacher.config.name_or_path,
-            "weights": self._loaded and self._loaded[2],
+            **(self._loaded[2] if self._loaded else {"weights": None}),
             **asdict(self.mix),
         }
 

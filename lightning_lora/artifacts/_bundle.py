@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from lightning_lora._files import whole_folder
+from lightning_lora._files import Place, is_url, local_copy, place, whole_folder
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, per_layer, read_config
 from lightning_lora.artifacts._peft_targets import named_config, target_modules, wrapper_of
 from lightning_lora.artifacts._rslora import as_trained, weights_metadata, without_rslora
@@ -77,17 +77,17 @@ class PeftAdapterBundle:
         """Add A, of shape (rank, d_in), and B, of shape (d_out, rank) and not multiplied by the scale."""
         self._add(path, a, b, self.rank, self.alpha)
 
-    def save(self, dir: str | os.PathLike[str]) -> Path:
+    def save(self, dir: str | os.PathLike[str]) -> Place:
         """Write both files, whole or not at all."""
         with whole_folder(dir) as scratch:
             (scratch / WEIGHTS_FILE).write_bytes(save(self._tensors(), metadata=weights_metadata(rslora=self.rslora)))
             (scratch / CONFIG_FILE).write_text(json.dumps(self._config(), indent=2) + "\n", encoding="utf-8")
-        return Path(dir)
+        return place(dir) if is_url(dir) else Path(dir)
 
     @classmethod
     def load(cls, dir: str | os.PathLike[str]) -> "PeftAdapterBundle":
         """Read a LoRA adapter that we or stock PEFT saved. Anything in it beyond A and B matrices is refused."""
-        folder = Path(dir).expanduser()
+        folder = local_copy(dir)
         config = read_config(folder)
         tensors, metadata = _read_tensors(folder)
         ranks = {_KEY.sub(r"\1", key): len(a) for key, a in tensors.items() if ".lora_A." in key and a.ndim == 2}

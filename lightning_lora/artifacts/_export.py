@@ -12,16 +12,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lightning_lora._devices import dtype_name
-from lightning_lora._files import whole_folder
+from lightning_lora._files import Place, whole_folder
 from lightning_lora._notices import notice, quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle, whole_on_host
 from lightning_lora.artifacts._model_card import CARD_FILE, Loading, adapter_card, is_replaceable, loading_for
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, per_layer, read_json
 from lightning_lora.artifacts._peft_targets import named_config, stock_class, without_weights, wrapper_of
-from lightning_lora.artifacts._probe import Probe
-from lightning_lora.artifacts._record import Record
+from lightning_lora.artifacts._probe import PROBE_FILE, Probe
+from lightning_lora.artifacts._record import RECORD_FILE, Record
 from lightning_lora.artifacts._rslora import weights_metadata, without_rslora
 from lightning_lora.artifacts._tokenizer_files import save_tokenizer
+from lightning_lora.errors import UserError
 from lightning_lora.model._generation import stop_ids
 from lightning_lora.model._load import modules_to_skip
 from lightning_lora.model._nf4 import NF4Linear
@@ -29,6 +30,9 @@ from lightning_lora.model._quantize import base_dtype, is_nf4, is_plain_subclass
 from lightning_lora.model._structure import embedding_rows, plain_path
 from lightning_lora.model._weight_reads import weight_reads
 
+# What must not outlive the weights that it was written with. Readers start from the last of these.
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
+_OWNED = (*_TOKENIZER_FILES, "generation_config.json", WEIGHTS_FILE, PROBE_FILE, RECORD_FILE, CONFIG_FILE)
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_(A\.weight|embedding_A)")
 
 
@@ -52,8 +56,8 @@ class Export:
             self._bundle = PeftAdapterBundle.from_model(self.model, self.base_model, revision=self.revision)
         self._probe = self._take_probe()
 
-    def write(self, folder: Path) -> None:
-        with whole_folder(folder) as scratch:
+    def write(self, folder: Place) -> None:
+        with whole_folder(folder, owned=_OWNED) as scratch:
             if is_peft_model(self.model):
                 self._write_with_peft(scratch)
             else:
@@ -64,7 +68,7 @@ class Export:
             self._record().write(scratch)
             if self._probe is not None:
                 self._probe.write(scratch)
-            self._write_card(scratch, replace=is_replaceable(Path(folder) / CARD_FILE))
+            self._write_card(scratch, replace=is_replaceable(folder / CARD_FILE))
 
     def _take_probe(self) -> Probe | None:
         if not (isinstance(self.model, PreTrainedModel) or is_peft_model(self.model)):
@@ -135,6 +139,15 @@ class Export:
             nf4_layers=list(nf4),
             vocab_size=embedding_rows(self.model) if self._probe is not None else None,
         )
+
+
+def exported_step(folder: Place) -> int | None:
+    """The step of the adapter in `folder`. None if there is no whole one."""
+    try:
+        is_whole = all((folder / name).is_file() for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE))
+        return read_json(folder / RECORD_FILE).get("step") if is_whole else None
+    except UserError:
+        return None
 
 
 def _nf4_layers(model: nn.Module) -> dict[str, bool]:

@@ -4,13 +4,12 @@ import csv
 import io
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lora._files import write_text
+from lightning_lora._files import Place, write_text
 from lightning_lora.errors import UserError
 
 _SECONDS_BETWEEN_SAVES = 10
@@ -19,7 +18,7 @@ _SECONDS_BETWEEN_SAVES = 10
 class MetricsFile(Logger):
     """Unlike CSVLogger, it keeps what came before a resume. `step` counts the steps done; 0 is before training."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         super().__init__()
         self.path = path
         self.rows: dict[int, dict[str, float]] = {}
@@ -78,7 +77,7 @@ class MetricsFile(Logger):
         self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 200 * (time.monotonic() - began))
 
 
-def read_metrics(path: Path) -> dict[int, dict[str, float]]:
+def read_metrics(path: Place) -> dict[int, dict[str, float]]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return {

@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
+from lightning_lora._files import Place
 from lightning_lora.artifacts._record import Record
 from lightning_lora.model._wrappers import published_class_name
 
@@ -16,7 +16,7 @@ CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
 
 
-def is_replaceable(card: Path) -> bool:
+def is_replaceable(card: Place) -> bool:
     return not card.exists() or _MARK.encode() in card.read_bytes()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_lora._files import Place
 from lightning_lora.errors import MissingFileError, UserError
 
 CONFIG_FILE = "adapter_config.json"
@@ -41,7 +42,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Place) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from lightning_lora._files import whole_file
+from lightning_lora._files import Place, whole_file
 from lightning_lora.artifacts._metrics_file import read_metrics
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.artifacts._report_charts import Metrics, charts, colour, series
@@ -35,7 +35,7 @@ class _Run:
     samples: list[dict[str, Any]]
 
 
-def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+def write_report(folders: Sequence[RunFolder], out: Place) -> None:
     names = _names([folder.path for folder in folders])
     runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
     settings = _side_by_side([run.settings for run in runs])
@@ -54,11 +54,12 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _names(paths: list[Path]) -> list[str]:
+def _names(paths: list[Place]) -> list[str]:
     """The folders' own names, or as much of their paths as tells them apart."""
     if len({path.name for path in paths}) == len(set(paths)):
         return [path.name for path in paths]
-    return [os.path.relpath(path, os.path.commonpath(paths)) for path in paths]
+    names = [path if isinstance(path, Path) else f"/{path.protocol}/{path.path.lstrip('/')}" for path in paths]
+    return [os.path.relpath(name, os.path.commonpath(names)) for name in names]
 
 
 def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:

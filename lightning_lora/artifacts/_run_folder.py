@@ -4,13 +4,13 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lightning_lora._files import check_writable, write_text
+from lightning_lora._files import Named, check_writable, place, write_text
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.errors import UserError
 
@@ -18,8 +18,9 @@ SAMPLES_FILE = "samples.json"
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+    def __init__(self, path: Named) -> None:
+        found = place(path)
+        self.path = Path(os.path.abspath(found)) if isinstance(found, Path) else found
         self.adapter = self.path / "adapter"
         self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.config = self.path / "config.yaml"
@@ -33,27 +34,14 @@ class RunFolder:
     def claimed(self, *, resuming: bool) -> Iterator[None]:
         """Keep other runs out. A run that fails before it writes anything leaves nothing."""
         check_writable(self.path)
-        is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", blocking=False)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"Another run is writing to {self.path} right now.") from None
-        try:
+        with _locked(self.path) if isinstance(self.path, Path) else nullcontext():  # an object store has no locks
             ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
             ours += [self.samples, self.report]
-            if not resuming and (taken := [path.name for path in ours if path.exists()]):
-                raise UserError(
-                    f"{self.path} already holds {', '.join(taken)}. Choose another --out, or add --resume to go on."
-                )
+            taken = [path.name for path in ours if path.exists()]
+            if taken and not (resuming and self.config.name in taken):
+                way_out = "" if resuming else ", or add --resume to go on"
+                raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
             yield
-        finally:
-            lock.release()
-            with suppress(OSError):
-                Path(lock.lock_file).unlink(missing_ok=True)
-                if is_new:
-                    self.path.rmdir()
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
@@ -61,3 +49,22 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         return read_json(self.summary)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder} right now.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink(missing_ok=True)
+            if is_new:
+                folder.rmdir()

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lightning_lora._files import is_url, local_copy, place
 from lightning_lora._hub import Source, may_be_hub_id
 from lightning_lora.artifacts._peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
 from lightning_lora.artifacts._probe import PROBE_FILE
@@ -25,8 +26,10 @@ class Saved:
         trust_remote_code: bool = False,
     ) -> None:
         name = os.path.expanduser(name)
-        if Path(name, "config.yaml").is_file() and Path(name, "adapter", CONFIG_FILE).is_file():
-            name = os.path.join(name, "adapter")
+        if (place(name) / "config.yaml").is_file() and (place(name) / "adapter" / CONFIG_FILE).is_file():
+            name = f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
+        self.name = name
+        name = str(local_copy(name)) if is_url(name) else name
         self.source = Source(name, revision, trust_remote_code)
         self.given_base = None if base is None else os.path.expanduser(base)
         self.folder = self._find_folder()

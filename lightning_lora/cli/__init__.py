@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from lightning_lora.cli._failures import fail, reporting_failures
+from lightning_lora.cli._stopping import exiting_on_signals
 
 __all__ = ["main"]
 
@@ -32,5 +33,5 @@ def main(args: Sequence[str] | None = None) -> None:
     elif command not in _COMMANDS:
         fail(f"{f'There is no command {command!r}. ' if command else ''}The commands are:\n{listing}", 2)
     else:
-        with reporting_failures():
+        with reporting_failures(), exiting_on_signals():
             import_module(f"{__name__}._{'preview_command' if command == 'preview' else command}").run(rest)

@@ -39,6 +39,10 @@ def reporting_failures() -> Iterator[None]:
         fail(f"Error: {error}", 1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns it into status 1
+            sys.exit(130)
+        raise
     except Exception as error:
         if type(error).__name__ == "MisconfigurationException" or _is_lightnings_refusal(error):
             fail(f"Error: {error}", 2)

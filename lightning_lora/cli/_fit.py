@@ -1,20 +1,21 @@
 """`lightning-lora fit`"""
 
-import argparse
-import glob
 import os
 import shlex
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from lightning_lora import commands
+from lightning_lora._files import Place
 from lightning_lora._notices import notice
 from lightning_lora._profiling.report import table
-from lightning_lora._training.record import check_checkpoint_file
+from lightning_lora._training.record import open_checkpoint
+from lightning_lora.artifacts._export import exported_step
 from lightning_lora.artifacts._metrics_file import MetricsFile
 from lightning_lora.artifacts._run_folder import RunFolder
 from lightning_lora.callbacks import (
@@ -25,111 +26,99 @@ from lightning_lora.callbacks import (
     SampleGenerations,
     WarmupCosine,
 )
-from lightning_lora.callbacks._run_record import RunRecord
+from lightning_lora.callbacks._run_record import RunRecord, config_digest
 from lightning_lora.callbacks._validation_pace import ValidationPace
 from lightning_lora.cli._console import say, size
-from lightning_lora.cli._lightning import Command, make_trainer
+from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._preview import print_data_summary
 from lightning_lora.cli._process import keep_freed_memory, return_freed_memory
 from lightning_lora.cli._progress import progress_bars
-from lightning_lora.errors import DivergedError, UserError
-
-_PATHS = (
-    "out",
-    "ckpt_path",
-    "model.base",
-    "model.adapter",
-    "model.teacher",
-    "model.tokenizer",
-    "export.dirpath",
-    "profile.dirpath",
-    "data.train",
-    "data.val",
-    "data.tokenizer",
-    "data.chat_template",
-)
+from lightning_lora.cli._run_config import config_text, parse_fit
+from lightning_lora.cli._stopping import outliving_the_terminal
+from lightning_lora.cli._torchrun import use_a_fresh_store
+from lightning_lora.cli._trainer import make_trainer
+from lightning_lora.errors import DivergedError
 
 
 def run(args: list[str]) -> None:
-    resume = {"action": "store_true", "help": "Go on with the run in --out, with its saved settings."}
-    cli = Command("fit", _with_saved_config(args), "Train an adapter.", resume=resume)
-    if not cli.config.out:
-        raise UserError("fit needs --out, a folder for the adapter and the run's records.")
+    with outliving_the_terminal():
+        _fit(parse_fit(args))
+
+
+def _fit(cli: Command) -> None:
     folder, resuming = RunFolder(cli.config.out), cli.config.resume
-    checkpoint = folder.last_checkpoint if resuming and folder.last_checkpoint.exists() else cli.config.ckpt_path
-    if checkpoint:
-        check_checkpoint_file(checkpoint)
-    elif resuming:
+    saved = folder.last_checkpoint if resuming and folder.last_checkpoint.exists() else cli.config.ckpt_path
+    checkpoint, entry = open_checkpoint(saved) if saved else (None, {})
+    config = config_text(cli)
+    export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
+    if resuming and _is_finished(folder, config, export):
+        _leave_finished(folder)
+        return
+    if resuming and not checkpoint and folder.config.exists():
         notice(f"{folder.path} has no checkpoint yet, so its run starts from the beginning.")
-    config = _config_text(cli)
+    if entry and entry["base"] == cli.config.model.base and cli.config.model.revision == _saved_revision(folder):
+        cli.config.model.revision = entry["revision"]  # the branch may have moved on since
     cli.build()
 
-    export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
     profiler = PhaseProfiler(**_placed(cli.section("profile"), folder.profile))
     record = RunRecord(folder, config, MetricsFile(folder.metrics), profiler, export)
-    samples = SampleGenerations(folder.path, **cli.section("samples"))  # after the export, which matters more
+    samples = SampleGenerations(str(folder.path), **cli.section("samples"))  # after the export, which matters more
     trainer = make_trainer(_trainer_options(cli, folder, record, [export, profiler, samples]))
+    use_a_fresh_store()
     with folder.claimed(resuming=resuming) if trainer.is_global_zero else nullcontext():
         try:
             trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
         except DivergedError:
-            _draw_report(trainer, folder)  # it shows how that came about
+            _draw_report(trainer.is_global_zero, folder)  # it shows how that came about
             raise
+        finally:
+            _remove_requeue_checkpoints(trainer, folder)
         if record.lacks_last_validation:  # stopped by a signal at the last step
             trainer.validate(cli.model, cli.datamodule, verbose=False)
-        _draw_report(trainer, folder)
+        _draw_report(trainer.is_global_zero, folder)
     if trainer.is_global_zero:
         _print_closing(folder.read_summary(), folder, with_profile=bool(profiler.report_interval))
 
 
-def _draw_report(trainer: Trainer, folder: RunFolder) -> None:
+def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
+    """With these very settings, and with its adapter still there."""
+    summary = folder.read_summary() if folder.summary.exists() else {}
+    if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
+        return False
+    return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
+
+
+def _saved_revision(folder: RunFolder) -> str | None:
+    return yaml.safe_load(folder.config.read_bytes())["model"].get("revision") if folder.config.exists() else None
+
+
+def _leave_finished(folder: RunFolder) -> None:
+    is_first_rank = getattr(rank_zero_only, "rank", 0) == 0
+    _draw_report(is_first_rank and not folder.report.exists(), folder)
+    if is_first_rank:
+        say(Console(), f"The run in {folder.path} has finished already.")
+        _print_closing(folder.read_summary(), folder, with_profile=False)
+
+
+def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
+    """Lightning saves one as it requeues a SLURM job. It is a copy of last.ckpt, and would soon be an old one."""
+    if trainer.is_global_zero and "SLURM_JOB_ID" in os.environ and folder.last_checkpoint.exists():
+        for file in folder.path.glob("hpc_ckpt_*.ckpt"):
+            file.unlink()
+
+
+def _draw_report(wanted: bool, folder: RunFolder) -> None:
     try:
-        if trainer.is_global_zero:
-            commands.report(folder.path)
+        if wanted:
+            commands.report(str(folder.path))
     except Exception as error:  # the run itself is safe by now
         notice(
             f"The report could not be drawn ({error!r}). Try `lightning-lora report {shlex.quote(str(folder.path))}`."
         )
 
 
-def _with_saved_config(args: list[str]) -> list[str]:
-    """On `--resume`, the run's own config comes first, and any other flags after it."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--out", nargs="?")
-    early.add_argument("--resume", action="store_true")
-    known = early.parse_known_args(args)[0]
-    if not (known.resume and known.out):
-        return args
-    config = RunFolder(known.out).config
-    if not config.is_file():
-        raise UserError(f"{known.out} holds no run to resume. Check --out, or leave out --resume to start one.")
-    return ["--config", str(config), *args]
-
-
-def _config_text(cli: Command) -> str:
-    """With absolute paths, so that the run resumes from any working directory."""
-
-    def absolute(value: Any) -> Any:
-        if isinstance(value, list):
-            return [absolute(item) for item in value]
-        is_path = isinstance(value, str | Path) and (os.path.exists(value) or next(glob.iglob(str(value)), None))
-        return os.path.abspath(value) if is_path else value
-
-    for key in ("trainer.callbacks", "trainer.logger"):  # `+=` on a resume adds what the saved config has already
-        if isinstance(items := cli.config[key], list):
-            cli.config[key] = [item for index, item in enumerate(items) if item not in items[:index]]
-    config = cli.config.clone()
-    for key in _PATHS:
-        config[key] = absolute(config[key])
-    del config["resume"]
-    try:
-        return cli.parser.dump(config, skip_unset=False)
-    except TypeError:  # its name before jsonargparse 4.49
-        return cli.parser.dump(config, skip_none=False)
-
-
-def _placed(arguments: dict[str, Any], default: Path) -> dict[str, Any]:
-    return arguments | {"dirpath": arguments["dirpath"] or default}
+def _placed(arguments: dict[str, Any], default: Place) -> dict[str, Any]:
+    return arguments | {"dirpath": arguments["dirpath"] or str(default)}
 
 
 def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: list[Callback]) -> dict[str, Any]:
@@ -138,7 +127,9 @@ def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: l
     ours += [_Opening(), _Allocator(), *progress_bars(options, Console())]
     if options["enable_checkpointing"] is not False:
         hint = f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
-        ours.append(GracefulCheckpoint(folder.last_checkpoint.parent, resume_hint=hint, **cli.section("checkpoint")))
+        ours.append(
+            GracefulCheckpoint(str(folder.last_checkpoint.parent), resume_hint=hint, **cli.section("checkpoint"))
+        )
     if options["val_check_interval"] is None and options["check_val_every_n_epoch"] == 1:
         options |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
         ours.append(ValidationPace(times=4))
@@ -148,7 +139,7 @@ def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: l
         options["max_epochs"] = 1
     if options["num_sanity_val_steps"] is None:
         options["num_sanity_val_steps"] = -1  # the validation before training
-    options["default_root_dir"] = options["default_root_dir"] or folder.path
+    options["default_root_dir"] = options["default_root_dir"] or str(folder.path)
     return options | {"callbacks": options["callbacks"] + ours, "logger": [*options["logger"], record.metrics]}
 
 

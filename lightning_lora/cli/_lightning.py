@@ -1,10 +1,13 @@
 """The LightningCLI behind every command that takes `--model.*` and `--data.*`."""
 
-from typing import Any
+from contextlib import chdir
+from pathlib import Path
+from typing import Any, NoReturn, cast
 
-from lightning import Trainer
+from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lightning_lora._files import is_url, local_copy
 from lightning_lora.callbacks import (
     AdapterExport,
     GracefulCheckpoint,
@@ -15,6 +18,7 @@ from lightning_lora.callbacks import (
 )
 from lightning_lora.cli._parser import ShortErrors
 from lightning_lora.cli._process import quiet_libraries
+from lightning_lora.cli._verbatim import KEYS, Verbatim
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
@@ -23,7 +27,27 @@ _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_m
 
 
 class _Parser(ShortErrors, LightningArgumentParser):
-    pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.verbatim = Verbatim()
+        super().__init__(*args, **kwargs)
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """jsonargparse would read the file in the locale's encoding."""
+        file = Path(path)
+        if not file.is_file():  # a pipe
+            return super().parse_path(path, *args, **kwargs)
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise UserError(f"The config {file} must be UTF-8: {error}.") from error
+        with chdir(file.parent):  # where the configs that it names are
+            return self.parse_string(self.verbatim.in_yaml(text), file.name, *args, **kwargs)
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        return self.verbatim.quoted_in(super().dump(*args, **kwargs))
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        super().error(self.verbatim.quoted_in(message), ex)
 
 
 class Command(LightningCLI):
@@ -65,7 +89,20 @@ class Command(LightningCLI):
         parser.set_defaults({"profile.report_interval": 0, "samples.each_validation": False})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(self._args)
+        self._verbatim = cast(_Parser, parser).verbatim
+        self.config = parser.parse_args(self._verbatim.in_arguments(_with_local_configs(self._args)))
+        for key in KEYS:
+            self.config[key] = self._verbatim.reveal(self.config[key])
+
+    def dump(self, config: Namespace) -> str:
+        """As YAML that parses to the same config."""
+        config = config.clone()
+        for key in KEYS:
+            config[key] = self._verbatim.hide(key, config[key])
+        try:
+            return self.parser.dump(config, skip_unset=False)
+        except TypeError:  # its name before jsonargparse 4.49
+            return self.parser.dump(config, skip_none=False)
 
     def instantiate_classes(self) -> None:
         """LightningCLI calls this from its constructor."""
@@ -81,7 +118,10 @@ class Command(LightningCLI):
     def trainer_options(self) -> dict[str, Any]:
         """With `callbacks` and `logger` as lists."""
         instantiate = getattr(self.parser, "instantiate", None) or self.parser.instantiate_classes
-        options = vars(instantiate(self.config, instantiate_groups=False)["trainer"])
+        try:
+            options = vars(instantiate(self.config, instantiate_groups=False)["trainer"])
+        except (ImportError, ValueError) as error:  # as for a logger whose package is not installed
+            raise UserError(f"Cannot make the Trainer's logger, callbacks or plugins: {error}") from error
         options = {name: value for name, value in options.items() if not name.startswith("__")}
         for key in ("callbacks", "logger"):
             given = options[key]
@@ -89,8 +129,7 @@ class Command(LightningCLI):
         return options
 
 
-def make_trainer(options: dict[str, Any]) -> Trainer:
-    try:
-        return Trainer(**options)
-    except (ValueError, ImportError) as error:
-        raise UserError(str(error)) from error
+def _with_local_configs(args: list[str]) -> list[str]:
+    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    pairs = zip(["", *args], args, strict=False)
+    return [str(local_copy(arg)) if flag in ("--config", "-c") and is_url(arg) else arg for flag, arg in pairs]

@@ -6,7 +6,8 @@ from typing import Any
 from rich.console import Console
 
 from lightning_lora.cli._console import say, size
-from lightning_lora.cli._lightning import Command, make_trainer
+from lightning_lora.cli._lightning import Command
+from lightning_lora.cli._trainer import make_trainer
 from lightning_lora.commands import plan
 
 

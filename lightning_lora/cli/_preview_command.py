@@ -1,7 +1,6 @@
 """`lightning-lora preview`"""
 
-import os
-
+from lightning_lora._files import local_copy
 from lightning_lora._hub import Source
 from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._preview import print_preview
@@ -18,7 +17,7 @@ def run(args: list[str]) -> None:
     )
     model, data = cli.section("model"), cli.section("data")
     data["tokenizer"] = data["tokenizer"] or model["tokenizer"]
-    adapter = model["adapter"] and os.path.expanduser(model["adapter"])
+    adapter = model["adapter"] and str(local_copy(model["adapter"]))
     if not data["tokenizer"] and adapter and Source(adapter).has("tokenizer_config.json"):
         data["tokenizer"] = adapter  # as the module does
     options = {name: model[name] for name in ("revision", "trust_remote_code", "train_on_bytes")}

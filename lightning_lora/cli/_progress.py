@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
 
+from lightning_lora._pace import planned_steps
 from lightning_lora.cli._console import say
 
 _SECONDS_BETWEEN_LINES = 15
@@ -42,12 +43,12 @@ class Progress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
-        self._begin("Training", trainer.estimated_stepping_batches, self._step)
+        self._begin("Training", planned_steps(trainer), self._step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if trainer.global_step == self._step:
             return
-        self._step, total = trainer.global_step, trainer.estimated_stepping_batches
+        self._step, total = trainer.global_step, planned_steps(trainer)
         logged = trainer.progress_bar_metrics
         status = f"loss {logged.get('train/loss', math.nan):.4f}  {logged.get('tokens_per_second', 0):,.0f} tokens/s"
         if self._bar is not None:

@@ -4,10 +4,11 @@ import json
 
 from rich.console import Console
 
-from lightning_lora._training.record import check_checkpoint_file
+from lightning_lora._training.record import open_checkpoint
 from lightning_lora.cli._console import say
-from lightning_lora.cli._lightning import Command, make_trainer
+from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._progress import progress_bars
+from lightning_lora.cli._trainer import make_trainer
 from lightning_lora.errors import UserError
 
 
@@ -15,12 +16,11 @@ def run(args: list[str]) -> None:
     as_json = {"action": "store_true", "help": "Print the metrics as JSON."}
     cli = Command("validate", args, "Measure the loss of a model or an adapter on some data.", json=as_json)
     cli.build()
-    if cli.config.ckpt_path:
-        check_checkpoint_file(cli.config.ckpt_path)
+    checkpoint = open_checkpoint(cli.config.ckpt_path)[0] if cli.config.ckpt_path else None
     options = cli.trainer_options()
     options["callbacks"] += progress_bars(options, Console(stderr=True))
     trainer = make_trainer(options | {"logger": options["logger"] or False, "enable_checkpointing": False})
-    results = trainer.validate(cli.model, cli.datamodule, ckpt_path=cli.config.ckpt_path, verbose=False)
+    results = trainer.validate(cli.model, cli.datamodule, ckpt_path=checkpoint, verbose=False)
     if not results:
         raise UserError("There is no data to validate on. Pass --data.val.")
     if trainer.is_global_zero:

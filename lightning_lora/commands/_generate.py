@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_lora._files import check_writable, write_text
+from lightning_lora._files import Place, check_writable, place, write_text
 from lightning_lora.artifacts._saved import Saved
 from lightning_lora.commands._prompts_file import Question, read_prompts
 from lightning_lora.commands._responder import Responder
@@ -84,8 +84,8 @@ def json_line(row: dict[str, Any]) -> str:
     return json.dumps(row, default=str) + "\n"
 
 
-def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> Path:
-    target = Path(os.path.expanduser(out))
+def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> Place:
+    target = place(out)
     check_writable(target.parent)
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not a regular file. --out names the JSONL file for the answers.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lora._devices import dtype_name, parse_dtype
-from lightning_lora._files import check_writable, whole_folder
+from lightning_lora._files import check_writable, place, whole_folder
 from lightning_lora._hub import PROCESSOR_FILES, Source
 from lightning_lora.artifacts._bundle import PeftAdapterBundle
 from lightning_lora.artifacts._folding import Folding
@@ -51,7 +51,7 @@ def merge(
     """
     check_choice("into", into, ("auto", "dequantized", "original"))
     check_number("shard_mb", shard_mb, above=0)
-    asked, target = parse_dtype(dtype), Path(os.path.expanduser(out))
+    asked, target = parse_dtype(dtype), place(out)
     check_writable(target)
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
@@ -86,7 +86,7 @@ def merge(
         "layers": len(bundle),
         "untied": folding.unties,
     }
-    with whole_folder(target) as scratch:
+    with whole_folder(target, owned=["config.json"]) as scratch:
         _write_config(source, scratch, dtype_name(kept_in), untie=folding.unties)
         _copy_companions(saved, source, scratch)
         shards = write_shards(folding, scratch, int(shard_mb * 1e6))

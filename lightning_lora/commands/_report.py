@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from lightning_lora._files import check_writable
+from lightning_lora._files import Place, check_writable, place
 from lightning_lora.artifacts._report import write_report
 from lightning_lora.artifacts._run_folder import RunFolder
 from lightning_lora.errors import UserError
 
 
-def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Place:
     """Draw the report and return its path.
 
     Args:
@@ -20,7 +20,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         raise UserError("report needs the folder of a run.")
     folders = [RunFolder(run) for run in runs]
     default = folders[0].report if len(folders) == 1 else Path("comparison.html")
-    file = default if out is None else Path(os.path.expanduser(out))
+    file = default if out is None else place(out)
     if file.is_dir() or file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one HTML file, so its name must end in .html, which {file} does not.")
     check_writable(file.parent)

@@ -53,7 +53,7 @@ def verify(
     made += [*checks.tokenizer_and_template(saved, judge.probe), checks.stop_token(saved)]
     figures = {"drift": judge.drift, "tolerance": judge.tolerance, "effect": judge.effect}
     return {
-        "export": saved.source.name,
+        "export": saved.name,
         "kind": "adapter" if saved.is_adapter else "merged",
         "passed": all(check.passed is not False for check in made),
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},

@@ -12,7 +12,10 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_lora._pace import pace_of
 from lightning_lora.errors import refuse_changes
+
+ROWS_KEY = "batch_size times devices"
 
 
 class Examples(Protocol):
@@ -57,7 +60,7 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """What gives the Trainer's count of batches its meaning."""
-        return {"batch_size times devices": self.batch_size * self._world_size, "shuffle": self._shuffle}
+        return {ROWS_KEY: self.batch_size * self._world_size, "shuffle": self._shuffle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         refuse_changes(state, self.state_dict())
@@ -66,13 +69,14 @@ class PackedLoader:
         # A generator, so that this runs at the first next(): Lightning calls iter() before it restores its counts.
         if self._trainer is not None and self._trainer.training:
             epoch, done = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx + 1
+            shift = pace_of(self._trainer).shift_in(epoch)
         else:
-            epoch, done = self._passes, 0
+            epoch, done, shift = self._passes, 0, 0
         self._passes += 1
         order = np.arange(len(self.dataset))
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
-        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, self._rank, self._world_size)
+        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, self._rank, self._world_size, shift)
         yield from DataLoader(
             batches,
             batch_size=None,
@@ -84,14 +88,18 @@ class PackedLoader:
 
 
 class _Batches(Dataset[dict[str, Any]]):
-    def __init__(self, examples: Examples, order: np.ndarray, size: int, rank: int, world_size: int) -> None:
+    def __init__(
+        self, examples: Examples, order: np.ndarray, size: int, rank: int, world_size: int, shift: int
+    ) -> None:
         self.examples = examples
         self.order = order
         self.size = size
+        self.shift = shift
         self.share = slice(rank, None, world_size)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        rows = [self.examples[int(i)] for i in self.order[index * self.size : (index + 1) * self.size][self.share]]
+        start = index * self.size + self.shift
+        rows = [self.examples[int(i)] for i in self.order[start : start + self.size][self.share]]
         return {
             "input_ids": _flat([ids for ids, _ in rows]),
             "labels": _flat([labels for _, labels in rows]),
@@ -104,8 +112,10 @@ def _flat(rows: list[np.ndarray]) -> torch.Tensor:
 
 
 def _leave_stopping_to_the_parent(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the workers too, and the parent needs them to finish its window."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A terminal's and a scheduler's signals reach the workers too, and the parent needs them to finish its window."""
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):
         return
 

@@ -94,7 +94,14 @@ def _expand(name: str, left_out: list[str]) -> list[Path]:
         raise UserError(f"The folder {name} holds no data file ({' '.join(sorted(_DATA_SUFFIXES))}).")
     if os.path.exists(name):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save its content to a file.")
-    return [Path(match) for match in sorted(glob.glob(name, recursive=True)) if os.path.isfile(match)]
+    return matching(name)
+
+
+def matching(pattern: str) -> list[Path]:
+    """The files of a glob. A leading folder that exists is taken as it is spelled, brackets and all."""
+    folder = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
+    found = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder, recursive=True)
+    return [folder / match for match in sorted(found) if os.path.isfile(folder / match)]
 
 
 def _plain(value: Any) -> Any:

@@ -31,6 +31,14 @@ def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
+def _checksum(folder: Path) -> bytes:
+    digests = b""
+    for name in ("tokens.bin", "index.bin", "report.json"):
+        with (folder / name).open("rb") as file:
+            digests += hashlib.file_digest(file, "sha256").digest()
+    return digests
+
+
 class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -56,6 +64,9 @@ class StoreWriter(ExitStack):
     def finish(self, report: dict[str, Any]) -> None:
         totals = {"tokens": self.tokens, "examples": self.examples, "digest": self._digest.hexdigest()}
         (self._folder / "report.json").write_text(json.dumps(report | totals), encoding="utf-8")
+        self._tokens.flush()
+        self._index.flush()
+        (self._folder / "checksum").write_bytes(_checksum(self._folder))
 
 
 class Store:
@@ -85,8 +96,8 @@ class Store:
 
     def is_whole(self) -> bool:
         try:
-            return (len(self._index), len(self._tokens)) == (self.report["examples"], self.report["tokens"])
-        except (OSError, ValueError, KeyError, TypeError):
+            return (self.folder / "checksum").read_bytes() == _checksum(self.folder)
+        except OSError:
             return False
 
     @cached_property

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from lightning_lora._devices import best_dtype, dtype_name
+from lightning_lora._devices import best_dtype
 from lightning_lora._hub import Source
 from lightning_lora._notices import notice
 from lightning_lora._snapshot import Unavailable
 from lightning_lora.errors import UserError
 from lightning_lora.model._adapters import refuse_adapted
+from lightning_lora.model._identity import config_settings, files_fingerprint, object_fingerprint
 from lightning_lora.model._load import load_skeleton, load_weights, stored_as_nf4
-from lightning_lora.model._nf4 import NF4Linear
-from lightning_lora.model._quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
+from lightning_lora.model._quantize import adopt_nf4, base_dtype, cast_base, is_nf4, quantize_nf4
 
 
 class Base:
@@ -41,6 +41,7 @@ class Base:
         self.path: str | None = (os.path.abspath(name) if self.source.is_folder else name) or None
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
         self._revision = revision
+        self._as_given: dict[str, str] | None = None
         self._allow_pickle = allow_pickle
 
     @cached_property
@@ -82,16 +83,17 @@ class Base:
         if self.given is None:
             return load_weights(self.source, quantize, dtype, device, allow_pickle=self._allow_pickle, on_host=on_host)
         adopt_nf4(self.given)
+        self._as_given = self._as_given or object_fingerprint(self.given)
         cast_base(self.given, dtype)
         if quantize and not self.is_nf4:
             quantize_nf4(self.given)
         return self.given.train()
 
-
-def fingerprint(model: nn.Module, quantized_on: torch.device | None = None) -> dict[str, str]:
-    """Tells one set of base weights from another, from a sample of each. Only digests of one `kind` compare."""
-    packed = [layer.packed for layer in model.modules() if isinstance(layer, NF4Linear)]
-    samples = (w.detach().flatten()[:: max(1, w.numel() // 251)] for w in (*float_weights(model).values(), *packed))
-    digests = sorted(hashlib.sha256(sample.float().cpu().numpy().tobytes()).digest() for sample in samples)
-    kind = dtype_name(base_dtype(model)) + (f", nf4 on {(quantized_on or packed[0].device).type}" if packed else "")
-    return {"kind": kind, "digest": hashlib.sha256(b"".join(digests)).hexdigest()[:16]}
+    def identity(self) -> dict[str, object]:
+        """What a checkpoint keeps in order to know this base again in another dtype or place. Call it after `load`."""
+        file = self.source.fetch("config.json") if self.given is None else None
+        return {
+            "source": files_fingerprint(self.source) if self.given is None else self._as_given,
+            "config": config_settings(self.config),
+            "config_file": file and hashlib.sha256(file.read_bytes()).hexdigest()[:16],
+        }

@@ -15,6 +15,7 @@ from lightning_lora.model._modes import device_of, undisturbed
 from lightning_lora.model._prompting import Prompt, Prompter
 from lightning_lora.model._shard import is_sharded
 
+_COLDEST = 1e-6  # a lower temperature takes the likeliest token too, or overflows on the way
 # A config may ask for these for training's sake. The router's loss fails on a cached step, and the rest cost memory.
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
@@ -41,7 +42,8 @@ class Sampling:
             check_number("seed", self.seed, at_least=0, below=2**63, whole=True)
 
     def arguments(self) -> dict[str, Any]:
-        if self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None, None, None):
+        is_greedy = self.temperature is not None and self.temperature < _COLDEST
+        if is_greedy or (self.temperature, self.top_k, self.top_p) == (None, None, None):
             return {"do_sample": False}
         limits = {"top_k": self.top_k or 0, "top_p": float(self.top_p or 1)}
         return {"do_sample": True, "temperature": float(self.temperature or 1), **limits}

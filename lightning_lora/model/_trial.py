@@ -40,8 +40,13 @@ def _try_paths(model: Any) -> Runner:
         stock = "eager" if capped else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock)
         trial = _Trial(model)
-        alone = Runner("rows", trial.find_head(), rope_limit(config))
-        expected = trial.last_row(alone, [trial.row])
+        try:
+            alone = Runner("rows", trial.find_head(), rope_limit(config))
+            expected = trial.last_row(alone, [trial.row])
+        except RuntimeError as error:
+            if base_dtype(model) == torch.float32 or "type" not in str(error):
+                raise
+            raise UserError(f"The model does not run in {base_dtype(model)}: {error}. Set dtype to float32.") from error
         if not expected.isfinite().all():
             raise UserError(f"The model's output is not finite in {base_dtype(model)}. Try dtype bfloat16 or float32.")
         expected = trial.widen(alone, expected)

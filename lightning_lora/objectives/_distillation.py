@@ -30,7 +30,7 @@ class Mix:
     def __post_init__(self) -> None:
         for name in ("distill_weight", "hidden_weight", "attention_weight"):
             check_number(name, getattr(self, name), at_least=0)
-        check_number("temperature", self.temperature, above=0)
+        check_number("temperature", self.temperature, at_least=1e-3)
         if self.distill_weight > 1:
             raise UserError(f"distill_weight is the teacher's share of the loss, at most 1, not {self.distill_weight}.")
 

@@ -32,11 +32,6 @@ class SignalAtStep(Callback):
             subprocess.run(["sh", "-c", f"kill -{number} {' '.join(ids)}"], check=True)  # from outside, as a scheduler
 
 
-@pytest.fixture
-def flags(base_folder, chats_file):
-    return ["--model.base", str(base_folder), "--data.train", str(chats_file), "--trainer.accelerator", "cpu"]
-
-
 def metrics(folder, *names):
     with (folder / "metrics.csv").open() as file:
         return [tuple(row[name] for name in names) for row in csv.DictReader(file)]
@@ -94,7 +89,18 @@ def test_a_model_a_file_and_a_folder_are_enough(flags, tmp_path, capsys, recwarn
         (["--trainer.precision", "bf16-true"], "bf16-mixed"),
         (["--trainer.val_check_interval", 999], "val_check_interval"),
         (["--ckpt_path", __file__], "not opened"),
-        (["--resume"], "holds no run to resume"),
+        (["--trainer.val_check_interval", 0], "val_check_interval must be a number above 0"),
+        (["--trainer.val_check_interval", -1], "val_check_interval must be a number above 0"),
+        (["--trainer.val_check_interval", "often"], "DD:HH:MM:SS"),
+        (["--trainer.max_time", "soon"], "DD:HH:MM:SS"),
+        (["--trainer.check_val_every_n_epoch", 0], "check_val_every_n_epoch must be"),
+        (["--trainer.accumulate_grad_batches", 0], "accumulate_grad_batches must be"),
+        (["--trainer.accumulate_grad_batches", -1], "accumulate_grad_batches must be"),
+        (["--trainer.log_every_n_steps", -1], "log_every_n_steps must be"),
+        (["--trainer.devices", "abc"], "devices must be auto, a count"),
+        (["--trainer.logger", "lightning.pytorch.loggers.CometLogger"], "comet"),
+        (["--model.temperature", "1e-40"], "temperature must be"),
+        (["--export.dirpath", "nosuch://bucket/adapter"], "no usable fsspec backend for nosuch://"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_leaves_nothing(args, message, flags, tmp_path, capsys):

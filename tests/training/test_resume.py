@@ -186,7 +186,7 @@ def test_resuming_with_something_else_names_what_changed(checkpoint, fit, base_f
         ({"quantize": None}, {}, "quantize was 'nf4'"),
         ({"optimizer": "adamw_8bit"}, {}, "optimizer was 'adamw'"),
         ({}, {"train": tiny.write_chats(tmp_path / "more.jsonl", 28)}, "more.jsonl"),
-        ({}, {"batch_size": 4}, "batch_size times devices was 5 and is now 4"),
+        ({}, {"shuffle": False}, "shuffle was True and is now False"),
     ]:
         with pytest.raises(UserError, match=message):
             fit(ckpt_path=checkpoint, model={"quantize": "nf4"} | model, data=data)

@@ -1,0 +1,32 @@
+"""How a run's steps relate to its epochs, once it has been resumed with another batch size or accumulation."""
+
+import math
+from dataclasses import dataclass
+
+from lightning import Trainer
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The defaults are those of a run whose batches never changed."""
+
+    step_offset: int = 0  # the steps taken, less those that today's batches would have needed to come as far
+    stretch: float = 1.0  # today's steps in an epoch, to those of the run's start
+    shifted_epoch: int = -1
+    row_shift: int = 0  # in that epoch, batch i starts at row `i * rows in a batch + row_shift`
+
+    def shift_in(self, epoch: int) -> int:
+        return self.row_shift if epoch == self.shifted_epoch else 0
+
+
+def pace_of(trainer: Trainer) -> Pace:
+    return getattr(trainer.lightning_module, "_pace", Pace())
+
+
+def planned_steps(trainer: Trainer) -> float:
+    """The `global_step` at which the run ends. Lightning's estimate takes every epoch to have today's length."""
+    estimate, offset = trainer.estimated_stepping_batches, pace_of(trainer).step_offset
+    if not offset or trainer.max_epochs in (None, -1) or math.isinf(trainer.num_training_batches):
+        return estimate
+    in_epochs = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * (trainer.max_epochs or 0)
+    return min(in_epochs + offset, math.inf if trainer.max_steps == -1 else trainer.max_steps)
