@@ -14,7 +14,7 @@ from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._export import Export, beyond_a_and_b, exported_step, is_peft_model
 from lightning_lora.artifacts._export_check import differing_scales, export_problem
-from lightning_lora.artifacts._tokenizer_files import check_tokenizer_saves
+from lightning_lora.artifacts._tokenizer_files import tokenizer_files
 from lightning_lora.errors import UserError, check_choice, check_number
 from lightning_lora.model._quantize import float_weights
 from lightning_lora.model._structure import lora_layers
@@ -49,6 +49,7 @@ class AdapterExport(Callback):
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._first_step = self._seen_step = self._written_step = -1
+        self._tokenizer_files: dict[str, bytes] = {}
 
     @property
     def state_key(self) -> str:
@@ -72,7 +73,7 @@ class AdapterExport(Callback):
             )
         if not is_peft_model(model):
             self._check_loadable(trainer, pl_module, model)
-        check_tokenizer_saves(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
+        self._tokenizer_files = tokenizer_files(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -153,6 +154,7 @@ class AdapterExport(Callback):
                 model,
                 *_base_of(module, model),
                 tokenizer=_tokenizer_of(trainer, module),
+                tokenizer_files=self._tokenizer_files,
                 step=trainer.global_step,
                 data=data.describe() if ours else {},  # type: ignore[union-attr]
             )

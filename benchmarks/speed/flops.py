@@ -9,6 +9,7 @@ import transformers
 from benchmarks.speed.job import RANK, Example, supervised
 from lightning_lora.model._lora import features
 from lightning_lora.model._structure import linear_layers
+from lightning_lora.sizing._layer_settings import layer_settings
 
 
 def model_flops(folder: Path, examples: list[Example]) -> int:
@@ -23,7 +24,7 @@ def model_flops(folder: Path, examples: list[Example]) -> int:
     head, text = model.get_output_embeddings(), config.get_text_config()
     shapes = [features(layer) for layer in linear_layers(model).values() if layer is not head]
     per_token = sum(4 * d_in * d_out + 6 * RANK * (d_in + d_out) for d_in, d_out in shapes)
-    width = (getattr(text, "head_dim", None) or 0) * text.num_attention_heads or text.hidden_size
+    width = max(layer_settings(text, "head_dim"), default=0) * text.num_attention_heads or text.hidden_size
     total = 0
     for example in examples:
         length = len(example["input_ids"])

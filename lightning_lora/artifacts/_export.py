@@ -21,7 +21,6 @@ from lightning_lora.artifacts._peft_targets import named_config, stock_class, wi
 from lightning_lora.artifacts._probe import PROBE_FILE, Probe
 from lightning_lora.artifacts._record import RECORD_FILE, Record
 from lightning_lora.artifacts._rslora import weights_metadata, without_rslora
-from lightning_lora.artifacts._tokenizer_files import save_tokenizer
 from lightning_lora.errors import UserError
 from lightning_lora.model._generation import stop_ids
 from lightning_lora.model._load import modules_to_skip
@@ -44,6 +43,7 @@ class Export:
     base_model: str | None
     revision: str | None
     tokenizer: Any
+    tokenizer_files: dict[str, bytes]
     step: int
     data: dict[str, Any] = field(default_factory=dict)
 
@@ -62,8 +62,9 @@ class Export:
                 self._write_with_peft(scratch)
             else:
                 self._bundle.save(scratch)
-            if self.tokenizer is not None:
-                save_tokenizer(self.tokenizer, scratch)
+            for name, content in self.tokenizer_files.items():
+                (scratch / name).parent.mkdir(exist_ok=True)
+                (scratch / name).write_bytes(content)
             self._write_generation_config(scratch)
             self._record().write(scratch)
             if self._probe is not None:
@@ -83,8 +84,14 @@ class Export:
         (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's blank form
         if replace and (folder / CONFIG_FILE).exists():
             config = read_json(folder / CONFIG_FILE)
-            card = adapter_card(config, self._record(), self._loading(), has_tokenizer=self.tokenizer is not None)
+            has = {"has_tokenizer": self.tokenizer is not None, "rslora": self._uses_rslora()}
+            card = adapter_card(config, self._record(), self._loading(), **has)
             (folder / CARD_FILE).write_text(card, encoding="utf-8")
+
+    def _uses_rslora(self) -> bool:
+        if is_peft_model(self.model):
+            return bool(getattr(self.model.active_peft_config, "use_rslora", False))
+        return self._bundle.rslora
 
     def _loading(self) -> Loading:
         model = self.model.get_base_model() if is_peft_model(self.model) else self.model

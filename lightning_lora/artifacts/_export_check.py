@@ -46,7 +46,8 @@ def _problems(model: nn.Module, stock: nn.Module, base: str | None, revision: st
         yield Problem(
             f"The model's embeddings have {embedding_rows(model):,} rows, and those of {base} have "
             f"{embedding_rows(stock):,}. An adapter holds only LoRA matrices, so the change would be lost.",
-            "Save the resized model with save_pretrained, and use that folder as the base.",
+            "Load the model afresh, resize it, and save it and its tokenizer with save_pretrained before it gets "
+            "adapters. Then give that folder as the base.",
         )
     sometimes_called = bypassed_names(model) & weight_reads(model).called
     for path, layer in lora_layers(model).items():

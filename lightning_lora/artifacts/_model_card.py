@@ -37,7 +37,9 @@ def loading_for(config: PreTrainedConfig) -> Loading:
     return Loading(published_class_name(config), type(config).__module__.startswith("transformers_modules"))
 
 
-def adapter_card(config: Mapping[str, Any], record: Record, loading: Loading, *, has_tokenizer: bool) -> str:
+def adapter_card(
+    config: Mapping[str, Any], record: Record, loading: Loading, *, has_tokenizer: bool, rslora: bool
+) -> str:
     base, revision = config.get("base_model_name_or_path"), config.get("revision")
     options = f", revision={revision!r}" * bool(revision) + f", dtype={record.dtype!r}{loading.options}"
     imports = f"{loading.auto_class}, AutoTokenizer"
@@ -51,7 +53,9 @@ def adapter_card(config: Mapping[str, Any], record: Record, loading: Loading, *,
         lines = [f"nf4 = BitsAndBytesConfig({nf4})", f"{lines[0][:-1]}, quantization_config=nf4)"]
     code = ["from peft import PeftModel", f"from transformers import {imports}", "", _FOLDER, *lines]
     code += ["model = PeftModel.from_pretrained(base, folder)", *(_asking(record.data) if has_tokenizer else [])]
-    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha")}
+    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
+    if rslora and not facts["rsLoRA"]:
+        facts["rsLoRA"] = "Yes. The alpha above is that of training times the square root of the rank"
     return _card("LoRA adapter", base, "adapter", "peft", facts, record, code)
 
 

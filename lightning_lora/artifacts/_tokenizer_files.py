@@ -74,19 +74,25 @@ def save_tokenizer(
         )
 
 
-def check_tokenizer_saves(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig | None = None) -> None:
-    """Fail if the adapter's folder would tokenize otherwise, and warn if a merged model of `config` would."""
+def tokenizer_files(
+    tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig | None = None
+) -> dict[str, bytes]:
+    """What an adapter's folder gets, by relative path. It is made before training, which then need not load it back.
+
+    Fails if that folder would tokenize otherwise, and warns if a merged model of `config` would.
+    """
     if tokenizer is None:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        save_tokenizer(tokenizer, Path(folder))
-        if not isinstance(config, PreTrainedConfig) or not isinstance(tokenizer, Tokenizer):
-            return
-        if _difference_on_loading(tokenizer, Path(folder), config):
+        return {}
+    with tempfile.TemporaryDirectory() as scratch:
+        save_tokenizer(tokenizer, folder := Path(scratch))
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        can_merge = isinstance(config, PreTrainedConfig) and isinstance(tokenizer, Tokenizer)
+        if can_merge and _difference_on_loading(tokenizer, folder, config):  # type: ignore[arg-type]
             try:
-                save_tokenizer(tokenizer, Path(folder), config=config)
+                save_tokenizer(tokenizer, folder, config=config)
             except UserError as error:
                 notice(f"The adapter can be exported, but not merged. {error}")
+    return files
 
 
 def _update_settings(folder: Path, changes: dict[str, object]) -> None:
@@ -185,7 +191,10 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
         if any(_ids(loaded, text, marked=marked) != _ids(original, text, marked=marked) for marked in (False, True)):
             yield f"it tokenizes {text!r} otherwise"
     if isinstance(original, PreTrainedTokenizerFast) and isinstance(loaded, PreTrainedTokenizerFast):
-        ours, theirs = (json.loads(side.backend_tokenizer.to_str()) for side in (original, loaded))
+        texts = [side.backend_tokenizer.to_str() for side in (original, loaded)]
+        if texts[0] == texts[1]:  # parsing them takes seconds
+            return
+        ours, theirs = map(json.loads, texts)
         yield from (f"it has another {words}" for part, words in _RULES.items() if ours[part] != theirs[part])
 
 

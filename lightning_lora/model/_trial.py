@@ -55,7 +55,7 @@ def _try_paths(model: Any) -> Runner:
         alone.blocks = {block: find_shortcuts(block, failures) for block in blocks(text_decoder(model)).values()}
 
         # Where a model has no SDPA form, its own attention may do more than it passes on to ours.
-        why = "its attention has no standard form" if stock == "eager" and not capped else None
+        why = "it has no standard attention" if stock == "eager" and not capped else None
         why = why or next((f"it sets {key}" for key in _LONG_RANGE if getattr(config, key, None)), None)
         why = why or trial.try_packed(replace(alone, layout="packed"), expected)
         if why is None:

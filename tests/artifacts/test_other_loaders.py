@@ -45,6 +45,7 @@ def test_with_rslora_alpha_over_r_is_the_trained_scale_and_the_settings_come_bac
     assert not config["use_rslora"] and not config["alpha_pattern"]
     assert config["lora_alpha"] / config["r"] == pytest.approx(alpha / math.sqrt(rank), rel=1e-12)
     assert_same_logits(peft.PeftModel.from_pretrained(tiny.model(), tmp_path), module)
+    assert "| rsLoRA | Yes" in (tmp_path / "README.md").read_text()
     bundle = PeftAdapterBundle.load(tmp_path)
     assert (bundle.rank, bundle.alpha, bundle.rslora) == (rank, alpha, True)
     assert torch.equal(logits(LoRAModule(base_folder, adapter=tmp_path, dtype="float32", **options)), logits(module))

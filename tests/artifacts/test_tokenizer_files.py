@@ -11,7 +11,7 @@ import transformers
 from transformers import AutoTokenizer
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora.artifacts._tokenizer_files import check_tokenizer_saves, save_tokenizer
+from lightning_lora.artifacts._tokenizer_files import save_tokenizer, tokenizer_files
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.commands import merge, verify
 from lightning_lora.errors import UserError
@@ -147,7 +147,7 @@ class Shouting(transformers.ByT5Tokenizer):
 
 def test_what_no_file_can_hold_is_refused():
     with pytest.raises(UserError, match="Shouting cannot be saved faithfully: loaded from the adapter's folder"):
-        check_tokenizer_saves(Shouting(extra_ids=0))
+        tokenizer_files(Shouting(extra_ids=0))
 
 
 def test_a_tokenizer_that_the_merged_model_would_override_is_warned_of_and_not_merged(llama, tmp_path, caplog):
