@@ -121,7 +121,8 @@ class AdapterExport(Callback):
         else:
             self.best_score = self.best_step = None
             notice(
-                f"{self.dirpath} does not hold the best adapter, from step {step}. It will hold the best from here on."
+                f"{self.dirpath} does not hold the best adapter, from step {step}. "
+                "It will hold the best of any further steps, or else the last."
             )
 
     def _check_loadable(self, trainer: Trainer, module: LightningModule, model: nn.Module) -> None:

@@ -8,7 +8,7 @@ import yaml
 from lightning import Callback, Trainer
 
 from lightning_lora._devices import peak_memory
-from lightning_lora._files import write_text
+from lightning_lora._files import exists, write_text
 from lightning_lora.artifacts._metrics_file import MetricsFile
 from lightning_lora.artifacts._run_folder import RunFolder
 from lightning_lora.callbacks._adapter_export import AdapterExport
@@ -69,6 +69,10 @@ class RunRecord(Callback):
     def on_save_checkpoint(self, *_: Any) -> None:
         self.metrics.write()
 
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if self._begun and isinstance(exception, SystemExit):  # stopped by a signal
+            self._write(trainer, pl_module, finished=False)
+
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.lacks_last_validation = self._state["validated_step"] not in (None, trainer.global_step)
         self._begin(trainer, pl_module)
@@ -84,7 +88,7 @@ class RunRecord(Callback):
         """From here on the folder describes this run, and no longer one that had finished."""
         if trainer.is_global_zero and not self._begun:
             self._begun = True
-            if self.folder.summary.exists():
+            if exists(self.folder.summary):
                 self._write(trainer, module, finished=False)
             self.folder.report.unlink(missing_ok=True)
             write_text(self.folder.config, self.config)
@@ -98,7 +102,7 @@ class RunRecord(Callback):
         if not trainer.is_global_zero:
             return
         scaling = next(c for c in trainer.callbacks if isinstance(c, LossScaling))  # type: ignore[attr-defined]
-        earlier = self.folder.read_summary() if self._resumed_at and self.folder.summary.exists() else {}
+        earlier = self.folder.read_summary() if self._resumed_at and exists(self.folder.summary) else {}
         profile = self.profiler.report()
         self.metrics.write()
         self.folder.write_summary(

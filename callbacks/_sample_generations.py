@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._files import check_writable, place, write_text
+from lightning_lora._files import check_writable, exists, place, write_text
 from lightning_lora._notices import notice
 from lightning_lora._phases import phase
 from lightning_lora.artifacts._peft_config import read_json
@@ -111,7 +111,7 @@ class SampleGenerations(Callback):
 
     def _earlier(self, step: int) -> list[dict[str, Any]]:
         """They come from the file, so that a checkpoint holds none of the data."""
-        if not step or self.dirpath is None or not (self.dirpath / SAMPLES_FILE).exists():
+        if not step or self.dirpath is None or not exists(self.dirpath / SAMPLES_FILE):
             return self.samples if step else []
         try:
             return [sample for sample in read_json(self.dirpath / SAMPLES_FILE)["samples"] if sample["step"] <= step]

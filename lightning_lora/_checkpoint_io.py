@@ -48,7 +48,10 @@ def refuse_damaged(file: Path, name: str) -> None:
     except Exception:  # a damaged directory fails in many ways
         damaged = True
     if damaged:
-        raise UserError(f"{name} is damaged or is no checkpoint, so it is not opened. Restore it from a copy.")
+        raise UserError(
+            f"{name} is damaged or is no checkpoint, so it is not opened. "
+            "Restore it from a copy, or delete it to train from the beginning."
+        )
 
 
 def use_whole_files(trainer: Trainer) -> None:

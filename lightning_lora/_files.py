@@ -39,6 +39,11 @@ def is_url(path: Named) -> bool:
     return bool(re.match(r"[\w+.:-]{2,}://", str(path)))
 
 
+def exists(path: Place) -> bool:
+    """Raises OSError where a store does not answer."""
+    return path.exists() if isinstance(path, Path) else _remote.exists(path)
+
+
 def local_copy(path: Named) -> Path:
     """The file or folder itself or, for a URL, a temporary copy."""
     found = place(path)

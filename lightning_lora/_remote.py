@@ -27,6 +27,16 @@ def locate(url: str) -> UPath:
     return found
 
 
+def exists(target: UPath) -> bool:
+    """fsspec's own `exists` and `isfile` may take an outage for an absence."""
+    with _as_os_error(target):
+        try:
+            target.fs.info(target.path)
+        except FileNotFoundError:
+            return False
+    return True
+
+
 def check_writable(folder: UPath) -> None:
     probe = folder / f".probe-{uuid.uuid4().hex}"
     try:
@@ -83,7 +93,7 @@ def download(source: UPath) -> Path:
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     copy = scratch / (source.name or "root")
     with _as_os_error(source):
-        if source.is_file():
+        if exists(source) and source.is_file():
             source.fs.get_file(source.path, str(copy))
             return copy
         files = {file.name: file for file in source.iterdir() if file.is_file()} if source.is_dir() else {}
@@ -105,7 +115,7 @@ def _staging(target: UPath) -> UPath:
 def _manifest(target: UPath) -> dict[str, list[str]] | None:
     target.fs.invalidate_cache()
     file = _staging(target) / _MANIFEST
-    return json.loads(file.read_bytes()) if file.exists() else None
+    return json.loads(file.read_bytes()) if exists(file) else None
 
 
 def _remove(folder: UPath) -> None:

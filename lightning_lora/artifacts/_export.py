@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lightning_lora._devices import dtype_name
-from lightning_lora._files import Place, whole_folder
+from lightning_lora._files import Place, exists, whole_folder
 from lightning_lora._notices import notice, quietly
 from lightning_lora.artifacts._bundle import PeftAdapterBundle, whole_on_host
 from lightning_lora.artifacts._model_card import CARD_FILE, Loading, adapter_card, is_replaceable, loading_for
@@ -151,7 +151,7 @@ class Export:
 def exported_step(folder: Place) -> int | None:
     """The step of the adapter in `folder`. None if there is no whole one."""
     try:
-        is_whole = all((folder / name).is_file() for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE))
+        is_whole = all(exists(folder / name) for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE))
         return read_json(folder / RECORD_FILE).get("step") if is_whole else None
     except UserError:
         return None

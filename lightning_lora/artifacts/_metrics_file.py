@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lora._files import Place, write_text
+from lightning_lora._files import Place, exists, write_text
 from lightning_lora.errors import UserError
 
 _SECONDS_BETWEEN_SAVES = 10
@@ -51,7 +51,7 @@ class MetricsFile(Logger):
 
     def continue_from(self, step: int) -> None:
         """Keep the file's lines up to `step`. The later ones were lost with the run, and come again."""
-        self.rows = {at: row for at, row in read_metrics(self.path).items() if at <= step} if self.path.exists() else {}
+        self.rows = {at: row for at, row in read_metrics(self.path).items() if at <= step} if exists(self.path) else {}
 
     def save(self) -> None:
         if time.monotonic() >= self._save_at:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from lightning_lora._files import Place
+from lightning_lora._files import Place, exists
 from lightning_lora.artifacts._record import Record
 from lightning_lora.model._wrappers import published_class_name
 
@@ -17,7 +17,7 @@ _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits thr
 
 
 def is_replaceable(card: Place) -> bool:
-    return not card.exists() or _MARK.encode() in card.read_bytes()
+    return not exists(card) or _MARK.encode() in card.read_bytes()
 
 
 class Loading(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lightning_lora._files import Named, check_writable, place, write_text
+from lightning_lora._files import Named, check_writable, exists, place, write_text
 from lightning_lora.artifacts._peft_config import read_json
 from lightning_lora.errors import UserError
 
@@ -37,7 +37,7 @@ class RunFolder:
         with _locked(self.path) if isinstance(self.path, Path) else nullcontext():  # an object store has no locks
             ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
             ours += [self.samples, self.report]
-            taken = [path.name for path in ours if path.exists()]
+            taken = [path.name for path in ours if exists(path)]
             if taken and not (resuming and self.config.name in taken):
                 way_out = "" if resuming else ", or add --resume to go on"
                 raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")

@@ -46,10 +46,17 @@ def reporting_failures() -> Iterator[None]:
     except Exception as error:
         if type(error).__name__ == "MisconfigurationException" or _is_lightnings_refusal(error):
             fail(f"Error: {error}", 2)
+        if _passed_through(error, "fsspec"):  # each store has errors of its own, as for a lost connection
+            fail(f"Error: {error}", 1)
         starved = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
         if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and starved):
             fail(_MEMORY_ADVICE, 1)
         raise
+
+
+def _passed_through(error: Exception, package: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith(f"{package}.") for frame in frames)
 
 
 def _is_lightnings_refusal(error: Exception) -> bool:

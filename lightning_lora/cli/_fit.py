@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from lightning_lora import commands
-from lightning_lora._files import Place
+from lightning_lora._files import Place, exists
 from lightning_lora._notices import notice
 from lightning_lora._profiling.report import table
 from lightning_lora._training.record import open_checkpoint
@@ -47,14 +47,14 @@ def run(args: list[str]) -> None:
 
 def _fit(cli: Command) -> None:
     folder, resuming = RunFolder(cli.config.out), cli.config.resume
-    saved = folder.last_checkpoint if resuming and folder.last_checkpoint.exists() else cli.config.ckpt_path
+    saved = folder.last_checkpoint if resuming and exists(folder.last_checkpoint) else cli.config.ckpt_path
     checkpoint, entry = open_checkpoint(saved) if saved else (None, {})
     config = config_text(cli)
     export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
     if resuming and _is_finished(folder, config, export):
         _leave_finished(folder)
         return
-    if resuming and not checkpoint and folder.config.exists():
+    if resuming and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so its run starts from the beginning.")
     if entry and entry["base"] == cli.config.model.base and cli.config.model.revision == _saved_revision(folder):
         cli.config.model.revision = entry["revision"]  # the branch may have moved on since
@@ -71,6 +71,10 @@ def _fit(cli: Command) -> None:
         except DivergedError:
             _draw_report(trainer.is_global_zero, folder)  # it shows how that came about
             raise
+        except OSError:
+            if trainer.global_step and trainer.checkpoint_callback is not None:
+                notice(f"Once files can be written again, this goes on from the last save:\n  {_resume_hint(folder)}")
+            raise
         finally:
             _remove_requeue_checkpoints(trainer, folder)
         if record.lacks_last_validation:  # stopped by a signal at the last step
@@ -82,19 +86,23 @@ def _fit(cli: Command) -> None:
 
 def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
     """With these very settings, and with its adapter still there."""
-    summary = folder.read_summary() if folder.summary.exists() else {}
+    summary = folder.read_summary() if exists(folder.summary) else {}
     if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
         return False
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
 
 
+def _resume_hint(folder: RunFolder) -> str:
+    return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
+
+
 def _saved_revision(folder: RunFolder) -> str | None:
-    return yaml.safe_load(folder.config.read_bytes())["model"].get("revision") if folder.config.exists() else None
+    return yaml.safe_load(folder.config.read_bytes())["model"].get("revision") if exists(folder.config) else None
 
 
 def _leave_finished(folder: RunFolder) -> None:
     is_first_rank = getattr(rank_zero_only, "rank", 0) == 0
-    _draw_report(is_first_rank and not folder.report.exists(), folder)
+    _draw_report(is_first_rank and not exists(folder.report), folder)
     if is_first_rank:
         say(Console(), f"The run in {folder.path} has finished already.")
         _print_closing(folder.read_summary(), folder, with_profile=False)
@@ -102,7 +110,7 @@ def _leave_finished(folder: RunFolder) -> None:
 
 def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
     """Lightning saves one as it requeues a SLURM job. It is a copy of last.ckpt, and would soon be an old one."""
-    if trainer.is_global_zero and "SLURM_JOB_ID" in os.environ and folder.last_checkpoint.exists():
+    if trainer.is_global_zero and "SLURM_JOB_ID" in os.environ and exists(folder.last_checkpoint):
         for file in folder.path.glob("hpc_ckpt_*.ckpt"):
             file.unlink()
 
@@ -126,7 +134,7 @@ def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: l
     ours = [LossScaling(**cli.section("loss_scaling")), WarmupCosine(**cli.section("schedule")), *ours, record]
     ours += [_Opening(), _Allocator(), *progress_bars(options, Console())]
     if options["enable_checkpointing"] is not False:
-        hint = f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
+        hint = _resume_hint(folder)
         ours.append(
             GracefulCheckpoint(str(folder.last_checkpoint.parent), resume_hint=hint, **cli.section("checkpoint"))
         )
@@ -181,8 +189,8 @@ def _print_closing(summary: dict[str, Any], folder: RunFolder, *, with_profile: 
         "Validation loss": losses or "not measured",
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Records": str(folder.path),
-        **({"Report": str(folder.report)} if folder.report.exists() else {}),
-        "Adapter": summary["adapter"],
+        **({"Report": str(folder.report)} if exists(folder.report) else {}),
+        "Adapter": summary["adapter"] + " (no step has changed it)" * (summary["steps"] == summary["skipped_steps"]),
     }
     profile = f"\n{table(summary['profile'])}\n" if with_profile else ""
     say(Console(), profile + "\n" + "\n".join(f"{name:<17}{text}" for name, text in rows.items()))

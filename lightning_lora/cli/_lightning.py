@@ -1,5 +1,7 @@
 """The LightningCLI behind every command that takes `--model.*` and `--data.*`."""
 
+import json
+import re
 from contextlib import chdir
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -23,6 +25,7 @@ from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
+_PARSER_TALK = re.compile(r"[ -]*(Does not validate|Subtypes:|Errors:|Expected a|Given value)")
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
 
 
@@ -37,9 +40,10 @@ class _Parser(ShortErrors, LightningArgumentParser):
         if not file.is_file():  # a pipe
             return super().parse_path(path, *args, **kwargs)
         try:
-            text = file.read_text(encoding="utf-8-sig")
+            content = file.read_bytes()
+            text = content.decode(json.detect_encoding(content))  # the UTF forms, which YAML shares with JSON
         except UnicodeError as error:
-            raise UserError(f"The config {file} must be UTF-8: {error}.") from error
+            raise UserError(f"The config {file} must be UTF-8 or UTF-16: {error}.") from error
         with chdir(file.parent):  # where the configs that it names are
             return self.parse_string(self.verbatim.in_yaml(text), file.name, *args, **kwargs)
 
@@ -121,7 +125,10 @@ class Command(LightningCLI):
         try:
             options = vars(instantiate(self.config, instantiate_groups=False)["trainer"])
         except (ImportError, ValueError) as error:  # as for a logger whose package is not installed
-            raise UserError(f"Cannot make the Trainer's logger, callbacks or plugins: {error}") from error
+            # The parser lists every type that the value is not, of which only the class's own refusal is of use.
+            reasons = [line.strip(" -") for line in str(error).splitlines() if not _PARSER_TALK.match(line)]
+            reason = " ".join(reasons) or error
+            raise UserError(f"Cannot make the Trainer's logger, callbacks or plugins: {reason}") from error
         options = {name: value for name, value in options.items() if not name.startswith("__")}
         for key in ("callbacks", "logger"):
             given = options[key]

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lightning_lora._files import exists
 from lightning_lora.artifacts._run_folder import RunFolder
 from lightning_lora.cli._lightning import Command
 from lightning_lora.data._sources import matching
@@ -28,7 +29,7 @@ def parse_fit(args: list[str]) -> Command:
         out, resume = cli.config.out, cli.config.resume
     if not out:
         raise UserError("fit needs --out, a folder for the adapter and the run's records.")
-    if resume and (saved := RunFolder(out).config).is_file():
+    if resume and exists(saved := RunFolder(out).config):
         cli = _parse(["--config", str(saved), *args])
         _append_once(cli, _parse(["--config", str(saved)]) if _appended(args) else cli, _appended(args))
         return cli

@@ -98,7 +98,7 @@ def test_a_model_a_file_and_a_folder_are_enough(flags, tmp_path, capsys, recwarn
         (["--trainer.accumulate_grad_batches", -1], "accumulate_grad_batches must be"),
         (["--trainer.log_every_n_steps", -1], "log_every_n_steps must be"),
         (["--trainer.devices", "abc"], "devices must be auto, a count"),
-        (["--trainer.logger", "lightning.pytorch.loggers.CometLogger"], "comet"),
+        (["--trainer.logger", "lightning.pytorch.loggers.CometLogger"], "CometLogger': Requirement 'comet"),
         (["--model.temperature", "1e-40"], "temperature must be"),
         (["--export.dirpath", "nosuch://bucket/adapter"], "no usable fsspec backend for nosuch://"),
     ],
@@ -142,6 +142,9 @@ def test_the_printed_command_resumes_to_the_same_run(step, flags, tmp_path, monk
         patch.setenv("TEST_SIGNAL", f"{signal.SIGTERM} {step}")
         main(long_run(flags, tmp_path / "my run"))
     assert stop.value.code == 143
+    stopped = json.loads((tmp_path / "my run/summary.json").read_text())
+    saved = torch.load(tmp_path / "my run/checkpoints/last.ckpt")
+    assert (stopped["finished"], stopped["steps"]) == (False, saved["global_step"])
     monkeypatch.chdir(tmp_path)
     main(shlex.split(caplog.messages[-1].splitlines()[-1])[1:])
     assert_same_run(tmp_path / "my run", tmp_path / "unbroken")

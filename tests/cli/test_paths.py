@@ -9,6 +9,7 @@ import fsspec
 import pytest
 import s3fs
 import yaml
+from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 
 from lightning_lora import LoRAModule
@@ -65,6 +66,15 @@ def test_a_run_resumes_on_its_commit_after_the_branch_has_moved(hub, base_folder
     assert json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["revision"] == commit
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_read_as_editors_save_it(encoding, tmp_path, capsys):
+    (tmp_path / "run.yaml").write_bytes("model:\r\n  base: Grüße  # 東京\r\nout: 1e3\r\n".encode(encoding))
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--config", str(tmp_path / "run.yaml"), "--print_config"])
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert (printed["model"]["base"], printed["out"]) == ("Grüße", "1e3")
+
+
 def test_a_temperature_near_zero_is_greedy():
     cold, greedy = (generate(trained().adapter, "Hi", max_new_tokens=4, temperature=t) for t in (1e-40, None))
     assert cold == greedy
@@ -110,6 +120,17 @@ def test_a_missing_bucket_or_backend_is_named_before_training(s3, flags, capsys)
     assert "gcsfs" in failure(capsys, "fit", *flags, "--out", "gs://bucket/run")
     with pytest.raises(UserError, match="lost a slash"):
         place(os.path.normpath("s3://bucket/run"))
+
+
+@pytest.mark.parametrize("with_flags", [False, True])
+def test_an_outage_is_not_taken_for_an_empty_folder(with_flags, s3, flags, monkeypatch, capsys):
+    def unreachable(*_, **__):
+        raise EndpointConnectionError(endpoint_url="the store")
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", unreachable)
+    with pytest.raises(SystemExit, match="1"):
+        main(["fit", *flags * with_flags, "--out", f"{s3}/unknown", "--resume"])
+    assert "Could not connect" in capsys.readouterr().err
 
 
 def write(folder, text, names="abc"):
