@@ -26,6 +26,7 @@ from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
 _PARSER_TALK = re.compile(r"[ -]*(Does not validate|Subtypes:|Errors:|Expected a|Given value)")
+_SECTIONS = ("model", "data", "trainer", "schedule", "loss_scaling", "profile", "export", "checkpoint", "samples")
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
 
 
@@ -45,7 +46,11 @@ class _Parser(ShortErrors, LightningArgumentParser):
         except UnicodeError as error:
             raise UserError(f"The config {file} must be UTF-8 or UTF-16: {error}.") from error
         with chdir(file.parent):  # where the configs that it names are
-            return self.parse_string(self.verbatim.in_yaml(text), file.name, *args, **kwargs)
+            config = self.parse_string(self.verbatim.in_yaml(text), file.name, *args, **kwargs)
+        for section in _SECTIONS:
+            if section in config and config[section] is None:  # a heading with nothing under it
+                del config[section]
+        return config
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         return self.verbatim.quoted_in(super().dump(*args, **kwargs))

@@ -68,11 +68,12 @@ def test_a_run_resumes_on_its_commit_after_the_branch_has_moved(hub, base_folder
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_is_read_as_editors_save_it(encoding, tmp_path, capsys):
-    (tmp_path / "run.yaml").write_bytes("model:\r\n  base: Grüße  # 東京\r\nout: 1e3\r\n".encode(encoding))
+    (tmp_path / "run.yaml").write_bytes("model:\r\n  base: Grüße  # 東京\r\nout: 1e3\r\ntrainer:\r\n".encode(encoding))
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "--config", str(tmp_path / "run.yaml"), "--print_config"])
     printed = yaml.safe_load(capsys.readouterr().out)
     assert (printed["model"]["base"], printed["out"]) == ("Grüße", "1e3")
+    assert printed["trainer"]["gradient_clip_val"] == 1
 
 
 def test_a_temperature_near_zero_is_greedy():
