@@ -163,14 +163,17 @@ def _move_into(file: Path, folder: Path) -> None:
 
 
 def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
-    """Put `scratch`, with links to the other files of `target`, in its place. False where `target` cannot be moved."""
-    if Path.cwd().is_relative_to(target):
+    """Put `scratch`, with links to the other files of `target`, in its place.
+
+    False where `target` cannot be moved, or is in other use: it has a subfolder that is not one of its own kind.
+    """
+    others = [entry for entry in target.iterdir() if entry.name not in owned and not (scratch / entry.name).exists()]
+    foreign = [entry for entry in others if entry.is_dir() and not any((entry / name).exists() for name in owned)]
+    if foreign or Path.cwd().is_relative_to(target):
         return False
     try:
         shutil.copymode(target, scratch)
-        for entry in target.iterdir():
-            if entry.name in owned or (scratch / entry.name).exists():
-                continue
+        for entry in others:
             if entry.is_dir() and not entry.is_symlink():
                 shutil.copytree(entry, scratch / entry.name, symlinks=True, copy_function=os.link)
             else:

@@ -31,7 +31,7 @@ from lightning_lora.model._weight_reads import weight_reads
 
 # What must not outlive the weights that it was written with. Readers start from the last of these.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
-_OWNED = (*_TOKENIZER_FILES, "generation_config.json", WEIGHTS_FILE, PROBE_FILE, RECORD_FILE, CONFIG_FILE)
+_OWNED = (WEIGHTS_FILE, PROBE_FILE, RECORD_FILE, CONFIG_FILE)
 _LORA_A = re.compile(r"base_model\.model\.(.+)\.lora_(A\.weight|embedding_A)")
 
 
@@ -57,7 +57,8 @@ class Export:
         self._probe = self._take_probe()
 
     def write(self, folder: Place) -> None:
-        with whole_folder(folder, owned=_OWNED) as scratch:
+        owned = (*_TOKENIZER_FILES, *_OWNED) if self.tokenizer_files else _OWNED  # the user may save their own there
+        with whole_folder(folder, owned=owned) as scratch:
             if is_peft_model(self.model):
                 self._write_with_peft(scratch)
             else:

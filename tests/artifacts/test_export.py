@@ -92,3 +92,12 @@ def test_a_record_that_cannot_be_read_is_refused(change, message, tmp_path):
     exports.edit_json(folder / "lightning_lora.json", **change)
     with pytest.raises(UserError, match=message):
         generate(folder, "Hi")
+
+
+def test_a_new_export_drops_an_old_probe_and_keeps_a_tokenizer_that_the_user_saved(tmp_path, monkeypatch):
+    tiny.tokenizer().save_pretrained(tmp_path)
+    runs.trainer(AdapterExport(tmp_path, every_n_train_steps=1)).fit(LoRAModule(tiny.model()), BATCHES)
+    monkeypatch.setattr("lightning_lora.artifacts._export.Export._take_probe", lambda _: None)
+    runs.trainer(AdapterExport(tmp_path)).fit(LoRAModule(tiny.model()), BATCHES)
+    assert not (tmp_path / "probe.json").exists()
+    assert (tmp_path / "step-1/probe.json").exists() and (tmp_path / "tokenizer.json").exists()
