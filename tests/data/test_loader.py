@@ -16,7 +16,8 @@ EXAMPLES = [(np.full(1 + n % 3, n, np.int32), np.array([-100] + [n] * (n % 3), n
 def place(rank=0, world_size=1, epoch=0, batches_done=0):
     """What the loader reads of a Trainer."""
     loop = SimpleNamespace(batch_idx=batches_done - 1)
-    return SimpleNamespace(global_rank=rank, world_size=world_size, current_epoch=epoch, fit_loop=loop, training=True)
+    place = {"global_rank": rank, "world_size": world_size, "current_epoch": epoch}
+    return SimpleNamespace(**place, fit_loop=loop, training=True, lightning_module=None)
 
 
 def loader(trainer=None, **arguments):
