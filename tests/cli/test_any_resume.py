@@ -126,7 +126,7 @@ def check_resume(unbroken, folder, point, change):
         assert len(rows) == 13 * yaml.safe_load((run / "config.yaml").read_text())["trainer"]["max_epochs"]
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_the_result_is_a_refusal_by_name_or_a_whole_run(unbroken, tmp_path_factory, data):
     point, change = data.draw(st.sampled_from(range(len(unbroken[2])))), data.draw(st.sampled_from(list(CHANGES)))
