@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_lora._files import local_copy, whole_file
+from lightning_lora._files import Named, local_copy, whole_file
 from lightning_lora._remote import RemoteError
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -33,14 +33,14 @@ class WholeCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if str(path).startswith("http"):
             return super().load_checkpoint(path, *args, **kwargs)
-        refuse_damaged(file := local_copy(path), str(path))
-        return super().load_checkpoint(file, *args, **kwargs)
+        return super().load_checkpoint(checked_file(path), *args, **kwargs)
 
 
-def refuse_damaged(file: Path, name: str) -> None:
-    """A checkpoint is a zip file with a checksum for each tensor, which `torch.load` does not look at."""
+def checked_file(path: Named) -> Path:
+    """The checkpoint on this disk. It is a zip file with a checksum for each tensor, which `torch.load` ignores."""
+    file = local_copy(path)
     if not file.is_file():
-        raise MissingFileError(f"There is no checkpoint {name}.")
+        raise MissingFileError(f"There is no checkpoint {path}.")
     try:
         with zipfile.ZipFile(file) as archive:
             has_checksums = any(entry.CRC for entry in archive.infolist())  # torch can be told to leave them out
@@ -49,9 +49,10 @@ def refuse_damaged(file: Path, name: str) -> None:
         damaged = True
     if damaged:
         raise UserError(
-            f"{name} is damaged or is no checkpoint, so it is not opened. "
+            f"{path} is damaged or is no checkpoint, so it is not opened. "
             "Restore it from a copy, or delete it to train from the beginning."
         )
+    return file
 
 
 def use_whole_files(trainer: Trainer) -> None:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from lightning_lora._checkpoint_io import refuse_damaged, use_whole_files
+from lightning_lora._checkpoint_io import checked_file, use_whole_files
 from lightning_lora._devices import parse_dtype
-from lightning_lora._files import local_copy
 from lightning_lora._notices import notice
 from lightning_lora._pace import Pace
 from lightning_lora._phases import phase
@@ -161,8 +160,7 @@ class LoRAModule(AdaptedModel):
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """Leave to run code or open pickles comes from the caller each time, never from a file."""
         if isinstance(checkpoint_path, str | Path) and not str(checkpoint_path).startswith("http"):
-            refuse_damaged(file := local_copy(checkpoint_path), str(checkpoint_path))
-            checkpoint_path = file
+            checkpoint_path = checked_file(checkpoint_path)
         careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
         return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
 

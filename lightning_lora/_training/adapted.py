@@ -17,7 +17,7 @@ from lightning_lora._training.strategies import trainer_dtype
 from lightning_lora._training.teaching import Teaching
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
-from lightning_lora.model._adapters import lora_state_dict, wrap_layers
+from lightning_lora.model._adapters import add_layers, lora_state_dict
 from lightning_lora.model._base import Base
 from lightning_lora.model._census import adapter_parameters, base_size
 from lightning_lora.model._generation import answer
@@ -238,7 +238,7 @@ class AdaptedModel(LightningModule):
         if extra.keys() == left_out_of_presets(self.model, extra):
             self._adapter_parameters += adapter_parameters(self.model, extra)
             self._sizes = self._sizes | extra
-            wrap_layers(self.model, extra, dropout=self._adapter.dropout, rslora=self._adapter.rslora)
+            add_layers(self.model, extra, dropout=self._adapter.dropout, rslora=self._adapter.rslora, freeze=False)
 
     def _load(self, device: torch.device, *, on_host: bool = False) -> None:
         """With `on_host`, `device` does no more than quantize."""

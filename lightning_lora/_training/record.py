@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_lora._checkpoint_io import refuse_damaged
+from lightning_lora._checkpoint_io import checked_file
 from lightning_lora._devices import dtype_name
-from lightning_lora._files import Named, local_copy
+from lightning_lora._files import Named
 from lightning_lora._notices import notice
 from lightning_lora.errors import UserError, refuse_changes
 from lightning_lora.model._targets import leaf
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
 
 def open_checkpoint(path: Named) -> tuple[Path, dict[str, Any]]:
     """The file on this disk, and our entry in it. Fails before the base loads."""
-    refuse_damaged(file := local_copy(path), str(path))
+    file = checked_file(path)
     try:
         checkpoint = torch.load(file, map_location="meta", weights_only=True)
     except Exception as error:

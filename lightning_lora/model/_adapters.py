@@ -46,21 +46,11 @@ def add_layers(
     dropout: float,
     rslora: bool,
     generator: torch.Generator | None = None,
+    freeze: bool = True,
 ) -> None:
-    """`sizes` gives the rank and alpha for each path."""
-    model.requires_grad_(False)
-    wrap_layers(model, sizes, dropout=dropout, rslora=rslora, generator=generator)
-
-
-def wrap_layers(
-    model: nn.Module,
-    sizes: Mapping[str, tuple[int, float]],
-    *,
-    dropout: float,
-    rslora: bool,
-    generator: torch.Generator | None = None,
-) -> None:
-    """Freezes nothing."""
+    """`sizes` gives the rank and alpha for each path. With `freeze`, only these layers' adapters will train."""
+    if freeze:
+        model.requires_grad_(False)
     for path, (rank, alpha) in sizes.items():
         layer = LoRALinear(model.get_submodule(path), rank, alpha, dropout=dropout, rslora=rslora, generator=generator)
         model.set_submodule(path, layer)
