@@ -21,7 +21,7 @@ from lightning import Callback, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_lora import LoRAModule
-from lightning_lora._hub import Source
+from lightning_lora._hub.source import ModelSource
 from lightning_lora.callbacks import PhaseProfiler
 from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.cli._process import keep_freed_memory, quiet_libraries
@@ -69,7 +69,7 @@ def main() -> None:
     quiet_libraries()
     keep_freed_memory()
 
-    narrow, added = narrow_copy(Source(options.model).config()), []
+    narrow, added = narrow_copy(ModelSource(options.model).config()), []
     for pair in range(options.pairs):
         fits = [("without", []), ("with", [PhaseProfiler(report_interval=0)])][:: -1 if pair % 2 else 1]
         seconds = {name: step_seconds(narrow, 8, 1, 8, *callbacks) for name, callbacks in fits}

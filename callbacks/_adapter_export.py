@@ -9,15 +9,15 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._files import Place, check_writable, finish_folder, place
-from lightning_lora._notices import notice
-from lightning_lora._phases import phase
-from lightning_lora.artifacts._export import Export, beyond_a_and_b, exported_step, is_peft_model
-from lightning_lora.artifacts._export_check import differing_scales, export_problem
-from lightning_lora.artifacts._tokenizer_files import tokenizer_files
+from lightning_lora._export.peft_check import differing_scales, export_problem
+from lightning_lora._export.tokenizer_files import tokenizer_files
+from lightning_lora._export.writer import Export, beyond_a_and_b, exported_step, is_peft_model
+from lightning_lora._models.nf4.quantize import float_weights
+from lightning_lora._models.structure import adapter_layers
+from lightning_lora._system.files import Place, check_writable, finish_folder, place
+from lightning_lora._system.logging import notice
+from lightning_lora._system.phases import phase
 from lightning_lora.errors import UserError, check_choice, check_number
-from lightning_lora.model._quantize import float_weights
-from lightning_lora.model._structure import lora_layers
 
 
 class AdapterExport(Callback):
@@ -172,8 +172,8 @@ class AdapterExport(Callback):
         except AttributeError as error:
             raise UserError(f"model_attr is {self.model_attr!r}, but {error}.") from error
         found = _adapted_models(root)
-        if not found and lora_layers(root):  # a plain torch model
-            found = [root] if self.model_attr else [child for child in root.children() if lora_layers(child)]
+        if not found and adapter_layers(root):  # a plain torch model
+            found = [root] if self.model_attr else [child for child in root.children() if adapter_layers(child)]
         if len(found) != 1:
             raise UserError(
                 f"AdapterExport found {len(found) or 'no'} models with LoRA layers in {type(root).__name__}. "
@@ -189,7 +189,7 @@ def _base_of(module: nn.Module, model: nn.Module) -> tuple[str | None, str | Non
 
 
 def _adapted_models(module: nn.Module) -> list[nn.Module]:
-    if is_peft_model(module) or (isinstance(module, PreTrainedModel) and lora_layers(module)):
+    if is_peft_model(module) or (isinstance(module, PreTrainedModel) and adapter_layers(module)):
         return [module]
     return [model for child in module.children() for model in _adapted_models(child)]
 

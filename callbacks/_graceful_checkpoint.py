@@ -13,9 +13,9 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
-from lightning_lora._checkpoint_io import use_whole_files
-from lightning_lora._files import Place, check_writable, place
-from lightning_lora._notices import notice
+from lightning_lora._system.checkpoint_io import use_whole_files
+from lightning_lora._system.files import Place, check_writable, place
+from lightning_lora._system.logging import notice
 from lightning_lora.errors import check_number
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._devices import peak_memory
-from lightning_lora._files import check_writable, place, write_text
+from lightning_lora._models.structure import blocks
 from lightning_lora._profiling.clocks import CudaClock, HostClock
 from lightning_lora._profiling.layers import watch_layers
 from lightning_lora._profiling.report import summarize, table, trace
 from lightning_lora._profiling.tap import Tap
 from lightning_lora._profiling.timeline import Timeline
+from lightning_lora._system.devices import peak_memory
+from lightning_lora._system.files import check_writable, place, write_text
 from lightning_lora.errors import check_number
-from lightning_lora.model._structure import blocks
 
 
 class PhaseProfiler(Callback):

@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 from lightning import Callback, Trainer
 
-from lightning_lora._devices import peak_memory
-from lightning_lora._files import exists, write_text
-from lightning_lora.artifacts._metrics_file import MetricsFile
-from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.metrics_file import MetricsFile
+from lightning_lora._system.devices import peak_memory
+from lightning_lora._system.files import exists, write_text
 from lightning_lora.callbacks._adapter_export import AdapterExport
 from lightning_lora.callbacks._graceful_checkpoint import log_step
 from lightning_lora.callbacks._loss_scaling import LossScaling

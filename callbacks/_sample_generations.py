@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._files import check_writable, exists, place, write_text
-from lightning_lora._notices import notice
-from lightning_lora._phases import phase
-from lightning_lora.artifacts._peft_config import read_json
-from lightning_lora.artifacts._run_folder import SAMPLES_FILE
+from lightning_lora._chat.prompting import Prompter
+from lightning_lora._export.peft_config import read_json
+from lightning_lora._forward.batch import IGNORE_INDEX
+from lightning_lora._generation.generate import Sampling, complete
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._runs.folder import SAMPLES_FILE
+from lightning_lora._system.files import check_writable, exists, place, write_text
+from lightning_lora._system.logging import notice
+from lightning_lora._system.phases import phase
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._store import IGNORE
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.model._generation import Sampling, complete
-from lightning_lora.model._prompting import Prompter
-from lightning_lora.model._shard import is_sharded
 
 _EXAMPLES_SEARCHED = 200
 _OPENING = 32  # tokens that serve as the prompt of an example that has none
@@ -145,12 +145,14 @@ def _questions(examples: Any, prompter: Prompter) -> Iterator[_Question]:
     seen = set()
     for index in range(min(len(examples), _EXAMPLES_SEARCHED)):
         ids, labels = examples[index]
-        start = int(np.argmax(labels != IGNORE))
+        start = int(np.argmax(labels != IGNORE_INDEX))
         start = start if start > 1 else min(_OPENING, max(1, len(ids) // 2))
         if (key := ids[:start].tobytes()) not in seen:
             seen.add(key)
             prompt, rest = ids[:start].tolist(), labels[start:].tolist()
-            end = next((at for at, token in enumerate(rest) if token == IGNORE or token in prompter.stops), len(rest))
+            end = next(
+                (at for at, token in enumerate(rest) if token == IGNORE_INDEX or token in prompter.stops), len(rest)
+            )
             yield _Question(prompt, prompter.decode(prompt), prompter.decode(rest[:end], after=prompt))
 
 

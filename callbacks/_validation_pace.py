@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._pace import planned_steps
+from lightning_lora._system.pace import planned_steps
 from lightning_lora.errors import UserError
 
 

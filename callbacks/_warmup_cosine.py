@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_lora._pace import pace_of, planned_steps
+from lightning_lora._system.pace import pace_of, planned_steps
 from lightning_lora.errors import UserError, check_number
 
 

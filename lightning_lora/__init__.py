@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_lora.artifacts._bundle import PeftAdapterBundle
+    from lightning_lora._adapters.inject import apply_lora, lora_state_dict
+    from lightning_lora._export.bundle import PeftAdapterBundle
+    from lightning_lora._models.load import load_base
+    from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher
     from lightning_lora.data import InstructionDataModule
-    from lightning_lora.model._adapters import apply_lora, lora_state_dict
-    from lightning_lora.model._load import load_base
-    from lightning_lora.model._teacher import SafeTensorsTeacher
     from lightning_lora.module import LoRAModule
 
 __all__ = [
@@ -25,11 +25,11 @@ __all__ = [
 _HOMES = {
     "InstructionDataModule": "data",
     "LoRAModule": "module",
-    "PeftAdapterBundle": "artifacts._bundle",
-    "SafeTensorsTeacher": "model._teacher",
-    "apply_lora": "model._adapters",
-    "load_base": "model._load",
-    "lora_state_dict": "model._adapters",
+    "PeftAdapterBundle": "_export.bundle",
+    "SafeTensorsTeacher": "_objectives.distillation.teacher",
+    "apply_lora": "_adapters.inject",
+    "load_base": "_models.load",
+    "lora_state_dict": "_adapters.inject",
 }
 
 

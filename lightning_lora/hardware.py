@@ -2,19 +2,19 @@
 
 import torch
 
-from lightning_lora import _devices
+from lightning_lora._system import devices
 
 __all__ = ["half_savings", "supports_mixed_precision", "to_float", "to_half"]
 
 
 def supports_mixed_precision(device: str | torch.device | None = None) -> bool:
     """Whether 16-bit products are quicker than fp32 ones on `device` (default: this machine's best)."""
-    device = _devices.choose_device(device)
+    device = devices.choose_device(device)
     if device.type == "cuda":
         return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] >= 7
     if device.type == "mps":
         return torch.backends.mps.is_available()
-    return _devices.has_bf16(device)
+    return devices.has_bf16(device)
 
 
 def to_half(tensor: torch.Tensor) -> torch.Tensor:

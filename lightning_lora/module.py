@@ -14,33 +14,33 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
 
-from lightning_lora._checkpoint_io import checked_file, use_whole_files
-from lightning_lora._devices import parse_dtype
-from lightning_lora._notices import notice
-from lightning_lora._pace import Pace
-from lightning_lora._phases import phase
-from lightning_lora._training import record
+from lightning_lora._adapters.inject import report_untrained_layers
+from lightning_lora._forward.batch import Rows
+from lightning_lora._models.base import Base
+from lightning_lora._models.linear import is_plain_linear
+from lightning_lora._models.nf4.quantize import cast_base
+from lightning_lora._models.sharding import is_sharded, shard_base
+from lightning_lora._objectives.base import Student
+from lightning_lora._objectives.cross_entropy import next_token_loss
+from lightning_lora._objectives.distillation.config import Teaching
+from lightning_lora._objectives.metrics import TokenMetrics
+from lightning_lora._system.checkpoint_io import checked_file, use_whole_files
+from lightning_lora._system.devices import parse_dtype
+from lightning_lora._system.logging import notice
+from lightning_lora._system.pace import Pace
+from lightning_lora._system.phases import phase
+from lightning_lora._training import checkpoint as record
+from lightning_lora._training.accumulation import Window, added
 from lightning_lora._training.adapted import AdaptedModel
-from lightning_lora._training.batching import Batching, rebatch, refuse_other_loader, saved_batching
-from lightning_lora._training.budget import MEMORY_KEYS, choose_settings, splitter_for
+from lightning_lora._training.auto_settings import MEMORY_KEYS, choose_settings, splitter_for
+from lightning_lora._training.config import AdapterSettings
 from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak, take_new_settings
-from lightning_lora._training.passes import Passes, seeded
-from lightning_lora._training.position import Position, Totals
-from lightning_lora._training.settings import AdapterSettings
+from lightning_lora._training.rebatch import Batching, rebatch, refuse_other_loader, saved_batching
+from lightning_lora._training.resume import Position, Totals
+from lightning_lora._training.step import Passes, seeded
 from lightning_lora._training.strategies import accept_strategy, shards
-from lightning_lora._training.teaching import Teaching
-from lightning_lora._training.window import Window, added
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
 from lightning_lora.errors import check_choice, check_number
-from lightning_lora.model._adapters import report_untrained_layers
-from lightning_lora.model._base import Base
-from lightning_lora.model._lora import is_plain_product
-from lightning_lora.model._quantize import cast_base
-from lightning_lora.model._rows import Rows
-from lightning_lora.model._shard import is_sharded, shard_base
-from lightning_lora.objectives._metrics import TokenMetrics
-from lightning_lora.objectives._next_token import next_token_loss
-from lightning_lora.objectives._student import Student
 
 __all__ = ["LoRAModule"]
 
@@ -237,7 +237,7 @@ class LoRAModule(AdaptedModel):
 
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
-        if self._runner.head and not is_plain_product(self._runner.head.layer):
+        if self._runner.head and not is_plain_linear(self._runner.head.layer):
             self._runner.head = None  # the caller has unfrozen it
         self._load_models()
         self._memory = self.trainer.strategy.broadcast(self._memory or self.memory_settings)  # one choice for all ranks

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora._hub import Source
+from lightning_lora._forward.kernels import varlen
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.load import load_weights
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.commands import verify
-from lightning_lora.model import _varlen
-from lightning_lora.model._load import load_weights
 from tests import judge, runs, tiny
 from tests.training.test_optimizers import check_eight_bit
 
@@ -65,7 +65,7 @@ def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
 def test_attention_without_the_variable_length_kernel_equals_peft(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(_varlen, "serves", lambda *_: False)
+    monkeypatch.setattr(varlen, "serves", lambda *_: False)
     module, rows = LoRAModule(tiny.model(), dtype=dtype), tiny.rows(prefix=12)
     judge.stir(module.model)
     twin = judge.peft_twin(tiny.model(), module.model)
@@ -77,7 +77,7 @@ def test_quantizing_on_the_device_for_the_host_gives_the_same_model(base_folder)
     needs_bitsandbytes()
     place = torch.device(ACCELERATOR)
     there, here = (
-        load_weights(Source(str(base_folder)), "nf4", torch.float32, place, on_host=b) for b in (False, True)
+        load_weights(ModelSource(str(base_folder)), "nf4", torch.float32, place, on_host=b) for b in (False, True)
     )
     assert {parameter.device.type for parameter in here.parameters()} == {"cpu"}
     expected, found = (model.model.layers[0].mlp.up_proj.dequantize(torch.float32).cpu() for model in (there, here))

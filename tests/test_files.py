@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from lightning_lora import _files
-from lightning_lora._files import whole_file, whole_folder
+from lightning_lora._system import files as _files
+from lightning_lora._system.files import whole_file, whole_folder
 
 KILLED = """
 import os, sys
-from lightning_lora._files import whole_file, whole_folder
+from lightning_lora._system.files import whole_file, whole_folder
 with whole_file(sys.argv[1] + "/file") as file, whole_folder(sys.argv[1] + "/folder") as folder:
     file.write_text("ha")
     (folder / "a").write_text("ha")

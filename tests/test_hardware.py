@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from lightning_lora import _devices, hardware
+from lightning_lora import hardware
+from lightning_lora._system import devices
 
 
 def test_half_and_back_leaves_token_ids_alone():
@@ -19,9 +20,9 @@ def test_half_savings():
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_a_cpu_takes_bf16_only_with_instructions_for_it(native, dtype, monkeypatch):
-    monkeypatch.setattr(_devices, "cpu_has_bf16", lambda: native)
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: native)
     assert hardware.supports_mixed_precision("cpu") == native
-    assert _devices.best_dtype(torch.device("cpu")) == dtype
+    assert devices.best_dtype(torch.device("cpu")) == dtype
 
 
 @pytest.mark.parametrize(
@@ -31,14 +32,14 @@ def test_a_gpu_is_judged_by_its_generation(major, mixed, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     assert hardware.supports_mixed_precision("cuda:0") == mixed
-    assert _devices.best_dtype(torch.device("cuda:0")) == dtype
+    assert devices.best_dtype(torch.device("cuda:0")) == dtype
 
 
 def test_the_tightest_container_limit_counts(tmp_path):
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "own").write_text("0::/job/step\n")
     (tmp_path / "job/step/memory.max").write_text("max\n")
-    assert _devices.container_limit(tmp_path, tmp_path / "own") is None
+    assert devices.container_limit(tmp_path, tmp_path / "own") is None
     (tmp_path / "job/memory.max").write_text("4000\n")
     (tmp_path / "memory.max").write_text("9000\n")
-    assert _devices.container_limit(tmp_path, tmp_path / "own") == 4000
+    assert devices.container_limit(tmp_path, tmp_path / "own") == 4000

@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks.architectures.check import FAILED, PASSED, Result, check_architecture
 from benchmarks.architectures.small import ARCHITECTURES
-from lightning_lora._files import write_text
+from lightning_lora._system.files import write_text
 from lightning_lora.cli._process import quiet_libraries
 
 

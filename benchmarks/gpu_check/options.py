@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.speed.process import ROOT
 from benchmarks.speed.roster import CONTENDERS
-from lightning_lora._files import check_writable
+from lightning_lora._system.files import check_writable
 from lightning_lora.errors import UserError, check_number
 
 _MODELS = {"cuda": ["random-1b", "random-8b"], "cpu": ["random-tiny"]}

@@ -24,8 +24,8 @@ from benchmarks.speed.models import save_random_config, save_random_weights, wei
 from benchmarks.speed.roster import CONTENDERS
 from benchmarks.speed.workloads import Workload, make_workload
 from lightning_lora import cli
-from lightning_lora._devices import best_dtype, dtype_name
-from lightning_lora._files import write_text
+from lightning_lora._system.devices import best_dtype, dtype_name
+from lightning_lora._system.files import write_text
 
 _ROWS, _VAL_ROWS = 400, 4
 _FEWEST_STEPS, _MOST_STEPS = 5, 40

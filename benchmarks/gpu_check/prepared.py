@@ -7,7 +7,7 @@ from typing import Self
 
 from benchmarks.gpu_check.results import Plan
 from benchmarks.speed.workloads import Workload
-from lightning_lora._files import write_text
+from lightning_lora._system.files import write_text
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from benchmarks.gpu_check.agenda import Case
 from benchmarks.speed.job import Measurement, Settings
-from lightning_lora._files import write_text
+from lightning_lora._system.files import write_text
 
 
 class Status(StrEnum):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_lora._devices import dtype_name
+from lightning_lora._system.devices import dtype_name
 
 _PACKAGES = {"lightning-lora", "torch", "lightning", "transformers", "peft", "trl", "bitsandbytes", "litgpt"}
 _PACKAGES |= {"flash-attn", "flash-attn-3", "kernels", "liger-kernel", "triton"}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from benchmarks.speed.job import NO_LOSS, Example, Job, Measurement, Settings, supervised
-from lightning_lora._devices import peak_memory
+from lightning_lora._system.devices import peak_memory
 
 _POSITIONS_AT_ONCE = 256  # so that validation sets no new peak of memory
 

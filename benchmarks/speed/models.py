@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lightning_lora._hub import Source
+from lightning_lora._hub.source import ModelSource
 
 _KEYS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SHAPES = {
@@ -33,7 +33,7 @@ def model_folder(name: str, scratch: Path, rows: Sequence[Mapping[str, object]],
         save_random_config(name, scratch / "model", rows)
         save_random_weights(scratch / "model", device)
         return scratch / "model"
-    source = Source(name)
+    source = ModelSource(name)
     source.config()  # explains a wrong name
     if source.is_folder:
         return Path(name).resolve()

@@ -19,8 +19,8 @@ from benchmarks.speed.machine import describe_machine
 from benchmarks.speed.models import SHAPES, default_models, model_folder
 from benchmarks.speed.roster import CONTENDERS, default_contenders
 from benchmarks.speed.workloads import make_workload, read_rows
-from lightning_lora._devices import best_dtype, dtype_name, parse_dtype
-from lightning_lora._files import check_writable, write_text
+from lightning_lora._system.devices import best_dtype, dtype_name, parse_dtype
+from lightning_lora._system.files import check_writable, write_text
 from lightning_lora.errors import UserError
 
 

@@ -4,8 +4,8 @@ from functools import cache
 
 from lightning.pytorch.profilers import Profiler
 
-from lightning_lora._phases import PREFIX
 from lightning_lora._profiling.timeline import Timeline
+from lightning_lora._system.phases import PREFIX
 
 _PHASE_OF_ACTION = {
     "train_dataloader_next": "data_wait",

@@ -9,25 +9,26 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 
-from lightning_lora._devices import choose_device, dtype_name
-from lightning_lora._hub import Source, max_positions
-from lightning_lora._notices import notice
-from lightning_lora._training.settings import AdapterSettings
+from lightning_lora._adapters.inject import adapter_parameters, inject, lora_state_dict
+from lightning_lora._adapters.lora import LoRA
+from lightning_lora._adapters.targets import PRESETS, left_out_of_presets
+from lightning_lora._chat.prompting import Prompt
+from lightning_lora._forward.runner import Runner
+from lightning_lora._forward.select_path import choose_runner
+from lightning_lora._generation.generate import answer
+from lightning_lora._hub.source import ModelSource, max_positions
+from lightning_lora._memory.parameter_count import base_size
+from lightning_lora._models.base import Base
+from lightning_lora._models.fingerprint import fingerprint
+from lightning_lora._models.nf4.quantize import base_dtype
+from lightning_lora._models.structure import has_fused_experts, is_stochastic, plain_path
+from lightning_lora._objectives.distillation.config import Teaching
+from lightning_lora._system.devices import choose_device, dtype_name
+from lightning_lora._system.logging import notice
+from lightning_lora._training.config import AdapterSettings
 from lightning_lora._training.strategies import trainer_dtype
-from lightning_lora._training.teaching import Teaching
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
-from lightning_lora.model._adapters import add_layers, lora_state_dict
-from lightning_lora.model._base import Base
-from lightning_lora.model._census import adapter_parameters, base_size
-from lightning_lora.model._generation import answer
-from lightning_lora.model._identity import fingerprint
-from lightning_lora.model._prompting import Prompt
-from lightning_lora.model._quantize import base_dtype
-from lightning_lora.model._runner import Runner
-from lightning_lora.model._structure import has_fused_experts, is_stochastic, plain_path
-from lightning_lora.model._targets import PRESETS, left_out_of_presets
-from lightning_lora.model._trial import choose_runner
 
 
 class AdaptedModel(LightningModule):
@@ -145,7 +146,7 @@ class AdaptedModel(LightningModule):
             given = self._adapter.folder  # it has the chat template that the adapter was trained with
         if not isinstance(given, str | os.PathLike):
             return self._base.tokenizer if given is None else given
-        tokenizer = Source(os.fspath(given), None, self._base.source.trust_remote_code).tokenizer()
+        tokenizer = ModelSource(os.fspath(given), None, self._base.source.trust_remote_code).tokenizer()
         if tokenizer is None:
             raise UserError(f"{given} holds no tokenizer.")
         return tokenizer
@@ -228,7 +229,7 @@ class AdaptedModel(LightningModule):
 
     @cached_property
     def _adapter_parameters(self) -> int:
-        return adapter_parameters(self._base.skeleton, self._sizes)
+        return adapter_parameters(self._base.skeleton, {path: LoRA(*size) for path, size in self._sizes.items()})
 
     def _take_layers_of(self, saved: Mapping[str, list[float]]) -> None:
         """A checkpoint keeps its layers, including any that its preset would now leave out."""
@@ -236,9 +237,10 @@ class AdaptedModel(LightningModule):
         if not extra or self._adapter.targets not in PRESETS:
             return
         if extra.keys() == left_out_of_presets(self.model, extra):
-            self._adapter_parameters += adapter_parameters(self.model, extra)
+            adapters = {p: LoRA(*s, self._adapter.dropout, self._adapter.rslora) for p, s in extra.items()}
+            self._adapter_parameters += adapter_parameters(self.model, adapters)
             self._sizes = self._sizes | extra
-            add_layers(self.model, extra, dropout=self._adapter.dropout, rslora=self._adapter.rslora, freeze=False)
+            inject(self.model, adapters)
 
     def _load(self, device: torch.device, *, on_host: bool = False) -> None:
         """With `on_host`, `device` does no more than quantize."""

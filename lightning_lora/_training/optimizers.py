@@ -20,9 +20,9 @@ def make_optimizer(
         return torch.optim.AdamW(parameters, lr=lr, weight_decay=weight_decay, fused=fused)
     if parameters[0].device.type == "mps":
         raise UserError(f"bitsandbytes has no {name} for MPS. Use adamw.")
-    from lightning_lora._training import eight_bit  # bitsandbytes is slow to import
+    from lightning_lora._training import adamw_8bit  # bitsandbytes is slow to import
 
-    kind = eight_bit.AdamW8bit if name == "adamw_8bit" else eight_bit.PagedAdamW8bit
+    kind = adamw_8bit.AdamW8bit if name == "adamw_8bit" else adamw_8bit.PagedAdamW8bit
     return kind(parameters, lr=lr, weight_decay=weight_decay)
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import (
 )
 from torch.optim import Optimizer
 
-from lightning_lora._devices import dtype_name
+from lightning_lora._system.devices import dtype_name
 from lightning_lora.errors import UserError
 
 _MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}

@@ -8,12 +8,12 @@ from typing import Any
 
 from rich.console import Console
 
-from lightning_lora.artifacts._saved import Saved
+from lightning_lora._export.saved import Saved
+from lightning_lora._generation.generate import Sampling
+from lightning_lora._generation.responder import Responder
 from lightning_lora.cli._answers import finish_answer, stream
 from lightning_lora.cli._console import say
-from lightning_lora.commands._responder import Responder
 from lightning_lora.errors import UserError
-from lightning_lora.model._generation import Sampling
 
 
 def chat(options: dict[str, Any]) -> None:

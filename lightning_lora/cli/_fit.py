@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.console import Console
 
 from lightning_lora import commands
-from lightning_lora._files import Place, exists
-from lightning_lora._notices import notice
+from lightning_lora._export.writer import exported_step
 from lightning_lora._profiling.report import table
-from lightning_lora._training.record import open_checkpoint
-from lightning_lora.artifacts._export import exported_step
-from lightning_lora.artifacts._metrics_file import MetricsFile
-from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.metrics_file import MetricsFile
+from lightning_lora._system.files import Place, exists
+from lightning_lora._system.logging import notice
+from lightning_lora._training.checkpoint import open_checkpoint
 from lightning_lora.callbacks import (
     AdapterExport,
     GracefulCheckpoint,

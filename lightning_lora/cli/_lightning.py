@@ -9,7 +9,7 @@ from typing import Any, NoReturn, cast
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from lightning_lora._files import is_url, local_copy
+from lightning_lora._system.files import is_url, local_copy
 from lightning_lora.callbacks import (
     AdapterExport,
     GracefulCheckpoint,

@@ -1,7 +1,7 @@
 """`lightning-lora preview`"""
 
-from lightning_lora._files import local_copy
-from lightning_lora._hub import Source
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.files import local_copy
 from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._preview import print_preview
 from lightning_lora.commands import preview
@@ -18,7 +18,7 @@ def run(args: list[str]) -> None:
     model, data = cli.section("model"), cli.section("data")
     data["tokenizer"] = data["tokenizer"] or model["tokenizer"]
     adapter = model["adapter"] and str(local_copy(model["adapter"]))
-    if not data["tokenizer"] and adapter and Source(adapter).has("tokenizer_config.json"):
+    if not data["tokenizer"] and adapter and ModelSource(adapter).has("tokenizer_config.json"):
         data["tokenizer"] = adapter  # as the module does
     options = {name: model[name] for name in ("revision", "trust_remote_code", "train_on_bytes")}
     print_preview(preview(model["base"], **options, **data), as_json=cli.config.json, examples=cli.config.examples)

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
 
-from lightning_lora._pace import planned_steps
+from lightning_lora._system.pace import planned_steps
 from lightning_lora.cli._console import say
 
 _SECONDS_BETWEEN_LINES = 15

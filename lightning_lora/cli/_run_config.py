@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lightning_lora._files import exists
-from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.files import exists
 from lightning_lora.cli._lightning import Command
-from lightning_lora.data._sources import matching
+from lightning_lora.data._readers.sources import matching
 from lightning_lora.errors import UserError
 
 _OUTPUTS = ("out", "export.dirpath", "profile.dirpath", "trainer.default_root_dir")

@@ -4,7 +4,7 @@ import json
 
 from rich.console import Console
 
-from lightning_lora._training.record import open_checkpoint
+from lightning_lora._training.checkpoint import open_checkpoint
 from lightning_lora.cli._console import say
 from lightning_lora.cli._lightning import Command
 from lightning_lora.cli._progress import progress_bars

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_lora._files import Place, check_writable, place, write_text
-from lightning_lora.artifacts._saved import Saved
-from lightning_lora.commands._prompts_file import Question, read_prompts
-from lightning_lora.commands._responder import Responder
+from lightning_lora._chat.prompting import Prompt
+from lightning_lora._export.saved import Saved
+from lightning_lora._generation.generate import Sampling, room_after
+from lightning_lora._generation.prompts_file import Question, read_prompts
+from lightning_lora._generation.responder import Responder
+from lightning_lora._system.files import Place, check_writable, place, write_text
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.model._generation import Sampling, room_after
-from lightning_lora.model._prompting import Prompt
 
 
 def generate(

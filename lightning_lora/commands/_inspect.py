@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from lightning_lora.sizing._checkpoint import read_checkpoint
-from lightning_lora.sizing._describe import describe
+from lightning_lora._inspect.checkpoint import read_checkpoint
+from lightning_lora._inspect.describe import describe
 
 
 def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> dict[str, Any]:

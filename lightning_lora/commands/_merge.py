@@ -7,23 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lightning_lora._devices import dtype_name, parse_dtype
-from lightning_lora._files import check_writable, place, whole_folder
-from lightning_lora._hub import PROCESSOR_FILES, Source
-from lightning_lora.artifacts._bundle import PeftAdapterBundle
-from lightning_lora.artifacts._folding import Folding
-from lightning_lora.artifacts._install import fitted, layer_sizes
-from lightning_lora.artifacts._model_card import CARD_FILE, loading_for, merged_card
-from lightning_lora.artifacts._peft_config import read_json
-from lightning_lora.artifacts._probe import PROBE_FILE
-from lightning_lora.artifacts._saved import GENERATION_FILE, Saved
-from lightning_lora.artifacts._shards import digest, write_shards
-from lightning_lora.artifacts._stored_base import StoredBase
-from lightning_lora.artifacts._tokenizer_files import save_tokenizer
+from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.install import fitted, saved_adapters
+from lightning_lora._export.merge.shards import digest, write_shards
+from lightning_lora._export.merge.stored_base import StoredBase
+from lightning_lora._export.merge.weights import Folding
+from lightning_lora._export.model_card import CARD_FILE, loading_for, merged_card
+from lightning_lora._export.peft_config import read_json
+from lightning_lora._export.probe import PROBE_FILE
+from lightning_lora._export.saved import GENERATION_FILE, Saved
+from lightning_lora._export.tokenizer_files import save_tokenizer
+from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
+from lightning_lora._models.load import load_skeleton, stored_as_nf4
+from lightning_lora._models.nf4.quantize import quantizable
+from lightning_lora._models.structure import embedding_rows
+from lightning_lora._system.devices import dtype_name, parse_dtype
+from lightning_lora._system.files import check_writable, place, whole_folder
 from lightning_lora.errors import UserError, check_choice, check_number
-from lightning_lora.model._load import load_skeleton, stored_as_nf4
-from lightning_lora.model._quantize import quantizable
-from lightning_lora.model._structure import embedding_rows
 
 
 def merge(
@@ -60,7 +60,7 @@ def merge(
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())
     packed, skeleton = stored_as_nf4(config), load_skeleton(source, config)
-    layer_sizes(bundle, skeleton)
+    saved_adapters(bundle, skeleton)
     bundle = fitted(bundle, skeleton)
     if record.vocab_size not in (None, rows := embedding_rows(skeleton)):
         raise UserError(
@@ -98,7 +98,7 @@ def merge(
     return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or packed)}
 
 
-def _write_config(source: Source, folder: Path, dtype: str, *, untie: bool) -> None:
+def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool) -> None:
     """The base's own file, changed as little as can be, so that older readers still read it."""
     config = read_json(Path(str(source.fetch("config.json"))))
     for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
@@ -113,7 +113,7 @@ def _write_config(source: Source, folder: Path, dtype: str, *, untie: bool) -> N
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _copy_companions(saved: Saved, source: Source, folder: Path) -> None:
+def _copy_companions(saved: Saved, source: ModelSource, folder: Path) -> None:
     files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
     files += [source.fetch(name) for name in PROCESSOR_FILES]
     files += Path(source.name).glob("*.py") if source.is_folder and source.trust_remote_code else []

@@ -10,16 +10,16 @@ import psutil
 import torch
 from lightning import Trainer
 
-from lightning_lora._devices import dtype_name
-from lightning_lora._training.budget import MEMORY_KEYS, footprint, free_for_one_rank, splitter_for
+from lightning_lora._forward.batch import Rows
+from lightning_lora._forward.microbatches import Splitter
+from lightning_lora._memory.estimate import Pass, fits, fullest_pass
+from lightning_lora._models.structure import is_stochastic
+from lightning_lora._system.devices import dtype_name
+from lightning_lora._training.auto_settings import MEMORY_KEYS, footprint, free_for_one_rank, splitter_for
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.model._rows import Rows
-from lightning_lora.model._splitting import Splitter
-from lightning_lora.model._structure import is_stochastic
 from lightning_lora.module import LoRAModule
-from lightning_lora.sizing._memory import Pass, fits, fullest_pass
 
 _BATCHES_TRIED = 2000
 _UNREAD: Any = [{"text": "."}]  # without data, the data module only checks and holds its settings

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lora._hub import Source, max_positions
+from lightning_lora._forward.batch import IGNORE_INDEX
+from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._store import IGNORE
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Preview:
     def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
         """The example's text in stretches, each with whether it is learned."""
         segments, shown, end = [], "", 0
-        for learned, run in groupby(label != IGNORE for label in example.labels):
+        for learned, run in groupby(label != IGNORE_INDEX for label in example.labels):
             end += len(list(run))
             # Decoded from the start, since a token's leading space can depend on what is before it.
             text = self._tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False)
@@ -76,7 +76,7 @@ def preview(
 ) -> Preview:
     """Prepare `train` as a fit of `base` would. `data_arguments` are those of InstructionDataModule."""
     data = InstructionDataModule(train, **data_arguments)
-    source = Source(str(base), revision, trust_remote_code)
+    source = ModelSource(str(base), revision, trust_remote_code)
     config = source.config()
     model = SimpleNamespace(
         tokenizer=source.tokenizer() if data.tokenizer is None else None,

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from lightning_lora._files import Place, check_writable, place
-from lightning_lora.artifacts._report import write_report
-from lightning_lora.artifacts._run_folder import RunFolder
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.report.write import write_report
+from lightning_lora._system.files import Place, check_writable, place
 from lightning_lora.errors import UserError
 
 

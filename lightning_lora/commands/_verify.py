@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from lightning_lora._devices import DTYPES
-from lightning_lora.artifacts import _checks as checks
-from lightning_lora.artifacts._checks import NO_PROBE, Check, from_problems
-from lightning_lora.artifacts._peft_config import WEIGHTS_FILE
-from lightning_lora.artifacts._probe import PROBE_FILE, Probe, drift
-from lightning_lora.artifacts._saved import Saved
-from lightning_lora.artifacts._stock import has_wrapper_paths, hold_in_nf4, load_adapter, load_model
+from lightning_lora._adapters.inject import without_adapters
+from lightning_lora._export.peft_config import WEIGHTS_FILE
+from lightning_lora._export.probe import PROBE_FILE, Probe, drift
+from lightning_lora._export.saved import Saved
+from lightning_lora._export.verify import checks
+from lightning_lora._export.verify.checks import NO_PROBE, Check, from_problems
+from lightning_lora._export.verify.stock import has_wrapper_paths, hold_in_nf4, load_adapter, load_model
+from lightning_lora._system.devices import DTYPES
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.model._modes import without_adapters
 
 # Of the drift, by the coarsest rounding between the probe and its check.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}

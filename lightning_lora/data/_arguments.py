@@ -3,8 +3,8 @@
 import json
 from typing import Any, get_args
 
-from lightning_lora.data._layouts import check_columns
-from lightning_lora.data._render import TrainOn
+from lightning_lora._chat.render import TrainOn
+from lightning_lora.data._formats.columns import check_columns
 from lightning_lora.errors import UserError
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lora.data._build import Settings
-from lightning_lora.data._prepared import EVENTS, Prepared
-from lightning_lora.data._store import Store
-from lightning_lora.data._template import Template
-from lightning_lora.data._tokenizer import Encoder
+from lightning_lora._chat.template import Template
+from lightning_lora._chat.tokenizer import Encoder
+from lightning_lora.data._tokens.build import Settings
+from lightning_lora.data._tokens.prepared import EVENTS, Prepared
+from lightning_lora.data._tokens.store import Store
 
 
 @dataclass

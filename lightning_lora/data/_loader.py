@@ -12,7 +12,7 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_lora._pace import pace_of
+from lightning_lora._system.pace import pace_of
 from lightning_lora.errors import refuse_changes
 
 ROWS_KEY = "batch_size times devices"

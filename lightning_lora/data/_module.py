@@ -12,19 +12,19 @@ from typing import Any, Literal
 import torch
 from lightning import LightningDataModule
 
-from lightning_lora._hub import Source
+from lightning_lora._chat.render import TrainOn
+from lightning_lora._chat.template import Template
+from lightning_lora._chat.tokenizer import Encoder, byte_tokenizer
+from lightning_lora._hub.source import ModelSource
 from lightning_lora.data._arguments import check_arguments
-from lightning_lora.data._build import NothingFitsError, Settings
 from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._layouts import is_known
+from lightning_lora.data._formats.columns import is_known
 from lightning_lora.data._loader import PackedLoader
-from lightning_lora.data._prepared import prepare
-from lightning_lora.data._render import TrainOn
+from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._resume import check_resume, fingerprint
-from lightning_lora.data._sources import Sources, find_sources
 from lightning_lora.data._split import held_out
-from lightning_lora.data._template import Template
-from lightning_lora.data._tokenizer import Encoder, byte_tokenizer
+from lightning_lora.data._tokens.build import NothingFitsError, Settings
+from lightning_lora.data._tokens.prepared import prepare
 from lightning_lora.errors import UserError
 
 _log = logging.getLogger("lightning_lora")
@@ -207,7 +207,7 @@ class InstructionDataModule(LightningDataModule):
     def _find_tokenizer(self, model: Any) -> Any | None:
         """None where the model opts in to bytes."""
         if isinstance(self.tokenizer, str | os.PathLike):
-            if (tokenizer := Source(os.fspath(self.tokenizer)).tokenizer()) is None:
+            if (tokenizer := ModelSource(os.fspath(self.tokenizer)).tokenizer()) is None:
                 raise UserError(f"There is no tokenizer in {self.tokenizer}.")
             return tokenizer
         tokenizer = getattr(model, "tokenizer", None) if self.tokenizer is None else self.tokenizer

@@ -6,8 +6,8 @@ Old checkpoints hold these keys, so none may change its name or meaning. A new k
 import json
 from typing import Any
 
-from lightning_lora.data._cache import digest_of
 from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._tokens.cache import digest_of
 from lightning_lora.errors import UserError, refuse_changes
 
 

@@ -85,7 +85,7 @@ def unbroken(base_folder, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
-    monkeypatch.setattr("lightning_lora.artifacts._report.charts", lambda *_: [])
+    monkeypatch.setattr("lightning_lora._runs.report.write.charts", lambda *_: [])
 
 
 def saved_step(folder):

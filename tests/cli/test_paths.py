@@ -13,7 +13,7 @@ from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 
 from lightning_lora import LoRAModule
-from lightning_lora._files import local_copy, place, whole_folder, write_text
+from lightning_lora._system.files import local_copy, place, whole_folder, write_text
 from lightning_lora.cli import main
 from lightning_lora.commands import generate, merge, report, verify
 from lightning_lora.errors import UserError

@@ -8,9 +8,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from lightning_lora import load_base
+from lightning_lora._adapters.targets import select_layers
+from lightning_lora._models.structure import leaf
 from lightning_lora.commands import inspect
 from lightning_lora.errors import UserError
-from lightning_lora.model._targets import leaf, select_layers
 from tests import tiny
 
 BERT = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 40}

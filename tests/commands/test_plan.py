@@ -5,8 +5,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora._devices import container_limit
-from lightning_lora._training import budget
+from lightning_lora._system.devices import container_limit
+from lightning_lora._training import auto_settings as budget
 from lightning_lora.cli import _fit, main
 from lightning_lora.commands import plan
 from lightning_lora.errors import UserError

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lightning_lora.commands._prompts_file import read_prompts
+from lightning_lora._generation.prompts_file import read_prompts
 from lightning_lora.errors import UserError
 from tests import tiny
 

@@ -4,10 +4,10 @@ import shutil
 import pytest
 import torch
 
+from lightning_lora._adapters.lora import LoRALinear
+from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora.commands import merge, verify
 from lightning_lora.errors import UserError
-from lightning_lora.model._lora import LoRALinear
-from lightning_lora.model._nf4 import NF4Linear
 from tests import tiny
 from tests.exports import WEIGHTS, edit_json, edit_tensors, trained
 

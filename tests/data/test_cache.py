@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_lora.data._build import Builder
+from lightning_lora.data._tokens.build import Builder
 from lightning_lora.errors import UserError
 from tests.data.samples import CHATML, examples, make_tokenizer, pairs, prepared, write_jsonl
 

@@ -3,16 +3,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lora import LoRAModule
-from lightning_lora.model import _batched
-from lightning_lora.model._gather import gather_tokens
-from lightning_lora.model._needs import measure_needs
+from lightning_lora._forward.kernels import padded_attention
+from lightning_lora._forward.kernels.gather import gather_tokens
+from lightning_lora._memory.activations import measure_needs
 from tests import tiny
 from tests.model.test_parity import check_one_step
 
 
 @pytest.fixture
 def as_on_an_older_gpu(monkeypatch):
-    monkeypatch.setattr(_batched, "serves", lambda _, packing: len(packing.lengths) > 1)
+    monkeypatch.setattr(padded_attention, "serves", lambda _, packing: len(packing.lengths) > 1)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

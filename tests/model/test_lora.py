@@ -3,9 +3,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora import _devices, apply_lora, lora_state_dict
-from lightning_lora.model._lora import LoRALinear
-from lightning_lora.model._nf4 import NF4Linear
+from lightning_lora import apply_lora, lora_state_dict
+from lightning_lora._adapters.lora import LoRA
+from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._system import devices
 from tests import judge, tiny
 
 
@@ -15,7 +16,7 @@ def layer_and_weight(kind, **options):
     weight, bias = base.weight.T if kind == "conv1d" else base.weight, base.bias.normal_()
     if kind == "nf4":
         base, weight = NF4Linear.quantize(base), judge.through_nf4(weight)
-    layer = LoRALinear(base, 4, 8, **options)
+    layer = LoRA(4, 8, **options).build(base)
     layer.lora_B.weight.data.normal_()
     return layer, weight, bias
 
@@ -47,9 +48,9 @@ def test_it_saves_its_input_once_and_no_dequantized_weight():
 
 @pytest.mark.parametrize("native", [True, False])
 def test_bf16_rounds_the_sum_once_so_a_small_update_survives(native, monkeypatch):
-    monkeypatch.setattr(_devices, "cpu_has_bf16", lambda: native)
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: native)
     torch.manual_seed(0)
-    layer = LoRALinear(nn.Linear(64, 256, bias=False).bfloat16().requires_grad_(False), 4, 4)
+    layer = LoRA(4, 4).build(nn.Linear(64, 256, bias=False).bfloat16().requires_grad_(False))
     x = torch.randn(64, 64).bfloat16()
     before = layer(x).float()
     layer.lora_B.weight.data.normal_(std=1e-4)

@@ -3,8 +3,8 @@
 import pytest
 
 from lightning_lora import InstructionDataModule
+from lightning_lora._chat.prompting import Prompter
 from lightning_lora.errors import UserError
-from lightning_lora.model._prompting import Prompter
 from tests import tiny
 
 ASK = "{% if add_generation_prompt %}<|assistant|>{% endif %}"

@@ -3,8 +3,9 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from lightning_lora import LoRAModule
-from lightning_lora.model import _runner, _varlen
-from lightning_lora.model._shortcuts import find_shortcuts
+from lightning_lora._forward import runner as _runner
+from lightning_lora._forward.kernels import varlen
+from lightning_lora._forward.kernels.find_fusions import find_shortcuts
 from tests import judge, tiny
 from tests.model.test_parity import check_one_step
 
@@ -90,7 +91,7 @@ def test_after_a_pass_the_model_is_the_stock_one_again():
 
 @pytest.mark.parametrize("lengths", [(23, 5, 14, 31), (4,)])
 def test_filling_a_pass_up_for_bf16_kernels_changes_nothing(lengths, monkeypatch):
-    monkeypatch.setattr(_runner, "product_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(_runner, "matmul_dtype", lambda _: torch.bfloat16)
     module, widths = LoRAModule(tiny.model("gpt2")), []
     module.model.get_input_embeddings().register_forward_hook(lambda _, args, __: widths.append(args[0].shape[1]))
     check_one_step(module, tiny.model("gpt2"), tiny.rows(lengths, prefix=3))
@@ -122,9 +123,9 @@ def varlen_kernel(aligned_at_end):
 def test_a_variable_length_kernel_is_used_only_if_it_is_right(right, monkeypatch, caplog):
     monkeypatch.setattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn", varlen_kernel(right))
     module = LoRAModule(tiny.model(), activation_checkpointing=True)
-    exact = _varlen.cache(_varlen.is_exact.__wrapped__)
+    exact = varlen.cache(varlen.is_exact.__wrapped__)
     monkeypatch.setattr(
-        _varlen, "serves", lambda query, _: torch.is_grad_enabled() and exact(query.device, query.dtype, 16)
+        varlen, "serves", lambda query, _: torch.is_grad_enabled() and exact(query.device, query.dtype, 16)
     )
     check_one_step(module, tiny.model(), tiny.rows(prefix=12))
     assert ("row by row" not in caplog.text) == right == exact(torch.device("cpu"), torch.float32, 16)

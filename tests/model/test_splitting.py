@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_lora import LoRAModule
-from lightning_lora.model._rows import Row
-from lightning_lora.model._splitting import Splitter
+from lightning_lora._forward.batch import Row
+from lightning_lora._forward.microbatches import Splitter
 from tests import tiny
 
 

@@ -7,10 +7,10 @@ from safetensors import safe_open
 from torch.profiler import ProfilerActivity, profile
 
 from lightning_lora import apply_lora
+from lightning_lora._forward.select_path import choose_runner
+from lightning_lora._models import base as _base
+from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher
 from lightning_lora.errors import UserError
-from lightning_lora.model import _base
-from lightning_lora.model._teacher import SafeTensorsTeacher
-from lightning_lora.model._trial import choose_runner
 from tests import judge, tiny
 
 BATCH = {key: value for key, value in tiny.padded(tiny.rows()).items() if key != "labels"}

@@ -8,11 +8,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule, SafeTensorsTeacher
+from lightning_lora._objectives import chunked
+from lightning_lora._objectives.distillation.matching import pair_layers
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.cli import main
 from lightning_lora.errors import UserError
-from lightning_lora.objectives import _chunked
-from lightning_lora.objectives._matching import pair_layers
 from tests import judge, runs, tiny
 
 WIDER = {"seed": 3, "hidden_size": 96, "num_hidden_layers": 4, "num_attention_heads": 6}
@@ -86,7 +86,7 @@ def check(module, base, teacher, rows, weight=0.7, heat=4.0, pairs=()):
     ],
 )
 def test_loss_and_gradients_equal_plain_torch(student, teacher, changes, monkeypatch):
-    monkeypatch.setattr(_chunked, "chunk_positions", lambda *_: 7)
+    monkeypatch.setattr(chunked, "chunk_positions", lambda *_: 7)
     module = LoRAModule(tiny.model(student), teacher=tiny.model(teacher, **changes), micro_batch_tokens=70)
     check(module, tiny.model(student), tiny.model(teacher, **changes), tiny.rows(prefix=6))
 

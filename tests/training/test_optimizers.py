@@ -6,7 +6,7 @@ def check_eight_bit(name, device):
     """Three steps, on tensors both above and below the size from which their state is kept in 8 bits."""
     from bitsandbytes import optim
 
-    from lightning_lora._training import eight_bit
+    from lightning_lora._training import adamw_8bit as eight_bit
 
     def train(kind):
         generator = torch.Generator().manual_seed(0)

@@ -7,7 +7,7 @@ block-diagonal mask, which is as exact, but pays for every pair of tokens in the
 import torch
 import transformers
 
-from lightning_lora._devices import DTYPES
+from lightning_lora._system.devices import DTYPES
 
 
 def quickest_attention(device: str, dtype: str) -> tuple[str, dict[str, str]]:

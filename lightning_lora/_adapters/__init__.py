@@ -1,0 +1,1 @@
+"""The trained layers that are added to a frozen base."""

@@ -1,0 +1,58 @@
+"""The adapter interface. Export, merge, verify, checkpoints and the memory plan know an adapter by this alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+
+class Adapter(ABC):
+    """One layer's adapter without its weights: a frozen dataclass of settings.
+
+    Tensors go by PEFT's key below the layer's path, such as `lora_A.weight`.
+    """
+
+    tensor_names: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def shapes(self, base_layer: nn.Module) -> dict[str, tuple[int, ...]]:
+        """The shape of each trained tensor. The layer may be on the meta device."""
+
+    @abstractmethod
+    def build(self, base_layer: nn.Module, generator: torch.Generator | None = None) -> "AdapterLayer":
+        """A layer that starts out computing what `base_layer` does."""
+
+    @abstractmethod
+    def peft_config(self) -> dict[str, object]:
+        """This layer's entries in `adapter_config.json`."""
+
+    @abstractmethod
+    def merge(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The base's (d_out, d_in) weight with the adapter folded in, in fp32."""
+
+    @abstractmethod
+    def activation_bytes(self, base_layer: nn.Module, itemsize: int) -> int:
+        """What the layer saves for the backward pass besides its input, per token."""
+
+
+class AdapterLayer(nn.Module, ABC):
+    """Takes the place of `base_layer` in the model, and holds the trained tensors in fp32."""
+
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+
+    @property
+    @abstractmethod
+    def adapter(self) -> Adapter:
+        """The settings that build this layer again."""
+
+    @abstractmethod
+    def disabled(self) -> AbstractContextManager[None]:
+        """Inside, the layer computes what `base_layer` does."""
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {name: self.get_parameter(name) for name in self.adapter.tensor_names}

@@ -1,0 +1,201 @@
+"""LoRA: `base(x) + scale * B(A(dropout(x)))`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_lora._adapters.base import Adapter, AdapterLayer
+from lightning_lora._models.linear import base_weight, features, is_conv1d, is_plain_linear
+from lightning_lora._models.nf4.linear import flat_input
+from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.types import AutogradContext
+from lightning_lora.errors import check_number
+
+A, B = "lora_A.weight", "lora_B.weight"  # (rank, d_in) and (d_out, rank)
+
+Activation = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class LoRA(Adapter):
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    rslora: bool = False
+
+    tensor_names = (A, B)
+
+    def __post_init__(self) -> None:
+        check_number("rank", self.rank, at_least=1, whole=True)
+        check_number("alpha", self.alpha, above=0)
+        check_number("dropout", self.dropout, at_least=0, below=1)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+    def shapes(self, base_layer: nn.Module) -> dict[str, tuple[int, ...]]:
+        d_in, d_out = features(base_layer)
+        return {A: (self.rank, d_in), B: (d_out, self.rank)}
+
+    def build(self, base_layer: nn.Module, generator: torch.Generator | None = None) -> "LoRALinear":
+        return LoRALinear(base_layer, self, generator)
+
+    def peft_config(self) -> dict[str, object]:
+        return {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout, "use_rslora": self.rslora}
+
+    def merge(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        return ((tensors[B] * self.scale) @ tensors[A]).add_(weight)
+
+    def activation_bytes(self, base_layer: nn.Module, itemsize: int) -> int:
+        dropout_mask = features(base_layer)[0] if self.dropout else 0
+        return self.rank * itemsize + dropout_mask
+
+
+class LoRALinear(AdapterLayer):
+    def __init__(self, base_layer: nn.Module, lora: LoRA, generator: torch.Generator | None = None) -> None:
+        super().__init__(base_layer)
+        self.in_features, self.out_features = features(base_layer)
+        self.rank, self.alpha, self.dropout, self.rslora = lora.rank, lora.alpha, lora.dropout, lora.rslora
+        self.scale = lora.scale
+        device = self.weight.device
+        drawn_on = "meta" if device.type == "meta" else "cpu"  # so that a seed gives the same A on every device
+        bound = self.in_features**-0.5
+        a = torch.empty(self.rank, self.in_features, dtype=torch.float32, device=drawn_on)
+        self.lora_A = _Matrix(a.uniform_(-bound, bound, generator=generator).to(device))
+        self.lora_B = _Matrix(torch.zeros(self.out_features, self.rank, dtype=torch.float32, device=device))
+        self.train(base_layer.training)
+
+    @property
+    def adapter(self) -> LoRA:
+        return LoRA(self.rank, self.alpha, self.dropout, self.rslora)
+
+    @property
+    def weight(self) -> Tensor:
+        """The base's weight: some architectures read its dtype or device."""
+        return self.base_layer.weight  # type: ignore[return-value]
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.base_layer.bias  # type: ignore[return-value]
+
+    @property
+    def is_conv1d(self) -> bool:
+        return is_conv1d(self.base_layer)
+
+    @property
+    def active_dropout(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        scale, self.scale = self.scale, 0.0
+        try:
+            yield
+        finally:
+            self.scale = scale
+
+    def forward(self, x: Tensor, *, gate: Tensor | None = None, activation: Activation = F.silu) -> Tensor:
+        """With a gate, the layer's input is `activation(gate) * x`."""
+        if is_plain_linear(self.base_layer):
+            return lora_linears(x, [self], gate, activation)[0]
+        x = x if gate is None else activation(gate) * x
+        out = self.base_layer(x)
+        down = F.linear(F.dropout(x.float(), self.dropout, self.training), self.lora_A.weight)
+        return (out + F.linear(down, self.lora_B.weight) * self.scale).to(out.dtype)
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, alpha={self.alpha}, dropout={self.dropout}"
+
+
+class _Matrix(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+
+
+def lora_linears(
+    x: Tensor, layers: Sequence[LoRALinear], gate: Tensor | None = None, activation: Activation = F.silu
+) -> list[Tensor]:
+    """The outputs of layers that take the same input. They would share one dropout mask.
+
+    An adapter's matmuls are too thin to keep a processor busy, so their time goes into reading the input and writing
+    its gradient. Layers that run together, such as q, k and v, do each once.
+    """
+    flat_gate = None if gate is None else flat_input(gate)
+    matrices = [*(layer.lora_A.weight for layer in layers), *(layer.lora_B.weight for layer in layers)]
+    outputs = _LoRAMatmul.apply(flat_input(x), flat_gate, activation, layers, *matrices)
+    return [out.view(*x.shape[:-1], out.shape[-1]) for out in outputs]
+
+
+class _LoRAMatmul(torch.autograd.Function):
+    """Saves its input once, and never a dequantized weight or a gated input, which are both cheap to recompute."""
+
+    @staticmethod
+    def forward(
+        ctx: AutogradContext,
+        x: Tensor,  # (tokens, d_in)
+        gate: Tensor | None,
+        activation: Activation,
+        layers: Sequence[LoRALinear],
+        *matrices: Tensor,  # each layer's A, then each layer's B
+    ) -> tuple[Tensor, ...]:
+        a_list, b_list = matrices[: len(layers)], matrices[len(layers) :]
+        dtype, dropout = matmul_dtype(x), layers[0].active_dropout
+        scales = [layer.scale / (1 - dropout) for layer in layers]
+        outputs = []
+        with torch.autocast(x.device.type, enabled=False):
+            inputs = (x if gate is None else activation(gate) * x).to(dtype)
+            keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+            down = (inputs if keep is None else inputs * keep) @ _stack(a_list, scales, dtype).T  # (tokens, ranks)
+            for layer, part, b in zip(layers, down.split([len(a) for a in a_list], 1), b_list, strict=True):
+                out = F.linear(part, b.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
+                out.addmm_(inputs, base_weight(layer.base_layer, dtype).T)  # in this order, bf16 rounds the sum once
+                outputs.append(out.to(x.dtype))
+        ctx.save_for_backward(x, gate, down, keep, *matrices)
+        ctx.activation, ctx.layers, ctx.scales = activation, layers, scales
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, down, keep, *matrices = ctx.saved_tensors
+        a_list, b_list = matrices[: len(ctx.layers)], matrices[len(ctx.layers) :]
+        dtype, ranks = down.dtype, [len(a) for a in a_list]
+        grad_x = grad_gate = None
+        with torch.autocast(x.device.type, enabled=False):
+            inputs = x
+            if gate is not None:
+                with torch.enable_grad():
+                    activated = ctx.activation(gate := gate.detach().requires_grad_())
+                inputs = activated * x
+            grads = [grad.to(dtype) for grad in grad_outputs]  # each (tokens, d_out)
+            grad_down = _cat([grad @ b.to(dtype) for grad, b in zip(grads, b_list, strict=True)], dim=1)
+            grad_stack = (grad_down.T @ (inputs if keep is None else inputs * keep).to(dtype)).float()
+            grad_a = [part * scale for part, scale in zip(grad_stack.split(ranks), ctx.scales, strict=True)]
+            grad_b = [(part.T @ grad).T.float() for part, grad in zip(down.split(ranks, 1), grads, strict=True)]
+            del inputs
+            if any(ctx.needs_input_grad[:2]):
+                grad_x = grad_down @ _stack(a_list, ctx.scales, dtype)
+                if keep is not None:
+                    grad_x.mul_(keep)
+                for layer, grad in zip(ctx.layers, grads, strict=True):
+                    grad_x.addmm_(grad, base_weight(layer.base_layer, dtype))
+                grad_x = grad_x.to(x.dtype)
+                if gate is not None:
+                    (grad_gate,) = torch.autograd.grad(activated, gate, grad_x * x)
+                    grad_x.mul_(activated)
+        return grad_x, grad_gate, None, None, *grad_a, *grad_b
+
+
+def _stack(a_list: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """The A matrices times their scales, (ranks, d_in)."""
+    return _cat([a * scale for a, scale in zip(a_list, scales, strict=True)], dim=0).to(dtype)
+
+
+def _cat(tensors: list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)  # torch would copy a single one

@@ -1,0 +1,1 @@
+"""Chat messages and templates, for training and for generation alike."""

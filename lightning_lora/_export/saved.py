@@ -1,0 +1,81 @@
+"""An adapter or a model as a user names it, and the base that goes with it."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning_lora._export.peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
+from lightning_lora._export.probe import PROBE_FILE
+from lightning_lora._export.record import RECORD_FILE, Record
+from lightning_lora._hub.source import ModelSource, may_be_hub_id
+from lightning_lora._system.files import is_url, local_copy, place
+from lightning_lora.errors import MissingFileError, UserError
+
+GENERATION_FILE = "generation_config.json"
+
+
+class Saved:
+    """A folder, a run's folder or a hub id. `base` stands in for the base that it names."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        base: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        name = os.path.expanduser(name)
+        if (place(name) / "config.yaml").is_file() and (place(name) / "adapter" / CONFIG_FILE).is_file():
+            name = f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
+        self.name = name
+        name = str(local_copy(name)) if is_url(name) else name
+        self.source = ModelSource(name, revision, trust_remote_code)
+        self.given_base = None if base is None else os.path.expanduser(base)
+        self.folder = self._find_folder()
+        self.is_adapter = (self.folder / CONFIG_FILE).is_file()
+        self.record = Record.read(self.folder)
+
+    @cached_property
+    def base(self) -> ModelSource:
+        trust = self.source.trust_remote_code
+        if self.is_adapter:
+            config = read_json(self.folder / CONFIG_FILE)
+            name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        else:
+            name, revision = self.record.merge.get("base"), self.record.merge.get("revision")
+        if self.given_base not in (None, name):
+            return ModelSource(str(self.given_base), None, trust)
+        if not name or not isinstance(name, str):
+            raise UserError(f"{self.source.name} does not name its base. Give it with --base.")
+        if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):
+            raise MissingFileError(f"The base of {self.source.name} was in {name}, which is gone. Give it with --base.")
+        return ModelSource(name, revision, trust)
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        """Its own, which has the template that was trained with, or else its base's."""
+        own = self.source.tokenizer()
+        return self.base.tokenizer() if own is None and self.is_adapter else own
+
+    def _find_folder(self) -> Path:
+        name = self.source.name
+        if os.path.isfile(name):
+            raise UserError(f"{name} is a file. Give the folder of an adapter or a model.")
+        if not self.source.is_folder and not may_be_hub_id(name):
+            raise MissingFileError(f"There is no folder {name!r}.")
+        config = self.source.fetch(CONFIG_FILE) or self.source.fetch("config.json")
+        if config is None:
+            raise UserError(f"{name} is neither an adapter nor a model: it has no {CONFIG_FILE} and no config.json.")
+        for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE):
+            self.source.fetch(file)
+        if config.name == CONFIG_FILE and not self.source.is_folder:
+            self._fetch_adapter()
+        return config.parent
+
+    def _fetch_adapter(self) -> None:
+        if self.source.fetch(WEIGHTS_FILE) is None:
+            is_pickled = self.source.has("adapter_model.bin")
+            hint = " Its adapter_model.bin is a pickle, which is never opened." if is_pickled else ""
+            raise MissingFileError(f"{self.source.name} has no {WEIGHTS_FILE}.{hint}")
+        self.source.tokenizer_folder()  # so that the folder is whole

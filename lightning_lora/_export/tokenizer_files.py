@@ -1,0 +1,202 @@
+"""Saving a tokenizer so that stock AutoTokenizer loads the same one, which `save_pretrained` alone does not ensure."""
+
+import copy
+import inspect
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from transformers import (
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizer,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from lightning_lora._export.peft_config import read_json
+from lightning_lora._hub.snapshot import Unavailable
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.logging import notice, quietly
+from lightning_lora.errors import UserError
+
+Tokenizer = PreTrainedTokenizerFast | PreTrainedTokenizer
+
+_SETTINGS_FILE = "tokenizer_config.json"
+_SENTENCEPIECE_FILE = "tokenizer.model"
+_COMMON_SETTINGS = ("split_special_tokens", "clean_up_tokenization_spaces")
+_DROPPED_SETTINGS = ("add_bos_token", "add_eos_token")
+_RULES = {
+    "normalizer": "normalizer",
+    "pre_tokenizer": "pre-tokenizer",
+    "model": "model",
+    "added_tokens": "set of added tokens",
+    "decoder": "decoder",
+}
+_SAMPLES = ("Hello, world! It's 12345.", " two  spaces\n\n\tand a tab ", "naïve cafe\u0301 東京 🙂", "")
+
+
+def save_tokenizer(
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    *,
+    config: PreTrainedConfig | None = None,
+    base: ModelSource | None = None,
+) -> None:
+    """Write the tokenizer's files and load them back. Raises UserError if that gives another tokenizer.
+
+    Args:
+        tokenizer: From a folder, from the hub, or built in memory.
+        folder: Where the files go.
+        config: That of the model in `folder`, if it holds one. For some models it decides the tokenizer's class.
+        base: Where to look for vocabulary files that are not where the tokenizer came from.
+    """
+    tokenizer.save_pretrained(folder)
+    if not isinstance(tokenizer, Tokenizer):  # such as a processor, which has a format of its own
+        return
+    _copy_vocabulary_files(tokenizer, folder, base)
+    _update_settings(folder, _lost_settings(tokenizer))
+    if (folder / _SENTENCEPIECE_FILE).is_file():
+        _update_settings(folder, _beyond_sentencepiece(tokenizer))
+    difference = _difference_on_loading(tokenizer, folder, config)
+    if difference and isinstance(tokenizer, PreTrainedTokenizerFast):
+        # A model's own class builds the rules anew. This one takes them from tokenizer.json as they are.
+        _update_settings(folder, {"tokenizer_class": "PreTrainedTokenizerFast"})
+        difference = _difference_on_loading(tokenizer, folder, config)
+    if difference:
+        place = f"a merged {config.model_type} model" if config else "the adapter's folder"
+        raise UserError(
+            f"This {type(tokenizer).__name__} cannot be saved faithfully: loaded from {place} by AutoTokenizer, "
+            f"{difference}. Use a tokenizer that AutoTokenizer loads, such as the base's own."
+        )
+
+
+def tokenizer_files(
+    tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig | None = None
+) -> dict[str, bytes]:
+    """What an adapter's folder gets, by relative path. It is made before training, which then need not load it back.
+
+    Fails if that folder would tokenize otherwise, and warns if a merged model of `config` would.
+    """
+    if tokenizer is None:
+        return {}
+    with tempfile.TemporaryDirectory() as scratch:
+        save_tokenizer(tokenizer, folder := Path(scratch))
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        can_merge = isinstance(config, PreTrainedConfig) and isinstance(tokenizer, Tokenizer)
+        if can_merge and _difference_on_loading(tokenizer, folder, config):  # type: ignore[arg-type]
+            try:
+                save_tokenizer(tokenizer, folder, config=config)
+            except UserError as error:
+                notice(f"The adapter can be exported, but not merged. {error}")
+    return files
+
+
+def _update_settings(folder: Path, changes: dict[str, object]) -> None:
+    file = folder / _SETTINGS_FILE
+    text = json.dumps(read_json(file) | changes, indent=2, sort_keys=True, ensure_ascii=False)
+    file.write_text(text + "\n", encoding="utf-8")
+
+
+def _lost_settings(tokenizer: Tokenizer) -> dict[str, object]:
+    """`save_pretrained` writes only the arguments that a class passes on to its parent, and drops two of those."""
+    arguments = inspect.signature(type(tokenizer).__init__).parameters
+    names = {name for name in arguments if not name.endswith("_file")}
+    names |= {name for name in _COMMON_SETTINGS if getattr(tokenizer, name)}
+    names -= {*tokenizer.init_kwargs, *_DROPPED_SETTINGS}
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):  # which has them in tokenizer.json
+        names |= set(_DROPPED_SETTINGS)
+    values = {name: getattr(tokenizer, name, None) for name in names}
+    return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str)}
+
+
+def _beyond_sentencepiece(tokenizer: Tokenizer) -> dict[str, object]:
+    """What tokenizer.model does not hold, for those who read it in place of tokenizer.json, as llama.cpp does."""
+    marked, bare = _ids(tokenizer, "a", marked=True), _ids(tokenizer, "a", marked=False)
+    fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+    return {
+        "add_bos_token": marked != bare and marked[0] == tokenizer.bos_token_id,
+        "add_eos_token": marked != bare and marked[-1] == tokenizer.eos_token_id,
+        "added_tokens_decoder": {
+            str(number): {name: getattr(token, name) for name in fields}
+            for number, token in tokenizer.added_tokens_decoder.items()
+        },
+    }
+
+
+def _copy_vocabulary_files(tokenizer: Tokenizer, folder: Path, base: ModelSource | None) -> None:
+    names = sorted({_SENTENCEPIECE_FILE, *tokenizer.vocab_files_names.values()} - {"tokenizer.json"})
+    for source in filter(None, [_origin(tokenizer), base]):
+        files = [file for name in names if not (folder / name).exists() and (file := source.fetch(name))]
+        if files and _extends(tokenizer, source):
+            for file in files:
+                shutil.copyfile(file, folder / file.name)
+
+
+def _origin(tokenizer: Tokenizer) -> ModelSource | None:
+    """The folder that it was loaded from. For a hub id, that is in the cache."""
+    files = [tokenizer.init_kwargs.get(name) for name in tokenizer.vocab_files_names]
+    folders = [os.path.dirname(file) for file in files if isinstance(file, str)]
+    folders.append(tokenizer.init_kwargs.get("name_or_path") or "")
+    folder = next(filter(os.path.isdir, folders), None)
+    return None if folder is None else ModelSource(os.fspath(folder), trust_remote_code=_runs_remote_code(tokenizer))
+
+
+def _extends(tokenizer: Tokenizer, source: ModelSource) -> bool:
+    """Whether the source's files describe this vocabulary. One that was trained anew still names its ancestor."""
+    try:
+        with quietly():
+            original = source.tokenizer()
+    except Unavailable:
+        raise
+    except UserError as error:
+        notice(f"The vocabulary files of {source.name} are left out, since they cannot be checked: {error}")
+        return False
+    if original is None:
+        return False
+    added, vocabulary = original.get_added_vocab(), tokenizer.get_vocab()
+    return all(vocabulary.get(token) == number for token, number in original.get_vocab().items() if token not in added)
+
+
+def _runs_remote_code(tokenizer: Tokenizer) -> bool:
+    """Then its code was trusted already, and is running."""
+    return type(tokenizer).__module__.startswith("transformers_modules.")
+
+
+def _difference_on_loading(tokenizer: Tokenizer, folder: Path, config: PreTrainedConfig | None) -> str | None:
+    if config is not None:  # as the folder will give it: transformers goes by the hub id in some
+        config = copy.deepcopy(config)
+        config.name_or_path = str(folder)
+    try:
+        with quietly():
+            loaded = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=_runs_remote_code(tokenizer)
+            )
+            return next(_differences(tokenizer, loaded), None)
+    except Exception as error:  # whatever it is, the export's users would meet it too
+        return f"it fails ({' '.join(str(error).split())[:200]})"
+
+
+def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
+    if loaded.get_vocab() != original.get_vocab():
+        yield "it has another vocabulary"
+    for name in ("bos_token_id", "eos_token_id"):
+        if getattr(loaded, name) != getattr(original, name):
+            yield f"it has another {name}"
+    after_markers = [f"{token}a{token} a" for token in list(original.get_added_vocab())[:8]]
+    for text in (*_SAMPLES, *after_markers):
+        if any(_ids(loaded, text, marked=marked) != _ids(original, text, marked=marked) for marked in (False, True)):
+            yield f"it tokenizes {text!r} otherwise"
+    if isinstance(original, PreTrainedTokenizerFast) and isinstance(loaded, PreTrainedTokenizerFast):
+        texts = [side.backend_tokenizer.to_str() for side in (original, loaded)]
+        if texts[0] == texts[1]:  # parsing them takes seconds
+            return
+        ours, theirs = map(json.loads, texts)
+        yield from (f"it has another {words}" for part, words in _RULES.items() if ours[part] != theirs[part])
+
+
+def _ids(tokenizer: Tokenizer, text: str, *, marked: bool) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=marked, verbose=False)

@@ -1,0 +1,1 @@
+"""Checking an export with stock transformers and PEFT."""

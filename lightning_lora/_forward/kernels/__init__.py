@@ -1,0 +1,1 @@
+"""Packed attention and fused operations."""

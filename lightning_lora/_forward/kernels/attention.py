@@ -1,0 +1,220 @@
+"""Attention inside each row of a packed sequence, plugged into transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from lightning_lora._forward.kernels import padded_attention, varlen
+from lightning_lora._forward.kernels.gather import gather_tokens
+from lightning_lora._forward.packing import Packing
+
+NAME = "lightning_lora"
+_QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks small in long rows
+# What models pass to an attention function that does not bear on its result here.
+_IGNORED = {"position_ids", "cache_position", "use_cache", "sliding_window", "is_causal", "position_embeddings"}
+_IGNORED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
+
+_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+
+class Unsupported(Exception):
+    """The architecture asks for something that packed attention does not compute."""
+
+
+@contextmanager
+def packed(packing: Packing) -> Iterator[None]:
+    """Outside this block the model attends as usual, so that it can still be called and generate."""
+    token = _packing.set(packing)
+    try:
+        yield
+    finally:
+        _packing.reset(token)
+
+
+class _RowMask:
+    """Takes the mask's place on its way to each layer, so a checkpointed layer still has it when it runs again."""
+
+    def __init__(self, packing: Packing, allowed: Tensor | None, reach: int | None) -> None:
+        self.packing = packing
+        self.allowed = allowed  # (longest, longest), as the model masks a single row; None if simply causal
+        self.reach = reach  # no query looks further back than this
+        self._causal: Tensor | None = None
+        self._biases: dict[tuple[int, int, int], Tensor] = {}
+
+    @cached_property
+    def spans(self) -> varlen.Spans:
+        return varlen.Spans.of(self.packing.own, self.packing.lengths, self.packing.input_ids.device)
+
+    @cached_property
+    def batches(self) -> padded_attention.Batches:
+        return padded_attention.Batches.of(self.packing)
+
+    def bias(self, first_key: int, start: int, end: int, like: Tensor) -> Tensor:
+        """The additive mask of a row's queries start..end over its keys first_key..end."""
+        if self.allowed is None:  # every causal mask is a corner of one, which keeps their memory linear
+            longest = max(self.packing.lengths)
+            height = min(longest, _QUERY_BLOCK)
+            if self._causal is None:
+                self._causal = like.new_full((height, longest), -torch.inf).triu_(longest - height + 1)
+            return self._causal[height - (end - start) :, longest - end :]
+        if (span := (first_key, start, end)) not in self._biases:
+            hidden = ~self.allowed[start:end, first_key:end]
+            self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._biases[span]
+
+
+class Attended(NamedTuple):
+    """What one layer's attention was given, from which its weights can be worked out."""
+
+    query: Tensor  # (1, heads, tokens, d_head)
+    key: Tensor
+    mask: _RowMask
+    scaling: float | None
+    softcap: float | None
+
+    def weights(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+        """(queries, keys), as a mean over the heads. `keys` are a row's places, `positions` the queries' in it."""
+        query, key = gather_tokens(self.query[0], 1, queries).float(), gather_tokens(self.key[0], 1, keys).float()
+        scores = _scores(query, key.repeat_interleave(len(query) // len(key), dim=0), self.scaling, self.softcap)
+        if self.mask.allowed is None:
+            hidden = torch.arange(len(keys), device=keys.device) > positions[:, None]
+        else:
+            hidden = ~self.mask.allowed[positions, : len(keys)]
+        return scores.masked_fill(hidden, -torch.inf).softmax(-1).mean(0)
+
+
+def _mask(**given: Any) -> Any:
+    stock = AttentionMaskInterface()["sdpa"]
+    if (packing := _packing.get()) is None:
+        return stock(**given)
+    longest = max(packing.lengths)
+    one_row = {"q_length": longest, "kv_length": longest, "attention_mask": None, "allow_is_bidirectional_skip": False}
+    allowed = stock(**given | one_row)
+    return _RowMask(packing, None if allowed is None else allowed[0, 0], given.get("local_size"))
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, tokens, d_head)
+    key: Tensor,  # (1, kv_heads, tokens, d_head)
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **rest: Any,
+) -> tuple[Tensor, None]:
+    options = {"dropout": dropout, "scaling": scaling, "softcap": softcap}
+    if not isinstance(attention_mask, _RowMask):
+        if _packing.get() is not None:
+            raise Unsupported("it builds its attention mask itself")
+        if softcap is None:
+            stock = AttentionInterface()["sdpa"]
+            return stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **rest)
+        return _attend(query, key, value, attention_mask, **options).transpose(1, 2).contiguous(), None
+    if unknown := [name for name, given in rest.items() if given is not None and name not in _IGNORED]:
+        raise Unsupported(f"its attention takes {', '.join(unknown)}")
+
+    packing, dtype = attention_mask.packing, query.dtype
+    if packing.listener is not None:
+        packing.listener(Attended(query, key, attention_mask, scaling, softcap))
+    if query.is_cpu:  # quicker than bf16 even where the CPU has instructions for it
+        query, key, value = query.float(), key.float(), value.float()
+    kernel = _choose_kernel(query, value, attention_mask, dropout, softcap)
+    packing.attention_kernels.add(kernel)
+    if kernel == "sdpa_batched":
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        return padded_attention.attend(query, key, value, attention_mask.batches, scaling, dropout)[None].to(
+            dtype
+        ), None
+    if packing.whole_rows is not None:
+        key, value = (gather_tokens(x.transpose(1, 2), 1, packing.whole_rows).transpose(1, 2) for x in (key, value))
+    if kernel == "varlen":
+        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        return varlen.attend(query, key, value, attention_mask.spans, scaling)[None], None
+    rows = zip(_split(query, packing.own), _split(key, packing.lengths), _split(value, packing.lengths), strict=True)
+    recompute = kernel == "blockwise"
+    pieces = [piece.transpose(1, 2) for row in rows for piece in _attend_row(*row, attention_mask, options, recompute)]
+    return (pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim=1)).to(dtype), None
+
+
+def holds_weights(device: torch.device, *, dropout: bool, softcap: bool) -> bool:
+    """Whether attention forms its whole matrix of weights in training. torch avoids that only on CUDA and the CPU."""
+    return softcap or device.type not in ("cuda", "cpu") or (dropout and device.type == "cpu")
+
+
+def _choose_kernel(query: Tensor, value: Tensor, mask: _RowMask, dropout: float, softcap: float | None) -> str:
+    simply_causal = mask.allowed is None and softcap is None
+    if simply_causal and not dropout and varlen.serves(query, value):
+        return "varlen"
+    if simply_causal and padded_attention.serves(query, mask.packing):
+        return "sdpa_batched"
+    if holds_weights(query.device, dropout=bool(dropout), softcap=softcap is not None):
+        return "blockwise"
+    return "sdpa_rows"
+
+
+def _split(x: Tensor, lengths: list[int]) -> list[Tensor]:
+    return [x] if len(lengths) == 1 else [part.transpose(1, 2) for part in x.transpose(1, 2).split(lengths, dim=1)]
+
+
+def _attend_row(
+    query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any], recompute: bool
+) -> Iterator[Tensor]:
+    """The queries are the row's last; the keys are all of it. With `recompute`, no block keeps its weights."""
+    start = key.shape[2] - query.shape[2]
+    if mask.allowed is None and not recompute:
+        if start == 0:
+            yield _attend(query, key, value, None, **options)
+            return
+        if query.shape[2] > max(start, _QUERY_BLOCK):  # a few idle queries cost less than explicit masks
+            yield _attend(F.pad(query, (0, 0, start, 0)), key, value, None, **options)[:, :, start:]
+            return
+    for block in query.split(_QUERY_BLOCK, dim=2) if query.shape[2] > _QUERY_BLOCK else [query]:
+        end = start + block.shape[2]
+        first = max(0, start - mask.reach) if mask.allowed is not None and mask.reach else 0
+        given = (block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block))
+        if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
+            yield checkpoint(_attend, *given, use_reentrant=False, **options)
+        else:
+            yield _attend(*given, **options)
+        start = end
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Causal where there is no mask."""
+    dropout, scaling, softcap = options["dropout"], options["scaling"], options["softcap"]
+    groups = query.shape[1] // key.shape[1]
+    causal = mask is None and query.shape[2] > 1
+    # On CUDA only the flash kernel takes grouped keys, and it takes no mask and no fp32.
+    if groups > 1 and (softcap is not None or not query.is_cpu):
+        key, value, groups = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1), 1
+    if softcap is None:
+        if mask is not None and query.is_cuda and (mask.storage_offset() or not mask.is_contiguous()):
+            mask = mask.clone(memory_format=torch.contiguous_format)  # its kernels want it aligned
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=causal, scale=scaling, enable_gqa=groups > 1
+        )
+    scores = _scores(query, key, scaling, softcap)
+    if causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril_()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    return F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+
+
+def _scores(query: Tensor, key: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
+    scores = query @ key.mT * ((scaling or query.shape[-1] ** -0.5) / (softcap or 1))
+    return scores if softcap is None else torch.tanh(scores) * softcap
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

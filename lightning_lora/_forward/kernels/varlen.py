@@ -1,0 +1,88 @@
+"""One attention kernel for all the rows of a pass, on CUDA."""
+
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_lora._forward.packing import to_device
+from lightning_lora._system.logging import notice
+
+
+class Spans(NamedTuple):
+    """Where each row's queries and keys end, and the most that any row has of each."""
+
+    query_ends: Tensor
+    key_ends: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Spans":
+        query_ends, key_ends = (to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in (queries, keys))
+        return cls(query_ends, key_ends, max(queries), max(keys))
+
+
+def serves(query: Tensor, value: Tensor) -> bool:
+    if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] != value.shape[-1]:
+        return False
+    return is_exact(query.device, query.dtype, query.shape[-1])
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scaling: float | None) -> Tensor:
+    """Causal, on (tokens, heads, d_head). A row's queries are its last tokens."""
+    from torch.nn.attention import varlen
+
+    options = dict[str, Any](scale=scaling, window_size=(-1, 0))
+    if (groups := query.shape[1] // key.shape[1]) > 1 and _takes_groups(varlen.varlen_attn):
+        options["enable_gqa"] = True
+    elif groups > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    out: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *spans, **options)
+    return out
+
+
+@cache
+def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
+    """The kernel is young, and not built for every GPU and head size. So it is first compared with plain attention."""
+    queries, keys, generator = [5, 3], [5, 9], torch.Generator().manual_seed(0)
+    shapes = [(8, 4, d_head), (14, 2, d_head), (14, 2, d_head), (8, 4, d_head)]
+    try:
+        # Apart from the pass that asks, whose own saved tensors an activation checkpoint may be counting.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_as_is, _as_is):
+            *inputs, grad = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
+            found = attend(inputs[0], inputs[1], inputs[2], Spans.of(queries, keys, device), 0.1)
+            rows = zip(inputs[0].split(queries), inputs[1].split(keys), inputs[2].split(keys), strict=True)
+            expected = torch.cat([_plain(*row) for row in rows]).to(dtype)
+            results = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (found, expected))
+            exact = all((ours - plain).norm() <= 0.03 * plain.norm() for ours, plain in zip(*results, strict=True))
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, RuntimeError, TypeError, ValueError):
+        exact = False
+    if not exact:
+        notice(
+            "There is no usable variable-length attention here, so attention runs on padded batches or row by row, "
+            "which is slower. It needs torch 2.11 and an Ampere or later GPU."
+        )
+    return exact
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(len(key) - len(query))
+    query, key, value = (x.transpose(0, 1).float() for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, seen, scale=0.1, enable_gqa=True).transpose(0, 1)
+
+
+def _as_is(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@cache
+def _takes_groups(kernel: Any) -> bool:
+    return "enable_gqa" in inspect.signature(kernel).parameters

@@ -1,0 +1,117 @@
+"""An adapter or a model, loaded to answer as it was trained."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+
+from lightning_lora._adapters.inject import inject, without_adapters
+from lightning_lora._chat.prompting import Prompter
+from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.install import install, saved_adapters
+from lightning_lora._export.saved import GENERATION_FILE, Saved
+from lightning_lora._generation.generate import Sampling, complete
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.load import load_base, load_skeleton
+from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._system.devices import best_dtype, choose_device, free_memory, parse_dtype
+from lightning_lora._system.logging import quietly
+from lightning_lora.errors import UserError, check_choice
+
+
+class Responder:
+    """Whatever can be wrong is checked at once. The weights load on first use."""
+
+    def __init__(
+        self,
+        saved: Saved,
+        *,
+        compare: bool = False,
+        raw: bool | None = None,
+        quantize: str = "auto",
+        dtype: str = "auto",
+        device: str = "auto",
+        allow_pickle: bool = False,
+    ) -> None:
+        check_choice("quantize", quantize, ("auto", "nf4", "none"))
+        if saved.given_base is not None and not (saved.is_adapter or compare):
+            raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
+        self._saved, self._compare, self._allow_pickle = saved, compare, allow_pickle
+        self._device = _usable(device)
+        self._dtype = parse_dtype(dtype) or self._trained_dtype()
+        as_trained = saved.record.quantize if saved.is_adapter else None
+        self._quantize = {"auto": as_trained, "nf4": "nf4", "none": None}[quantize]
+        self._source = saved.base if saved.is_adapter else saved.source
+        self.skeleton = load_skeleton(self._source, self._source.config())
+        if saved.is_adapter:
+            self._bundle = PeftAdapterBundle.load(saved.folder)
+            self._sizes = saved_adapters(self._bundle, self.skeleton)
+        elif compare:
+            saved.base.config()
+        if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
+            raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' * saved.is_adapter}.")
+        self.prompter = Prompter.as_trained(saved.tokenizer, saved.record.data, raw=raw)
+
+    def answer(
+        self, prompts: Sequence[list[int]], sampling: Sampling, on_text: Callable[[str], Any] | None = None
+    ) -> list[dict[str, Any]]:
+        tuned = complete(self.model, self.prompter, prompts, sampling, on_text)
+        rows: list[dict[str, Any]] = [{"answer": text, "finished": finished} for text, finished in tuned]
+        if self._compare:
+            with without_adapters(self.model):
+                plain = complete(self._base_model, self.prompter, prompts, sampling)
+            for row, (text, finished) in zip(rows, plain, strict=True):
+                row |= {"base_answer": text, "base_finished": finished}
+        return rows
+
+    @cached_property
+    def model(self) -> Any:
+        model = self._load(self._source)
+        if self._saved.is_adapter:
+            inject(model, self._sizes)
+            install(self._bundle, model)
+            if (self._saved.folder / GENERATION_FILE).is_file():
+                with self._saved.source.explained("generation config"), quietly():
+                    model.generation_config = GenerationConfig.from_pretrained(self._saved.folder)
+        return model
+
+    @cached_property
+    def _base_model(self) -> Any:
+        return self.model if self._saved.is_adapter else self._load(self._saved.base)
+
+    def _load(self, source: ModelSource) -> Any:
+        options = {"quantize": self._quantize, "dtype": self._dtype, "device": self._device, **source.options}
+        model = load_base(source.name, allow_pickle=self._allow_pickle, **options)
+        if self._device.type == "cpu":
+            _unpack_if_room(model, self._dtype)
+        return model
+
+    def _trained_dtype(self) -> torch.dtype:
+        """fp32 where it was trained in that, and else the dtype that suits the device."""
+        record, best = self._saved.record, best_dtype(self._device)
+        trained = parse_dtype(record.merge.get("dtype") or record.dtype or "auto")
+        return torch.float32 if trained == torch.float32 else best
+
+
+def _usable(device: str) -> torch.device:
+    chosen = choose_device(device)
+    try:
+        torch.zeros(1, device=chosen).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise UserError(f"The device {device} cannot be used here: {str(error).splitlines()[0][:200]}") from error
+    return chosen
+
+
+def _unpack_if_room(model: Any, dtype: torch.dtype) -> None:
+    """Dequantizing every weight again for each token is most of a CPU's work."""
+    layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, NF4Linear)}
+    needed = sum(layer.in_features * layer.out_features for layer in layers.values()) * dtype.itemsize
+    if needed > free_memory(torch.device("cpu")) / 4:
+        return
+    for path, layer in layers.items():
+        plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
+        plain.weight, plain.bias = nn.Parameter(layer.dequantize(dtype), requires_grad=False), layer.bias  # type: ignore[assignment]
+        model.set_submodule(path, plain)

@@ -1,0 +1,1 @@
+"""Models in a folder or on the Hugging Face hub."""

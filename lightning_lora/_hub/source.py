@@ -1,0 +1,212 @@
+"""A model's config, tokenizer and weights, from a folder or from one commit on the Hugging Face hub.
+
+transformers is only ever given a folder. Given a hub id, it would take a file that it cannot fetch for absent, follow
+a branch anew for each part, and ask the hub to convert a pickle.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lightning_lora._hub.snapshot import Snapshot, Unavailable
+from lightning_lora.errors import MissingFileError, UserError
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+# A tokenizer loads without any one of these, and is then another tokenizer.
+_OPTIONAL_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_TOKENIZER_FILE = re.compile(
+    r"[^/]*(token|vocab|merges|tekken|emoji|normalizer)[^/]*\.(json|txt)"
+    r"|[^/]*\.(model(\.v\d+)?|tiktoken|spm|codes|jinja)|dict\.txt|additional_chat_templates/[^/]*\.jinja"
+)
+# Each in the order that transformers looks for them.
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model's files are. For a hub id, the first use settles the commit of all later ones."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.name)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that load the same files by name."""
+        return {"revision": self.commit(), "trust_remote_code": self.trust_remote_code}
+
+    def commit(self) -> str | None:
+        """The hub commit that `revision` stands for; for a folder, `revision` as given."""
+        return self.revision if self.is_folder else self._snapshot.commit
+
+    def has(self, file: str) -> bool:
+        return Path(self.name, file).is_file() if self.is_folder else self._snapshot.has(file)
+
+    def fetch(self, file: str) -> Path | None:
+        """Where the file is on this disk, downloaded if need be. None only if the model has no such file."""
+        if not self.has(file):
+            return None
+        return Path(self.name, file) if self.is_folder else self._snapshot.download(file)
+
+    def folder(self) -> str:
+        """The one that holds the config, any trusted code, and whatever else has been fetched."""
+        config = self.fetch("config.json")
+        if config is None:
+            raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
+        self._fetch_code()
+        return self.name if self.is_folder else str(config.parent)
+
+    def config(self) -> Any:
+        folder = self.folder()
+        with self.explained("config"):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        config.name_or_path = self.name
+        return config
+
+    def tokenizer_folder(self) -> str | None:
+        """The folder that holds all of the tokenizer's files. None where the model comes without one."""
+        optional = [file for file in _OPTIONAL_TOKENIZER_FILES if self.has(file)]
+        found = next((file for file in ("tokenizer_config.json", *_VOCABULARY_FILES) if self.has(file)), None)
+        if found is None:
+            return None
+        if self.is_folder:
+            return self.name
+        self._fetch_listed([*optional, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files), "config.json"])
+        self._fetch_code()
+        return str(self._snapshot.download(found).parent)
+
+    def tokenizer(self) -> Any | None:
+        """None where the model comes without one. transformers would make up an empty tokenizer there."""
+        folder = self.tokenizer_folder()
+        if folder is None:
+            return None
+        with self.explained("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder, config=self._config_for_tokenizer(), trust_remote_code=self.trust_remote_code
+            )
+        if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
+            raise UserError(f"The tokenizer of {self.name} has no vocabulary. Is its tokenizer.json missing?")
+        tokenizer.name_or_path = self.name
+        return tokenizer
+
+    def model(
+        self, auto_class: type[transformers.AutoModel], *, allow_pickle: bool, **options: Any
+    ) -> tuple[PreTrainedModel, list[str]]:
+        """What `from_pretrained` gives with `options`, and the weights that it found missing."""
+        folder = self.folder()
+        self._fetch_weights(allow_pickle)
+        self.fetch_companions()
+        with self.explained("weights"):
+            model, report = auto_class.from_pretrained(
+                folder,
+                trust_remote_code=self.trust_remote_code,
+                use_safetensors=None if allow_pickle else True,
+                output_loading_info=True,
+                **options,
+            )
+        model.name_or_path = model.config.name_or_path = self.name
+        return model, sorted(report["missing_keys"])
+
+    def fetch_companions(self) -> None:
+        """The small files that go with the weights, so that whatever comes next also works offline."""
+        if self.is_folder:
+            return
+        self.fetch("generation_config.json")
+        self._fetch_listed(["adapter_config.json", "adapter_model.safetensors"])  # transformers applies these
+        with suppress(Unavailable):  # whoever needs one of these asks for it again, and fails then
+            self._fetch_listed([*PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files)])
+
+    @contextmanager
+    def explained(self, part: str) -> Iterator[None]:
+        """Turn a failure to load `part` of the model into a short message."""
+        try:
+            yield
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, RuntimeError) and "memory" in str(error):
+                raise
+            if "trust_remote_code" in str(error):
+                message = f"{self.name} needs to run code of its own. If you trust it, set trust_remote_code to true."
+                raise UserError(message) from error
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise UserError(f"Cannot load the {part} of {self.name}: {reason}") from error
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        if os.path.isfile(self.name):
+            raise UserError(f"{self.name} is a file. Give the model's folder, which holds config.json, or a hub id.")
+        if not may_be_hub_id(self.name):
+            raise MissingFileError(f"There is no model folder {self.name!r}.")
+        return Snapshot.of(self.name, self.revision)
+
+    def _config_for_tokenizer(self) -> PreTrainedConfig | None:
+        """transformers chooses the tokenizer of some models by the hub id in their config."""
+        if self.is_folder or "config.json" not in self._snapshot.files:
+            return None
+        try:
+            return self.config()
+        except UserError:  # a tokenizer is of use even where its model is not
+            return None
+
+    def _fetch_weights(self, allow_pickle: bool) -> None:
+        named = getattr(self.config(), "transformers_weights", None)
+        first = next(filter(self.has, [named] if named else [*_SAFETENSORS, *_PICKLES]), None)
+        if first and first.removesuffix(".index.json").endswith(".bin") and not allow_pickle:
+            raise UserError(
+                f"{self.name} holds its weights only as a pickle. If you trust it, set allow_pickle to true."
+            )
+        if first is None:
+            raise MissingFileError(f"Cannot load the weights of {self.name}: it has no {named or _SAFETENSORS[0]}.")
+        if self.is_folder:
+            return
+        file = self._snapshot.download(first)
+        if first.endswith(".index.json"):
+            with self.explained("weights"):
+                shards = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
+            if lost := [shard for shard in shards if not self.has(shard)]:
+                raise MissingFileError(f"{self.name} is missing {len(lost)} of its shards, such as {lost[0]}.")
+            self._fetch_listed(shards)
+
+    def _fetch_code(self) -> None:
+        if self.trust_remote_code and not self.is_folder:
+            self._fetch_listed(file for file in self._snapshot.files if file.endswith(".py"))
+
+    def _fetch_listed(self, files: Iterable[str]) -> None:
+        pool = ThreadPoolExecutor(8)
+        try:
+            list(pool.map(self._snapshot.download, sorted(self._snapshot.files.intersection(files))))
+        finally:
+            pool.shutdown(cancel_futures=True)  # after a failure or Ctrl-C, no further download starts
+
+
+def may_be_hub_id(name: str) -> bool:
+    return bool(name) and not name.startswith((".", "/", "~")) and name.count("/") <= 1
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest row that the model is made for, where its config tells."""
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None

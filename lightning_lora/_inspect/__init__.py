@@ -1,0 +1,1 @@
+"""Describing a checkpoint from its safetensors headers."""

@@ -1,0 +1,1 @@
+"""Loading a base model and finding its parts."""

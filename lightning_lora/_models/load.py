@@ -1,0 +1,153 @@
+"""Loading a frozen base model from a folder or the hub."""
+
+import copy
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.mmap_release import releasing_pages
+from lightning_lora._models.nf4.quantize import (
+    adopt_nf4,
+    base_dtype,
+    cast_base,
+    is_plain_subclass,
+    refuse_unquantized,
+)
+from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
+from lightning_lora._models.weight_reads import weight_reads
+from lightning_lora._system.devices import best_dtype, choose_device, parse_dtype
+from lightning_lora._system.logging import quietly
+from lightning_lora.errors import UserError, check_choice
+
+
+def load_base(
+    base: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    quantize: str | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    allow_pickle: bool = False,
+) -> nn.Module:
+    """A frozen causal language model in training mode, ready for `apply_lora`."""
+    check_choice("quantize", quantize, (None, "nf4"))
+    place = choose_device(device)
+    source = ModelSource(os.fspath(base), revision, trust_remote_code)
+    return load_weights(source, quantize, parse_dtype(dtype) or best_dtype(place), place, allow_pickle=allow_pickle)
+
+
+def load_weights(
+    source: ModelSource,
+    quantize: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    allow_pickle: bool = False,
+    on_host: bool = False,
+) -> Any:
+    """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time."""
+    config = source.config()
+    quantizing = not stored_as_nf4(config) and bool(quantize)
+    skeleton = load_skeleton(source, config)
+    home = torch.device("cpu") if on_host else device
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": home}}
+    if quantizing:  # transformers quantizes each tensor as it reads it
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=modules_to_skip(skeleton, weight_reads(skeleton).never_called),
+        )
+    if not is_hybrid(skeleton):  # on a GPU, transformers would fetch kernels from the hub for what we fuse ourselves
+        options["use_kernels"] = False
+    with quietly(), releasing_pages(), ExitStack() as hooks:
+        if quantizing:
+            hooks.enter_context(register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
+        if quantizing and device != home:
+            hooks.enter_context(_QuantizingOn(device))
+        model, missing = source.model(_auto_class(config, source), allow_pickle=allow_pickle, **options)
+    if missing:
+        raise UserError(
+            f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
+            "which would be left random. Is it a causal language model, and whole?"
+        )
+    adopt_nf4(model)
+    cast_base(model, base_dtype(model))  # a checkpoint in NF4 remembers the dtype that it was quantized from
+    if quantize:
+        refuse_unquantized(model)
+    return model.requires_grad_(False).train()
+
+
+def modules_to_skip(model: nn.Module, names: Collection[str]) -> list[str] | None:
+    """The layers of these names, for `BitsAndBytesConfig`. There a list replaces the default, which is the head."""
+    kept, head = [path for path in linear_layers(model) if leaf(path) in names], output_head(model)
+    return [*kept, *(path for path, layer in model.named_modules() if layer is head)] if kept else None
+
+
+def _as_plain_linear(_: nn.Module, __: str, layer: nn.Module) -> nn.Linear | None:
+    """transformers quantizes no subclass of Linear."""
+    if not isinstance(layer, nn.Linear) or not is_plain_subclass(layer):
+        return None
+    return nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, layer.weight.device)
+
+
+class _QuantizingOn(TorchFunctionMode):
+    """Runs bitsandbytes' quantizing on a device, for tensors that stay on the host. A CPU needs an hour for a 70B."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if not str(func).startswith("bitsandbytes.quantize_"):
+            return func(*args, **kwargs or {})
+        moved = [value.to(self._device) if isinstance(value, torch.Tensor) else value for value in args]
+        return tuple(result.cpu() for result in func(*moved, **kwargs or {}))
+
+
+def load_skeleton(source: ModelSource, config: Any) -> Any:
+    """The model's modules and shapes, with no weights."""
+    auto_class, config = _auto_class(config, source), copy.deepcopy(config)
+    config.name_or_path = source.folder()  # where any code of the model's own is, as of its commit
+    with source.explained("architecture"), quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
+
+
+def stored_as_nf4(config: Any) -> bool:
+    """Whether the checkpoint is already NF4. Any other quantization is refused."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return False
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    method = stored.get("quant_method", "bitsandbytes")
+    if method == "bitsandbytes":
+        method = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"
+    if method != "nf4":
+        raise UserError(f"The model is quantized with {method}. Only unquantized and NF4 models can be trained.")
+    return True
+
+
+def _auto_class(config: Any, source: ModelSource) -> Any:
+    if not getattr(config, "is_encoder_decoder", False):
+        remote = getattr(config, "auto_map", {})
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+            return transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    raise UserError(f"{source.name} is a {config.model_type} model, not a causal language model.")

@@ -1,0 +1,126 @@
+"""A frozen linear layer stored in NF4, with bitsandbytes' kernels and none of its modules."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lightning_lora._models.upcast import is_widened
+from lightning_lora._system.devices import matmul_dtype
+from lightning_lora.errors import UserError
+
+BLOCK = 64
+
+
+class NF4Linear(nn.Module):
+    """Stands in for `Linear4bit`, which on some CPUs repacks its weight in eval mode and then gives wrong gradients.
+
+    Its tensors are frozen parameters, not buffers, which DDP would send to every rank again and again.
+    """
+
+    _PACKED = "weight"
+
+    def __init__(self, packed: Tensor, state: Any, bias: Tensor | None, *, from_conv1d: bool) -> None:
+        super().__init__()
+        self.dtype: torch.dtype = state.dtype  # of the base's other weights
+        self.out_features, self.in_features = state.shape
+        self.from_conv1d = from_conv1d
+        self.block = state.blocksize
+        self.nested_block = state.state2.blocksize if state.nested else None
+        self.offset = float(state.offset) if state.nested else 0.0
+        packed = packed.reshape(-1).view(torch.uint8)
+        if spare := -packed.numel() % (self.block // 2):
+            packed = F.pad(packed, (0, spare))
+        self.register_parameter(self._PACKED, _frozen(packed))
+        self.absmax = _frozen(state.absmax)
+        self.nested_absmax = _frozen(state.state2.absmax) if state.nested else None
+        self.nested_code = _frozen(state.state2.code) if state.nested else None
+        self.bias = None if bias is None else _frozen(bias)
+
+    @property
+    def packed(self) -> nn.Parameter:
+        return getattr(self, self._PACKED)
+
+    @classmethod
+    def quantize(cls, layer: nn.Module) -> "NF4Linear":
+        from bitsandbytes.functional import quantize_4bit
+
+        conv1d = isinstance(layer, Conv1D)
+        weight = layer.get_parameter("weight").detach()
+        weight = (weight.T if conv1d else weight).contiguous()
+        packed, state = quantize_4bit(weight, blocksize=BLOCK, compress_statistics=True, quant_type="nf4")
+        return cls(packed, state, getattr(layer, "bias", None), from_conv1d=conv1d)
+
+    @classmethod
+    def adopt(cls, layer: Any) -> "NF4Linear":
+        """Take over the tensors of a bitsandbytes `Linear4bit`."""
+        state = layer.weight.quant_state
+        if state is None or state.quant_type != "nf4":
+            raise UserError("The model holds 4-bit layers that are not NF4. Give the unquantized model instead.")
+        if getattr(state, "packing_format_for_cpu", False):
+            raise UserError("bitsandbytes has repacked this model for inference. Load it afresh to train it.")
+        return cls(layer.weight.data, state, layer.bias, from_conv1d=getattr(layer, "source_cls", None) is Conv1D)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """The weight, (d_out, d_in)."""
+        from bitsandbytes import functional as bnb
+
+        absmax: Tensor = self.absmax
+        if self.nested_block is not None:
+            absmax = bnb.dequantize_blockwise(
+                absmax, absmax=self.nested_absmax, code=self.nested_code, blocksize=self.nested_block
+            ).add_(self.offset)
+        # One block a row, whatever the layer's shape: the CPU kernel is wrong where a block spans two rows.
+        state = bnb.QuantState(
+            absmax, (absmax.numel(), self.block), blocksize=self.block, quant_type="nf4", dtype=dtype
+        )
+        blocks = bnb.dequantize_4bit(self.packed.view(torch.uint8).view(-1, 1), state)
+        return blocks.view(-1)[: self.out_features * self.in_features].view(self.out_features, self.in_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _NF4Product.apply(flat_input(x), self).view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class ReadableNF4Linear(NF4Linear):
+    """For a layer whose `weight` the model's own code reads, and expects to hold numbers."""
+
+    _PACKED = "packed_weight"
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.dequantize(torch.float32 if is_widened() else self.dtype)
+        return weight.T if self.from_conv1d else weight
+
+
+class _NF4Product(torch.autograd.Function):
+    """Dequantizes again in the backward pass, so that no full weight is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: NF4Linear) -> Tensor:
+        ctx.layer = layer
+        work = matmul_dtype(x)
+        with torch.autocast(x.device.type, enabled=False):
+            bias = None if layer.bias is None else layer.bias.to(work)
+            return F.linear(x.to(work), layer.dequantize(work), bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        work = matmul_dtype(grad)
+        with torch.autocast(grad.device.type, enabled=False):
+            return (grad.to(work) @ ctx.layer.dequantize(work)).to(grad.dtype), None
+
+
+def flat_input(x: Tensor) -> Tensor:
+    """A linear layer's input as (tokens, d_in), in the dtype that autocast would give it."""
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return x.reshape(-1, x.shape[-1])
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)

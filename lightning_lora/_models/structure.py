@@ -1,0 +1,108 @@
+"""Finding the parts of a model: its text decoder, its blocks and its linear layers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig
+
+from lightning_lora._adapters.base import AdapterLayer
+from lightning_lora._models.linear import LINEAR_TYPES
+from lightning_lora.errors import UserError
+
+
+def plain_path(path: str) -> str:
+    """A module or parameter path without what torch.compile and checkpoint wrappers put into it."""
+    return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def leaf(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def text_decoder(model: Any) -> nn.Module:
+    """The model itself, unless it holds its decoder beside a vision or audio tower."""
+    config = getattr(model, "config", None)
+    if hasattr(config, "get_text_config") and config.get_text_config() is not config:  # type: ignore[union-attr]
+        return model.get_decoder()
+    return model
+
+
+def output_head(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def embedding_rows(model: nn.Module) -> int:
+    return model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+
+
+def stop_ids(generation_config: GenerationConfig) -> list[int]:
+    ids = generation_config.eos_token_id
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if token is not None]
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The text decoder's linear layers by their full path, without the output head."""
+    inside, head = set(text_decoder(model).modules()), output_head(model)
+    return {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, LINEAR_TYPES) and layer in inside and layer is not head and _acts_linear(layer)
+    }
+
+
+def _acts_linear(layer: Any) -> bool:
+    """Some subclasses of Linear return a router's choices, or take other shapes."""
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward or hasattr(layer, "quant_state"):
+        return True
+    try:
+        with torch.no_grad():
+            return layer(layer.weight.new_zeros(1, layer.in_features)).shape == (1, layer.out_features)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def adapter_layers(model: nn.Module) -> dict[str, AdapterLayer]:
+    return {plain_path(path): layer for path, layer in model.named_modules() if isinstance(layer, AdapterLayer)}
+
+
+def refuse_adapted(model: nn.Module) -> None:
+    """Whether the adapters are ours or PEFT's."""
+    if any(isinstance(layer, AdapterLayer) or hasattr(layer, "lora_A") for layer in model.modules()):
+        raise UserError(
+            "This model already has LoRA layers. Give a fresh base; to train a saved adapter further, set `adapter`."
+        )
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The stack of layers that holds most of what is trained, or else most of the weights."""
+
+    def size(stack: nn.Module) -> tuple[int, int]:
+        parameters = list(stack.parameters())
+        return sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
+
+    stacks = {path: m for path, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.Sequential)}
+    path = max(stacks, key=lambda path: size(stacks[path]), default="")
+    children = stacks.get(path, model).named_children()
+    return {plain_path(f"{path}.{name}").lstrip("."): child for name, child in children if size(child)[1]}
+
+
+def is_hybrid(model: nn.Module) -> bool:
+    """Whether it has state-space, linear-attention or convolution layers. Each of those has a convolution in it."""
+    return any(isinstance(module, nn.Conv1d) for module in text_decoder(model).modules())
+
+
+def has_fused_experts(model: nn.Module) -> bool:
+    return any("expert" in name and p.ndim == 3 for name, p in model.named_parameters())
+
+
+def is_stochastic(model: nn.Module) -> bool:
+    """Whether training draws random numbers, as dropout and a router's jitter do."""
+
+    def rates(module: nn.Module) -> list[Any]:
+        named = [value for name, value in vars(module).items() if "drop" in name or "jitter" in name]
+        return [module.p] if isinstance(module, nn.Dropout) else named
+
+    return any(
+        isinstance(rate, float) and rate > 0 for module in text_decoder(model).modules() for rate in rates(module)
+    )

@@ -1,0 +1,70 @@
+"""The folder that `fit` fills."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lightning_lora._export.peft_config import read_json
+from lightning_lora._system.files import Named, check_writable, exists, place, write_text
+from lightning_lora.errors import UserError
+
+SAMPLES_FILE = "samples.json"
+
+
+class RunFolder:
+    def __init__(self, path: Named) -> None:
+        found = place(path)
+        self.path = Path(os.path.abspath(found)) if isinstance(found, Path) else found
+        self.adapter = self.path / "adapter"
+        self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.csv"
+        self.summary = self.path / "summary.json"
+        self.profile = self.path / "profile"
+        self.samples = self.path / SAMPLES_FILE
+        self.report = self.path / "report.html"
+
+    @contextmanager
+    def claimed(self, *, resuming: bool) -> Iterator[None]:
+        """Keep other runs out. A run that fails before it writes anything leaves nothing."""
+        check_writable(self.path)
+        with _locked(self.path) if isinstance(self.path, Path) else nullcontext():  # an object store has no locks
+            ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
+            ours += [self.samples, self.report]
+            taken = [path.name for path in ours if exists(path)]
+            if taken and not (resuming and self.config.name in taken):
+                way_out = "" if resuming else ", or add --resume to go on"
+                raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
+            yield
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
+        write_text(self.summary, json.dumps(finite, indent=2) + "\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        return read_json(self.summary)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is writing to {folder} right now.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink(missing_ok=True)
+            if is_new:
+                folder.rmdir()

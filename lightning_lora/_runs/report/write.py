@@ -1,0 +1,160 @@
+"""`report.html`, from the records in one or more run folders."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_lora._export.peft_config import read_json
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.metrics_file import read_metrics
+from lightning_lora._runs.report.charts import Metrics, charts, colour, series
+from lightning_lora._runs.report.page import PAGE
+from lightning_lora._system.files import Place, whole_file
+from lightning_lora.errors import MissingFileError, UserError
+
+_SECRET = re.compile(r"(api_?key|secret|password|[._]token)$", re.IGNORECASE)
+_LONGEST_TEXT = 4000
+
+
+@dataclass
+class _Run:
+    name: str
+    colour: str
+    metrics: Metrics
+    results: dict[str, str]
+    data: dict[str, str]
+    profile: dict[str, Any]
+    phases: dict[str, str]
+    settings: dict[str, str]
+    samples: list[dict[str, Any]]
+
+
+def write_report(folders: Sequence[RunFolder], out: Place) -> None:
+    names = _names([folder.path for folder in folders])
+    runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
+    settings = _side_by_side([run.settings for run in runs])
+    page = PAGE.render(
+        title=", ".join(names),
+        runs=runs,
+        results=_side_by_side([run.results for run in runs]),
+        charts=charts([run.metrics for run in runs], [run.profile for run in runs]),
+        questions=_questions(runs),
+        data=_side_by_side([run.data for run in runs]),
+        profile=_side_by_side([run.phases for run in runs]),
+        differences={name: values for name, values in settings.items() if len(set(values)) > 1},
+        settings=settings,
+    )
+    with whole_file(out) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _names(paths: list[Place]) -> list[str]:
+    """The folders' own names, or as much of their paths as tells them apart."""
+    if len({path.name for path in paths}) == len(set(paths)):
+        return [path.name for path in paths]
+    names = [path if isinstance(path, Path) else f"/{path.protocol}/{path.path.lstrip('/')}" for path in paths]
+    return [os.path.relpath(name, os.path.commonpath(names)) for name in names]
+
+
+def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
+    """A run that is still going may lack any file but its config."""
+    if not folder.config.is_file():
+        raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the --out of a fit.")
+    metrics = read_metrics(folder.metrics) if folder.metrics.exists() else {}
+    summary = folder.read_summary() if folder.summary.exists() else {}
+    try:
+        settings = dict(_flat(dict(yaml.safe_load(folder.config.read_bytes()))))
+        samples = [
+            {"step": int(s["step"]), "finished": s["finished"]}
+            | {key: _shortened(s[key] or "") for key in ("prompt", "answer", "reference")}
+            for s in (read_json(folder.samples)["samples"] if folder.samples.exists() else [])
+        ]
+        profile = summary.get("profile", {})
+        data = {key.replace("_", " ").capitalize(): _text(v) for key, v in summary.get("data", {}).items() if v}
+        if "Files" in data:
+            data["Files"] = ", ".join(file["name"] for file in summary["data"]["files"])
+        results = _results(summary, metrics)
+        return _Run(name, own_colour, metrics, results, data, profile, _phases(profile), settings, samples)
+    except UserError:
+        raise
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise UserError(f"The records in {folder.path} are not as fit wrote them ({reason}).") from error
+
+
+def _results(summary: Mapping[str, Any], metrics: Metrics) -> dict[str, str]:
+    steps = max([summary.get("steps", 0), *metrics])  # the metrics are written more often than the summary
+    skipped = int(max([summary.get("skipped_steps", 0), *series(metrics, "skipped_steps")[1]]))
+    finished = summary.get("finished") and steps == summary["steps"]
+    rows = {"Steps": f"{steps:,}, {skipped:,} skipped" + ("" if finished else "; not finished")}
+    if model := summary.get("model"):
+        rows["Base"] = f"{model['base']}, in {'NF4 and ' * model['nf4']}{model['dtype']}"
+        rows["Adapter"] = (
+            f"rank {model['rank']}, alpha {model['alpha']:g}, {model['trainable_parameters']:,} parameters"
+        )
+    if path := summary.get("execution"):
+        rows["Layout"] = path["layout"] + (f", because {path['slower_because']}" if path["slower_because"] else "")
+        rows["Attention kernel"] = ", ".join(path["attention"])
+        rows["Fused forms"] = ", ".join([*path["fused"], *["chunked loss"] * path["chunked_loss"]]) or "none"
+    for name, form in (("loss", "{:.4f}"), ("accuracy", "{:.1%}")):
+        if values := series(metrics, f"val/{name}")[1]:
+            rows[f"Validation {name}"] = " \u2192 ".join(map(form.format, values[:1] + values[1:][-1:]))
+    if summary.get("best_step") is not None:
+        rows["Exported"] = f"the best, from step {summary['best_step']:,}"
+    if summary.get("tokens"):
+        rows["Tokens"] = f"{summary['tokens']:,}, at {summary['tokens_per_second'] or 0:,.0f} a second"
+        rows["Peak memory"] = f"{summary['peak_memory_bytes'] / 1e9:.2f} GB"
+    return rows
+
+
+def _phases(profile: Mapping[str, Any]) -> dict[str, str]:
+    rows = {
+        name: f"{times['share']:.1%}; {times['mean_ms']:,.1f} ms each, p95 {times['p95_ms']:,.1f}"
+        for name, times in profile.get("phases", {}).items()
+        if times["count"]
+    }
+    return rows | ({"slow layers": ", ".join(profile["slow_layers"])} if profile.get("slow_layers") else {})
+
+
+def _questions(runs: Sequence[_Run]) -> list[dict[str, Any]]:
+    """For each prompt, each run's first and latest answer. Runs that began alike show that answer once."""
+    questions: dict[str, dict[str, Any]] = {}
+    for run in runs:
+        steps = [sample["step"] for sample in run.samples]
+        for sample in (sample for sample in run.samples if sample["step"] in (min(steps), max(steps))):
+            answers = questions.setdefault(sample["prompt"], {**sample, "answers": []})["answers"]
+            if sample["step"] or not any(sample == shown for _, shown in answers):
+                answers.append((run, sample))
+    return list(questions.values())
+
+
+def _flat(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A report gets passed around, so a logger's key stays out of it."""
+    for key, value in config.items():
+        if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", "(hidden)" if _SECRET.search(f".{key}") else _text(value)
+
+
+def _text(value: Any) -> str:
+    if type(value) is int:
+        return f"{value:,}"
+    return _shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[\u2026]\n{text[-half:]}"
+
+
+def _side_by_side(tables: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
+    return {name: [table.get(name, "") for table in tables] for one in tables for name in one}

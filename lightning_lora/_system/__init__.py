@@ -1,0 +1,1 @@
+"""Devices, atomic files and logging."""

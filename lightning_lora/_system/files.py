@@ -1,0 +1,202 @@
+"""Writing files and folders whole or not at all, on this disk or at an fsspec URL."""
+
+import ctypes
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import fsspec
+import psutil
+from upath import UPath
+
+from lightning_lora._system import remote
+from lightning_lora.errors import UserError
+
+_AT_FDCWD = -100
+_SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+
+Place = Path | UPath
+Named = str | os.PathLike[str] | UPath
+
+
+def place(path: Named) -> Place:
+    """A Path, unless it is a URL. Raises UserError where no installed backend serves that."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
+    if is_url(text):
+        found = remote.locate(text)
+        return Path(found.path) if found.protocol in ("file", "local") else found
+    if (mangled := re.match(r"(\w\w+):/", text)) and mangled[1] in fsspec.available_protocols():
+        raise UserError(f"{text} looks like a URL that has lost a slash, as it does in a Path. Give it as a str.")
+    return Path(os.path.expanduser(text))
+
+
+def is_url(path: Named) -> bool:
+    return bool(re.match(r"[\w+.:-]{2,}://", str(path)))
+
+
+def exists(path: Place) -> bool:
+    """Raises OSError where a store does not answer."""
+    return path.exists() if isinstance(path, Path) else remote.exists(path)
+
+
+def local_copy(path: Named) -> Path:
+    """The file or folder itself or, for a URL, a temporary copy."""
+    found = place(path)
+    return found if isinstance(found, Path) else remote.download(found)
+
+
+@contextmanager
+def whole_file(path: Named) -> Iterator[Path]:
+    """Yield a scratch path, which replaces `path` if the block ends well."""
+    if not isinstance(target := place(path), Path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, "file")
+            remote.upload_file(Path(folder, "file"), target)
+        return
+    target = target.resolve()
+    scratch = _scratch_beside(target)
+    try:
+        yield scratch
+        _flush(scratch)
+        os.replace(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Named, text: str) -> None:
+    with whole_file(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def whole_folder(path: Named, *, owned: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield a scratch folder whose files replace those of `path` in one step.
+
+    Other files in `path` are kept, except those named in `owned`, which belong with the files that are replaced. Where
+    one step is not possible, these go first and come back last, in their order.
+    """
+    if not isinstance(target := place(path), Path):
+        with tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder))
+            files = _in_order([file for file in scratch.rglob("*") if file.is_file()], owned)
+            remote.upload_folder(files, scratch, target, [name for name in owned if not (scratch / name).exists()])
+        return
+    target = target.resolve()
+    finish_folder(target)
+    scratch = _scratch_beside(target)
+    scratch.mkdir()
+    try:
+        yield scratch
+        written = _in_order(list(scratch.iterdir()), owned)
+        for file in written:
+            _flush(file)
+        if not target.exists():
+            os.rename(scratch, target)
+        elif not _swap_in(scratch, target, owned):
+            for name in reversed(owned):
+                (target / name).unlink(missing_ok=True)
+            for file in written:
+                _move_into(file, target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def finish_folder(folder: Place) -> None:
+    """Settle a replacement that a kill cut short, so that `folder` is one whole version."""
+    if not isinstance(folder, Path):
+        remote.finish_upload(folder)
+    elif (previous := _previous(folder.resolve())).exists():
+        if folder.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+        else:
+            os.rename(previous, folder.resolve())
+
+
+def check_writable(folder: Place) -> None:
+    """Fail now, not after hours of training."""
+    if not isinstance(folder, Path):
+        return remote.check_writable(folder)
+    nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write to {folder}: {nearest} is {'read-only' if nearest.is_dir() else 'a file'}.")
+
+
+def _in_order(files: list[Path], last: Sequence[str]) -> list[Path]:
+    return sorted(files, key=lambda file: (last.index(file.name) if file.name in last else -1, file))
+
+
+def _previous(target: Path) -> Path:
+    return target.with_name(f".{target.name}.previous")
+
+
+def _scratch_beside(target: Path) -> Path:
+    """A hidden name beside `target`, after clearing what killed writers left under such names."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}.partial-"
+    for stale in target.parent.iterdir():
+        owner = stale.name.removeprefix(prefix)
+        if owner != stale.name and owner.isdigit() and (int(owner) == os.getpid() or not psutil.pid_exists(int(owner))):
+            if stale.is_dir():
+                shutil.rmtree(stale, ignore_errors=True)
+            else:
+                stale.unlink(missing_ok=True)
+    return target.with_name(f"{prefix}{os.getpid()}")
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def _move_into(file: Path, folder: Path) -> None:
+    if file.is_dir():
+        shutil.copytree(file, folder / file.name, dirs_exist_ok=True)
+    else:
+        with whole_file(folder / file.name) as scratch:
+            shutil.move(file, scratch)  # a copy, where `folder` is a mount point
+
+
+def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
+    """Put `scratch`, with links to the other files of `target`, in its place.
+
+    False where `target` cannot be moved, or is in other use: it has a subfolder that is not one of its own kind.
+    """
+    others = [entry for entry in target.iterdir() if entry.name not in owned and not (scratch / entry.name).exists()]
+    foreign = [entry for entry in others if entry.is_dir() and not any((entry / name).exists() for name in owned)]
+    if foreign or Path.cwd().is_relative_to(target):
+        return False
+    try:
+        shutil.copymode(target, scratch)
+        for entry in others:
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.copytree(entry, scratch / entry.name, symlinks=True, copy_function=os.link)
+            else:
+                os.link(entry, scratch / entry.name, follow_symlinks=False)
+        if _exchange(scratch, target):
+            return True
+        os.rename(target, _previous(target))
+    except (OSError, NotImplementedError):
+        return False
+    try:
+        os.rename(scratch, target)
+    finally:
+        finish_folder(target)
+    return True
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Atomically. False where the system or the file system cannot, as with NFS."""
+    try:
+        if sys.platform == "linux":
+            return not ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _SWAP)
+        if sys.platform == "darwin":
+            return not ctypes.CDLL(None).renamex_np(bytes(first), bytes(second), _SWAP)
+    except AttributeError:  # an older C library
+        pass
+    return False

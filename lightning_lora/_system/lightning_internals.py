@@ -1,0 +1,113 @@
+"""All that we use of Lightning beyond its documented interface. tests/test_internals.py checks each assumption."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from lightning import Callback, LightningDataModule, Trainer
+from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.strategies import Strategy
+
+from lightning_lora._system.types import Checkpoint
+
+C = TypeVar("C", bound=Callback)
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
+
+
+def run_first(trainer: Trainer, callback: Callback) -> None:
+    """Hooks run in the order of the Trainer's list."""
+    others = [other for other in callbacks_of(trainer, Callback) if other is not callback]
+    vars(trainer)["callbacks"] = [callback, *others]
+
+
+def datamodule_of(trainer: Trainer | None) -> LightningDataModule | None:
+    return getattr(trainer, "datamodule", None)
+
+
+def profiler_of(trainer: Trainer) -> Profiler:
+    return vars(trainer)["profiler"]
+
+
+def set_profiler(trainer: Trainer, profiler: Profiler) -> None:
+    vars(trainer)["profiler"] = profiler
+
+
+def validate_every(trainer: Trainer, batches: int) -> None:
+    """Change `val_check_interval` once training has begun."""
+    trainer.val_check_batch = batches
+
+
+def started_other_ranks(trainer: Trainer) -> bool:
+    """Whether this process launched the others, as opposed to torchrun or SLURM."""
+    return bool(getattr(trainer.strategy.launcher, "procs", None))
+
+
+def change_class(strategy: Strategy, subclass: type[Strategy]) -> None:
+    """A Trainer's strategy cannot be replaced once its processes run."""
+    strategy.__class__ = subclass
+
+
+def batches_done(trainer: Trainer) -> int:
+    """Over all epochs, counting the batch in progress."""
+    return trainer.fit_loop.total_batch_idx + 1
+
+
+def validates_after(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether the training loop will validate when the batch in progress ends."""
+    epochs, interval = trainer.check_val_every_n_epoch, trainer.val_check_batch
+    if not trainer.enable_validation or not interval:
+        return False
+    if epochs is None:
+        return batches_done(trainer) % interval == 0
+    return (trainer.current_epoch + 1) % epochs == 0 and (batch_idx + 1) % interval == 0
+
+
+def loader_states(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """The training loaders' states, which may be changed in place."""
+    states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+    return [state for state in states if isinstance(state, dict)]
+
+
+def set_loop_state(
+    checkpoint: Checkpoint,
+    trainer: Trainer,
+    *,
+    epoch: int,
+    batches: int,
+    total_batches: int,
+    epoch_done: bool,
+    validation_due: bool,
+) -> None:
+    """Rewrite the loop counters of a checkpoint that is being loaded, to go on after `batches` of `epoch`.
+
+    Lightning's own depend on the hook that saved them. From some it resumes inside an accumulation window, takes a
+    stopped epoch for a finished one, or leaves out a validation.
+    """
+    loop = checkpoint["loops"]["fit_loop"]
+    between_epochs = batches == 0 or (epoch_done and not validation_due)
+    finished = epoch + (between_epochs and batches > 0)
+    begun = finished + (not between_epochs)
+    epochs = _progress(begun, begun, finished, finished)
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+
+    # Unless a validation is due, the totals say that the next batch had begun, so that it is what comes first.
+    done = 0 if between_epochs else batches
+    loop["epoch_loop.batch_progress"] = {
+        "total": _progress(total_batches, total_batches + (not validation_due), total_batches, total_batches),
+        "current": _progress(done, done, done, done),
+        "is_last_batch": epoch_done and not between_epochs,
+    }
+    loop["epoch_loop.val_loop.batch_progress"] = {
+        "total": _progress(int(validation_due), int(validation_due), 0, 0),
+        "current": _progress(0, 0, 0, 0),
+        "is_last_batch": False,
+    }
+    # The loggers' step. Lightning adds one to it when it restarts a loop, which it does not between epochs.
+    restarts = not between_epochs or trainer.max_steps != -1
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"] - restarts
+
+
+def _progress(ready: int, started: int, processed: int, completed: int) -> Mapping[str, int]:
+    return {"ready": ready, "started": started, "processed": processed, "completed": completed}

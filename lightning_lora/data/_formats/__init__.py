@@ -1,0 +1,1 @@
+"""From rows to chats or plain text."""

@@ -1,0 +1,1 @@
+"""From chats and text to cached token ids."""

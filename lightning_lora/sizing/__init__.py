@@ -1,1 +1,0 @@
-"""What a run will need, from a model's config alone."""
