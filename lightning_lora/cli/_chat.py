@@ -10,7 +10,7 @@ from rich.console import Console
 
 from lightning_lora._export.saved import Saved
 from lightning_lora._generation.generate import Sampling
-from lightning_lora._generation.responder import Responder
+from lightning_lora._generation.inference_model import InferenceModel
 from lightning_lora.cli._answers import finish_answer, stream
 from lightning_lora.cli._console import say
 from lightning_lora.errors import UserError
@@ -20,7 +20,7 @@ def chat(options: dict[str, Any]) -> None:
     sampling = Sampling(**{field.name: options[field.name] for field in fields(Sampling)})
     saved = Saved(*(options[name] for name in ("model", "base", "revision", "trust_remote_code")))
     loading = ("compare", "raw", "quantize", "dtype", "device", "allow_pickle")
-    responder = Responder(saved, **{name: options[name] for name in loading})
+    responder = InferenceModel(saved, **{name: options[name] for name in loading})
     history: list[dict[str, str]] = []
     for line in _lines():
         if line == "/new":

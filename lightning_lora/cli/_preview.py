@@ -9,7 +9,7 @@ from rich.text import Text
 
 from lightning_lora.cli._console import printable, say
 from lightning_lora.commands._preview import Preview, PreviewExample
-from lightning_lora.data._tokens.prepared import EVENTS
+from lightning_lora.data._tokens.tokenized import EVENTS
 
 _STRETCH = 1500  # characters shown of one stretch
 _BAR = 40

@@ -10,8 +10,8 @@ from typing import Any
 from lightning_lora._chat.prompting import Prompt
 from lightning_lora._export.saved import Saved
 from lightning_lora._generation.generate import Sampling, room_after
+from lightning_lora._generation.inference_model import InferenceModel
 from lightning_lora._generation.prompts_file import Question, read_prompts
-from lightning_lora._generation.responder import Responder
 from lightning_lora._system.files import Place, check_writable, place, write_text
 from lightning_lora.errors import UserError, check_number
 
@@ -67,7 +67,7 @@ def generate(
     else:
         questions = [Question(given, f"prompts[{index}]") for index, given in enumerate(prompts)]  # type: ignore[arg-type]
     saved = Saved(model, base, revision, trust_remote_code)
-    responder = Responder(
+    responder = InferenceModel(
         saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device, allow_pickle=allow_pickle
     )
     rows = []
@@ -95,7 +95,7 @@ def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> Place:
 
 
 def _answers(
-    responder: Responder,
+    responder: InferenceModel,
     questions: list[Question],
     system: str | None,
     sampling: Sampling,

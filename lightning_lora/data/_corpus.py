@@ -11,8 +11,8 @@ import numpy as np
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora.data._tokens.build import Settings
-from lightning_lora.data._tokens.prepared import EVENTS, Prepared
 from lightning_lora.data._tokens.store import Store
+from lightning_lora.data._tokens.tokenized import EVENTS, Prepared
 
 
 @dataclass

@@ -24,7 +24,7 @@ from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._resume import check_resume, fingerprint
 from lightning_lora.data._split import held_out
 from lightning_lora.data._tokens.build import NothingFitsError, Settings
-from lightning_lora.data._tokens.prepared import prepare
+from lightning_lora.data._tokens.tokenized import prepare
 from lightning_lora.errors import UserError
 
 _log = logging.getLogger("lightning_lora")

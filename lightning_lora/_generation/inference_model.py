@@ -22,7 +22,7 @@ from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError, check_choice
 
 
-class Responder:
+class InferenceModel:
     """Whatever can be wrong is checked at once. The weights load on first use."""
 
     def __init__(
