@@ -1,1 +1,1 @@
-"""Measurements of speed and memory. They are no part of the package."""
+"""Speed and memory benchmarks. They are not installed with the package."""

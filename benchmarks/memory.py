@@ -1,4 +1,4 @@
-"""Planned beside measured peak memory, for short runs of `fit` that each have a process of their own.
+"""Compare `plan`'s estimate with the measured peak memory of short `fit` runs, each in its own process.
 
 python -m benchmarks.memory --data gsm8k.jsonl [CASE ...]
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHECKPOINTED = "--model.activation_checkpointing true"
-# The model, the length of the rows (None: the data as it is), and other flags.
+# Each case is a model, a row length (None uses --data as it is) and extra flags.
 CASES: dict[str, tuple[str, int | None, str]] = {
     "135M": (SMALL, None, ""),
     "135M-checkpointed": (SMALL, None, CHECKPOINTED),
@@ -35,7 +35,7 @@ def command(*args: str) -> str:
 
 
 def long_rows(path: Path, length: int) -> Path:
-    """Plain text, which is split into windows of exactly `max_length`."""
+    """Write plain text, which the data module splits into rows of exactly `max_length` tokens."""
     words = random.Random(0).choices(["the", "of", "and", "water", "house", "green", "seven"], k=3 * length)
     path.write_text(json.dumps({"text": " ".join(words)}) + "\n")
     return path
@@ -56,7 +56,7 @@ def measure(case: str, data: Path, folder: Path) -> tuple[int, int]:
 
 
 def plan_error(planned: int, measured: int) -> float:
-    """As a share of what was measured. Above 0, the plan was on the safe side."""
+    """The estimate's relative error. Positive means an overestimate, which is the safe side."""
     return planned / measured - 1
 
 

@@ -1,4 +1,4 @@
-"""Time and memory to turn a JSONL file of chats into training examples, here and in TRL.
+"""The time and memory that lightning-lora and TRL take to tokenize a JSONL file of conversations.
 
     python benchmarks/prepare_data.py --rows 100000 1000000
 
@@ -46,7 +46,7 @@ def lightning_lora_job(path: str, tokenizer: Any) -> Callable[[], int]:
 
 
 def trl_job(path: str, tokenizer: Any) -> Callable[[], int]:
-    """With its defaults, which put the loss on every token and so need no mask."""
+    """TRL's defaults compute the loss on every token, so it builds no loss mask."""
     import datasets
     import transformers
     from trl import SFTConfig, SFTTrainer

@@ -1,11 +1,11 @@
-"""What PhaseProfiler costs, as a share of a training step.
+"""The overhead of PhaseProfiler, as a share of a training step.
 
     python benchmarks/profiler_overhead.py
 
-The cost is far below the noise in a real step's time. It depends on the number of layers and not on their width, so it
-is measured on a copy of the model that is as deep and very narrow, in short fits with and without the profiler in
-turn. That is then divided by the time of the real model's step. On a CPU the clock is the main thread's own time,
-which other processes do not add to.
+The overhead is far below the noise in a real step's time. It depends on the number of layers and not on their
+width, so it is measured on a very narrow model of the same depth, in short runs that alternate with and without
+the profiler. The result is divided by the real model's step time. On a CPU the clock is the main thread's CPU
+time, which other processes do not affect.
 """
 
 import argparse
@@ -43,7 +43,7 @@ class StepClock(Callback):
 
 
 def step_seconds(module: LoRAModule, steps: int, rows: int, length: int, *callbacks: Callback) -> float:
-    """The median of `steps` steps, after one that is not timed."""
+    """The median time of `steps` steps, after one untimed warmup step."""
     examples: Any = [{"input_ids": ids} for ids in torch.randint(64, ((steps + 2) * rows, length))]
     quiet: dict[str, Any] = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     clock = StepClock()
@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--length", type=int, default=64, help="Tokens in each of the real step's 8 rows.")
-    parser.add_argument("--pairs", type=int, default=12, help="Pairs of narrow fits, with and without the profiler.")
+    parser.add_argument("--pairs", type=int, default=12, help="Pairs of runs with and without the profiler.")
     options = parser.parse_args()
     check_number("--length", options.length, at_least=2)
     check_number("--pairs", options.pairs, at_least=2)

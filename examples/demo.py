@@ -1,6 +1,6 @@
-"""QLoRA on SmolLM2-135M-Instruct: teach it to route a customer's message, and ask it before and after.
+"""QLoRA on SmolLM2-135M-Instruct: learn to route support tickets, and print an answer before and after.
 
-The rows of data/tickets.jsonl are model-written.
+The rows in data/tickets.jsonl are model-written.
 """
 
 import logging

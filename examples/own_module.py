@@ -1,4 +1,4 @@
-"""The layers and callbacks of lightning-lora in a LightningModule and a DataLoader of your own."""
+"""Use lightning-lora's layers and callbacks with your own LightningModule and DataLoader."""
 
 import torch
 from lightning import LightningModule, Trainer

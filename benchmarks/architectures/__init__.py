@@ -1,1 +1,1 @@
-"""Every causal language model in transformers, built small. Run `python -m benchmarks.architectures --help`."""
+"""Test a tiny version of every causal LM in transformers. Run `python -m benchmarks.architectures --help`."""

@@ -20,11 +20,11 @@ from lightning_lora.cli._process import quiet_libraries
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.architectures",
-        description="Take small random models through fit, PEFT, generate, merge and verify, plain and in NF4. "
-        "Exits with 1 unless each passes or is refused before training.",
+        description="Run fit, PEFT, generate, merge and verify on small random models, unquantized and in NF4. "
+        "Exits with status 1 if a model fails. Being refused before training is not a failure.",
     )
     parser.add_argument("names", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE", help="Default: all.")
-    parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Written as it goes.")
+    parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Updated after each model.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Default: float32.")
     options = parser.parse_args(args)
     if unknown := [name for name in options.names if name not in transformers.CONFIG_MAPPING]:
@@ -32,7 +32,7 @@ def main(args: list[str] | None = None) -> None:
     quiet_libraries()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)  # the models are too small for more
+    torch.set_num_threads(1)  # the models are too small to gain from more
 
     results: list[Result] = []
     for name in options.names:
@@ -46,7 +46,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def table(results: list[Result]) -> str:
-    """Markdown, with a row for the architectures that fared alike."""
+    """A Markdown table that groups the architectures by outcome."""
     outcomes: dict[str, list[str]] = defaultdict(list)
     for result in results:
         outcomes[result.architecture].append(f"{result.outcome}, {result.layout}".strip(", "))

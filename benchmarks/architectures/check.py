@@ -1,4 +1,4 @@
-"""One architecture through fit, stock PEFT, generate, merge and verify."""
+"""Run fit, stock PEFT, generate, merge and verify on one architecture."""
 
 import logging
 import re
@@ -29,21 +29,21 @@ class Result:
     nf4: bool
     dtype: str
     outcome: str = FAILED
-    stage: str = "build"  # the last that was begun
+    stage: str = "build"  # the last stage that started
     detail: str = ""
     layout: str = ""
     notices: list[str] = field(default_factory=list)
 
 
 def check_architecture(name: str, dtype: str = "float32") -> list[Result]:
-    """Unquantized, and in NF4."""
+    """Return two results: unquantized, and in NF4."""
     variants = (False, True)
     with tempfile.TemporaryDirectory() as scratch:
         base = Path(scratch, "base")
         try:
             save_small(name, base)
             _load_stock(base).generate(input_ids=_IDS, max_new_tokens=2)
-        except Exception as error:  # of transformers or of our shrinking, and nothing to do with training
+        except Exception as error:  # caused by transformers or the shrunk config, not by training
             return [Result(name, nf4, dtype, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
         return [_check(Result(name, nf4, dtype), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]
 
@@ -86,7 +86,7 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
 
     yield "peft"
     stock = _run_model_card(adapter)
-    if result.nf4:  # bitsandbytes' layer is inexact on a CPU, so there `verify` is the judge
+    if result.nf4:  # Linear4bit is inexact on a CPU, so `verify` checks the outputs instead
         stock(input_ids=_IDS, use_cache=False)
     else:
         _assert_close(stock, module.eval().model, "PEFT's model", tolerance)
@@ -112,7 +112,7 @@ def _load_stock(folder: Path) -> torch.nn.Module:
 
 
 def _run_model_card(folder: Path) -> torch.nn.Module:
-    """The model that the card's own lines load."""
+    """Load the model by running the code in its model card."""
     code = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[0]
     loading = code.replace("folder = '.'", f"folder = {str(folder)!r}").partition("\ntokenizer = ")[0]
     names: dict[str, torch.nn.Module] = {}
@@ -129,7 +129,7 @@ def _assert_close(model: torch.nn.Module, trained: torch.nn.Module, name: str, t
 
 @torch.no_grad()
 def _assert_same_loss(stock: torch.nn.Module, module: LoRAModule, tolerance: float) -> None:
-    """Training's own path, on two rows that begin alike, beside one row at a time."""
+    """Compare training_step on two rows with a shared prefix against PEFT on one row at a time."""
     rows = torch.cat([_IDS, torch.cat([_IDS[:, :8], _IDS[:, 8:] + 30], dim=1)])
     logits = torch.cat([stock(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
     expected = float(torch.nn.functional.cross_entropy(logits.float(), rows[:, 1:].flatten()))

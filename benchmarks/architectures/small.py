@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-# Text models inside a multimodal wrapper that AutoModelForCausalLM does not take.
+# Text models inside a multimodal wrapper that AutoModelForCausalLM cannot load.
 _WRAPPED = ("llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "internvl", "smolvlm", "lfm2_vl")
 ARCHITECTURES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPED})
 
@@ -21,7 +21,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks num_decoder_layers"
-# The most that each setting may be.
+# The maximum value of each config setting.
 _LIMITS = {
     name: limit
     for limit, names in {
@@ -54,7 +54,7 @@ _LIMITS = {
     }.items()
     for name in names.split()
 }
-# What shrinking does not get right, by model type. These win over the limits.
+# Overrides by model type, for settings that the limits get wrong.
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4}
@@ -92,7 +92,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
 
 
 def small_model(model_type: str) -> PreTrainedModel:
-    """In the class that the architecture's published checkpoints have: with the vision tower, where there is one."""
+    """Build it with the class that published checkpoints use, including any vision tower."""
     config = _shrunk(transformers.AutoConfig.for_model(model_type))
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
@@ -142,7 +142,7 @@ def _limited(name: str, value: object) -> object:
 
 
 def _layers_to_keep(defaults: dict[str, object], depth: int) -> list[int]:
-    """One of each kind, and then the same again, so that later layers can share the keys of earlier ones."""
+    """Keep each layer type twice, so that later layers can share the KV cache of earlier ones."""
     kinds = defaults.get("layer_types") or defaults.get("layers_block_type")
     if not isinstance(kinds, list) or len(kinds) != depth or len(set(kinds)) == 1:
         return [0, 1, depth - 2, depth - 1]

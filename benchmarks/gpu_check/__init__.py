@@ -1,1 +1,1 @@
-"""Tests, memory and speed on a GPU, within a deadline. Run `python -m benchmarks.gpu_check --help`."""
+"""Test and benchmark a GPU within a deadline. Run `python -m benchmarks.gpu_check --help`."""

@@ -19,6 +19,6 @@ def main(args: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # Unwinding stops the children and deletes the models.
+    # Exiting by exception stops the child processes and deletes the models.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     main()

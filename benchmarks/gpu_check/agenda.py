@@ -1,4 +1,4 @@
-"""Which runs are wanted, the most valuable first."""
+"""The runs to perform, in order of priority."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ from benchmarks.speed.job import ROWS_A_STEP
 from benchmarks.speed.roster import CONTENDERS
 
 _SMALL, _LARGE = ("random-tiny", "random-1b"), ("random-8b",)
-# The models, the contender, whether in NF4, and the most rows in a peer's pass.
+# Each entry is the models, the contender, whether to use NF4, and a peer's maximum micro-batch size.
 _ORDER = (
     # Our own runs, each of which gives both speed and memory.
     (_SMALL, "ours", False, ROWS_A_STEP),
     (_LARGE, "ours", True, ROWS_A_STEP),
     (_LARGE, "ours", False, ROWS_A_STEP),
-    # Each peer's likeliest best. Both of TRL's variants run on the model where that is cheap.
+    # Each peer's most promising settings. Both TRL variants run on the small model, where that is cheap.
     (_SMALL, "trl-best", False, ROWS_A_STEP),
     (_LARGE, "trl-best", False, ROWS_A_STEP),
     (_SMALL, "trl-padded", False, ROWS_A_STEP),
     (_SMALL, "peft-lightning", False, ROWS_A_STEP),
     (_LARGE, "trl-best", True, ROWS_A_STEP),
-    # A step's rows are sorted by length, so two passes hold less padding than one.
+    # A step's rows are sorted by length, so two micro-batches need less padding than one.
     (_LARGE, "trl-padded", False, ROWS_A_STEP // 2),
     (_LARGE, "peft-lightning", False, ROWS_A_STEP // 2),
     (_SMALL, "ours-checkpointing", False, ROWS_A_STEP),
@@ -49,7 +49,7 @@ class Case:
 
     @property
     def plan_name(self) -> str:
-        """Of the plan that says whether it fits. Where our run does not, a peer's does not."""
+        """The plan that decides whether this case fits. If our run does not fit, a peer's will not either."""
         return (self.contender if self.is_ours else "ours") + " NF4" * self.nf4
 
     @property
@@ -58,7 +58,7 @@ class Case:
 
     @property
     def variant(self) -> str:
-        return self.contender + f" in passes of {self.most_rows}" * (self.most_rows < ROWS_A_STEP)
+        return self.contender + f" (micro-batch {self.most_rows})" * (self.most_rows < ROWS_A_STEP)
 
     def __str__(self) -> str:
         return f"{self.setup} {self.variant}"

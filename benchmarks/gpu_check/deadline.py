@@ -10,7 +10,7 @@ _USUAL_SECONDS = 9 * 60
 
 class Limit(NamedTuple):
     seconds: float
-    is_deadline: bool  # if not, the process had all the time that it should ever need
+    is_deadline: bool  # true if the overall deadline set this limit; otherwise reaching it means a hang
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Deadline:
         return max(0.0, self.seconds - reserve - self.elapsed)
 
     def limit(self, allowance: float) -> Limit:
-        """So that a process that hangs leaves time for the others. A later deadline stretches the allowance."""
+        """Cap one process, so that a hang leaves time for the rest. A longer deadline scales the cap up."""
         allowance *= max(1.0, self.seconds / _USUAL_SECONDS)
         left = self.left
         return Limit(min(allowance, left), is_deadline=left < allowance)

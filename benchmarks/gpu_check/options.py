@@ -48,12 +48,12 @@ def parse(args: list[str] | None) -> Options:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.gpu_check",
-        description="Run the CUDA tests, compare planned with measured memory, and time lightning-lora beside the "
-        "peers that are installed. Downloads nothing.",
+        description="Run the CUDA tests, compare planned with measured memory, and time lightning-lora against "
+        "the other installed tools. Downloads nothing.",
     )
     add = parser.add_argument
-    add("--minutes", type=float, default=9, help="The deadline. What does not fit is left out. Default: 9.")
-    add("--device", choices=list(_MODELS), default="cuda", help="cpu tries the command itself. Default: cuda.")
+    add("--minutes", type=float, default=9, help="The deadline. Later runs are left out. Default: 9.")
+    add("--device", choices=list(_MODELS), default="cuda", help="cpu is for a smoke test. Default: cuda.")
     add(
         "--models",
         nargs="+",
@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         help="Default: random-1b and random-8b; on a CPU, random-tiny.",
     )
     add("--contenders", nargs="+", default=list(CONTENDERS), choices=list(CONTENDERS), help="Default: all.")
-    add("--steps", type=int, help="Of each run. Default: 5 to 40, by the model's size and the device's speed.")
+    add("--steps", type=int, help="Steps per run. Default: 5 to 40, depending on model size and device speed.")
     add("--tests", type=_absolute, default=ROOT / "tests/test_cuda.py", help="Default: tests/test_cuda.py.")
     litgpt_python = Path(sys.prefix, "litgpt/bin/python")
     add("--litgpt-python", type=_absolute, default=litgpt_python, help="The Python that has LitGPT.")

@@ -1,4 +1,4 @@
-"""The process that describes the machine, and makes each model's rows, plans and weights. Nothing here is timed."""
+"""The untimed setup process: it describes the machine and writes each model's rows, plans and weights."""
 
 import io
 import json
@@ -31,7 +31,7 @@ _ROWS, _VAL_ROWS = 400, 4
 _FEWEST_STEPS, _MOST_STEPS = 5, 40
 _TRAINING_SECONDS = 12
 _STEP_TOKENS = 360 * ROWS_A_STEP  # about the mean
-_SHARE_OF_PEAK = 0.3  # of the matmul throughput, as a cautious guess
+_SHARE_OF_PEAK = 0.3  # a conservative guess at the share of peak matmul throughput
 _SPARE_DISK_BYTES = 10**9
 
 
@@ -58,7 +58,7 @@ def _prepare(model: str, launcher: Launcher, cases: list[Case], steps: int | Non
     workload = make_workload(
         "generated", rows, folder, launcher.scratch / "rows", steps=steps, val_rows=_VAL_ROWS, own_template=False
     )
-    # Triton compiles, and the allocator grows, for more than one step.
+    # Triton compilation and allocator growth last longer than one step.
     workload = replace(workload, untimed_steps=max(1, steps // 5))
     to_plan = {case.plan_name: case for case in cases}
     plans = {name: _plan(case, launcher, workload) for name, case in to_plan.items()}
@@ -74,13 +74,13 @@ def _prepare(model: str, launcher: Launcher, cases: list[Case], steps: int | Non
 
 
 def steps_for(parameters: int, rate: float) -> int:
-    """As many as take some seconds, at `rate` FLOP/s of matmul throughput."""
+    """The number of steps that take about `_TRAINING_SECONDS`, given a peak matmul throughput of `rate` FLOP/s."""
     step_seconds = 4 * parameters * _STEP_TOKENS / (_SHARE_OF_PEAK * rate)
     return min(_MOST_STEPS, max(_FEWEST_STEPS, round(_TRAINING_SECONDS / step_seconds)))
 
 
 def _plan(case: Case, launcher: Launcher, workload: Workload) -> Plan:
-    """With the flags that `fit` will get, and in this process, which has paid for the imports already."""
+    """Run `plan` with the flags that `fit` will get. It runs in this process, to avoid importing torch again."""
     settings = CONTENDERS[case.contender].settings if case.is_ours else {}
     flags = ours.flags(launcher.job(workload, case.nf4, settings, launcher.scratch))
     with redirect_stdout(io.StringIO()) as printed:
@@ -89,7 +89,7 @@ def _plan(case: Case, launcher: Launcher, workload: Workload) -> Plan:
 
 
 def _peer_token_bytes(folder: Path) -> int:
-    """For a Llama under PEFT in 16 bits: each adapter and norm keeps a copy of its input, and the logits are whole."""
+    """Activation bytes per token for a 16-bit PEFT Llama, with full logits and each adapter's and norm's input."""
     config = transformers.AutoConfig.from_pretrained(folder)
     block = 2 * (18 * config.hidden_size + 4 * config.intermediate_size)
     return config.num_hidden_layers * block + 14 * config.vocab_size

@@ -1,4 +1,4 @@
-"""What the preparing process leaves for each model."""
+"""What the setup process writes for each model."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -16,7 +16,7 @@ class Prepared:
     dtype: str
     flops: int  # of the timed steps
     plans: dict[str, Plan]  # by a case's `plan_name`
-    peer_token_bytes: int  # about what a peer keeps of each token for the backward pass
+    peer_token_bytes: int  # a peer's approximate activation memory per token
     lacks_disk: str | None  # why the weights were not written
 
     def write(self, folder: Path) -> None:
@@ -24,7 +24,7 @@ class Prepared:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None where the process did not get that far."""
+        """Return None if the setup process did not reach this model."""
         if not (folder / "prepared.json").exists():
             return None
         fields = json.loads((folder / "prepared.json").read_text())

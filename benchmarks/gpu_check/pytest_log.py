@@ -1,4 +1,4 @@
-"""A pytest plugin that logs each outcome at once, so that those before a kill or a crash are kept."""
+"""A pytest plugin that logs each outcome at once, so that results survive a kill or a crash."""
 
 import json
 from pathlib import Path

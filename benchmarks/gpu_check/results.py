@@ -1,4 +1,4 @@
-"""What the check has found so far, and its JSON file."""
+"""The results so far, and their JSON file."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,7 +12,7 @@ from lightning_lora._system.files import write_text
 
 
 class Status(StrEnum):
-    PENDING = "pending"  # also what a kill leaves
+    PENDING = "pending"  # also the final status if the check is killed
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
@@ -31,7 +31,7 @@ class Plan(TypedDict):
 
 
 class Outcome(TypedDict):
-    """Of one test."""
+    """The outcome of one test."""
 
     status: str
     detail: str
@@ -42,7 +42,7 @@ class Step:
     status: Status = Status.PENDING
     reason: str = ""
     wall_seconds: float = 0.0
-    output: list[str] = field(default_factory=list)  # the last lines of a process that did not end well
+    output: list[str] = field(default_factory=list)  # the last lines of output, if the process failed
 
     def end(self, status: Status, reason: str = "") -> None:
         self.status, self.reason = status, reason
@@ -59,7 +59,7 @@ class Suite(Step):
 @dataclass(kw_only=True)
 class Run(Step):
     case: Case
-    settings: Settings = field(default_factory=dict)  # as asked; `measured` has those used
+    settings: Settings = field(default_factory=dict)  # as requested; `measured` has those actually used
     steps: int | None = None
     timed_tokens: int | None = None
     tokens_per_second: float | None = None
@@ -80,7 +80,7 @@ class Results:
     finished: bool = False
 
     def failures(self) -> list[str]:
-        """A peer's failure is not one of ours."""
+        """The steps of ours that failed. A peer's failure does not count."""
         steps = {"the tests": self.tests, "the preparation": self.preparation}
         steps |= {str(run.case): run for run in self.runs if run.case.is_ours}
         return [name for name, step in steps.items() if step.status == Status.FAILED]

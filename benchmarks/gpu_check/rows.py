@@ -1,17 +1,17 @@
-"""Seeded prompts and completions, of lengths like those of an instruction data set."""
+"""Seeded prompts and completions, with lengths like those of an instruction dataset."""
 
 import math
 import random
 import string
 
-_WORDS = 400  # so few that the random models' tokenizer makes one token of each
-# The median and the most, in words. Between them lengths are log-normal.
+_WORDS = 400  # few enough that the random models' tokenizer gives each word one token
+# The median and maximum length in words. Lengths are log-normal.
 _PROMPT, _COMPLETION = (80, 300), (200, 700)
 _SPREAD = 0.7
 
 
 def make_rows(count: int) -> list[dict[str, str]]:
-    """They have no system prompt in common, so shared prefixes give us no advantage."""
+    """The rows have no common system prompt, so shared prefixes give us no advantage."""
     generator = random.Random(0)
     words = ["".join(generator.choices(string.ascii_lowercase, k=generator.randint(2, 6))) for _ in range(_WORDS)]
 

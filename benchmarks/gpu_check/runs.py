@@ -1,4 +1,4 @@
-"""One run of one contender: whether it can start, with which settings, and what came of it."""
+"""One run of one contender: whether it can start, with which settings, and its result."""
 
 import math
 import time
@@ -14,12 +14,12 @@ from benchmarks.speed.roster import CONTENDERS
 
 _RUN_SECONDS = 180
 _OUT_OF_MEMORY = "it ran out of memory"
-_USABLE = 0.9  # of the memory that the weights and the optimizer leave
+_USABLE = 0.9  # the share of memory, after weights and optimizer, that a peer may fill
 _LEAN: Settings = {"activation_checkpointing": True, "micro_batch": 2}
 
 
 def obstacle(case: Case, prepared: Prepared) -> str | None:
-    """Why this machine cannot run it."""
+    """The reason why this machine cannot run the case, if any."""
     plan = prepared.plans[case.plan_name]
     if not plan["fits"]:
         needed, available = plan["peak_memory_bytes"] / 1e9, plan["available_bytes"] / 1e9
@@ -28,7 +28,7 @@ def obstacle(case: Case, prepared: Prepared) -> str | None:
 
 
 def settings_for(case: Case, prepared: Prepared, device: str) -> Settings:
-    """A tuned peer gets the largest passes that should fit without checkpointing."""
+    """A tuned peer gets the largest micro-batch that should fit without activation checkpointing."""
     contender, workload = CONTENDERS[case.contender], prepared.workload
     settings = contender.settings_for(device, workload.mean_length)
     if not contender.tuned:
@@ -46,7 +46,7 @@ def settings_for(case: Case, prepared: Prepared, device: str) -> Settings:
 
 
 def twin_of(run: Run, runs: list[Run], prepared: Prepared, device: str) -> Run | None:
-    """An earlier run that this one would repeat, as where memory has cut two variants to the same passes."""
+    """An earlier run with the same settings, as when memory limits two variants to the same micro-batch."""
     wanted = (run.case.setup, run.case.contender, settings_for(run.case, prepared, device))
     passed = (other for other in runs if other.status == Status.PASSED)
     return next((other for other in passed if (other.case.setup, other.case.contender, other.settings) == wanted), None)
@@ -63,7 +63,7 @@ def _can_checkpoint(case: Case) -> bool:
 
 
 def perform(run: Run, prepared: Prepared, launcher: Launcher, deadline: Deadline) -> None:
-    """A peer that runs out of memory has one more try, with checkpointing."""
+    """A peer that runs out of memory is retried once, with activation checkpointing."""
     began = time.monotonic()
     run.steps, run.timed_tokens = prepared.workload.steps, prepared.workload.timed_tokens
     run.plan = prepared.plans[run.case.plan_name] if run.case.is_ours else None

@@ -1,4 +1,4 @@
-"""The whole check, in order. This process imports no torch, so that it is always free to keep the deadline."""
+"""The whole check, in order. This process never imports torch, so that it can always enforce the deadline."""
 
 import json
 import sys
@@ -58,10 +58,12 @@ class Check:
             probe.wait()
             if probe.status and not probe.timed_out:
                 cause = "".join(probe.last_lines()[-1:])
-                raise UserError(f"CUDA cannot be used: {cause}. To try this command at toy size, pass --device cpu.")
+                raise UserError(
+                    f"CUDA cannot be used: {cause}. To try this command on a tiny model, pass --device cpu."
+                )
 
     def _test_and_prepare(self) -> None:
-        """Side by side, since neither is timed. The runs then have the device to themselves."""
+        """Run both in parallel, since neither is timed. The timed runs then have the device to themselves."""
         options, results, suite = self._options, self._results, self._results.tests
         limit = self._deadline.limit(_PREPARATION_SECONDS)
         with ExitStack() as stack:
@@ -94,7 +96,7 @@ class Check:
     def _end_preparation(self, preparer: Child) -> None:
         step, machine = self._results.preparation, self._scratch / "machine.json"
         step.wall_seconds = preparer.seconds
-        if preparer.timed_out:  # a slow disk is no fault of ours, and the first model may be ready
+        if preparer.timed_out:  # a slow disk is not a failure, and the first model may be ready
             step.end(Status.OUT_OF_TIME, f"it was stopped after {preparer.seconds:.0f} s")
         elif preparer.status:
             step.end(Status.FAILED, preparer.failure())
@@ -113,7 +115,7 @@ class Check:
         elif reason := obstacle(run.case, prepared):
             run.end(Status.SKIPPED, reason)
         elif twin := twin_of(run, self._results.runs, prepared, options.device):
-            run.end(Status.SKIPPED, f"it would have the settings of {twin.case.variant}")
+            run.end(Status.SKIPPED, f"it would duplicate {twin.case.variant}")
         elif self._deadline.left <= self._quickest_run(run.case.model):
             run.end(Status.OUT_OF_TIME, "too little time was left to start it")
         else:
@@ -124,7 +126,7 @@ class Check:
             perform(run, prepared, launcher, self._deadline)
 
     def _quickest_run(self, model: str) -> float:
-        """With less time left than this, another run of the model would only keep a smaller one from its turn."""
+        """With less time left than this, another run of this model cannot finish and would only delay smaller ones."""
         passed = [run for run in self._results.runs if run.status == Status.PASSED]
         return min((run.wall_seconds for run in passed if run.case.model == model), default=0.0)
 
@@ -137,7 +139,7 @@ class Check:
 
 
 def _bytecode_cache(scratch: Path) -> dict[str, str]:
-    """Where the libraries were installed without bytecode, each process might compile them anew."""
+    """If the libraries were installed without bytecode, cache it so that each process does not recompile them."""
     sources = [find_spec(name).origin for name in ("torch", "transformers", "lightning")]
     if all(Path(cache_from_source(source)).exists() for source in sources):
         return {}

@@ -1,4 +1,4 @@
-"""Running the CUDA tests, and reading their outcomes as they come."""
+"""Run the CUDA tests, and read their outcomes as they arrive."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from benchmarks.gpu_check.deadline import Limit
 from benchmarks.gpu_check.results import Status, Suite
 from benchmarks.speed.process import Child
 
-_NO_TESTS = 5  # pytest's status, also where the whole file skips itself
+_NO_TESTS = 5  # pytest's exit status when no test is collected, including when the whole file is skipped
 
 
 class SuiteProcess(Child):

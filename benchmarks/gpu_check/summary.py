@@ -1,4 +1,4 @@
-"""The results in a screenful."""
+"""A one-screen summary of the results."""
 
 from collections import Counter, defaultdict
 
@@ -43,11 +43,11 @@ def _row(run: Run) -> str:
     row = f"  {run.case.variant:<32}{run.tokens_per_second:>9,.0f}{measured['val_loss']:>10.3f}{peak / 1e9:>9.2f}"
     notes = ["checkpointing"] if used.get("activation_checkpointing") else []
     if used.get("micro_batch", run.case.most_rows) < run.case.most_rows:
-        notes.append(f"passes of {used['micro_batch']}")
+        notes.append(f"micro-batch {used['micro_batch']}")
     if run.plan is not None:
         row += f"{run.plan['peak_memory_bytes'] / 1e9:>12.2f}{run.plan_error:>+7.0%}"
         if any(used[key] != run.plan[key] for key in ("activation_checkpointing", "micro_batch_tokens")):
-            notes.append("plan chose other settings than fit")
+            notes.append("plan and fit chose different settings")
     if skipped := measured.get("skipped_steps"):
         notes.append(f"{skipped} steps skipped")
     return f"{row}  {', '.join(notes)}".rstrip()
@@ -73,12 +73,12 @@ def _ratios(runs: list[Run]) -> list[str]:
 
 
 def _rest(results: Results) -> list[str]:
-    """Whatever gave no figure, by its reason."""
+    """The steps that produced no measurement, grouped by reason."""
     steps = {"the preparation": results.preparation} | {str(run.case): run for run in results.runs}
     names = defaultdict(list)
     for name, step in steps.items():
         if step.status != Status.PASSED:
-            names[f"{step.status.capitalize()}, as {step.reason}"].append(name)
+            names[f"{step.status.capitalize()} because {step.reason}"].append(name)
     return [f"{reason}\n  {'; '.join(some)}" for reason, some in names.items()]
 
 

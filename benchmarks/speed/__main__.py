@@ -17,7 +17,7 @@ def main(args: list[str] | None = None) -> None:
         if options.show:
             print(render(_joined(options.show)))
             return
-        from benchmarks.speed.schedule import run_all  # torch and transformers take seconds
+        from benchmarks.speed.schedule import run_all  # importing torch and transformers takes seconds
 
         results = run_all(options)
     print(render(results))

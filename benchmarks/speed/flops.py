@@ -1,4 +1,4 @@
-"""The arithmetic that training on some rows calls for, and the rate at which this machine multiplies."""
+"""The FLOPs needed to train on some rows, and this machine's peak matmul throughput."""
 
 import time
 from pathlib import Path
@@ -13,10 +13,10 @@ from lightning_lora._models.structure import linear_layers
 
 
 def model_flops(folder: Path, examples: list[Example]) -> int:
-    """The same for everybody: padding and recomputation add nothing, and a shared prefix takes nothing off.
+    """The same count for every contender: it ignores padding, recomputation and shared prefixes.
 
-    A frozen weight costs 4 a token (forward, and the input's gradient) and an adapter's weight 6. The head counts for
-    supervised tokens only. Causal attention costs 6 * length**2 * width a layer, for a row.
+    Per token, a frozen weight costs 4 FLOPs (forward and input gradient) and an adapter weight costs 6. The LM head
+    counts only for supervised tokens. Causal attention costs 6 * length**2 * width per layer and row.
     """
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
@@ -34,7 +34,7 @@ def model_flops(folder: Path, examples: list[Example]) -> int:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the quickest of a few large square products."""
+    """Peak matmul throughput in FLOP/s: the fastest of a few large square matmuls."""
     size = 1536 if device.type == "cpu" else 8192
     left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
     seconds = []

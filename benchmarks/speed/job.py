@@ -1,4 +1,4 @@
-"""What one process is asked to do. LitGPT's environment imports this too, so it needs only the standard library."""
+"""One benchmark run. LitGPT's environment imports this too, so it may use only the standard library."""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Example(TypedDict):
 
 
 class Measurement(TypedDict):
-    """What the process hands back. Times are of the timed steps."""
+    """The result of a run. Durations cover the timed steps, except `first_step_seconds`."""
 
     seconds: float
     cpu_seconds: float
@@ -26,7 +26,7 @@ class Measurement(TypedDict):
     peak_memory_bytes: int  # up to the last step
     val_loss: float
     trainable_parameters: int
-    used: Settings  # as the contender settled them
+    used: Settings  # the settings that the contender actually used
     # Ours only, from summary.json:
     execution: NotRequired[dict[str, object]]
     skipped_steps: NotRequired[int]
@@ -36,17 +36,17 @@ class Measurement(TypedDict):
 @dataclass
 class Job:
     model: str  # a folder
-    rows_file: str  # the training rows as the data set has them, in order
-    examples_file: str  # the same rows as tokens, and the validation rows
+    rows_file: str  # the training rows in the dataset's own format, in order
+    examples_file: str  # the same rows tokenized, and the validation rows
     chat_template: str | None
     steps: int
-    untimed_steps: int  # the first of them
+    untimed_steps: int  # the first steps, which are warmup
     nf4: bool
     device: str
     dtype: str
-    settings: Settings  # the contender's own
+    settings: Settings  # specific to the contender
     scratch: str
-    started: float  # by `time.time`, just before the process was
+    started: float  # `time.time()` just before the process started
 
     @classmethod
     def read(cls, path: str) -> Self:
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def warmup_steps(self) -> int:
-        """A cosine to 0 follows. That is LitGPT's only schedule, and it needs at least one step of warmup."""
+        """Cosine decay to 0 follows. That is LitGPT's only schedule, and it needs at least one warmup step."""
         return max(1, self.steps // 10)
 
     @property

@@ -1,4 +1,4 @@
-"""Running one contender once, in a process of its own."""
+"""Run one contender once, in its own process."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from benchmarks.speed.process import Child, offline_on_one_device
 from benchmarks.speed.roster import CONTENDERS
 from benchmarks.speed.workloads import Workload
 
-# What `lightning-lora fit` sets for itself, as anyone can set it for any program on glibc.
+# The allocator setting that `lightning-lora fit` uses. It works for any program on glibc.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**12)}
 
 
@@ -27,7 +27,7 @@ class NoResult(Exception):
 
 
 class Unsupported(NoResult):
-    """The contender has no way to run this."""
+    """The contender does not support this configuration."""
 
 
 class TimedOut(NoResult):
@@ -67,7 +67,7 @@ class Launcher:
         python, model, settings = Path(sys.executable), self.model, dict(settings)
         if name == "litgpt":
             if nf4 and self.device != "cuda":
-                raise Unsupported("LitGPT has NF4 only on CUDA")
+                raise Unsupported("LitGPT supports NF4 only on CUDA")
             python, model = self.litgpt_python, self._litgpt_checkpoint(until)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             variables = {"LIGHTNING_LORA_CACHE": f"{folder}/cache"}
@@ -81,7 +81,7 @@ class Launcher:
             return json.loads(job.result_file.read_text())
 
     def _litgpt_checkpoint(self, until: float) -> Path:
-        """Converted once, and outside the time to the first step."""
+        """Convert the model once, so that this does not count towards the time to the first step."""
         target = self.scratch / "litgpt"
         if not target.exists():
             self._call(self.litgpt_python, "litgpt_convert", [str(self.model), str(target)], {}, until)

@@ -1,4 +1,4 @@
-"""What the figures were measured on."""
+"""The hardware and package versions of a benchmark run."""
 
 import platform
 import re
@@ -32,7 +32,7 @@ def _processor() -> str:
 
 def _versions(**where: list[str]) -> dict[str, str]:
     versions: dict[str, str] = {}
-    for found in metadata.distributions(**where):  # in the order of the path, so the first is the one imported
+    for found in metadata.distributions(**where):  # in sys.path order, so the first is the one imported
         if (name := (found.name or "").replace("_", "-")) in _PACKAGES:
             versions.setdefault(name, found.version)
     return versions

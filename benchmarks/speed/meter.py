@@ -1,4 +1,4 @@
-"""The one clock, memory gauge and validation loss for every contender."""
+"""Measure time, peak memory and validation loss in the same way for every contender."""
 
 import json
 import os
@@ -12,30 +12,30 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from benchmarks.speed.job import NO_LOSS, Example, Job, Measurement, Settings, supervised
 from lightning_lora._system.devices import peak_memory
 
-_POSITIONS_AT_ONCE = 256  # so that validation sets no new peak of memory
+_POSITIONS_AT_ONCE = 256  # small enough that validation does not raise the peak memory
 
 
 class Meter:
     """Times each optimizer step of this process, and by default ends the process after the last."""
 
-    model: nn.Module  # from ids to logits; the contender sets it
+    model: nn.Module  # maps token ids to logits; the contender sets it
 
     def __init__(self, job: Job, *, ends_process: bool = True) -> None:
         self._job, self._device, self._ends_process = job, torch.device(job.device), ends_process
-        self.used: Settings = dict(job.settings)  # a contender that settles some itself replaces them
+        self.used: Settings = dict(job.settings)  # a contender that resolves settings itself overwrites this
         self._labels: list[Tensor] = []
         self._ends: list[tuple[float, float]] = []
         self._first_step_seconds = 0.0
         register_optimizer_step_post_hook(self._step_ended)
 
     def saw(self, labels: Tensor) -> None:
-        """The labels of a training batch, to be checked once the clock has stopped."""
+        """Record a training batch's labels, to be checked after timing ends."""
         self._labels.append(labels)
 
     def _step_ended(self, optimizer: Optimizer, *_: object) -> None:
         step = len(self._ends) + 1
         is_timed, is_last = step > self._job.untimed_steps, step == self._job.steps
-        if self._device.type != "cpu" and (is_last or not is_timed):  # in between, the host may run ahead
+        if self._device.type != "cpu" and (is_last or not is_timed):  # no sync between timed steps
             torch.accelerator.synchronize()
         self._ends.append((time.perf_counter(), time.process_time()))
         if step == 1:

@@ -1,4 +1,4 @@
-"""The model's folder: one that exists, one from the hub, or a random Llama that needs no download."""
+"""The model to benchmark: a local folder, a hub download, or a randomly initialised Llama."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ SHAPES = {
     "random-8b": (128_256, 4096, 14_336, 32, 32, 8),
 }
 _FILE_BYTES = 10**9
-_LARGEST_VOCABULARY = 4096  # one fitted more closely to the rows would make them shorter than a real tokenizer does
+_LARGEST_VOCABULARY = 4096  # a larger one would overfit the rows and give unrealistically few tokens
 
 
 def default_models(device: torch.device) -> list[str]:
@@ -28,13 +28,13 @@ def default_models(device: torch.device) -> list[str]:
 
 
 def model_folder(name: str, scratch: Path, rows: Sequence[Mapping[str, object]], device: torch.device) -> Path:
-    """Always a folder, so that no contender's time to the first step includes the network."""
+    """Return a local folder, so that no contender's time to the first step includes a download."""
     if name in SHAPES:
         save_random_config(name, scratch / "model", rows)
         save_random_weights(scratch / "model", device)
         return scratch / "model"
     source = ModelSource(name)
-    source.config()  # explains a wrong name
+    source.config()  # raises a clear error for a wrong name
     if source.is_folder:
         return Path(name).resolve()
     wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -43,7 +43,7 @@ def model_folder(name: str, scratch: Path, rows: Sequence[Mapping[str, object]],
 
 
 def save_random_config(name: str, folder: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """With a tokenizer for these rows. That is all that `plan` and `preview` read."""
+    """Save a config and a tokenizer trained on these rows, which is all that `plan` and `preview` read."""
     sizes = dict(zip(_KEYS.split(), SHAPES[name], strict=True))
     tokenizer = _train_tokenizer(rows, min(sizes["vocab_size"], _LARGEST_VOCABULARY))
     config = transformers.LlamaConfig(
@@ -60,14 +60,14 @@ def save_random_config(name: str, folder: Path, rows: Sequence[Mapping[str, obje
 
 
 def weight_shapes(folder: Path) -> dict[str, torch.Size]:
-    """By name, with a tied weight once."""
+    """Shapes by parameter name. A tied weight appears once."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     return {name: weight.shape for name, weight in model.named_parameters()}
 
 
 def save_random_weights(folder: Path, device: torch.device) -> None:
-    """In bf16, a file at a time, so that neither the device nor the host has to hold the whole model."""
+    """Save bf16 weights one shard at a time, so that neither the device nor the host holds the whole model."""
     shapes, generator = weight_shapes(folder), torch.Generator(device).manual_seed(0)
     files, written = {}, 0
     for name, shape in shapes.items():
@@ -83,7 +83,7 @@ def save_random_weights(folder: Path, device: torch.device) -> None:
 
 
 def _random_weight(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
-    """As transformers starts a Llama, whose only vectors are the norms' scales."""
+    """transformers' initialisation for Llama, whose only 1-D weights are the norm scales."""
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
     weight = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)

@@ -16,7 +16,7 @@ _STEPS = 10
 
 
 def parse(args: list[str] | None) -> argparse.Namespace:
-    """With `workloads`, `steps` and `set` as dicts by name, and `nf4` as a list of booleans."""
+    """In the result, `workloads`, `steps` and `set` are dicts by name, and `nf4` is a list of booleans."""
     options = _parser().parse_args(args)
     if options.show:
         return options
@@ -35,11 +35,11 @@ def parse(args: list[str] | None) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Time lightning-lora beside its peers.")
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Compare training speed across tools.")
     add = parser.add_argument
     add("--data", type=Path, help=f"The folder that holds {', '.join(FILES.values())}.")
     add("--workloads", nargs="+", default=list(FILES), metavar="NAME[=FILE]", help=f"Default: {' '.join(FILES)}.")
-    add("--contenders", nargs="+", choices=list(CONTENDERS), help="Default: all, but trl-padded only on a GPU.")
+    add("--contenders", nargs="+", choices=list(CONTENDERS), help="Default: all; trl-padded only on a GPU.")
     add(
         "--models",
         nargs="+",
@@ -50,12 +50,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", nargs="+", default=[], metavar="[WORKLOAD=]N", help=f"The first is not timed. Default: {_STEPS}.")
     add("--val-rows", type=int, default=16, help="Default: 16.")
     add("--repeats", type=int, default=3, help="Default: 3.")
-    add("--set", nargs="+", default=[], metavar="CONTENDER.KEY=VALUE", help="As in trl-best.micro_batch=4.")
+    add("--set", nargs="+", default=[], metavar="CONTENDER.KEY=VALUE", help="For example, trl-best.micro_batch=4.")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="Default: the quickest.")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="Default: the fastest.")
     add("--litgpt-python", default=Path(sys.prefix, "litgpt/bin/python"), help="The Python that has LitGPT.")
     add("--out", type=Path, default=Path("runs/speed.json"), help="Written after each run. Default: runs/speed.json.")
-    add("--show", type=Path, nargs="+", metavar="JSON", help="Print one table of earlier --out files; run nothing.")
+    add("--show", type=Path, nargs="+", metavar="JSON", help="Print the results in earlier --out files, and exit.")
     return parser
 
 

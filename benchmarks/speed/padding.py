@@ -1,4 +1,4 @@
-"""Batches for the peers that take padded rows."""
+"""Collate batches for the peers that need padding."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from benchmarks.speed.job import NO_LOSS, Example
 
 
 def padded(examples: list[Example]) -> dict[str, Tensor]:
-    """On the right, where causal attention needs no mask."""
+    """Pad on the right, so that causal attention needs no mask."""
     ids, labels = [torch.tensor(e["input_ids"]) for e in examples], [torch.tensor(e["labels"]) for e in examples]
     return {
         "input_ids": pad_sequence(ids, batch_first=True),

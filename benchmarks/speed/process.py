@@ -12,7 +12,7 @@ from typing import Self
 import psutil
 
 ROOT = Path(__file__).parents[2]
-_SECONDS_TO_DIE = 5  # after which a process that is stuck in a driver is left behind
+_SECONDS_TO_DIE = 5  # how long to wait after a kill, since a process can be stuck in a driver
 
 
 class Child:
@@ -59,7 +59,7 @@ class Child:
             time.sleep(0.1)
 
     def last_lines(self) -> list[str]:
-        """Of what it printed to either stream. For a process that has ended."""
+        """The end of its stdout and stderr. Call this only after the process has ended."""
         self._log.seek(0)
         return self._log.read().decode(errors="replace").strip().splitlines()[-25:]
 

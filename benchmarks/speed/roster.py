@@ -1,12 +1,12 @@
-"""Who runs, and with which settings."""
+"""The contenders and their settings."""
 
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from benchmarks.speed.job import ROWS_A_STEP, Settings
 
-_CPU_PASS_TOKENS = 480  # the peers were slower in passes of 200 tokens, and in passes of 1,700
-# cuDNN's attention builds a graph for each new shape, which would fill a short run. Without it SDPA builds nothing.
+_CPU_PASS_TOKENS = 480  # per micro-batch; the peers were slower at both 200 and 1,700 tokens
+# cuDNN attention builds a graph for each new shape, which would dominate a short run. Other SDPA backends do not.
 _NO_CUDNN: Settings = {"cudnn_attention": False}
 _TRL_ON_CUDA: Settings = {
     **_NO_CUDNN,
@@ -14,7 +14,7 @@ _TRL_ON_CUDA: Settings = {
     "pad_to_multiple_of": None,  # TRL rounds lengths up only for cuDNN's sake
     "use_liger_kernel": find_spec("liger_kernel") is not None,
     "optim": "adamw_torch_fused",
-    "logging_nan_inf_filter": False,  # it waits for the GPU in every pass
+    "logging_nan_inf_filter": False,  # it synchronises with the GPU in every micro-batch
 }
 
 
@@ -22,7 +22,7 @@ _TRL_ON_CUDA: Settings = {
 class Contender:
     module: str
     settings: Settings = field(default_factory=dict)
-    tuned: bool = False  # whether a peer's passes get the size that is quickest
+    tuned: bool = False  # whether to give a peer its fastest micro-batch size
     cpu_settings: Settings = field(default_factory=dict)
     cuda_settings: Settings = field(default_factory=dict)
     by_default_on_cpu: bool = True
@@ -32,7 +32,7 @@ class Contender:
         return self.module == "ours"
 
     def settings_for(self, device: str, mean_length: float) -> Settings:
-        """On a CPU the peers are quickest in small passes. A GPU gets the whole step at once."""
+        """On a CPU the peers are fastest with small micro-batches. A GPU gets the whole batch at once."""
         if not self.tuned:
             return dict(self.settings)
         if device != "cpu":
@@ -52,7 +52,7 @@ CONTENDERS = {
         cpu_settings={"padding_free": True, "keep_freed_memory": True},
         cuda_settings={**_TRL_ON_CUDA, "padding_free": True},
     ),
-    # Without FlashAttention a padding-free pass attends over all its tokens, so on a GPU padding may be quicker.
+    # Without FlashAttention padding-free attention scores all token pairs, so on a GPU padding may be faster.
     "trl-padded": Contender(
         "trl_peft",
         {"activation_checkpointing": False},

@@ -1,4 +1,4 @@
-"""Every run in turn: each repeat goes through all the contenders, so that a slow spell falls on them alike."""
+"""Run the benchmark. Contenders are interleaved, so that a slow period on the machine affects them equally."""
 
 import json
 import sys
@@ -39,7 +39,7 @@ def run_all(options: Namespace) -> dict[str, Any]:
             folder = model_folder(model, Path(scratch), [row for some in rows.values() for row in some], device)
             launcher = Launcher(folder, Path(scratch), device.type, dtype_name(dtype), options.litgpt_python)
             for run in _runs(model, launcher, rows, options):
-                rate = product_rate(device, dtype)  # beside every run, since the best of them is the machine's
+                rate = product_rate(device, dtype)  # measured with every run; the table uses the maximum
                 results["runs"].append(run | {"product_flops_per_second": rate})
                 write_text(options.out, json.dumps(results, indent=1))
     return results

@@ -1,4 +1,4 @@
-"""Results as Markdown: for each model and workload, a row a contender and then the ratios."""
+"""Results as Markdown: for each model and workload, one row per contender and then the ratios."""
 
 from collections import defaultdict
 from statistics import median
@@ -9,15 +9,16 @@ from benchmarks.speed.roster import CONTENDERS
 Runs = list[dict[str, Any]]
 
 _HEADER = (
-    "| Contender | Runs | Tokens/s (range) | Of the product rate | Peak GB | First step, s | Validation loss |\n"
+    "| Contender | Runs | Tokens/s (range) | Share of peak matmul throughput | Peak GB "
+    "| Seconds to first step | Validation loss |\n"
     "|---|---|---|---|---|---|---|"
 )
 _NOTES = """\
-Figures are medians. Tokens are the rows' own, without padding, from the second step on. The time to the first step
-runs from the start of the process to the end of that step. Peak memory is the process's resident set on a CPU, and
-the allocator's peak on a GPU. Every contender is credited with the same FLOPs, those of each row computed alone, so
-sharing a prefix can pass 100% of the product rate. LitGPT's recipe clips no gradients, and its loss is a mean of
-its passes' means."""
+Figures are medians. Throughput leaves out padding tokens and the first step. The time to the first step runs from
+the start of the process to the end of that step. Peak memory is the process's resident set on a CPU, and the
+allocator's peak on a GPU. Every contender is credited with the FLOPs of computing each row separately, so sharing a
+prefix can exceed 100% of peak matmul throughput. LitGPT does not clip gradients, and its loss is the mean of its
+micro-batch means."""
 
 
 def render(results: dict[str, Any]) -> str:
@@ -66,7 +67,10 @@ def _ratios(entries: dict[str, Runs], unquantized: dict[str, Runs]) -> list[str]
     if peers:
         fastest = max(peers, key=lambda name: _middle(entries[name], "tokens_per_second"))
         leanest = min(peers, key=lambda name: _middle(entries[name], "peak_memory_bytes"))
-        rivals = {f"the fastest peer ({fastest})": entries[fastest], f"the leanest peer ({leanest})": entries[leanest]}
+        rivals = {
+            f"the fastest peer ({fastest})": entries[fastest],
+            f"the lowest-memory peer ({leanest})": entries[leanest],
+        }
     if "trl-defaults" in entries:
         rivals["TRL's defaults"] = entries["trl-defaults"]
     lines = []
@@ -77,5 +81,5 @@ def _ratios(entries: dict[str, Runs], unquantized: dict[str, Runs]) -> list[str]
                 _middle(entries[name], key) / _middle(runs, key)
                 for key in ("tokens_per_second", "peak_memory_bytes", "val_loss")
             )
-            lines.append(f"- {name} to {label}: speed {speed:.2f}x, memory {memory:.2f}x, loss {loss - 1:+.2%}")
+            lines.append(f"- {name} vs {label}: speed {speed:.2f}x, memory {memory:.2f}x, loss {loss - 1:+.2%}")
     return lines

@@ -29,7 +29,7 @@ class Workload:
 
     @property
     def timed(self) -> list[Example]:
-        """The first steps also load kernels and allocate, so they are left out."""
+        """The first steps also load kernels and allocate, so they are not timed."""
         return self.train[self.untimed_steps * ROWS_A_STEP :]
 
     @property
@@ -63,7 +63,7 @@ def make_workload(
     template = None if own_template and not has_tools else "chatml"
     chosen = list(islice(cycle(rows[val_rows:]), steps * ROWS_A_STEP))
     examples = _tokenize(name, chosen, model, template)
-    # Within a step by length, which spares the peers some padding where they split it into passes.
+    # Sort each step's rows by length, which reduces padding for peers that split it into micro-batches.
     order = sorted(range(len(chosen)), key=lambda i: (i // ROWS_A_STEP, len(examples[i]["input_ids"])))
     train, val = [examples[i] for i in order], _tokenize(name, rows[:val_rows], model, template)
     folder.mkdir(parents=True)
@@ -78,5 +78,5 @@ def _tokenize(name: str, rows: list[dict[str, Any]], model: Path, template: str 
 
     found = list(preview(str(model), rows, chat_template=template, val_fraction=0))
     if [example.row for example in found] != list(range(len(rows))):
-        raise UserError(f"The benchmark needs one example from each row, and {name} gives others with this model.")
+        raise UserError(f"The benchmark needs exactly one example per row, which {name} does not give with this model.")
     return [{"input_ids": example.input_ids, "labels": example.labels} for example in found]

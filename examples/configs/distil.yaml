@@ -1,4 +1,4 @@
-# Distil SmolLM2-360M-Instruct into an adapter on the 135M. From the repository's root:
+# Distil SmolLM2-360M-Instruct into an adapter on the 135M model. From the repository root:
 #   lightning-lora fit --config examples/configs/distil.yaml --out runs/distil
 model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct

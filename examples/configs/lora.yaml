@@ -1,4 +1,4 @@
-# LoRA on a laptop. From the repository's root:
+# LoRA on a laptop. From the repository root:
 #   lightning-lora fit --config examples/configs/lora.yaml --out runs/lora
 model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-# QLoRA on a laptop. From the repository's root:
+# QLoRA on a laptop. From the repository root:
 #   lightning-lora fit --config examples/configs/qlora.yaml --out runs/qlora
 model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-"""ROUGE-L and BLEU of what `lightning-lora generate` wrote. Usage: python score.py references.jsonl ANSWERS..."""
+"""ROUGE-L and BLEU of `lightning-lora generate` outputs. Usage: python score.py references.jsonl ANSWERS..."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from torchmetrics.functional.text import rouge_score, sacre_bleu_score
 
 
 def score(references: Path, answers: Path) -> dict[str, float]:
-    """Each answer is held against all the references of its prompt."""
+    """Score each answer against all the references for its prompt."""
     by_prompt = {row["prompt"]: row["references"] for row in _rows(references)}
     rows = _rows(answers)
     found, wanted = [row["answer"] for row in rows], [by_prompt[row["prompt"]] for row in rows]

@@ -1,4 +1,4 @@
-"""Split the E2E data set's devset.csv by prompt. Usage: python split.py devset.csv OUT"""
+"""Split the E2E dataset's devset.csv by prompt. Usage: python split.py devset.csv OUT"""
 
 import csv
 import json
@@ -11,7 +11,7 @@ INSTRUCTION = "Describe this restaurant in one or two sentences.\n"
 
 
 def split(table: Path, out: Path, held_out: int = 40) -> None:
-    """Each prompt has several references, so a split by row would test on prompts that were trained on."""
+    """Each prompt has several references, so a split by row would leak training prompts into the test set."""
     references = defaultdict(list)
     with table.open(encoding="utf-8-sig", newline="") as file:
         for row in csv.DictReader(file):

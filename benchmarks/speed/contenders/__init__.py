@@ -1,1 +1,1 @@
-"""One tool a file. Each is run as `python -m <module> JOB`, in a process of its own."""
+"""One file per tool. Each runs in its own process, as `python -m <module> JOB`."""

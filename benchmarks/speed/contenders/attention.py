@@ -1,7 +1,7 @@
-"""The quickest attention that transformers has on this machine for rows packed end to end.
+"""Find transformers' fastest attention implementation for packed sequences on this machine.
 
-Given position ids that restart, and neither a mask nor a cache, FlashAttention computes each row alone. SDPA gets a
-block-diagonal mask, which is as exact, but pays for every pair of tokens in the pass.
+Given position ids that restart, and neither a mask nor a cache, FlashAttention computes each row separately. SDPA
+gets a block-diagonal mask, which is also exact but scores every pair of tokens in the micro-batch.
 """
 
 import torch
@@ -11,7 +11,7 @@ from lightning_lora._system.devices import DTYPES
 
 
 def quickest_attention(device: str, dtype: str) -> tuple[str, dict[str, str]]:
-    """Its name, and why each quicker one was passed over."""
+    """Return its name, and why each faster implementation could not be used."""
     passed_over = {}
     for name in _flash_versions(device, dtype):
         try:
@@ -32,7 +32,7 @@ def _flash_versions(device: str, dtype: str) -> list[str]:
 
 
 def check_packed_rows(attention: str, device: str, dtype: torch.dtype) -> None:
-    """Raises unless a tiny Llama has a backward pass with this attention, in which one row does not see another."""
+    """Raise unless this attention runs forward and backward in a tiny Llama and keeps packed rows separate."""
     config = transformers.LlamaConfig(
         vocab_size=16, hidden_size=128, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
     )

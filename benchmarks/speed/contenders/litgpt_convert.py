@@ -1,4 +1,4 @@
-"""A Llama-style folder as a LitGPT checkpoint. LitGPT's own command takes only the models that it knows by name."""
+"""Convert a Llama-style folder to a LitGPT checkpoint. LitGPT's own converter accepts only known model names."""
 
 import json
 import shutil

@@ -29,13 +29,13 @@ class Tokenized(DataModule):
         self.micro_batch, self.meter = job.settings["micro_batch"], meter
 
     def connect(self, *_: Any, **__: Any) -> None:
-        """The rows are tokens already."""
+        """The rows are already tokenized."""
 
     def train_dataloader(self) -> DataLoader[Any]:
         return DataLoader(self.examples["train"], self.micro_batch, collate_fn=self._training_batch)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        """The recipe tries its settings on this before it trains, and sizes the model by the longest row."""
+        """The recipe runs a sanity check on this before training, and sizes the model by the longest row."""
         longest: Any = [max(self.examples["val"], key=lambda example: len(example["input_ids"]))]
         return DataLoader(longest, collate_fn=padded)
 
@@ -51,7 +51,7 @@ def train(job: Job) -> None:
     if "cudnn_attention" in job.settings:
         torch.backends.cuda.enable_cudnn_sdp(job.settings["cudnn_attention"])
 
-    def find_model(module: nn.Module, _: Any) -> None:  # the recipe builds it, and returns nothing
+    def find_model(module: nn.Module, _: Any) -> None:  # the recipe does not return its model
         if isinstance(module, lora.GPT):
             meter.model = module
             hook.remove()

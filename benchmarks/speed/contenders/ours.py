@@ -1,4 +1,4 @@
-"""`lightning-lora fit`, as a user runs it. A setting is one of its flags."""
+"""`lightning-lora fit`, as a user runs it. Each setting is one of its flags."""
 
 import json
 import sys
@@ -29,7 +29,7 @@ class Observer(Callback):
 
 
 def flags(job: Job) -> list[str]:
-    """For `fit` and for `plan`."""
+    """The command-line flags, for both `fit` and `plan`."""
     values = {
         "out": f"{job.scratch}/run",
         "model.base": job.model,

@@ -20,7 +20,7 @@ from benchmarks.speed.job import CLIP, LR, ROWS_A_STEP, Job, supervised
 from benchmarks.speed.meter import Meter
 from benchmarks.speed.padding import padded
 
-_FP16_SCALE = 1024.0  # from the usual 65,536 the first steps may be skipped, and the meter would not see them
+_FP16_SCALE = 1024.0  # at the default 65,536 the first steps may be skipped, and the meter would miss them
 
 
 class PeftModule(LightningModule):
@@ -38,7 +38,7 @@ class PeftModule(LightningModule):
         self.meter.saw(batch["labels"])
         step_count = sum(self.counts[self.global_step * ROWS_A_STEP :][:ROWS_A_STEP])
         share = self.model(**batch, use_cache=False, num_items_in_batch=step_count).loss
-        return share * self.trainer.accumulate_grad_batches  # which Lightning divides by
+        return share * self.trainer.accumulate_grad_batches  # undoes Lightning's division
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -50,7 +50,7 @@ class PeftModule(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Lightning's own refuses a fused optimizer in mixed precision."""
+        """Lightning's built-in clipping rejects a fused optimizer in mixed precision."""
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], CLIP)
 
 

@@ -1,4 +1,4 @@
-"""What the contenders built on PEFT have in common."""
+"""Settings shared by the contenders that use PEFT."""
 
 import peft
 import transformers
@@ -11,7 +11,7 @@ def lora_config() -> peft.LoraConfig:
 
 
 def loading_options(job: Job) -> dict[str, object]:
-    """For `from_pretrained`."""
+    """Keyword arguments for `from_pretrained`."""
     device = "cuda:0" if job.device == "cuda" else job.device  # accelerate reads a quantized model's device index
     options: dict[str, object] = {"dtype": job.dtype, "device_map": {"": device}}
     if job.nf4:

@@ -1,7 +1,7 @@
 """TRL's SFTTrainer with PEFT.
 
-A setting is a field of SFTConfig, or `micro_batch`, `cudnn_attention`, or `attention`: a name of transformers', or
-`quickest`.
+Each setting is a field of SFTConfig, or one of `micro_batch`, `cudnn_attention` and `attention`. The last is a
+transformers attention implementation, or `quickest`.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ def train(job: Job) -> None:
     if "activation_checkpointing" in settings:
         settings[_CHECKPOINTING] = settings.pop("activation_checkpointing")
     loading = loading_options(job)
-    if attention != "sdpa":  # the default, which gives way to eager attention in a model that lacks it
+    if attention != "sdpa":  # leaving the default lets a model without SDPA fall back to eager
         loading["attn_implementation"] = attention
     arguments = {
         "model_init_kwargs": loading,
@@ -62,7 +62,7 @@ def train(job: Job) -> None:
 
 
 def _settings_in_force(trainer: SFTTrainer) -> dict[str, object]:
-    """Read back, since the trainer fills in some and changes others."""
+    """Read the settings back, because the trainer fills in some and changes others."""
     config = trainer.args
     return {
         "micro_batch": config.per_device_train_batch_size,
