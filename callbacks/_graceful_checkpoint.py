@@ -4,17 +4,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.loggers import Logger
 
 from lightning_lora._system.checkpoint_io import use_whole_files
 from lightning_lora._system.files import Place, check_writable, place
+from lightning_lora._system.lightning_internals import is_requeue_handler, log_step_now
 from lightning_lora._system.logging import notice
 from lightning_lora.errors import check_number
 
@@ -63,7 +62,7 @@ class GracefulCheckpoint(Checkpoint):
         self._seen_step = trainer.global_step
         number, due = self._agree(trainer, self._signal, time.monotonic() - self._saved_at >= 60 * self.every_minutes)
         if number:
-            log_step(trainer, trainer.loggers)
+            log_step_now(trainer, trainer.loggers)
             self._stop(trainer, number)
         if due:
             self._save(trainer)
@@ -106,7 +105,7 @@ class GracefulCheckpoint(Checkpoint):
         notice(
             f"Stopped by {signal.Signals(number).name} and saved at step {trainer.global_step}. To resume:\n  {hint}"
         )
-        if _requeues(number, handler := self._replaced[signal.Signals(number)]):
+        if is_requeue_handler(number, handler := self._replaced[signal.Signals(number)]):
             handler(number, None)  # now that no window is open
         # Lightning kills the process that started the ranks as soon as one of them fails, which would hide its status.
         started_here = trainer.strategy.broadcast(bool(getattr(trainer.strategy.launcher, "procs", None)))
@@ -124,18 +123,5 @@ def _stop_signals() -> list[signal.Signals]:
     if sys.platform != "win32":
         numbers |= {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else set()
         numbers |= {signal.SIGUSR1} if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL else set()
-        numbers |= {number for number in signal.Signals if _requeues(number, signal.getsignal(number))}
+        numbers |= {number for number in signal.Signals if is_requeue_handler(number, signal.getsignal(number))}
     return sorted(numbers)
-
-
-def _requeues(number: int, handler: object) -> bool:
-    """Besides SIGTERM, Lightning handles only the signal on which it requeues a SLURM job."""
-    return number != signal.SIGTERM and type(handler).__module__.startswith("lightning.")
-
-
-def log_step(trainer: Any, loggers: Sequence[Logger]) -> None:
-    """Lightning does this only after `on_train_batch_end`, in which a run may be saved or stopped."""
-    if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
-        metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
-        for logger in loggers:
-            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)

@@ -1,12 +1,19 @@
-"""All that we use of Lightning beyond its documented interface. tests/test_internals.py checks each assumption."""
+"""All that we use of Lightning beyond its documented interface. See tests/test_lightning_internals.py."""
 
-from collections.abc import Mapping
+import os
+import signal
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from lightning import Callback, LightningDataModule, Trainer
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from lightning_lora._system.files import Place
 from lightning_lora._system.types import Checkpoint
 
 C = TypeVar("C", bound=Callback)
@@ -42,6 +49,39 @@ def validate_every(trainer: Trainer, batches: int) -> None:
 def started_other_ranks(trainer: Trainer) -> bool:
     """Whether this process launched the others, as opposed to torchrun or SLURM."""
     return bool(getattr(trainer.strategy.launcher, "procs", None))
+
+
+def is_rank_zero() -> bool:
+    """Before there is a Trainer to ask."""
+    return vars(rank_zero_only)["rank"] == 0
+
+
+def turn_off_scaler(trainer: Trainer) -> None:
+    if isinstance(trainer.precision_plugin, MixedPrecision):
+        trainer.precision_plugin.scaler = None
+
+
+def clips_gradients_itself(module: LightningModule) -> bool:
+    return is_overridden("configure_gradient_clipping", module)
+
+
+def log_step_now(trainer: Trainer, loggers: Sequence[Logger]) -> None:
+    """Lightning logs a step only after `on_train_batch_end`, which may save or stop the run."""
+    interval = vars(trainer)["log_every_n_steps"]
+    if interval and trainer.global_step % interval == 0:
+        metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
+        for logger in loggers:
+            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)
+
+
+def is_requeue_handler(number: int, handler: object) -> bool:
+    """Besides SIGTERM, Lightning handles only the signal on which it requeues a SLURM job."""
+    return number != signal.SIGTERM and type(handler).__module__.startswith("lightning.")
+
+
+def requeue_checkpoints(root_dir: Place) -> list[Place]:
+    """The checkpoints that Lightning saved when it requeued a SLURM job."""
+    return list(root_dir.glob("hpc_ckpt_*.ckpt")) if "SLURM_JOB_ID" in os.environ else []
 
 
 def change_class(strategy: Strategy, subclass: type[Strategy]) -> None:

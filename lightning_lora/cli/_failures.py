@@ -7,27 +7,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from rich.console import Console
-
 from lightning_lora.cli._console import say
 from lightning_lora.errors import DivergedError, UserError
 
-_MEMORY_ADVICE = """Out of memory. In the order of what they cost you, try:
+_MEMORY_ADVICE = """Out of memory. Try these, from the least costly to the most:
   --model.activation_checkpointing true
-  --model.micro_batch_tokens 512    (the gradient stays the same)
+  --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)
   --model.quantize nf4
   --data.max_length 1024
 `lightning-lora plan` with the same flags shows what needs the memory."""
 
 
 def fail(message: str, status: int) -> NoReturn:
-    say(Console(stderr=True), message)
+    say(message, stderr=True)
     sys.exit(status)
 
 
 @contextmanager
 def reporting_failures() -> Iterator[None]:
-    """Status 2 for a user's mistake, 1 for a run that failed. A fault of ours keeps its traceback."""
+    """Exit with 2 for a user's mistake, and with 1 for a run that failed. A bug keeps its traceback."""
     try:
         yield
     except UserError as error:
@@ -44,22 +42,14 @@ def reporting_failures() -> Iterator[None]:
             sys.exit(130)
         raise
     except Exception as error:
-        if type(error).__name__ == "MisconfigurationException" or _is_lightnings_refusal(error):
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # Lightning checks some of the Trainer's settings only once it has the data.
+        is_bad_setting = type(error) is ValueError and modules[-1].startswith("lightning.")
+        if is_bad_setting or type(error).__name__ == "MisconfigurationException":
             fail(f"Error: {error}", 2)
-        if _passed_through(error, "fsspec"):  # each store has errors of its own, as for a lost connection
+        if any(module.startswith("fsspec.") for module in modules):  # each store has its own error types
             fail(f"Error: {error}", 1)
-        starved = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and starved):
+        mentions_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and mentions_memory):
             fail(_MEMORY_ADVICE, 1)
         raise
-
-
-def _passed_through(error: Exception, package: str) -> bool:
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals.get("__name__", "").startswith(f"{package}.") for frame in frames)
-
-
-def _is_lightnings_refusal(error: Exception) -> bool:
-    """Lightning checks some of the Trainer's settings only once it has the data."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return type(error) is ValueError and frame.f_globals.get("__name__", "").startswith("lightning.")

@@ -1,196 +1,146 @@
 """`lightning-lora fit`"""
 
+import argparse
 import os
-import shlex
-from contextlib import nullcontext
-from typing import Any
+from pathlib import Path
+from typing import cast
 
-import yaml
-from lightning import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_only
-from rich.console import Console
+from jsonargparse import Namespace
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_lora import commands
-from lightning_lora._export.writer import exported_step
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._runs.metrics_file import MetricsFile
-from lightning_lora._system.files import Place, exists
-from lightning_lora._system.logging import notice
-from lightning_lora._training.checkpoint import open_checkpoint
-from lightning_lora.callbacks import (
-    AdapterExport,
-    GracefulCheckpoint,
-    LossScaling,
-    PhaseProfiler,
-    SampleGenerations,
-    WarmupCosine,
-)
-from lightning_lora.callbacks._run_record import RunRecord, config_digest
-from lightning_lora.callbacks._validation_pace import ValidationPace
+from lightning_lora._system.files import exists
+from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import say, size
-from lightning_lora.cli._lightning import Command
+from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
 from lightning_lora.cli._preview import print_data_summary
-from lightning_lora.cli._process import keep_freed_memory, return_freed_memory
-from lightning_lora.cli._progress import progress_bars
-from lightning_lora.cli._run_config import config_text, parse_fit
-from lightning_lora.cli._stopping import outliving_the_terminal
-from lightning_lora.cli._torchrun import use_a_fresh_store
-from lightning_lora.cli._trainer import make_trainer
-from lightning_lora.errors import DivergedError
+from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memory, return_freed_memory
+from lightning_lora.cli._progress import StepProgressBar
+from lightning_lora.commands._fit import Outcome, fit
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._readers.sources import matching
+from lightning_lora.errors import UserError
+from lightning_lora.module import LoRAModule
+
+_RESUME = {"action": "store_true", "help": "Resume the run in --out, or start it if there is none."}
 
 
 def run(args: list[str]) -> None:
-    with outliving_the_terminal():
-        _fit(parse_fit(args))
+    with ignoring_closed_output():
+        cli = _FitCLI("fit", args, resume=_RESUME)
+        folder = RunFolder(cli.config.out)
+        callbacks = [_PrintSetup(), _TuneAllocator(), StepProgressBar()]
+        outcome = fit(cli.settings(), folder, cli.config_text(), resume=cli.config.resume, callbacks=callbacks)
+        if outcome is Outcome.ALREADY_FINISHED:
+            say(f"The run in {folder.path} has finished already.")
+        elif outcome is Outcome.TRAINED and cli.config.profile.report_interval:
+            say(f"\n{table(folder.read_summary()['profile'])}")
+        if outcome is not None:
+            _print_results(folder)
 
 
-def _fit(cli: Command) -> None:
-    folder, resuming = RunFolder(cli.config.out), cli.config.resume
-    saved = folder.last_checkpoint if resuming and exists(folder.last_checkpoint) else cli.config.ckpt_path
-    checkpoint, entry = open_checkpoint(saved) if saved else (None, {})
-    config = config_text(cli)
-    export = AdapterExport(**_placed(cli.section("export"), folder.adapter))
-    if resuming and _is_finished(folder, config, export):
-        _leave_finished(folder)
-        return
-    if resuming and not checkpoint and exists(folder.config):
-        notice(f"{folder.path} has no checkpoint yet, so its run starts from the beginning.")
-    if entry and entry["base"] == cli.config.model.base and cli.config.model.revision == _saved_revision(folder):
-        cli.config.model.revision = entry["revision"]  # the branch may have moved on since
-    cli.build()
+class _FitCLI(RunCLI):
+    def parse_arguments(self, parser: LightningArgumentParser, args: list[str]) -> None:  # type: ignore[override]
+        """With --resume, the run's own config.yaml comes first, and the other flags override it."""
+        # The real parser would ask for --model.base, which a resume need not repeat.
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        early.add_argument("--out", nargs="?")
+        early.add_argument("--resume", action="store_true")
+        typed, others = early.parse_known_args(args)
+        resumes_by_flags = typed.resume and typed.out and "--help-all" not in args
+        config = None if resumes_by_flags else self.parse(args)  # a config file may set them
+        out, resume = (typed.out, True) if config is None else (config.out, config.resume)
+        if not out:
+            raise UserError("fit needs --out, a folder for the adapter and the run's records.")
+        if resume and exists(RunFolder(out).config):
+            config = self._parse_over_saved(RunFolder(out), args)
+        elif resume and not any(arg.startswith(("--model", "--config", "-c")) for arg in others):
+            raise UserError(f"{out} holds no run to resume. Check --out, or add the run's flags to start it.")
+        self.config = config or self.parse(args)
+        for key in ("trainer.callbacks", "trainer.logger"):
+            if isinstance(items := self.config[key], list):
+                self.config[key] = [item for index, item in enumerate(items) if item not in items[:index]]
 
-    profiler = PhaseProfiler(**_placed(cli.section("profile"), folder.profile))
-    record = RunRecord(folder, config, MetricsFile(folder.metrics), profiler, export)
-    samples = SampleGenerations(str(folder.path), **cli.section("samples"))  # after the export, which matters more
-    trainer = make_trainer(_trainer_options(cli, folder, record, [export, profiler, samples]))
-    use_a_fresh_store()
-    with folder.claimed(resuming=resuming) if trainer.is_global_zero else nullcontext():
-        try:
-            trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
-        except DivergedError:
-            _draw_report(trainer.is_global_zero, folder)  # it shows how that came about
-            raise
-        except OSError:
-            if trainer.global_step and trainer.checkpoint_callback is not None:
-                notice(f"Once files can be written again, this goes on from the last save:\n  {_resume_hint(folder)}")
-            raise
-        finally:
-            _remove_requeue_checkpoints(trainer, folder)
-        if record.lacks_last_validation:  # stopped by a signal at the last step
-            trainer.validate(cli.model, cli.datamodule, verbose=False)
-        _draw_report(trainer.is_global_zero, folder)
-    if trainer.is_global_zero:
-        _print_closing(folder.read_summary(), folder, with_profile=bool(profiler.report_interval))
+    def config_text(self) -> str:
+        """With absolute paths, so that the run resumes from any working directory."""
+        config = self.config.clone()
+        for key in OUTPUT_KEYS:
+            config[key] = config[key] and str(RunFolder(config[key]).path)
+        for key in (*SOURCE_KEYS, "data.train", "data.val", "data.chat_template"):
+            config[key] = _absolute(config[key])
+        del config["resume"]
+        return self.dump(config)
 
-
-def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
-    """With these very settings, and with its adapter still there."""
-    summary = folder.read_summary() if exists(folder.summary) else {}
-    if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
-        return False
-    return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
-
-
-def _resume_hint(folder: RunFolder) -> str:
-    return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
+    def _parse_over_saved(self, folder: RunFolder, args: list[str]) -> Namespace:
+        """A repeated command line must not append its `--key+` items to a list that already ends with them."""
+        saved_args = ["--config", str(folder.config)]
+        config = self.parse([*saved_args, *args])
+        flags = [arg.partition("=")[0] for arg in args if arg.startswith("--")]
+        appended_keys = {flag[2:-1] for flag in flags if flag.endswith("+")}
+        saved = self.parse(saved_args) if appended_keys else config
+        for key in appended_keys:
+            before, now = saved[key], _absolute(config[key])
+            if isinstance(before, list) and isinstance(now, list):
+                added = now[len(before) :]
+                if added and before[-len(added) :] == added:
+                    config[key] = now[: len(before)]
+        return config
 
 
-def _saved_revision(folder: RunFolder) -> str | None:
-    return yaml.safe_load(folder.config.read_bytes())["model"].get("revision") if exists(folder.config) else None
+def _absolute(value: object) -> object:
+    """A name that matches nothing on this disk may be a hub id, and is left alone."""
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    if not isinstance(value, str | Path) or not str(value):
+        return value
+    return os.path.abspath(value) if os.path.exists(value) or matching(str(value)) else value
 
 
-def _leave_finished(folder: RunFolder) -> None:
-    is_first_rank = getattr(rank_zero_only, "rank", 0) == 0
-    _draw_report(is_first_rank and not exists(folder.report), folder)
-    if is_first_rank:
-        say(Console(), f"The run in {folder.path} has finished already.")
-        _print_closing(folder.read_summary(), folder, with_profile=False)
+class _TuneAllocator(Callback):
+    """Save memory while the weights load and with activation checkpointing. Otherwise save time."""
 
-
-def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
-    """Lightning saves one as it requeues a SLURM job. It is a copy of last.ckpt, and would soon be an old one."""
-    if trainer.is_global_zero and "SLURM_JOB_ID" in os.environ and exists(folder.last_checkpoint):
-        for file in folder.path.glob("hpc_ckpt_*.ckpt"):
-            file.unlink()
-
-
-def _draw_report(wanted: bool, folder: RunFolder) -> None:
-    try:
-        if wanted:
-            commands.report(str(folder.path))
-    except Exception as error:  # the run itself is safe by now
-        notice(
-            f"The report could not be drawn ({error!r}). Try `lightning-lora report {shlex.quote(str(folder.path))}`."
-        )
-
-
-def _placed(arguments: dict[str, Any], default: Place) -> dict[str, Any]:
-    return arguments | {"dirpath": arguments["dirpath"] or str(default)}
-
-
-def _trainer_options(cli: Command, folder: RunFolder, record: RunRecord, ours: list[Callback]) -> dict[str, Any]:
-    options = cli.trainer_options()
-    ours = [LossScaling(**cli.section("loss_scaling")), WarmupCosine(**cli.section("schedule")), *ours, record]
-    ours += [_Opening(), _Allocator(), *progress_bars(options, Console())]
-    if options["enable_checkpointing"] is not False:
-        hint = _resume_hint(folder)
-        ours.append(
-            GracefulCheckpoint(str(folder.last_checkpoint.parent), resume_hint=hint, **cli.section("checkpoint"))
-        )
-    if options["val_check_interval"] is None and options["check_val_every_n_epoch"] == 1:
-        options |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
-        ours.append(ValidationPace(times=4))
-    else:
-        ours.append(ValidationPace(times=None))
-    if options["max_epochs"] is None and options["max_steps"] == -1:
-        options["max_epochs"] = 1
-    if options["num_sanity_val_steps"] is None:
-        options["num_sanity_val_steps"] = -1  # the validation before training
-    options["default_root_dir"] = options["default_root_dir"] or str(folder.path)
-    return options | {"callbacks": options["callbacks"] + ours, "logger": [*options["logger"], record.metrics]}
-
-
-class _Allocator(Callback):
-    """Lean while the weights load, and with activation checkpointing, which asks for memory before time."""
-
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             return_freed_memory()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if not pl_module.memory_settings["activation_checkpointing"]:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not cast(LoRAModule, pl_module).memory_settings["activation_checkpointing"]:
             keep_freed_memory()
 
     on_sanity_check_start = on_train_start
 
 
-class _Opening(Callback):
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+class _PrintSetup(Callback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or not trainer.is_global_zero:
             return
-        console, model = Console(), pl_module.summary()
-        device = pl_module.gpu_name or trainer.strategy.root_device.type
+        module = cast(LoRAModule, pl_module)
+        model = module.summary()
+        dtype = f"NF4 and {model['dtype']}" if model["nf4"] else model["dtype"]
+        device = module.gpu_name or trainer.strategy.root_device.type
         devices = f"{trainer.world_size} x {device}" if trainer.world_size > 1 else device
         say(
-            console,
-            f"{model['base']}: {model['total_parameters']:,} parameters, {size(model['memory_bytes'])} in "
-            f"{'NF4 and ' * model['nf4']}{model['dtype']} on {devices}\n"
+            f"{model['base']}: {model['total_parameters']:,} parameters, "
+            f"{size(model['memory_bytes'])} in {dtype} on {devices}\n"
             f"Adapter: rank {model['rank']}, alpha {model['alpha']:g}, {model['adapted_layers']} layers, "
-            f"{model['trainable_parameters']:,} parameters",
+            f"{model['trainable_parameters']:,} parameters"
         )
-        print_data_summary(trainer.datamodule.describe(), console)  # type: ignore[attr-defined]
+        print_data_summary(cast(InstructionDataModule, datamodule_of(trainer)).describe())
 
 
-def _print_closing(summary: dict[str, Any], folder: RunFolder, *, with_profile: bool) -> None:
-    losses = " -> ".join(f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None)
+def _print_results(folder: RunFolder) -> None:
+    summary = folder.read_summary()
+    losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
+    unchanged = " (no step has changed it)" if summary["steps"] == summary["skipped_steps"] else ""
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
-        "Validation loss": losses or "not measured",
+        "Validation loss": " -> ".join(losses) or "not measured",
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
-        "Records": str(folder.path),
-        **({"Report": str(folder.report)} if exists(folder.report) else {}),
-        "Adapter": summary["adapter"] + " (no step has changed it)" * (summary["steps"] == summary["skipped_steps"]),
+        "Records": folder.path,
+        "Report": folder.report if exists(folder.report) else None,
+        "Adapter": summary["adapter"] + unchanged,
     }
-    profile = f"\n{table(summary['profile'])}\n" if with_profile else ""
-    say(Console(), profile + "\n" + "\n".join(f"{name:<17}{text}" for name, text in rows.items()))
+    say("".join(f"\n{name:<17}{text}" for name, text in rows.items() if text))

@@ -1,15 +1,20 @@
 """`lightning-lora generate`"""
 
 import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
 
 from lightning_lora import commands
-from lightning_lora.cli._answers import finish_answer, stream
-from lightning_lora.cli._console import say
-from lightning_lora.cli._export_flags import export_parser
+from lightning_lora._system.types import Json
+from lightning_lora.cli._console import plural, printable, say
+from lightning_lora.cli._parser import export_parser
 from lightning_lora.cli._process import quiet_libraries
 from lightning_lora.errors import UserError
 
@@ -23,54 +28,101 @@ def run(args: list[str]) -> None:
     if options["prompt"] is None and options["prompts"] is None:
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):
             raise UserError("--json, --out, --column and --encoding need --prompt or --prompts.")
-        from lightning_lora.cli._chat import chat
-
-        chat(options)
+        _chat(**options)
     elif options["out"] is not None:
-        _to_file(options)
+        _answer_to_file(**options)
     elif as_json or options["prompts"] is not None:
         commands.generate(**options, on_row=lambda row, _: print(json_line(row), end="", flush=True))
     else:
         finish_answer(commands.generate(**options, on_text=None if options["compare"] else stream)[0])
 
 
-def _to_file(options: dict[str, Any]) -> None:
+def _parser() -> argparse.ArgumentParser:
+    details = "It uses the chat template of training. With no prompt, it starts a chat."
+    parser = export_parser("generate", "model", "ADAPTER_OR_MODEL", details)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--prompt", metavar="TEXT", help="One prompt, whose answer is streamed.")
+    add("--prompts", metavar="FILE", help="Rows as for fit, with or without answers, or one prompt on each line.")
+    add = parser.add_argument
+    add("--out", metavar="FILE", help="A JSONL file for the answers. Default: standard output.")
+    add("--column", help="The column of --prompts that holds the prompt, if it has an unusual name.")
+    add("--encoding", help="The encoding of --prompts, if not UTF-8, UTF-16 or Windows-1252.")
+    add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
+    add("--system", metavar="TEXT", help="A system prompt.")
+    add("--compare", action="store_true", help="Show the base model's answer too.")
+    add("--raw", action=argparse.BooleanOptionalAction, help="Continue the text, untemplated. Default: as trained.")
+    add("--max_new_tokens", type=int, default=256, help="The most tokens in an answer. Default: 256.")
+    add("--temperature", type=float, help="Sample at this temperature. Default: greedy decoding.")
+    add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
+    add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
+    add("--seed", type=int, help="Makes sampling repeatable.")
+    add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
+    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained, if the device suits it.")
+    add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")
+    return parser
+
+
+def stream(piece: str) -> None:
+    print(printable(piece, Console()), end="", flush=True)
+
+
+def finish_answer(row: Json) -> None:
+    """End an answer that was streamed, or show one beside the base model's."""
+    console = Console()
+    if "base_answer" not in row:
+        print()
+    elif console.is_terminal:
+        table = Table(expand=True)
+        for title in ("Base", "Tuned"):
+            table.add_column(title, ratio=1, overflow="fold")
+        table.add_row(*(Text(printable(row[key], console)) for key in ("base_answer", "answer")))
+        console.print(table)
+    else:
+        say(f"Base:\n{row['base_answer']}\n\nTuned:\n{row['answer']}")
+    if not (row["finished"] and row.get("base_finished", True)):
+        whose = "The base's answer" if row["finished"] else "The answer"
+        say(f"({whose} was cut short. See --max_new_tokens.)", "dim", stderr=True)
+
+
+def _answer_to_file(**options: Any) -> None:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Answering", total=None)
         rows = commands.generate(**options, on_row=lambda _, total: progress.update(task, total=total, advance=1))
     cut = sum(not row["finished"] for row in rows)
-    note = f"; {cut:,} cut short, which a larger --max_new_tokens may mend" * bool(cut)
-    say(console, f"{options['out']}: {len(rows):,} answer{'s' * (len(rows) > 1)}{note}.")
+    note = f"; {cut:,} cut short, see --max_new_tokens" if cut else ""
+    say(f"{options['out']}: {plural(len(rows), 'answer')}{note}.", stderr=True)
 
 
-def _parser() -> argparse.ArgumentParser:
-    description = "Try an adapter or a model, with the template that it was trained with. With no prompt, chat."
-    parser = export_parser("generate", description, "model", "ADAPTER_OR_MODEL")
-    asked = parser.add_mutually_exclusive_group()
-    asked.add_argument("--prompt", metavar="TEXT", help="One prompt, whose answer is streamed.")
-    asked.add_argument(
-        "--prompts", metavar="FILE", help="Rows as for fit, with or without answers, or a prompt a line."
-    )
-    add = parser.add_argument
-    add("--out", metavar="FILE", help="A JSONL file for the answers. Default: standard output.")
-    add("--column", help="The column of --prompts that holds the prompt, where its name does not tell.")
-    add("--encoding", help="The encoding of --prompts, if not UTF-8, UTF-16 or Windows-1252.")
-    add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
-    add("--system", metavar="TEXT", help="A system prompt.")
-    add("--compare", action="store_true", help="Show the base's answer too.")
-    add(
-        "--raw",
-        action=argparse.BooleanOptionalAction,
-        help="Go on with the text, with no template. Default: as trained.",
-    )
-    add("--max_new_tokens", type=int, default=256, help="The longest answer. Default: 256.")
-    add("--temperature", type=float, help="Sample at this temperature. Default: take the likeliest token.")
-    add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
-    add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
-    add("--seed", type=int, help="Makes sampling repeatable.")
-    add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
-    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: by the training and the device.")
-    add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best here.")
-    return parser
+def _chat(**options: Any) -> None:
+    from lightning_lora.commands._chat import Chat
+
+    chat = Chat(**options)
+    for line in _input_lines():
+        if line == "/new":
+            chat.history = []
+            continue
+        try:
+            finish_answer(chat.answer(line, None if options["compare"] else stream))
+        except UserError as error:
+            if not (chat.history and sys.stdin.isatty()):
+                raise
+            say(f"{error} /new starts over.", stderr=True)
+
+
+def _input_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` its editing keys and history
+        say("Type a message. /new starts over, and Ctrl-D ends the chat.", "dim", stderr=True)
+    try:
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+    except EOFError:
+        if interactive:
+            print()
+    except UnicodeError:
+        raise UserError("The input holds bytes that are not text in the terminal's encoding.") from None

@@ -1,70 +1,83 @@
-"""Printing what the model would learn."""
+"""`lightning-lora preview`"""
 
 import json
-import sys
-from typing import Any
+import math
 
 from rich.console import Console
 from rich.text import Text
 
+from lightning_lora._system.types import Json
+from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import printable, say
-from lightning_lora.commands._preview import Preview, PreviewExample
+from lightning_lora.commands._preview import Preview, PreviewExample, preview
 from lightning_lora.data._tokens.tokenized import EVENTS
 
-_STRETCH = 1500  # characters shown of one stretch
-_BAR = 40
+_SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
+_BAR_WIDTH = 40
+
+
+def run(args: list[str]) -> None:
+    cli = RunCLI(
+        "preview",
+        args,
+        json={"action": "store_true", "help": "Print every example as a line of JSON."},
+        examples={"type": int, "default": 3, "help": "How many examples to show."},
+    )
+    settings = cli.settings()
+    model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
+    result = preview(**model, **settings.data | {"tokenizer": settings.tokenizer()})
+    print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
 
 
 def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console: Console | None = None) -> None:
-    """With `as_json`, every example as a line of JSON. Otherwise the first `examples`, and what befell the rest."""
+    """Every example as a line of JSON, or else the first few and statistics of all."""
     if as_json:
         for example in result:
-            fields = {"row": example.row, "input_ids": example.input_ids, "labels": example.labels}
-            sys.stdout.write(json.dumps(fields) + "\n")
+            print(json.dumps({"row": example.row, "input_ids": example.input_ids, "labels": example.labels}))
         return
     console = console or Console()
     coloured = console.color_system is not None and not console.no_color
-    say(console, f"The loss is on the text {'in green' if coloured else 'between [[ and ]]'}.")
+    say(f"The loss is on the text {'in green' if coloured else 'between [[ and ]]'}.", console=console)
     for index in range(min(examples, len(result))):
         _print_example(result, result[index], console, coloured)
 
-    say(console, "\nTokens in an example", "bold")
+    say("\nTokens in an example", "bold", console=console)
     histogram = result.histogram()
     tallest = max(count for _, _, count in histogram)
-    for least, greatest, count in histogram:
-        say(console, f"{least:>7} to {greatest:<7}{count:>9,} {'#' * -(-count * _BAR // tallest)}")
+    for shortest, longest, count in histogram:
+        bar = "#" * math.ceil(count * _BAR_WIDTH / tallest)
+        say(f"{shortest:>7} to {longest:<7}{count:>9,} {bar}", console=console)
     console.print()
     print_data_summary(result.description, console)
-    for event, listed in result.affected.items():
-        say(console, f"\nRows {EVENTS[event]}", "bold")
-        shown = listed if event == "skipped" else listed[:10]
-        for place, reason in shown:
-            say(console, f"  {place}: {reason}." if reason else f"  {place}")
+
+    for event, rows in result.affected.items():
+        shown = rows if event == "skipped" else rows[:10]
+        lines = [f"  {place}: {reason}." if reason else f"  {place}" for place, reason in shown]
         if result.description[event] > len(shown):
-            say(console, f"  and {result.description[event] - len(shown):,} more")
+            lines.append(f"  and {result.description[event] - len(shown):,} more")
+        say(f"\nRows {EVENTS[event]}", "bold", console=console)
+        say("\n".join(lines), console=console)
 
 
-def print_data_summary(description: dict[str, Any], console: Console) -> None:
-    """The short form, from `InstructionDataModule.describe()`."""
-    files, tokens = description["files"], description["tokens"]
-    names = ", ".join(f"{file['name']} ({file['kind']})" for file in files[:3])
-    template = [description["chat_template"], *(f"{k}={v!r}" for k, v in description["chat_template_kwargs"].items())]
-    rows = [f"{description['rows']:,} read"]
-    rows += [
-        f"{description[event]:,} {event.replace('_', ' ')}"
-        for event in EVENTS
-        if description[event] or event in ("cut", "dropped", "repeated")
-    ]
+def print_data_summary(data: Json, console: Console | None = None) -> None:
+    """`data` is from `InstructionDataModule.describe()`."""
+    console = console or Console()
+    files = ", ".join(f"{file['name']} ({file['kind']})" for file in data["files"][:3])
+    if len(data["files"]) > 3:
+        files += f" and {len(data['files']) - 3:,} more"
+    variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
+    events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
+    counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
     lines = {
-        "Data": names + (f" and {len(files) - 3:,} more" if len(files) > 3 else ""),
-        "Format": description["format"],
-        "Not read": ", ".join(description["unused_columns"]),
-        "Template": "" if description["format"] == "text" else ", ".join(template),
-        "Rows": ", ".join(rows),
-        "Examples": f"{description['train_examples']:,} to train on, {description['val_examples']:,} to validate",
+        "Data": files,
+        "Format": data["format"],
+        "Not read": ", ".join(data["unused_columns"]),
+        "Template": "" if data["format"] == "text" else ", ".join([data["chat_template"], *variables]),
+        "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
+        "Examples": f"{data['train_examples']:,} to train on, {data['val_examples']:,} to validate",
         "Tokens": (
-            f"{tokens:,}, {description['supervised_tokens'] / tokens:.0%} with loss; an example has "
-            f"{description['median_length']:,} at the median and {description['longest']:,} at most"
+            f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
+            f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"
         ),
     }
     for label, value in lines.items():
@@ -73,16 +86,14 @@ def print_data_summary(description: dict[str, Any], console: Console) -> None:
 
 
 def _print_example(result: Preview, example: PreviewExample, console: Console, coloured: bool) -> None:
-    learned = sum(label >= 0 for label in example.labels)
-    say(console, f"\n{example.place}: {len(example.input_ids):,} tokens, {learned:,} with loss", "bold")
+    supervised = sum(label >= 0 for label in example.labels)
+    say(f"\n{example.place}: {len(example.input_ids):,} tokens, {supervised:,} with loss", "bold", console=console)
     text = Text()
-    for stretch, is_learned in result.segments(example):
-        if len(stretch) > _STRETCH + 100:
-            half = _STRETCH // 2
-            stretch = f"{stretch[:half]} ... ({len(stretch) - _STRETCH:,} characters) ... {stretch[-half:]}"
-        stretch = printable(stretch, console)
-        if is_learned and not coloured:
-            text.append(f"[[{stretch}]]")
-        else:
-            text.append(stretch, "green" if is_learned else "dim")
+    for segment, has_loss in result.segments(example):
+        omitted, half = len(segment) - _SEGMENT_CHARACTERS, _SEGMENT_CHARACTERS // 2
+        if omitted > 100:
+            segment = f"{segment[:half]} ... ({omitted:,} characters) ... {segment[-half:]}"
+        if has_loss and not coloured:
+            segment = f"[[{segment}]]"
+        text.append(printable(segment, console), ("green" if coloured else "") if has_loss else "dim")
     console.print(text, soft_wrap=True)

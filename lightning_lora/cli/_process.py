@@ -1,16 +1,22 @@
-"""Settings for the whole process, which the library itself leaves alone."""
+"""What the command line changes in its own process: logging, the allocator, signals and output streams."""
 
 import ctypes
 import logging
+import os
 import platform
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO, cast
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def quiet_libraries() -> None:
-    """Our notices stay. Lightning's tips and its advice on settings that we chose on purpose go."""
+    """Hide Lightning's tips, and its advice on settings that we chose on purpose."""
     import transformers
     from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
@@ -24,12 +30,12 @@ def quiet_libraries() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor fresh pages from the kernel, and faulting them in costs a tenth of a CPU step."""
+    """Faster: glibc would map new pages for each large tensor, whose page faults cost a tenth of a CPU step."""
     _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
 
 def return_freed_memory() -> None:
-    """Where memory counts for more than time: the gaps between tensors in glibc's heap can outgrow the tensors."""
+    """Smaller: the gaps between tensors in glibc's heap can outgrow the tensors."""
     _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**22})
 
 
@@ -37,3 +43,51 @@ def _set_allocator(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that half-written files are removed."""
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    with ExitStack() as restore:
+        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+@contextmanager
+def ignoring_closed_output() -> Iterator[None]:
+    """Keep running when the terminal or pipe closes, and discard the output."""
+    with ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            if stream is not None:
+                wrapped = stack.enter_context(redirect(cast(TextIO, _DiscardOnError(stream))))
+                stack.callback(wrapped.flush)
+        yield
+
+
+class _DiscardOnError:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_on_error():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_on_error():
+            self._stream.flush()
+
+    @contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            with open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), self._stream.fileno())

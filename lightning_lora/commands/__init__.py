@@ -7,7 +7,7 @@ __all__ = ["generate", "inspect", "merge", "plan", "preview", "report", "verify"
 
 
 def __getattr__(name: str) -> Any:
-    """Each is imported on first use, from the private module of its name, so that none waits for another's imports."""
+    """Import a command on first use, so that none waits for another's imports."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}._{name}"), name)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from lightning_lora.cli._answers import finish_answer, stream
+from lightning_lora.cli._generate import finish_answer, stream
 from tests.exports import cli, edit_json, trained
 
 

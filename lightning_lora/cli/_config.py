@@ -1,0 +1,170 @@
+"""The LightningCLI behind fit, validate, preview and plan. They take the same flags, so one config serves all."""
+
+import json
+import re
+from contextlib import chdir
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import Namespace
+from lightning import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lightning_lora import callbacks
+from lightning_lora._system.files import is_url, local_copy
+from lightning_lora.cli._help import COMMANDS
+from lightning_lora.cli._parser import Parser
+from lightning_lora.cli._placeholders import TEXT_KEYS, Placeholders
+from lightning_lora.cli._process import quiet_libraries
+from lightning_lora.commands._run_settings import Arguments, RunSettings
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.errors import UserError
+from lightning_lora.module import LoRAModule
+
+# For each section of the config: its callback, and the arguments that get no flag from the signature.
+_CALLBACKS = {
+    "schedule": (callbacks.WarmupCosine, set()),
+    "loss_scaling": (callbacks.LossScaling, set()),
+    "profile": (callbacks.PhaseProfiler, {"dirpath", "clock"}),
+    "export": (callbacks.AdapterExport, {"dirpath", "model_attr"}),
+    "checkpoint": (callbacks.GracefulCheckpoint, {"dirpath", "resume_hint"}),
+    "samples": (callbacks.SampleGenerations, {"dirpath"}),
+}
+_TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
+# jsonargparse lists every type that a value is not. Only the class's own error is of use.
+_TYPE_MISMATCH = re.compile(r"[ -]*(Does not validate|Subtypes:|Errors:|Expected a|Given value)")
+
+
+class _ConfigParser(Parser, LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.placeholders = Placeholders()
+        super().__init__(*args, **kwargs)
+
+    def parse_path(self, path: str | Path, *args: Any, **kwargs: Any) -> Namespace:  # type: ignore[override]
+        """jsonargparse would read the file in the locale's encoding."""
+        file = Path(path)
+        if not file.is_file():  # a pipe
+            return super().parse_path(path, *args, **kwargs)
+        try:
+            content = file.read_bytes()
+            text = content.decode(json.detect_encoding(content))  # the UTF forms, which YAML shares with JSON
+        except UnicodeError as error:
+            raise UserError(f"The config {file} must be UTF-8 or UTF-16: {error}.") from error
+        with chdir(file.parent):  # it may name other configs, relative to itself
+            config = self.parse_string(self.placeholders.hide_in_yaml(text), file.name, *args, **kwargs)
+        for section in ("model", "data", "trainer", *_CALLBACKS):
+            if section in config and config[section] is None:  # a heading with nothing under it
+                del config[section]
+        return config
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        return self.placeholders.restore_quoted(super().dump(*args, **kwargs))
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        super().error(self.placeholders.restore_quoted(message), ex)
+
+
+class RunCLI(LightningCLI):
+    """Parses and sets the seed, but builds nothing."""
+
+    parser: _ConfigParser
+
+    def __init__(self, command: str, args: list[str], **own_flags: Arguments) -> None:
+        """`own_flags` gives the arguments of `add_argument` for each flag that only this command has."""
+        quiet_libraries()
+        self._own_flags = own_flags
+        self._shows_help = "--help-all" in args
+        super().__init__(
+            LoRAModule,
+            InstructionDataModule,
+            args=args,
+            save_config_callback=None,
+            seed_everything_default=0,
+            parser_class=_ConfigParser,
+            parser_kwargs={
+                "prog": f"lightning-lora {command}",
+                "description": COMMANDS[command],
+                "usage": "%(prog)s --model.base MODEL [--FLAG VALUE ...]" if self._shows_help else None,
+                "allow_abbrev": False,
+            },
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        """config.yaml lists the Trainer first, and the help lists it after the model and the data."""
+        sections = [(Trainer, "trainer"), (LoRAModule, "model"), (InstructionDataModule, "data")]
+        for kind, section in [*sections[1:], sections[0]] if self._shows_help else sections:
+            parser.add_lightning_class_args(kind, section)
+        parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        add = parser.add_argument
+        add("--help-all", action="help", help="List every flag.")
+        add("--out", type=str | None, help="The folder for the adapter and the run's records. fit needs it.")
+        add("--ckpt_path", type=str | None, help="A checkpoint to start from. It overrides no flag.")
+        for flag, options in self._own_flags.items():
+            add(f"--{flag}", **options)
+        for section, (callback, skipped) in _CALLBACKS.items():
+            parser.add_class_arguments(callback, section, instantiate=False, skip=set(skipped))
+        add("--profile.dirpath", type=str | None, help="The profile's folder. Default: profile, in --out.")
+        add("--export.dirpath", type=str | None, help="The adapter's folder. Default: adapter, in --out.")
+        parser.set_defaults({"profile.report_interval": 0, "samples.each_validation": False})
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = self.parse(args)
+
+    def instantiate_classes(self) -> None:
+        """LightningCLI's constructor would build the model and the Trainer here."""
+
+    def parse(self, args: list[str]) -> Namespace:
+        placeholders = self.parser.placeholders
+        config = self.parser.parse_args(placeholders.hide_in_arguments(_with_local_configs(args)))
+        for key in TEXT_KEYS:
+            config[key] = placeholders.restore(config[key])
+        return config
+
+    def dump(self, config: Namespace) -> str:
+        """As YAML that parses to the same config."""
+        config = config.clone()
+        for key in TEXT_KEYS:
+            config[key] = self.parser.placeholders.hide(key, config[key])
+        return self.parser.dump(config, skip_unset=False)
+
+    def settings(self) -> RunSettings:
+        return RunSettings(
+            model=_without_metadata(self.config.model.as_dict()),
+            data=_without_metadata(self.config.data.as_dict()),
+            trainer=self._trainer_arguments,
+            callbacks={section: _without_metadata(self.config[section].as_dict()) for section in _CALLBACKS},
+            ckpt_path=self.config.ckpt_path,
+        )
+
+    def _trainer_arguments(self) -> Arguments:
+        try:
+            created = self.parser.instantiate(self.config, instantiate_groups=False)
+        except (ImportError, ValueError) as error:  # as for a logger whose package is not installed
+            lines = [line.strip(" -") for line in str(error).splitlines() if not _TYPE_MISMATCH.match(line)]
+            reason = " ".join(lines) or error
+            raise UserError(f"Cannot create the Trainer's logger, callbacks or plugins: {reason}") from error
+        arguments = _without_metadata(vars(created["trainer"]))
+        for key in ("callbacks", "logger"):
+            if not isinstance(arguments[key], list):
+                arguments[key] = [] if arguments[key] in (None, True, False) else [arguments[key]]
+        return arguments
+
+
+def _without_metadata(section: Arguments) -> Arguments:
+    """jsonargparse adds `__path__` to a section that was read from a file."""
+    return {name: value for name, value in section.items() if not name.startswith("__")}
+
+
+def _with_local_configs(args: list[str]) -> list[str]:
+    """Download any config that is given as a URL."""
+    local: list[str] = []
+    for arg in args:
+        local += arg.split("=", 1) if arg.startswith("--config=") else [arg]
+        if local[-2:-1] in (["--config"], ["-c"]) and is_url(local[-1]):
+            local[-1] = str(local_copy(local[-1]))
+    return local

@@ -1,0 +1,188 @@
+"""Assembling a training run: the module, the data, the callbacks and the Trainer."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
+
+import yaml
+from lightning import Callback, LightningModule, Trainer
+
+from lightning_lora import commands
+from lightning_lora._export.writer import exported_step
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.files import Place, exists
+from lightning_lora._system.lightning_internals import is_rank_zero, requeue_checkpoints, validate_every
+from lightning_lora._system.logging import notice
+from lightning_lora._system.pace import planned_steps
+from lightning_lora._system.types import Checkpoint
+from lightning_lora._training.checkpoint import open_checkpoint
+from lightning_lora.callbacks import (
+    AdapterExport,
+    GracefulCheckpoint,
+    LossScaling,
+    PhaseProfiler,
+    SampleGenerations,
+    WarmupCosine,
+)
+from lightning_lora.commands._run_record import RunRecord, config_digest
+from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
+from lightning_lora.commands._torchrun import use_fresh_store
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.errors import DivergedError, UserError
+from lightning_lora.module import LoRAModule
+
+_VALIDATIONS_PER_RUN = 4
+
+
+class Outcome(Enum):
+    TRAINED = auto()
+    ALREADY_FINISHED = auto()
+
+
+def fit(
+    settings: RunSettings, folder: RunFolder, config: str, *, resume: bool, callbacks: Sequence[Callback]
+) -> Outcome | None:
+    """Train into `folder`, and store `config` there as config.yaml. Ranks other than 0 get None."""
+    has_checkpoint = resume and exists(folder.last_checkpoint)
+    start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
+    checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
+    export = AdapterExport(**_with_dirpath(settings.callbacks["export"], folder.adapter))
+    if resume and _is_finished(folder, config, export):
+        if not is_rank_zero():
+            return None
+        if not exists(folder.report):
+            _write_report(folder)
+        return Outcome.ALREADY_FINISHED
+    if resume and not checkpoint and exists(folder.config):
+        notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
+
+    module = LoRAModule(**settings.model | {"revision": _revision(settings.model, saved, folder)})
+    data = InstructionDataModule(**settings.data)
+    profiler = PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
+    record = RunRecord(folder, config, module, data, profiler, export)
+    trainer = _make_trainer(settings, record, callbacks)
+    use_fresh_store()
+    with folder.claimed(resuming=resume) if trainer.is_global_zero else nullcontext():
+        try:
+            trainer.fit(module, data, ckpt_path=checkpoint, weights_only=True)
+        except DivergedError:
+            if trainer.is_global_zero:
+                _write_report(folder)  # it shows how the run diverged
+            raise
+        except OSError:
+            if trainer.global_step and trainer.checkpoint_callback is not None:
+                notice(f"Once files can be written again, resume from the last save:\n  {_resume_command(folder)}")
+            raise
+        finally:
+            _remove_requeue_checkpoints(trainer, folder)
+        if record.needs_final_validation:  # a signal had stopped the run at its last step
+            trainer.validate(module, data, verbose=False)
+        if not trainer.is_global_zero:
+            return None
+        _write_report(folder)
+    return Outcome.TRAINED
+
+
+def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
+    folder, sections, arguments = record.folder, settings.callbacks, settings.trainer()
+    callbacks = [
+        LossScaling(**sections["loss_scaling"]),
+        WarmupCosine(**sections["schedule"]),
+        record.export,  # before the samples, which matter less
+        record.profiler,
+        SampleGenerations(str(folder.path), **sections["samples"]),
+        record,
+        *extra,
+    ]
+    if arguments["enable_checkpointing"] is not False:
+        dirpath, hint = str(folder.last_checkpoint.parent), _resume_command(folder)
+        callbacks.append(GracefulCheckpoint(dirpath, resume_hint=hint, **sections["checkpoint"]))
+
+    automatic = arguments["val_check_interval"] is None and arguments["check_val_every_n_epoch"] == 1
+    callbacks.append(ValidationSchedule(record.data, automatic=automatic))
+    if automatic:
+        arguments |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
+    if arguments["num_sanity_val_steps"] is None:
+        arguments["num_sanity_val_steps"] = -1  # a whole validation before training
+    if arguments["max_epochs"] is None and arguments["max_steps"] == -1:
+        arguments["max_epochs"] = 1
+    arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
+    arguments["logger"] = [*arguments["logger"], record.metrics]
+    return make_trainer(arguments, callbacks)
+
+
+class ValidationSchedule(Callback):
+    """Validates after the last step. If `automatic`, also after each quarter of the run, or each epoch if sooner."""
+
+    def __init__(self, data: InstructionDataModule, *, automatic: bool) -> None:
+        self.data = data
+        self.automatic = automatic
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Lightning would find this mistake only after the weights have loaded.
+        interval = getattr(trainer, "val_check_interval", None)  # absent when it is a time
+        if stage != "fit" or not isinstance(interval, int) or trainer.check_val_every_n_epoch is None:
+            return
+        batches = len(self.data.train_dataloader())
+        if interval > batches:
+            raise UserError(
+                f"val_check_interval is {interval}, but an epoch has {batches} batches. "
+                "Lower it, or count across epochs with --trainer.check_val_every_n_epoch null."
+            )
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        if checkpoint["global_step"]:
+            trainer.num_sanity_val_steps = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.automatic:
+            window = trainer.accumulate_grad_batches
+            steps_per_epoch = trainer.num_training_batches / window
+            steps = min(trainer.estimated_stepping_batches / _VALIDATIONS_PER_RUN, steps_per_epoch)
+            validate_every(trainer, math.ceil(steps) * window)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        if trainer.global_step >= planned_steps(trainer):
+            trainer.should_stop = True  # Lightning validates before it stops early
+
+
+def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
+    """Whether the run finished with the same settings, and its adapter is still there."""
+    summary = folder.read_summary() if exists(folder.summary) else {}
+    if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
+        return False
+    return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
+
+
+def _revision(model: Arguments, saved: Checkpoint, folder: RunFolder) -> str | None:
+    """A branch may have moved, so a resumed run stays on the checkpoint's commit unless it names another revision."""
+    if not saved or saved["base"] != model["base"]:
+        return model["revision"]
+    earlier = yaml.safe_load(folder.config.read_bytes())["model"] if exists(folder.config) else {}
+    return saved["revision"] if model["revision"] == earlier.get("revision") else model["revision"]
+
+
+def _with_dirpath(arguments: Arguments, default: Place) -> Arguments:
+    return arguments | {"dirpath": arguments["dirpath"] or str(default)}
+
+
+def _resume_command(folder: RunFolder) -> str:
+    return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
+
+
+def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
+    """They are copies of last.ckpt, and would soon be out of date."""
+    if trainer.is_global_zero:
+        for file in requeue_checkpoints(folder.path):
+            if exists(folder.last_checkpoint):
+                file.unlink()
+
+
+def _write_report(folder: RunFolder) -> None:
+    try:
+        commands.report(str(folder.path))
+    except Exception as error:  # the run itself is saved by now
+        retry = f"lightning-lora report {shlex.quote(str(folder.path))}"
+        notice(f"The report could not be written ({error!r}). Try `{retry}`.")

@@ -1,0 +1,127 @@
+"""Writing a run's config.yaml, metrics.csv and summary.json."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import yaml
+from lightning import Callback, LightningModule, Trainer
+
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.metrics_file import MetricsFile
+from lightning_lora._system.devices import peak_memory
+from lightning_lora._system.files import exists, write_text
+from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
+from lightning_lora._system.types import Checkpoint
+from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.module import LoRAModule
+
+
+def config_digest(config: str) -> str:
+    """A default of 32 is read back as 32.0, so the two hash alike. Only the Trainer tells 1 from 1.0."""
+    settings = yaml.safe_load(config)
+    trainer = settings.pop("trainer")
+    others = json.loads(json.dumps(settings, default=str), parse_int=float)
+    return hashlib.sha256(json.dumps([trainer, others], sort_keys=True, default=str).encode()).hexdigest()
+
+
+@dataclass(eq=False)
+class RunRecord(Callback):  # checkpoints store its state under this name
+    """The summary is also written at each validation, so that an unfinished run has one."""
+
+    folder: RunFolder
+    config: str
+    module: LoRAModule
+    data: InstructionDataModule
+    profiler: PhaseProfiler
+    export: AdapterExport
+
+    def __post_init__(self) -> None:
+        self.metrics = MetricsFile(self.folder.metrics)
+        self.needs_final_validation = False
+        self._state: Checkpoint = {"val_loss_before": None, "val_loss": None, "validated_step": None}
+        self._resumed_step = self._last_step = 0
+        self._started = False
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        self._resumed_step = self._last_step = checkpoint["global_step"]
+
+    def on_fit_start(self, trainer: Trainer, *_: object) -> None:
+        if trainer.is_global_zero:
+            self.metrics.continue_from(self._resumed_step)
+        if not self._resumed_step:  # by now the model has loaded
+            self._start(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        self._start(trainer)  # only now is it certain that a resume's settings are accepted
+
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        if trainer.global_step != self._last_step:
+            self._last_step = trainer.global_step
+            log_step_now(trainer, [self.metrics])  # a step's line must be there before its checkpoint
+
+    def on_validation_end(self, trainer: Trainer, *_: object) -> None:
+        if trainer.sanity_checking and trainer.global_step:
+            return
+        logged = trainer.callback_metrics
+        metrics = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
+        self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = metrics["val/loss"]
+        self._state["validated_step"] = trainer.global_step
+        self.metrics.add(trainer.global_step, metrics)
+        self._write_summary(trainer, finished=trainer.state.fn != "fit")
+
+    def on_save_checkpoint(self, *_: object) -> None:
+        self.metrics.write()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._started and isinstance(exception, SystemExit):  # stopped by a signal
+            self._write_summary(trainer, finished=False)
+
+    def on_fit_end(self, trainer: Trainer, *_: object) -> None:
+        self.needs_final_validation = self._state["validated_step"] not in (None, trainer.global_step)
+        self._start(trainer)
+        self._write_summary(trainer, finished=not self.needs_final_validation)
+
+    def state_dict(self) -> Checkpoint:
+        return dict(self._state)
+
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        self._state.update(state_dict)
+
+    def _start(self, trainer: Trainer) -> None:
+        """From here on the folder describes this run, and no longer an earlier one that finished."""
+        if self._started or not trainer.is_global_zero:
+            return
+        self._started = True
+        if exists(self.folder.summary):
+            self._write_summary(trainer, finished=False)
+        self.folder.report.unlink(missing_ok=True)
+        write_text(self.folder.config, self.config)
+
+    def _write_summary(self, trainer: Trainer, *, finished: bool) -> None:
+        if not trainer.is_global_zero:
+            return
+        earlier = self.folder.read_summary() if self._resumed_step and exists(self.folder.summary) else {}
+        execution, profile = self.module.execution_path(), self.profiler.report()
+        peak = max(peak_memory(trainer.strategy.root_device), earlier.get("peak_memory_bytes", 0))
+        summary = {
+            "finished": finished,
+            "config_sha256": config_digest(self.config),
+            "steps": trainer.global_step,
+            "skipped_steps": callbacks_of(trainer, LossScaling)[0].skipped_steps,
+            "tokens": self.module.tokens_trained,
+            "tokens_per_second": self.module.tokens_per_second,
+            "val_loss_before": self._state["val_loss_before"],
+            "val_loss": self._state["val_loss"],
+            "peak_memory_bytes": peak,
+            "adapter": str(self.export.dirpath),
+            "best_step": self.export.best_step,
+            "model": self.module.summary(),
+            # A run that resumes at its last step measures neither its path nor its profile.
+            "execution": execution if execution["attention"] else earlier.get("execution", execution),
+            "data": self.data.describe(),
+            "profile": profile if profile["steps"] else earlier.get("profile", profile),
+        }
+        self.metrics.write()
+        self.folder.write_summary(summary)

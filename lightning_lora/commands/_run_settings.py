@@ -1,0 +1,80 @@
+"""The settings that fit, validate, preview and plan share, and the Trainer that they describe."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.files import local_copy
+from lightning_lora.errors import UserError, check_number
+
+Arguments: TypeAlias = dict[str, Any]  # a constructor's keyword arguments
+
+_TRAINER_MINIMUMS = {
+    "accumulate_grad_batches": 1,
+    "check_val_every_n_epoch": 1,
+    "num_nodes": 1,
+    "log_every_n_steps": 0,
+    "limit_train_batches": 0,
+    "limit_val_batches": 0,
+    "gradient_clip_val": 0,
+    "reload_dataloaders_every_n_epochs": 0,
+    "num_sanity_val_steps": -1,
+}
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The sections of a config file."""
+
+    model: Arguments
+    data: Arguments
+    trainer: Callable[[], Arguments]  # creates the user's loggers and callbacks, as lists
+    callbacks: dict[str, Arguments]  # for our callbacks, by section
+    ckpt_path: str | None
+
+    def tokenizer(self) -> str | None:
+        """The one that a run would use in place of the base's."""
+        named = self.data["tokenizer"] or self.model["tokenizer"]
+        if named or not self.model["adapter"]:
+            return named
+        adapter = str(local_copy(self.model["adapter"]))
+        return adapter if ModelSource(adapter).has("tokenizer_config.json") else None
+
+
+def make_trainer(arguments: Arguments, callbacks: Sequence[Callback] = ()) -> Trainer:
+    """`callbacks` follow the user's. Their progress bar is left out if the user wants none, or another."""
+    _check_trainer_arguments(arguments)
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in arguments["callbacks"])
+    if has_own_bar or arguments["enable_progress_bar"] is False:
+        callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
+    try:
+        trainer = Trainer(**arguments | {"callbacks": [*arguments["callbacks"], *callbacks]})
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(str(error)) from error
+    if trainer.world_size > 1 and not isinstance(arguments["val_check_interval"], int | float | None):
+        raise UserError(
+            "With several devices, --trainer.val_check_interval must be a number of batches. "
+            "With a time, the ranks would validate at different steps."
+        )
+    return trainer
+
+
+def _check_trainer_arguments(arguments: Arguments) -> None:
+    """Lightning accepts these mistakes, and fails on them in the middle of a run."""
+    for name, minimum in _TRAINER_MINIMUMS.items():
+        if arguments[name] is not None:
+            check_number(f"--trainer.{name}", arguments[name], at_least=minimum)
+    devices = arguments["devices"]
+    if isinstance(devices, str) and not re.fullmatch(r"auto|-1|[\d, ]*\d[\d, ]*", devices):
+        raise UserError(f"--trainer.devices must be auto, a count or a list such as [0,1], not {devices!r}.")
+    if isinstance(arguments["val_check_interval"], int | float):
+        check_number("--trainer.val_check_interval", arguments["val_check_interval"], above=0)
+    for name in ("val_check_interval", "max_time"):
+        value = arguments[name]
+        if isinstance(value, str) and not re.fullmatch(r"\d+(:\d+){3}", value.strip()):
+            raise UserError(f"--trainer.{name} is {value!r}. Give a time as DD:HH:MM:SS.")
