@@ -3,19 +3,32 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+
+from lightning_lora._system.types import Json
 
 
 class Adapter(ABC):
     """One layer's adapter without its weights: a frozen dataclass of settings.
 
     Tensors go by PEFT's key below the layer's path, such as `lora_A.weight`.
+    A new kind is a subclass that is listed in `inject.KINDS`.
     """
 
     tensor_names: ClassVar[tuple[str, ...]]
+    peft_flags: ClassVar[tuple[str, ...]] = ()  # the config entries that ask for this kind, such as `use_dora`
+
+    @classmethod
+    @abstractmethod
+    def from_peft(cls, config: Json) -> Self:
+        """The inverse of `peft_config`, but without dropout, which each run sets anew."""
+
+    @abstractmethod
+    def peft_config(self) -> Json:
+        """This layer's entries in `adapter_config.json`: those of LoRA, and its `peft_flags`."""
 
     @abstractmethod
     def shapes(self, base_layer: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -26,12 +39,16 @@ class Adapter(ABC):
         """A layer that starts out computing what `base_layer` does."""
 
     @abstractmethod
-    def peft_config(self) -> dict[str, object]:
-        """This layer's entries in `adapter_config.json`."""
+    def shape_error(self, tensors: Mapping[str, Tensor]) -> str | None:
+        """Why the tensors do not fit these settings, whatever the base layer."""
 
     @abstractmethod
-    def merge(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The base's (d_out, d_in) weight with the adapter folded in, in fp32."""
+    def weight_update(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """What a merge adds to the base's (d_out, d_in) weight, as a new fp32 tensor."""
+
+    @abstractmethod
+    def factors(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Pairs of thin matrices whose products decide what the adapter does. `verify` compares these."""
 
     @abstractmethod
     def activation_bytes(self, base_layer: nn.Module, itemsize: int) -> int:

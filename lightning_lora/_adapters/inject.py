@@ -13,6 +13,14 @@ from lightning_lora._adapters.targets import select_layers
 from lightning_lora._models.nf4.quantize import adopt_nf4
 from lightning_lora._models.structure import adapter_layers, refuse_adapted
 from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+
+# A saved adapter is of the first kind whose `peft_flags` are all set in its config. LoRA has none, so it stays last.
+KINDS: list[type[Adapter]] = [LoRA]
+
+
+def adapter_kind(peft_config: Json) -> type[Adapter]:
+    return next(kind for kind in KINDS if all(peft_config.get(flag) for flag in kind.peft_flags))
 
 
 def apply_lora(

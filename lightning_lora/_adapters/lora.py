@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from lightning_lora._adapters.base import Adapter, AdapterLayer
 from lightning_lora._models.linear import base_weight, features, is_conv1d, is_plain_linear
 from lightning_lora._models.nf4.linear import flat_input
 from lightning_lora._system.devices import matmul_dtype
-from lightning_lora._system.types import AutogradContext
+from lightning_lora._system.types import AutogradContext, Json
 from lightning_lora.errors import check_number
 
 A, B = "lora_A.weight", "lora_B.weight"  # (rank, d_in) and (d_out, rank)
@@ -46,11 +47,24 @@ class LoRA(Adapter):
     def build(self, base_layer: nn.Module, generator: torch.Generator | None = None) -> "LoRALinear":
         return LoRALinear(base_layer, self, generator)
 
-    def peft_config(self) -> dict[str, object]:
+    @classmethod
+    def from_peft(cls, config: Json) -> Self:
+        return cls(config["r"], config["lora_alpha"], rslora=bool(config.get("use_rslora")))
+
+    def peft_config(self) -> Json:
         return {"r": self.rank, "lora_alpha": self.alpha, "lora_dropout": self.dropout, "use_rslora": self.rslora}
 
-    def merge(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        return ((tensors[B] * self.scale) @ tensors[A]).add_(weight)
+    def shape_error(self, tensors: Mapping[str, Tensor]) -> str | None:
+        a, b, rank = list(tensors[A].shape), list(tensors[B].shape), self.rank
+        if len(a) == len(b) == 2 and a[0] == b[1] == rank and 0 not in a + b:
+            return None
+        return f"with rank {rank}, A must have shape [{rank}, d_in] and B [d_out, {rank}], not {a} and {b}"
+
+    def weight_update(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        return (tensors[B] * self.scale) @ tensors[A]
+
+    def factors(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        return [(tensors[B] * self.scale, tensors[A])]
 
     def activation_bytes(self, base_layer: nn.Module, itemsize: int) -> int:
         dropout_mask = features(base_layer)[0] if self.dropout else 0

@@ -1,48 +1,56 @@
-"""Reading `adapter_config.json`, and refusing what it asks for that plain LoRA does not do."""
+"""PEFT's `adapter_config.json`: reading it, its per-layer patterns, and how rsLoRA is stored."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from lightning_lora._adapters.inject import adapter_kind
+from lightning_lora._adapters.lora import LoRA
 from lightning_lora._system.files import Place
+from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLE_FILE = "adapter_model.bin"
+KEY_PREFIX = "base_model.model."
+RSLORA_MARK = "trained_with_rslora"  # in the weights file's metadata
 
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "revision"}
 # The tensors themselves say which layers are adapted.
 _TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_INERT = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping", "runtime_config"}
-_INERT |= {"megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"}
-_ALLOWED: dict[str, tuple[Any, ...]] = {
+_NO_EFFECT = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping", "runtime_config"}
+_NO_EFFECT |= {"megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"}
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
     "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base as well
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base too
 }
+_Value = TypeVar("_Value")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> Json:
+    """Refuses any setting that is turned on and that we would not apply."""
     file = folder / CONFIG_FILE
     if not file.is_file():
         raise MissingFileError(f"{folder} is not an adapter folder: it has no {CONFIG_FILE}.")
     config = read_json(file)
-    asked = [
-        f"{key}={value!r}"
-        for key, value in config.items()
-        if (value not in _ALLOWED[key] if key in _ALLOWED else value and key not in _READ | _TARGETING | _INERT)
-    ]
-    if asked:
-        raise UserError(f"{file} asks for {', '.join(asked)}. Only plain LoRA and rsLoRA adapters are supported.")
+    known = {*_READ, *_TARGETING, *_NO_EFFECT, *adapter_kind(config).peft_flags}
+
+    def is_supported(key: str, value: object) -> bool:
+        return value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in known or not value
+
+    if refused := [f"{key}={value!r}" for key, value in config.items() if not is_supported(key, value)]:
+        raise UserError(f"{file} asks for {', '.join(refused)}. Only plain LoRA and rsLoRA adapters are supported.")
     if missing := [key for key in ("r", "lora_alpha") if key not in config]:
         raise UserError(f"{file} has no {missing[0]}.")
     return config
 
 
-def read_json(file: Place) -> dict[str, Any]:
+def read_json(file: Place) -> Json:
     try:
         content = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -52,9 +60,50 @@ def read_json(file: Place) -> dict[str, Any]:
     return content
 
 
-def per_layer(patterns: Mapping[str, Any] | None, path: str, default: Any) -> Any:
+def missing_weights_error(where: object, *, has_pickle: bool) -> MissingFileError:
+    hint = f" Its {PICKLE_FILE} is a pickle, which is never opened." if has_pickle else ""
+    return MissingFileError(f"{where} has no {WEIGHTS_FILE}.{hint}")
+
+
+def per_layer(patterns: Mapping[str, _Value] | None, path: str, default: _Value) -> _Value:
     """PEFT's rule for `rank_pattern` and `alpha_pattern`: the first expression that matches the path's end."""
     try:
         return next((value for key, value in (patterns or {}).items() if re.match(rf"(.*\.)?({key})$", path)), default)
     except re.error as error:
-        raise UserError(f"{CONFIG_FILE} has a pattern that is no regular expression: {error.pattern!r}.") from error
+        raise UserError(f"{CONFIG_FILE} has a pattern that is not a regular expression: {error.pattern!r}.") from error
+
+
+def layer_config(config: Json, path: str) -> Json:
+    """The config with one layer's own rank and alpha."""
+    rank = per_layer(config.get("rank_pattern"), path, config["r"])
+    alpha = per_layer(config.get("alpha_pattern"), path, config["lora_alpha"])
+    return config | {"r": rank, "lora_alpha": alpha}
+
+
+def without_rslora(config: Json, paths: Iterable[str]) -> Json:
+    """The same scales with `use_rslora` off, because SGLang and llama.cpp's converter ignore that flag."""
+
+    def plain_alpha(settings: Json) -> float:
+        alpha = settings["lora_alpha"] * settings["r"] ** 0.5
+        return _rounded(alpha) if isinstance(_rounded(alpha), int) else alpha
+
+    common = plain_alpha(config)
+    alphas = {path: plain_alpha(layer_config(config, path)) for path in paths}
+    pattern = {path: alpha for path, alpha in alphas.items() if alpha != common}
+    return config | {"lora_alpha": common, "alpha_pattern": pattern, "use_rslora": False}
+
+
+def with_rslora(config: Json) -> Json:
+    """Undoes `without_rslora` for one layer's config."""
+    plain = LoRA.from_peft(config)
+    return config | {"lora_alpha": _rounded(plain.alpha * plain.rank**-0.5), "use_rslora": True}
+
+
+def weights_metadata(*, rslora: bool) -> dict[str, str]:
+    return {"format": "pt", RSLORA_MARK: "true"} if rslora else {"format": "pt"}
+
+
+def _rounded(alpha: float) -> float:
+    """To 12 digits, so that saving and loading gives the very same alpha. An int where it is whole."""
+    rounded = float(f"{alpha:.12g}")
+    return int(rounded) if rounded.is_integer() else rounded

@@ -1,4 +1,4 @@
-"""The layer paths and `target_modules` under which PEFT and servers find an adapter's layers."""
+"""The stock model that an export's users will load, and the names under which PEFT finds its layers there."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -6,30 +6,31 @@ from collections.abc import Callable, Collection
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lightning_lora._models.structure import has_fused_experts, leaf, plain_path
 from lightning_lora._models.wrappers import published_class_name
 from lightning_lora._system.logging import quietly
 
 # The names that experts' layers had before transformers fused them. PEFT reads them as the fused weights.
-_FORMER_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
+_UNFUSED_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 
 
-def named_config(base: str | None, revision: str | None) -> PreTrainedConfig | None:
-    """The config of the base that an export names, if it is on this disk. A name need not lead anywhere."""
+def cached_config(base: str | None, revision: str | None) -> PreTrainedConfig | None:
+    """The base's config if it is on this disk. An export may name a base that does not exist."""
+    if not base:
+        return None
     try:
-        options = {"revision": revision, "local_files_only": True, "trust_remote_code": False}
         with quietly():
-            return transformers.AutoConfig.from_pretrained(base, **options) if base else None
+            return AutoConfig.from_pretrained(base, revision=revision, local_files_only=True, trust_remote_code=False)
     except (OSError, ValueError):
         return None
 
 
 def wrapper_of(model: nn.Module, config: PreTrainedConfig | None) -> nn.Module | None:
     """The multimodal model, without weights, that `config` describes and `model` is the text part of."""
-    own = getattr(model, "config", None)
-    if config is None or type(config) is type(own) or type(config.get_text_config()) is not type(own):
+    own_type = type(getattr(model, "config", None))
+    if config is None or type(config) is own_type or type(config.get_text_config()) is not own_type:
         return None
     return without_weights(getattr(transformers, published_class_name(config)).from_config, config)
 
@@ -41,16 +42,18 @@ def without_weights(build: Callable[[PreTrainedConfig], nn.Module], config: PreT
 
 def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
     """The class in transformers, or in a model's remote code, that `model` is or derives from."""
-    kinds = (kind for kind in type(model).__mro__ if kind.__module__.startswith(("transformers.", "transformers_")))
-    kind = next(kinds, None)
-    return (
-        kind if kind and issubclass(kind, PreTrainedModel) and not kind.__name__.endswith("PreTrainedModel") else None
-    )
+    for cls in type(model).__mro__:
+        if cls.__module__.startswith(("transformers.", "transformers_")):
+            is_abstract = cls.__name__.endswith("PreTrainedModel")
+            return cls if issubclass(cls, PreTrainedModel) and not is_abstract else None
+    return None
 
 
 def target_modules(model: nn.Module, paths: Collection[str]) -> list[str]:
     """The layers' own names where those select `paths` in `model` and nothing else; otherwise the paths."""
-    others = {plain_path(path) for path, _ in model.named_modules()} - set(paths)
     names = {leaf(path) for path in paths}
-    taken = {leaf(path) for path in others} | (_FORMER_EXPERTS if has_fused_experts(model) else set())
-    return sorted(paths if names & taken else names)
+    other_paths = {plain_path(path) for path, _ in model.named_modules()} - set(paths)
+    ambiguous = {leaf(path) for path in other_paths}
+    if has_fused_experts(model):
+        ambiguous |= _UNFUSED_EXPERT_NAMES
+    return sorted(paths if names & ambiguous else names)

@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from lightning_lora._export.peft_config import read_json
 from lightning_lora._system.devices import DTYPES
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 RECORD_FILE = "lightning_lora.json"
@@ -22,19 +22,19 @@ class Record:
     step: int | None = None
     quantize: str | None = None
     dtype: str | None = None  # the base's, in training
-    data: dict[str, Any] = field(default_factory=dict)  # a data module's description
+    data: Json = field(default_factory=dict)  # a data module's description
     probe: bool = False
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
     vocab_size: int | None = None  # the rows of the base's embeddings, in training
-    merge: dict[str, Any] = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
+    merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
         file = folder / RECORD_FILE
         content = read_json(file) if file.exists() else {}
         if isinstance(version := content.get("format_version"), int) and version > _VERSION:
-            raise UserError(f"{file} has format version {version}, which is newer than ours. Upgrade lightning-lora.")
+            raise UserError(f"{file} has format version {version}, which is too new. Upgrade lightning-lora.")
         try:
             record = cls(**{name: value for name, value in content.items() if name in cls.__dataclass_fields__})
             record._check()
@@ -47,7 +47,7 @@ class Record:
 
     def _check(self) -> None:
         date.fromisoformat(self.data.get("template_date") or "2000-01-01")
-        sound = {
+        valid = {
             "quantize": self.quantize in (None, "nf4"),
             "dtype": self.dtype in (None, *DTYPES),
             "vocab_size": isinstance(self.vocab_size, int | None),
@@ -56,5 +56,5 @@ class Record:
             "chat_template_kwargs": isinstance(self.data.get("chat_template_kwargs", {}), dict),
             "merge": not self.merge or (self.merge["dtype"] in DTYPES and isinstance(self.merge["weights"], str)),
         }
-        if wrong := [name for name, is_sound in sound.items() if not is_sound]:
-            raise ValueError(wrong[0])
+        if invalid := [name for name in valid if not valid[name]]:
+            raise ValueError(invalid[0])

@@ -1,22 +1,23 @@
-"""An adapter or a model as a user names it, and the base that goes with it."""
+"""An adapter or a model that a user has named, and the base that goes with it."""
 
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from lightning_lora._export.peft_config import CONFIG_FILE, WEIGHTS_FILE, read_json
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora._export.peft_config import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE, missing_weights_error, read_json
 from lightning_lora._export.probe import PROBE_FILE
 from lightning_lora._export.record import RECORD_FILE, Record
 from lightning_lora._hub.source import ModelSource, may_be_hub_id
-from lightning_lora._system.files import is_url, local_copy, place
+from lightning_lora._system.files import exists, is_url, local_copy, place
 from lightning_lora.errors import MissingFileError, UserError
 
 GENERATION_FILE = "generation_config.json"
 
 
 class Saved:
-    """A folder, a run's folder or a hub id. `base` stands in for the base that it names."""
+    """A folder, a run's folder or a hub id. `base` overrides the base that it names."""
 
     def __init__(
         self,
@@ -26,7 +27,7 @@ class Saved:
         trust_remote_code: bool = False,
     ) -> None:
         name = os.path.expanduser(name)
-        if (place(name) / "config.yaml").is_file() and (place(name) / "adapter" / CONFIG_FILE).is_file():
+        if exists(place(name) / "config.yaml") and exists(place(name) / "adapter" / CONFIG_FILE):  # a run
             name = f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
         self.name = name
         name = str(local_copy(name)) if is_url(name) else name
@@ -53,7 +54,7 @@ class Saved:
         return ModelSource(name, revision, trust)
 
     @cached_property
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Its own, which has the template that was trained with, or else its base's."""
         own = self.source.tokenizer()
         return self.base.tokenizer() if own is None and self.is_adapter else own
@@ -70,12 +71,7 @@ class Saved:
         for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE):
             self.source.fetch(file)
         if config.name == CONFIG_FILE and not self.source.is_folder:
-            self._fetch_adapter()
+            if self.source.fetch(WEIGHTS_FILE) is None:
+                raise missing_weights_error(name, has_pickle=self.source.has(PICKLE_FILE))
+            self.source.tokenizer_folder()  # fetches its files
         return config.parent
-
-    def _fetch_adapter(self) -> None:
-        if self.source.fetch(WEIGHTS_FILE) is None:
-            is_pickled = self.source.has("adapter_model.bin")
-            hint = " Its adapter_model.bin is a pickle, which is never opened." if is_pickled else ""
-            raise MissingFileError(f"{self.source.name} has no {WEIGHTS_FILE}.{hint}")
-        self.source.tokenizer_folder()  # so that the folder is whole

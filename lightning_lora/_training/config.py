@@ -68,7 +68,8 @@ class AdapterSettings:
             LoRA(rank, alpha)
         if self.saved is None:
             return asked
-        sizes = {path: (a.rank, a.alpha) for path, a in saved_adapters(self.saved, model).items()}
+        saved = {path: adapter.peft_config() for path, adapter in saved_adapters(self.saved, model).items()}
+        sizes = {path: (config["r"], config["lora_alpha"]) for path, config in saved.items()}
         if asked != sizes and (self.targets != _DEFAULTS["targets"] or self.rank_pattern or self.alpha_pattern):
             raise UserError("The saved adapter has other layers than targets and the patterns ask for. Leave them out.")
         return sizes

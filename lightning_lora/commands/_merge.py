@@ -1,18 +1,16 @@
-"""An adapter folded into its base, as a plain transformers model."""
+"""An adapter merged into its base, as a plain transformers model."""
 
 import json
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import fitted, saved_adapters
-from lightning_lora._export.merge.shards import digest, write_shards
-from lightning_lora._export.merge.stored_base import StoredBase
-from lightning_lora._export.merge.weights import Folding
-from lightning_lora._export.model_card import CARD_FILE, loading_for, merged_card
+from lightning_lora._export.install import layers_for, saved_adapters
+from lightning_lora._export.merge.shards import sha256, write_shards
+from lightning_lora._export.merge.weights import MergedWeights, StoredBase
+from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.peft_config import read_json
 from lightning_lora._export.probe import PROBE_FILE
 from lightning_lora._export.saved import GENERATION_FILE, Saved
@@ -22,7 +20,8 @@ from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._system.devices import dtype_name, parse_dtype
-from lightning_lora._system.files import check_writable, place, whole_folder
+from lightning_lora._system.files import check_writable, exists, place, whole_folder
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 
 
@@ -36,13 +35,13 @@ def merge(
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> dict[str, Any]:
+) -> Json:
     """Write the merged model, whole or not at all, and return what was done as JSON-ready data.
 
     Args:
         adapter: An adapter's folder or hub id, or a run's folder.
         out: A new or empty folder.
-        into: dequantized or original weights. auto takes those that training saw.
+        into: dequantized or original weights. auto takes those that were used in training.
         dtype: How the weights are stored. auto is the dtype of training or, where that is unknown, the base's.
         shard_mb: The size of a shard, which bounds the memory.
         base: Where the base is now, if not where the adapter says.
@@ -51,23 +50,22 @@ def merge(
     """
     check_choice("into", into, ("auto", "dequantized", "original"))
     check_number("shard_mb", shard_mb, above=0)
-    asked, target = parse_dtype(dtype), place(out)
+    given_dtype, target = parse_dtype(dtype), place(out)
     check_writable(target)
-    if target.exists() and any(target.iterdir()):
+    if exists(target) and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
     saved = Saved(adapter, base, revision, trust_remote_code)
     bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())
-    packed, skeleton = stored_as_nf4(config), load_skeleton(source, config)
-    saved_adapters(bundle, skeleton)
-    bundle = fitted(bundle, skeleton)
-    if record.vocab_size not in (None, rows := embedding_rows(skeleton)):
+    skeleton, base_is_nf4 = load_skeleton(source, config), stored_as_nf4(config)
+    saved_adapters(bundle, skeleton)  # checks that they fit
+    if record.vocab_size not in (None, embedding_rows(skeleton)):
         raise UserError(
-            f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {source.name} has {rows:,}. "
-            "Give the base of training with --base."
+            f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {source.name} has "
+            f"{embedding_rows(skeleton):,}. Give the base of training with --base."
         )
-    if into == "original" and packed:
+    if into == "original" and base_is_nf4:
         raise UserError(f"{source.name} is stored in NF4. For the original weights, give that model with --base.")
     if into == "dequantized" and not record.quantize:
         if record.dtype:
@@ -76,30 +74,31 @@ def merge(
     nf4 = record if record.quantize and into != "original" else None
 
     stored = StoredBase(source, skeleton)
-    kept_in = asked or parse_dtype(record.dtype or "auto") or stored.dtype
-    folding = Folding(stored, skeleton, bundle, nf4, kept_in)
-    facts: dict[str, Any] = {
-        "base": os.path.abspath(source.name) if source.is_folder else source.name,
-        "revision": source.revision,
-        "weights": "dequantized" if nf4 or packed else "original",
-        "dtype": dtype_name(kept_in),
-        "layers": len(bundle),
-        "untied": folding.unties,
-    }
+    out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
+    weights = MergedWeights(stored, layers_for(bundle, skeleton), nf4, out_dtype)
     with whole_folder(target, owned=["config.json"]) as scratch:
-        _write_config(source, scratch, dtype_name(kept_in), untie=folding.unties)
+        _write_config(source, scratch, dtype_name(out_dtype), untie=weights.unties)
         _copy_companions(saved, source, scratch)
-        shards = write_shards(folding, scratch, int(shard_mb * 1e6))
-        facts |= {"rounding": folding.rounding, "bytes": sum(shard.stat().st_size for shard in shards)}
-        record = replace(record, merge=facts | {"shards": {shard.name: digest(shard) for shard in shards}})
+        shards = write_shards(weights, scratch, int(shard_mb * 1e6))
+        facts = {
+            "base": os.path.abspath(source.name) if source.is_folder else source.name,
+            "revision": source.revision,
+            "weights": "dequantized" if nf4 or base_is_nf4 else "original",
+            "dtype": dtype_name(out_dtype),
+            "layers": len(bundle),
+            "untied": weights.unties,
+            "rounding": weights.rounding,
+            "bytes": sum(shard.stat().st_size for shard in shards),
+        }
+        record = replace(record, merge=facts | {"shards": {shard.name: sha256(shard) for shard in shards}})
         record.write(scratch)
-        card = merged_card(record, loading_for(config), has_tokenizer=saved.tokenizer is not None)
-        (scratch / CARD_FILE).write_text(card, "utf-8")
-    return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or packed)}
+        card = merged_card(record, LoadOptions.of(config, saved.tokenizer is not None))
+        (scratch / CARD_FILE).write_text(card, encoding="utf-8")
+    return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or base_is_nf4)}
 
 
 def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool) -> None:
-    """The base's own file, changed as little as can be, so that older readers still read it."""
+    """The base's own file, changed as little as possible, so that older readers still read it."""
     config = read_json(Path(str(source.fetch("config.json"))))
     for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
@@ -108,15 +107,17 @@ def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool)
     config["dtype"] = dtype
     config.pop("quantization_config", None)
     if not source.is_folder and "auto_map" in config:  # the code stays in the base's repository
-        named = config["auto_map"].items()
-        config["auto_map"] = {k: f"{source.name}--{v}" if isinstance(v, str) and "--" not in v else v for k, v in named}
+        for auto_class, code in config["auto_map"].items():
+            if isinstance(code, str) and "--" not in code:
+                config["auto_map"][auto_class] = f"{source.name}--{code}"
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def _copy_companions(saved: Saved, source: ModelSource, folder: Path) -> None:
     files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
     files += [source.fetch(name) for name in PROCESSOR_FILES]
-    files += Path(source.name).glob("*.py") if source.is_folder and source.trust_remote_code else []
+    if source.is_folder and source.trust_remote_code:
+        files += Path(source.name).glob("*.py")
     for file in filter(None, files):
         shutil.copyfile(file, folder / file.name)
     if saved.tokenizer is not None:

@@ -1,100 +1,151 @@
-"""The tensors of a base with an adapter folded in."""
+"""A base's tensors with an adapter merged in, read and produced one at a time."""
 
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._adapters.lora import LoRA
-from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.merge.stored_base import StoredBase
-from lightning_lora._export.nf4_rounding import Packed
+from lightning_lora._export.bundle import LayerWeights
+from lightning_lora._export.nf4_rounding import NF4Weight
 from lightning_lora._export.record import Record
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._system.devices import DTYPES, dtype_name
-from lightning_lora._system.transformers_internals import Conversion
-from lightning_lora.errors import UserError
+from lightning_lora._system.transformers_internals import Conversion, stored_forms
+from lightning_lora.errors import MissingFileError, UserError
+
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_NF4_MARK = ".quant_state.bitsandbytes__nf4"
+_NF4_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _NF4_MARK)
 
 
-class Folding:
-    """Iterates over keys and tensors. With `nf4`, the layers that it lists are rounded as training saw them."""
+class StoredBase:
+    """A base's safetensors files. A key names a tensor there, and a name is that of a model's parameter."""
+
+    def __init__(self, source: ModelSource, skeleton: PreTrainedModel) -> None:
+        self.source, self.skeleton = source, skeleton
+        self.tensors = read_checkpoint(source.name, source.commit()).tensors
+        source.fetch_companions()
+        self._fetch = functools.cache(source.fetch)
+        self.nf4_keys = {key.removesuffix(_NF4_MARK) for key in self.tensors if key.endswith(_NF4_MARK)}
+        state_keys = {key + suffix for key in self.nf4_keys for suffix in _NF4_STATE}
+        self.keys = [key for key in self.tensors if key not in state_keys]
+        self.key_of, self.conversions = stored_forms(self.keys, skeleton)
+        sizes: Counter[torch.dtype] = Counter()
+        for key in self.keys:
+            if self.tensors[key].dtype in _FLOATS and key not in self.nf4_keys:
+                sizes[_FLOATS[self.tensors[key].dtype]] += self.tensors[key].size
+        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def read(self, key: str) -> Tensor:
+        """An NF4 weight comes dequantized, as (d_out, d_in)."""
+        if key not in self.nf4_keys:
+            return self._read(key)
+        state = {suffix[1:]: self._read(key + suffix) for suffix in _NF4_STATE if key + suffix in self.tensors}
+        return NF4Weight.from_checkpoint(self._read(key), state).dequantize()
+
+    def _read(self, key: str) -> Tensor:
+        file = self._fetch(self.tensors[key].file)
+        if file is None:
+            raise MissingFileError(f"{self.source.name} has no {self.tensors[key].file}.")
+        with safe_open(file, "pt") as opened:  # anew each time, so that the pages read so far do not stay mapped
+            return opened.get_tensor(key).clone()
+
+
+class MergedWeights:
+    """Iterates over keys and tensors. With `nf4`, the layers that it lists are first rounded as in training."""
 
     def __init__(
-        self, base: StoredBase, skeleton: Any, bundle: PeftAdapterBundle, nf4: Record | None, dtype: torch.dtype
+        self, base: StoredBase, layers: Mapping[str, LayerWeights], nf4: Record | None, dtype: torch.dtype
     ) -> None:
-        self._base, self._skeleton, self._bundle, self._nf4, self._dtype = base, skeleton, bundle, nf4, dtype
-        self._update = self._error = 0.0  # sums of squares
-        self._sources = {key: key for key in base.keys}  # what is written, from what is read
-        self._names = {key: name for name, key in base.key_of.items()}
-        self.unties = self._untie()
-        self._rounded = set(nf4.nf4_layers if nf4 else ())
-        changed = [f"{path}.weight" for path in (*bundle, *self._rounded)]
-        missing = set(changed) - set(self._names.values())
-        self._conversions: list[Conversion] = []
-        for conversion in base.conversions if missing and not base.packed else ():
-            if found := missing.intersection(conversion.names(base.shapes)):
-                self._conversions.append(conversion)
-                self._sources = {key: read for key, read in self._sources.items() if key not in conversion.patterns}
-                missing -= found
-        if unused := [name.removesuffix(".weight") for name in changed if name in missing]:
-            raise UserError(
-                f"The base's files have no tensor of its own for {unused[0]}, so the adapter cannot be merged whole. "
-                "Use the adapter as it is, or merge it with PEFT's merge_and_unload."
-            )
+        self._base, self._layers, self._nf4, self._dtype = base, layers, nf4, dtype
+        self._nf4_paths = set(nf4.nf4_layers if nf4 else ())
+        self._update_squares = self._error_squares = 0.0
+        self._read_from = {key: key for key in base.keys}  # by the key that is written
+        self._name_of = {key: name for name, key in base.key_of.items()}
+        self.unties = self._untie_head()
+        self._conversions = self._select_conversions()
 
     @property
     def rounding(self) -> float:
         """The error of storing the merged weights, as a share of the adapter's update."""
-        return math.sqrt(self._error / self._update) if self._update else 0.0
+        return math.sqrt(self._error_squares / self._update_squares) if self._update_squares else 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for key, source in self._sources.items():
-            packed = source in self._base.packed
-            yield key, self._written(self._names.get(key, key), self._base.read(source), packed=packed)
+        for key, source in self._read_from.items():
+            was_nf4 = source in self._base.nf4_keys
+            yield key, self._output(self._name_of.get(key, key), self._base.read(source), was_nf4=was_nf4)
         for conversion in self._conversions:
             parameters = conversion.parameters(self._base.read)
-            merged = {name: self._written(name, tensor, packed=False) for name, tensor in parameters.items()}
-            yield from (
-                (key, tensor.clone()) for key, tensor in conversion.stored(merged).items()
-            )  # none may be a view
+            merged = {name: self._output(name, tensor, was_nf4=False) for name, tensor in parameters.items()}
+            for key, tensor in conversion.stored(merged).items():
+                yield key, tensor.clone()  # safetensors refuses views of one tensor
 
-    def _written(self, name: str, tensor: Tensor, *, packed: bool) -> Tensor:
+    def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
         path = name.removesuffix(".weight")
-        if packed or path in self._rounded or path in self._bundle:
-            tensor = self._merged(path, tensor, packed=packed)
-        elif tensor.dtype == self._base.dtype:  # one of another dtype is kept so on purpose
+        if was_nf4 or path in self._nf4_paths or path in self._layers:
+            tensor = self._merge_layer(path, tensor, was_nf4=was_nf4)
+        elif tensor.dtype == self._base.dtype:  # a tensor of another dtype is stored so on purpose
             tensor = tensor.to(self._dtype)
-        if tensor.dtype == torch.float16 != self._base.dtype and not tensor.isfinite().all():
+        may_overflow = tensor.dtype == torch.float16 and self._base.dtype != torch.float16
+        if may_overflow and not tensor.isfinite().all():
             raise UserError(f"{name} has values too large for {dtype_name(self._dtype)}. Use another --dtype.")
         return tensor
 
-    def _merged(self, path: str, stored: Tensor, *, packed: bool) -> Tensor:
-        conv1d = isinstance(self._skeleton.get_submodule(path), Conv1D)
-        if stored.shape[:: -1 if conv1d and packed else 1] != self._skeleton.get_submodule(path).weight.shape:
+    def _merge_layer(self, path: str, stored: Tensor, *, was_nf4: bool) -> Tensor:
+        skeleton = self._base.skeleton
+        conv1d = isinstance(skeleton.get_submodule(path), Conv1D)  # whose weight is (d_in, d_out)
+        weight = stored.T if conv1d and not was_nf4 else stored  # (d_out, d_in)
+        if (weight.T if conv1d else weight).shape != skeleton.get_parameter(f"{path}.weight").shape:
             raise UserError(f"The base's weight of {path} has the shape {list(stored.shape)}, unlike its config.json.")
-        weight = stored.T if conv1d and not packed else stored  # (d_out, d_in)
-        if self._nf4 and path in self._rounded and not packed:
-            loaded = weight.to(DTYPES.get(self._nf4.dtype or "", weight.dtype))
-            weight = Packed.quantize(loaded, double_quant=self._nf4.double_quant).values()
-        if path in self._bundle:
-            a, b, alpha = self._bundle[path]
-            update = (b * LoRA(len(a), alpha, rslora=self._bundle.rslora).scale) @ a
-            self._update += float(update.norm()) ** 2
+        if self._nf4 and path in self._nf4_paths and not was_nf4:
+            as_loaded = weight.to(DTYPES.get(self._nf4.dtype or "", weight.dtype))
+            weight = NF4Weight.quantize(as_loaded, double_quant=self._nf4.double_quant).dequantize()
+        if path in self._layers:
+            adapter, tensors = self._layers[path]
+            update = adapter.weight_update(weight, tensors)
+            self._update_squares += float(update.norm()) ** 2
             exact = update.add_(weight)  # in fp32, so that the sum is rounded once
             weight = exact.to(self._dtype)
-            self._error += float((exact - weight).norm()) ** 2
+            self._error_squares += float((exact - weight).norm()) ** 2
         return (weight.T if conv1d else weight).to(self._dtype)
 
-    def _untie(self) -> bool:
+    def _untie_head(self) -> bool:
         """An adapter on a head that shares the embeddings' matrix must change the head alone."""
-        shared = self._skeleton.get_input_embeddings().weight
-        names = [name for name, p in self._skeleton.named_parameters(remove_duplicate=False) if p is shared]
-        stored = [self._base.key_of[name] for name in names if name in self._base.key_of]
-        if not (stored and any(name.removesuffix(".weight") in self._bundle for name in names)):
+        skeleton, key_of = self._base.skeleton, self._base.key_of
+        shared = skeleton.get_input_embeddings().weight
+        names = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p is shared]
+        stored = [key_of[name] for name in names if name in key_of]
+        if not (stored and any(name.removesuffix(".weight") in self._layers for name in names)):
             return False
         for name in names:
-            if name not in self._base.key_of:
-                self._sources[name], self._names[name] = stored[0], name
+            if name not in key_of:
+                self._read_from[name], self._name_of[name] = stored[0], name
         return len(names) > 1
+
+    def _select_conversions(self) -> list[Conversion]:
+        """Those that make a weight which changes, and is not stored as it is. They replace their stored keys."""
+        changed = [f"{path}.weight" for path in (*self._layers, *self._nf4_paths)]
+        missing = set(changed) - set(self._name_of.values())
+        selected = []
+        if missing and not self._base.nf4_keys:
+            shapes = {key: tensor.shape for key, tensor in self._base.tensors.items()}
+            for conversion in self._base.conversions:
+                if made := missing.intersection(conversion.names(shapes)):
+                    selected.append(conversion)
+                    missing -= made
+                    for key in conversion.patterns:
+                        del self._read_from[key]
+        if missing:
+            path = min(missing, key=changed.index).removesuffix(".weight")
+            raise UserError(
+                f"The base's files have no tensor of its own for {path}, so the adapter cannot be merged. "
+                "Use the adapter as it is, or merge it with PEFT's merge_and_unload."
+            )
+        return selected

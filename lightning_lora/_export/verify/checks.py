@@ -1,19 +1,20 @@
 """The checks of `verify` that need no forward pass."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
+import peft
 from safetensors import safe_open
 from torch import nn
 
-from lightning_lora._export.merge.shards import digest
-from lightning_lora._export.peft_config import WEIGHTS_FILE, read_json
-from lightning_lora._export.probe import Probe, sketch, tokenizer_digests
+from lightning_lora._adapters.inject import adapter_kind
+from lightning_lora._export.merge.shards import sha256
+from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE, read_json
+from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
 from lightning_lora._export.saved import GENERATION_FILE, Saved
-from lightning_lora._export.verify.stock import keys_in_use
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._models.wrappers import paths_in
+from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
 NO_PROBE = "there is no probe to compare with"
@@ -26,46 +27,59 @@ class Check(NamedTuple):
 
 
 def from_problems(name: str, problems: list[str], otherwise: str) -> Check:
-    more = f", and {len(problems) - 1:,} more" * (len(problems) > 1)
+    more = f", and {len(problems) - 1:,} more" if len(problems) > 1 else ""
     return Check(name, not problems, problems[0] + more if problems else otherwise)
 
 
-def adapter_keys(saved: Saved, model: Any) -> Check:
-    """PEFT itself only warns of a missing key, and passes over one that it has no use for."""
-    with safe_open(saved.folder / WEIGHTS_FILE, "pt") as file:
+def adapter_keys(saved: Saved, model: peft.PeftModel) -> Check:
+    """PEFT itself only warns of a missing key, and ignores one that it has no use for."""
+    with safe_open(saved.folder / WEIGHTS_FILE, "pt") as file, quietly():
         stored = set(file.keys())
-    needed, taken = keys_in_use(model)
-    problems = [f"PEFT does not use {key}" for key in sorted(stored - taken)]
-    problems += [f"{key} is missing" for key in sorted(needed - stored)]
+        required = set(peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+        accepted = set(peft.get_peft_model_state_dict(model, save_embedding_layers=True))
+    problems = [f"PEFT does not use {key}" for key in sorted(stored - accepted)]
+    problems += [f"{key} is missing" for key in sorted(required - stored)]
     return from_problems("keys", problems, f"PEFT uses all {len(stored):,} tensors, and misses none")
 
 
-def adapter_layers(probe: Probe | None, model: Any) -> Check:
+def adapter_layers(probe: Probe | None, model: peft.PeftModel) -> Check:
     """One damaged layer among hundreds may hardly move the outputs."""
     if probe is None or not probe.layers:
-        return Check("layers", None, NO_PROBE if probe is None else "PEFT's own layers leave no sketch")
-    found = {
-        path: sketch(layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"])
-        for path, layer in model.get_base_model().named_modules()
-        if "default" in getattr(layer, "lora_A", ())
-    }
+        return Check("layers", None, NO_PROBE if probe is None else "the probe of a PeftModel has no layers")
+    try:
+        found = dict(_peft_sketches(model))
+    except UserError as error:  # a scale that no training can have had
+        return Check("layers", False, str(error))
     paths = paths_in(model.get_base_model(), probe.layers)
     sketches = {paths[path]: trained for path, trained in probe.layers.items()}
     problems = [f"{path} was not trained" for path in found if path not in sketches]
     for path, trained in sketches.items():
         if path not in found:
             problems.append(f"{path} has lost its adapter")
-        elif not torch.allclose(torch.tensor(found[path]), torch.tensor(trained), rtol=0, atol=1e-4 * trained[0]):
+        elif not same_sketch(found[path], trained):
             problems.append(f"the update of {path} is not the trained one")
     return from_problems("layers", problems, f"all {len(found):,} updates are the trained ones, scale included")
 
 
-def embeddings(saved: Saved, model: nn.Module) -> list[str]:
-    """What shows that training had other embeddings than this base has. The probe's few tokens would not."""
+def _peft_sketches(model: peft.PeftModel) -> Iterator[tuple[str, list[float]]]:
+    """Of each layer as PEFT loaded it, with the scale that PEFT worked out."""
+    config = model.peft_config["default"].to_dict()
+    kind = adapter_kind(config)
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    for path, layer in model.get_base_model().named_modules():
+        keys = {name: f"{KEY_PREFIX}{path}.{name}" for name in kind.tensor_names}
+        if all(key in state for key in keys.values()):
+            adapter = kind.from_peft(config | {"r": 1, "lora_alpha": layer.scaling["default"]})
+            yield path, sketch(adapter, {name: state[key] for name, key in keys.items()})
+
+
+def embedding_problems(saved: Saved, model: nn.Module) -> list[str]:
+    """Signs that training had other embeddings than this base has, which the probe's few tokens would miss."""
     rows, trained = embedding_rows(model), saved.record.vocab_size
+    if trained == rows:
+        return []
     if trained is not None:
-        lost = f"training had embeddings of {trained:,} rows, and this model has {rows:,}"
-        return [] if trained == rows else [lost]
+        return [f"training had embeddings of {trained:,} rows, and this model has {rows:,}"]
     try:
         own, bases = saved.source.tokenizer(), saved.base.tokenizer()
     except UserError:  # the tokenizer has a check of its own, and a merged model needs no base
@@ -78,7 +92,7 @@ def embeddings(saved: Saved, model: nn.Module) -> list[str]:
 
 def merged_files(saved: Saved) -> Check:
     shards = saved.record.merge.get("shards", {})
-    found = {file.name: digest(file) for file in sorted(saved.folder.glob("*.safetensors"))}
+    found = {file.name: sha256(file) for file in sorted(saved.folder.glob("*.safetensors"))}
     problems = [f"{name} is missing" for name in shards if name not in found]
     problems += [f"{name} is not as merge wrote it" for name in found if found[name] != shards.get(name)]
     return from_problems("files", problems, "the weights are as merge wrote them")
@@ -90,12 +104,13 @@ def tokenizer_and_template(saved: Saved, probe: Probe | None) -> Iterator[Check]
         yield from (Check(name, None, why) for name in ("tokenizer", "template"))
         return
     try:
-        found, wrong = tokenizer_digests(saved.source.tokenizer(), saved.record.data), "the folder has no tokenizer"
+        found = tokenizer_digests(saved.source.tokenizer(), saved.record.data)
+        why = "the folder has no tokenizer"
     except UserError as error:
-        found, wrong = {}, str(error)
+        found, why = {}, str(error)
     for name, part in (("tokenizer", "the vocabulary and its rules"), ("template", "the chat template and its output")):
         same = found.get(name) == probe.digests.get(name)
-        yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else wrong)
+        yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else why)
 
 
 def stop_token(saved: Saved) -> Check:
