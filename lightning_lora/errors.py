@@ -18,7 +18,7 @@ class DivergedError(RuntimeError):
     """So many updates in a row were skipped that the run cannot go on."""
 
 
-def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object]) -> None:
     """Stop a resume whose settings differ from the checkpoint's, naming each one."""
     changes = [
         f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in now if saved.get(key, now[key]) != now[key]
@@ -29,7 +29,7 @@ def refuse_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         )
 
 
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(map(str, choices))}.")
 

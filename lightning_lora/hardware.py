@@ -8,7 +8,7 @@ __all__ = ["half_savings", "supports_mixed_precision", "to_float", "to_half"]
 
 
 def supports_mixed_precision(device: str | torch.device | None = None) -> bool:
-    """Whether 16-bit products are quicker than fp32 ones on `device` (default: this machine's best)."""
+    """Whether 16-bit matmuls are faster than fp32 ones on `device` (default: this machine's best)."""
     device = devices.choose_device(device)
     if device.type == "cuda":
         return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] >= 7

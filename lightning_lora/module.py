@@ -1,51 +1,58 @@
-"""LoRAModule: the Lightning hooks."""
+"""LoRAModule: the public attributes and the Lightning hooks. The work is done in `_training`."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from lightning import Callback
-from lightning.pytorch.strategies import ParallelStrategy
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._adapters.inject import report_untrained_layers
-from lightning_lora._forward.batch import Rows
+from lightning_lora._adapters.lora import LoRA
+from lightning_lora._chat.prompting import Prompt
+from lightning_lora._forward.batch import Batch
+from lightning_lora._forward.runner import Runner
+from lightning_lora._generation.generate import answer
+from lightning_lora._hub.source import max_positions
 from lightning_lora._models.base import Base
-from lightning_lora._models.linear import is_plain_linear
-from lightning_lora._models.nf4.quantize import cast_base
+from lightning_lora._models.nf4.quantize import base_dtype, cast_base
 from lightning_lora._models.sharding import is_sharded, shard_base
-from lightning_lora._objectives.base import Student
-from lightning_lora._objectives.cross_entropy import next_token_loss
-from lightning_lora._objectives.distillation.config import Teaching
-from lightning_lora._objectives.metrics import TokenMetrics
+from lightning_lora._models.structure import embedding_rows
+from lightning_lora._objectives.base import Objective
+from lightning_lora._objectives.cross_entropy import CrossEntropy
+from lightning_lora._objectives.distillation.config import DistillationConfig, check_tokenizers, open_teacher
+from lightning_lora._objectives.distillation.objective import Distillation
 from lightning_lora._system.checkpoint_io import checked_file, use_whole_files
-from lightning_lora._system.devices import parse_dtype
-from lightning_lora._system.logging import notice
+from lightning_lora._system.devices import choose_device, parse_dtype
+from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, trainer_of
 from lightning_lora._system.pace import Pace
-from lightning_lora._system.phases import phase
-from lightning_lora._training import checkpoint as record
-from lightning_lora._training.accumulation import Window, added
-from lightning_lora._training.adapted import AdaptedModel
-from lightning_lora._training.auto_settings import MEMORY_KEYS, choose_settings, splitter_for
-from lightning_lora._training.config import AdapterSettings
-from lightning_lora._training.optimizers import OPTIMIZERS, make_optimizer, move_peak, take_new_settings
-from lightning_lora._training.rebatch import Batching, rebatch, refuse_other_loader, saved_batching
-from lightning_lora._training.resume import Position, Totals
-from lightning_lora._training.step import Passes, seeded
-from lightning_lora._training.strategies import accept_strategy, shards
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._training import checkpoint as checkpoints
+from lightning_lora._training import lightning_output
+from lightning_lora._training.accumulation import Accumulator, trained_parameters
+from lightning_lora._training.auto_settings import MemoryConfig, MemoryPlanner, MemorySettings
+from lightning_lora._training.config import AdapterConfig
+from lightning_lora._training.model_builder import ModelBuilder
+from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak
+from lightning_lora._training.resume import RunState
+from lightning_lora._training.step import Step, seeded
+from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
+from lightning_lora._training.validation import ValidationTotals
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
-from lightning_lora.errors import check_choice, check_number
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.errors import UserError, check_number
 
 __all__ = ["LoRAModule"]
 
 
-class LoRAModule(AdaptedModel):
+class LoRAModule(LightningModule):
     """A causal language model with LoRA adapters, for the stock Trainer.
 
     Args:
@@ -64,14 +71,14 @@ class LoRAModule(AdaptedModel):
         lr: The learning rate; under a schedule, its peak.
         weight_decay: AdamW's weight decay.
         optimizer: adamw, adamw_8bit or paged_adamw_8bit.
-        activation_checkpointing: Save memory by running each block twice; auto does so where memory is short.
-        micro_batch_tokens: A batch of more tokens runs in several passes, with the same gradient.
-        share_prefixes: Compute once what a batch's rows begin with in common, where that is exact.
+        activation_checkpointing: Save memory by recomputing each block; auto does so where memory is short.
+        micro_batch_tokens: A batch of more tokens runs in several passes. Without dropout, the gradient is the same.
+        share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
         adapter: A PEFT folder or hub id to start from. It sets the rank, alpha and targets.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
-        distill_weight: The teacher's share of the loss; the labels have the rest.
-        temperature: Softens both distributions before they are compared.
+        distill_weight: The weight of the KL term in the loss; the cross-entropy has the rest.
+        temperature: The softmax temperature of the KL term.
         hidden_weight: The weight of matching the teacher's hidden states.
         attention_weight: The weight of matching the teacher's attention.
         tokenizer: A tokenizer, or its hub id or folder. Default: the base's.
@@ -81,6 +88,7 @@ class LoRAModule(AdaptedModel):
     """
 
     takes_host_batches = True  # InstructionDataModule then leaves its batches there
+    model: PreTrainedModel  # loaded on first use
 
     def __init__(
         self,
@@ -116,104 +124,200 @@ class LoRAModule(AdaptedModel):
         allow_pickle: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        check_choice("quantize", quantize, (None, "nf4"))
-        check_choice("optimizer", optimizer, OPTIMIZERS)
-        check_choice("activation_checkpointing", activation_checkpointing, ("auto", True, False))
-        check_number("lr", lr, at_least=0)
-        check_number("weight_decay", weight_decay, at_least=0)
-        if micro_batch_tokens != "auto":
-            check_number("micro_batch_tokens", micro_batch_tokens, at_least=1, whole=True)
-        settings = AdapterSettings(rank, alpha, rslora, targets, rank_pattern, alpha_pattern, dropout)
-        if adapter is not None:
-            settings.start_from(adapter)
-        teaching = Teaching.of(arguments)
-        source = Base(base, revision, trust_remote_code, allow_pickle)
-        super().__init__(
-            source, settings, quantize, parse_dtype(dtype), tokenizer, int(torch.randint(2**31, (), device="cpu"))
-        )
-        self.save_hyperparameters({name: record.plain(value) for name, value in arguments.items()})
-        self._arguments = dict(self.hparams)  # a subclass may save other hyperparameters over these
+        super().__init__()
+        self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers and checkpoints; nothing here reads them
+        lightning_output.silence_idle_warnings()
         self.train_on_bytes = train_on_bytes
+        self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay)
+        self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
+        distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
+        adapters = AdapterConfig(
+            LoRA(rank, alpha, dropout, rslora),
+            targets if isinstance(targets, str) else list(targets),
+            rank_pattern,
+            alpha_pattern,
+        )
+        if adapter is not None:
+            adapters = adapters.starting_from(adapter)
+        source = Base(base, revision, trust_remote_code, allow_pickle)
+        self._builder = ModelBuilder(source, adapters, quantize, parse_dtype(dtype), tokenizer)
         self.base_path = base_path or self.base_path
-        self._lr = float(lr)
-        self._memory: dict[str, Any] = {}
-        self._teaching = teaching
+        self._run_state = RunState(seed=int(torch.randint(2**31, (), device="cpu")), peak_lr=float(lr))
+
+        self._objective: Objective = CrossEntropy()
         self.projection: nn.Parameter | None = None
-        if teaching is not None:
-            teaching.check(self.tokenizer)
-            self.projection = teaching.new_projection(source.config, self._seed)
-        self._metrics = TokenMetrics(with_kl=teaching is not None)
-        self._position = Position()
-        self._pace = Pace()
-        self._batching: Batching | None = None
-        self._resumed_batching: Batching | None = None
-        self._resumed_groups: tuple[list[list[dict[str, Any]]], list[str]] = ([], [])  # and the settings that changed
-        self._window: Window | None = None
-        self._window_began = time.perf_counter()
-        self._totals = Totals()
-        self._checked_gradients = False
+        if teacher is not None:
+            permissions = {"trust_remote_code": trust_remote_code, "allow_pickle": allow_pickle}
+            frozen = open_teacher(teacher, teacher_quantize, student=base, revision=revision, **permissions)
+            self._objective = Distillation(frozen, distillation, given_as=teacher)
+            check_tokenizers(self.tokenizer, frozen.tokenizer)
+            self.projection = self._objective.new_projection(source.config, self._run_state.seed)
+        elif hidden_weight or attention_weight or teacher_quantize:
+            raise UserError("hidden_weight, attention_weight and teacher_quantize need a teacher.")
+
+        self._metrics = ValidationTotals(self._objective.validation_sums)
+        self._accumulator = Accumulator()
+        self._built_step: Step | None = None
         self._profiler: PhaseProfiler | None = None
         if source.given is not None:
             self._load(source.given.device)
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Leave to run code or open pickles comes from the caller each time, never from a file."""
-        if isinstance(checkpoint_path, str | Path) and not str(checkpoint_path).startswith("http"):
-            checkpoint_path = checked_file(checkpoint_path)
-        careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
-        return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
+    # The model
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" and not self._is_loaded:
+            self._load(self._planned_device)
+        return super().__getattr__(name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The transformers model's own forward pass, with the adapters."""
+        self._ensure_loaded()
+        args, kwargs = move_data_to_device((args, kwargs), self.device)
+        return self.model(*args, **kwargs)
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """The model's answer to a text or a list of messages, prompted as the last run's data was.
+
+        `options`: max_new_tokens, temperature, top_k, top_p, seed, system, tools, raw, and on_text for streaming.
+        """
+        data = datamodule_of(self._attached)
+        if isinstance(data, InstructionDataModule):
+            return answer(self.model, data.export_tokenizer(), data.describe(), prompt, **options)
+        if self.tokenizer is None and not self.train_on_bytes:
+            raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
+        return answer(self.model, self.tokenizer, self._builder.config.record.data, prompt, **options)
+
+    def summary(self) -> Json:
+        """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""
+        if self._is_loaded:
+            return self._builder.summary(self.model, base_dtype(self.model), self.num_trainable_parameters)
+        return self._builder.summary(self._builder.base.skeleton, self._planned_dtype, self.num_trainable_parameters)
+
+    def execution_path(self) -> Json:
+        """The layout, attention kernels and fused forms that training takes, as JSON-ready data. Loads the weights."""
+        return self._ensure_loaded().describe()
+
+    @property
+    def num_trainable_parameters(self) -> int:
+        yet_to_build = 0 if self._is_loaded else self._builder.adapter_parameters
+        return yet_to_build + sum(parameter.numel() for parameter in trained_parameters(self))
+
+    @property
+    def base_path(self) -> str | None:
+        """The hub id or folder that checkpoints and exports name as the base."""
+        return self._builder.base.path
+
+    @base_path.setter
+    def base_path(self, path: str | os.PathLike[str] | None) -> None:
+        self._builder.base.path = None if path is None else os.fspath(path)
+
+    @property
+    def base_revision(self) -> str | None:
+        return self._builder.base.revision
+
+    @base_revision.setter
+    def base_revision(self, revision: str | None) -> None:
+        self._builder.base.revision = revision
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest row that the base and any teacher are made for."""
+        limits = (max_positions(self._builder.base.config), self._objective.max_positions)
+        return min(filter(None, limits), default=None)
+
+    @property
+    def vocab_size(self) -> int:
+        return embedding_rows(self._builder.base.skeleton)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self._builder.load_tokenizer()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.tokenizer is not None
+
+    def tokenize(self, text: str) -> list[int]:
+        """All of the text's token ids, with no special token added; its UTF-8 bytes where there is no tokenizer."""
+        if self.tokenizer is None:
+            return list(text.encode())
+        return self.tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)["input_ids"]
+
+    # The device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._planned_device.type == "cuda"
+
+    @property
+    def gpu_name(self) -> str | None:
+        return torch.cuda.get_device_name(self._planned_device) if self.is_cuda else None
+
+    @property
+    def gpu_total_memory(self) -> int | None:
+        """In bytes."""
+        return torch.cuda.get_device_properties(self._planned_device).total_memory if self.is_cuda else None
+
+    @property
+    def memory_settings(self) -> MemorySettings:
+        """`activation_checkpointing` and `micro_batch_tokens` as they are used. Loads the weights."""
+        if self._run_state.memory is None:
+            self._load_with_objective()
+            self._run_state.memory = memory_planner(self).choose_now(self.max_positions)
+        return self._memory_config.over(self._run_state.memory)
+
+    def cpu(self) -> Self:
+        """Lightning calls this as a run ends. The model stays on its device then, to generate or to train again."""
+        in_run = self._attached is not None and self._attached.state.stage is not None
+        return self if in_run else super().cpu()
+
+    # The run
 
     @property
     def learning_rate(self) -> float:
         """Under a schedule, the peak. The rate of each step is logged as `lr`."""
-        return self._lr
+        return self._run_state.peak_lr
 
     def set_learning_rate(self, lr: float) -> None:
         """Before or during a run. It lasts, through a schedule and through a resume."""
         check_number("lr", lr, at_least=0)
-        old, self._lr = self._lr, float(lr)
         for optimizer in self._attached.optimizers if self._attached else []:
-            move_peak(optimizer.param_groups, old, self._lr)
+            move_peak(optimizer.param_groups, self._run_state.peak_lr, float(lr))
+        self._run_state.peak_lr = float(lr)
 
     @property
     def tokens_trained(self) -> int:
         """The tokens of all rows trained on, over all ranks and since the run began."""
-        return self._totals.tokens
+        return self._run_state.tokens
 
     @property
     def tokens_per_second(self) -> float:
         """The run's mean, validation aside."""
-        return self._totals.tokens / self._totals.seconds if self._totals.seconds else 0.0
-
-    @property
-    def memory_settings(self) -> dict[str, Any]:
-        """`activation_checkpointing` and `micro_batch_tokens` as they are used. Loads the weights."""
-        if not self._memory:  # a resumed run keeps its first choice, and with it the order of its sums
-            self._load_models()
-            self._memory = choose_settings(self)
-        return self._memory | {name: self._arguments[name] for name in MEMORY_KEYS if self._arguments[name] != "auto"}
+        return self._run_state.tokens / self._run_state.seconds if self._run_state.seconds else 0.0
 
     def enable_profiler(self, report_interval: int = 50) -> PhaseProfiler:
         """Profile the next `fit`. Returns the profiler, for its `report()` and `phase()`."""
         self._profiler = PhaseProfiler(report_interval=report_interval)
         return self._profiler
 
+    # Lightning's hooks, in the order of a run
+
     def configure_callbacks(self) -> list[Callback]:
         # Lightning would drop the user's own callback for one of the same type.
-        present = self.trainer.callbacks  # type: ignore[attr-defined]
-        added: list[Callback] = [] if any(isinstance(c, LossScaling) for c in present) else [LossScaling()]
-        return added + ([self._profiler] if self._profiler and self._profiler not in present else [])
+        added: list[Callback] = [] if callbacks_of(self.trainer, LossScaling) else [LossScaling()]
+        if self._profiler and self._profiler not in callbacks_of(self.trainer, PhaseProfiler):
+            added.append(self._profiler)
+        return added
 
     def setup(self, stage: str) -> None:
         accept_strategy(self.trainer.strategy)
         use_whole_files(self.trainer)
+        lightning_output.correct_model_summary(self.trainer)
         self.summary()  # fails on a wrong precision or target, before any weights load
-        self._seed = self.trainer.strategy.broadcast(self._seed)
-        if stage == "fit" and self.trainer.global_step == 0:
-            self._position, self._pace, self._totals = Position(), Pace(), Totals()
+        self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
+        self._built_step = None
         if stage == "fit":
-            self._batching, self._resumed_batching = Batching.of(self.trainer), None
+            self._run_state.begin_fit(self.trainer)
 
     def configure_model(self) -> None:
         device = self._planned_device
@@ -226,196 +330,188 @@ class LoRAModule(AdaptedModel):
         if shard:
             shard_base(self.model, device)
             self.to(device)  # the projection is no part of the model
-            for parameter in self._trained:
+            for parameter in trained_parameters(self):
                 torch.distributed.broadcast(parameter.data, src=0)
 
     def configure_optimizers(self) -> Optimizer:
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None) if self._attached else None
-        name, decay = self._arguments["optimizer"], self._arguments["weight_decay"]
         # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
-        return make_optimizer(name, self._trained, self._lr, decay, fused=scaler is None)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None) if self._attached else None
+        return self._optimizer_config.build(trained_parameters(self), self.learning_rate, fused=scaler is None)
 
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
-        if self._runner.head and not is_plain_linear(self._runner.head.layer):
-            self._runner.head = None  # the caller has unfrozen it
-        self._load_models()
-        self._memory = self.trainer.strategy.broadcast(self._memory or self.memory_settings)  # one choice for all ranks
-        (saved, changed), self._resumed_groups = self._resumed_groups, ([], [])
-        for groups, optimizer in zip(saved, self.trainer.optimizers, strict=False):  # Lightning loads them next
-            take_new_settings(groups, optimizer.param_groups, changed)
+        self._load_with_objective()
+        state = self._run_state
+        state.memory = self.trainer.strategy.broadcast(state.memory or self.memory_settings)  # one for all ranks
+        state.apply_changed_settings(self.trainer)
+        self._built_step = None
 
     def on_train_start(self) -> None:
-        if self._batching is not None:
-            self._batching.batches = self.trainer.num_training_batches
-            refuse_other_loader(self._resumed_batching, self._batching, self._position)
-        self._window, self._window_began = None, time.perf_counter()
-        self._checked_gradients = False
+        self._run_state.begin_training(self.trainer)
+        self._accumulator = Accumulator()
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
         """Returns the batch's mean loss."""
-        passes, trainer = self._passes(), self._attached
-        rows = self._rows(batch)
-        *early, last = passes.plan(rows)
+        step, trainer = self._step(), self._attached
         if trainer is None or not trainer.training:
-            return torch.stack([passes.score(part)["loss"] for part in (*early, last)]).sum() / max(1, rows.supervised)
-        if self._window is None:
-            trainer.optimizers[0].zero_grad()
-            self._window = Window(rows.supervised, trainer.accumulate_grad_batches)
-        window = self._window
-        totals: dict[str, Tensor] = {}
-        with seeded(self.device, self._seed, self.current_epoch, batch_idx, self.global_rank):
-            for part in early:
-                totals = added(totals, sums := passes.score(part))
-                with phase(trainer, "backward"):
-                    trainer.strategy.backward(sums["loss"] / (window.unit * window.batches), trainer.optimizers[0])
-            totals = added(totals, sums := passes.score(last))
-        window.add(totals, rows.supervised, rows.tokens)
-        # The value is the mean; the gradient is that of this pass's share of the window.
-        return totals["loss"] / max(1, rows.supervised) + (sums["loss"] - sums["loss"].detach()) / window.unit
+            return step.loss(Batch(batch))
+        with seeded(self.device, self._run_state.seed, self.current_epoch, batch_idx, self.global_rank):
+            return step.train(Batch(batch), trainer, self._accumulator)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        # Lightning calls this after training_step, when a batch's early passes have left their gradients already.
-        if self._window is None:
+        # Lightning calls this after training_step, when a batch's earlier passes have left their gradients already.
+        if not self._accumulator.is_open:
             optimizer.zero_grad()
 
     def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Tensor] | None = None
     ) -> None:
-        def last_batch_and_mean() -> Any:
-            strategy = self.trainer.strategy
-            # The window sums the gradients over the ranks itself.
-            with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
-                loss = optimizer_closure() if optimizer_closure else None
-            if self._window is not None and self._window.supervised and not self._checked_gradients:
-                self._checked_gradients = True
-                report_untrained_layers(self.model)
-            if self._window is not None:
-                with phase(self.trainer, "sync" if self.trainer.world_size > 1 else "unscale_clip"):
-                    self._window.close(self._trained, self.trainer.world_size)
-            return loss
-
-        optimizer.step(closure=last_batch_and_mean)
-        self._position = Position.after(self.trainer, batch_idx)
-        window, self._window = self._window, None
-        began, self._window_began = self._window_began, time.perf_counter()
+        optimizer.step(closure=lambda: self._accumulator.backward_and_average(self, optimizer_closure))
+        window = self._accumulator.close()
+        self._run_state.add_step(self.trainer, batch_idx, window.tokens, window.seconds)
         self.log("lr", optimizer.param_groups[0]["lr"])
-        self._totals.tokens += window.tokens if window else 0
-        self._totals.seconds += self._window_began - began
-        if window is not None and window.supervised:
-            for name, total in window.sums.items():
-                self.log(f"train/{name}", total / window.supervised, prog_bar=name == "loss")
-            self.log("tokens_per_second", window.tokens / (self._window_began - began), prog_bar=True)
+        for name, mean in window.means.items():
+            self.log(f"train/{name}", mean, prog_bar=name == "loss")
+        if window.means:
+            self.log("tokens_per_second", window.tokens / window.seconds, prog_bar=True)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         # Lightning's own refuses a fused optimizer in mixed precision, and by value fails on a skipped step.
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if not parameters:
-            return
-        norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])
-        self.log("grad_norm", norm)
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
-        elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(parameters, gradient_clip_val, norm)
+        norm = clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        if norm is not None:
+            self.log("grad_norm", norm)
 
     def on_validation_epoch_start(self) -> None:
         self._metrics.reset()
         self._validation_began = time.perf_counter()
 
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        passes = self._passes()
-        for part in passes.plan(self._rows(batch)):
-            self._metrics.update(passes.score(part), sum(len(row.scored) for row in part))
+        self._step().validate(Batch(batch), self._metrics)
 
     def on_validation_epoch_end(self) -> None:
-        metrics = self._metrics.compute()
+        metrics = self._objective.validation_metrics(self._metrics.compute())
         self.log_dict({f"val/{name}": value for name, value in metrics.items()}, sync_dist=True)
-        self._window_began += time.perf_counter() - self._validation_began
+        self._accumulator.began += time.perf_counter() - self._validation_began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._position.validation_due = False
-            self._totals.add_validation(float(metrics["loss"]))
+            self._run_state.add_validation(float(metrics["loss"]))
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[record.KEY] = record.plain(self._record())
+    def on_train_end(self) -> None:
+        lightning_output.log_a_short_run(self.trainer)
+
+    # Checkpoints
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """`trust_remote_code` and `allow_pickle` are never read from a checkpoint."""
+        if isinstance(checkpoint_path, str | Path) and not str(checkpoint_path).startswith("http"):
+            checkpoint_path = checked_file(checkpoint_path)
+        careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
+        return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """What is trained, and nothing of the base."""
+        return checkpoints.without_base(super().state_dict(*args, **kwargs), self, kwargs.get("prefix", ""))
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """The base's keys may be absent. With `strict`, none of the adapters' may."""
+        self._ensure_loaded()
+        state, missing = checkpoints.match_keys(state_dict, super().state_dict(), self.state_dict(), strict=strict)
+        return super().load_state_dict(state, strict=False, assign=assign)._replace(missing_keys=missing)
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        checkpoint[checkpoints.KEY] = self._checkpoint_entry()
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        pinned = {"revision": self.base_revision, "base_path": self.base_path, "trust_remote_code": False}
-        pinned |= {"allow_pickle": False, "base": self._base.reloadable, **self._adapter.arguments(self._sizes)}
-        if self._teaching is not None:
-            pinned |= self._teaching.arguments()
+        pinned = self._builder.hyperparameters() | self._objective.hyperparameters()
         saved.update({name: value for name, value in pinned.items() if name in saved})
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         resuming = self._attached is not None and self.trainer.state.fn == "fit"
+        saved = checkpoints.read_entry(checkpoint)
         if resuming:
-            self._load_models()  # to know the teacher by its weights
-        else:  # the projection matters only to training
-            saved_projection = checkpoint["state_dict"].pop("projection", self.projection)
-            if self.projection is not None:
-                checkpoint["state_dict"]["projection"] = saved_projection
-        saved = record.read_record(checkpoint)
-        self._take_layers_of(saved["layers"])
-        now = self._record()
-        record.refuse_mismatch(saved, now, resuming=resuming)
-        changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
-        self._lr = self._lr if "lr" in changed else saved["peak_lr"]
-        if not resuming:
-            return
-        for name in changed:
-            notice(f"The run goes on with {name} {now[name]}; the checkpoint had {saved[name]}.")
-        self._resumed_groups = [state["param_groups"] for state in checkpoint.get("optimizer_states", [])], changed
-        self._seed = saved["seed"]
-        self._memory = saved["memory"] if saved.get("hardware", now["hardware"]) == now["hardware"] else {}
-        self._totals = Totals(**{field.name: saved[field.name] for field in fields(Totals)})
-        self._position, self._pace = Position(**saved["position"]), Pace(**saved.get("pace", {}))
-        if self._batching is not None:
-            self._resumed_batching = before = saved_batching(checkpoint, saved, self._batching)
-            place = rebatch(checkpoint, self.trainer, before, self._batching, self._position, self._pace)
-            self._position, self._pace = place
-        self._position.restore(checkpoint, self.trainer)
+            self._load_with_objective()  # to know the teacher by its weights
+        elif self.projection is None:  # the projection matters only to training
+            checkpoint["state_dict"].pop("projection", None)
+        else:
+            checkpoint["state_dict"].setdefault("projection", self.projection)
+        self._builder.add_layers_of(saved["layers"], self.model)
+        now = self._checkpoint_entry()
+        changed = checkpoints.compare(saved, now, resuming=resuming)
+        if "lr" not in changed:
+            self._run_state.peak_lr = saved["peak_lr"]
+        if resuming:
+            self._run_state.restore(checkpoint, saved, self.trainer, changed)
+            if saved.get("hardware", now["hardware"]) != now["hardware"]:
+                self._run_state.memory = None
 
-    def _record(self) -> dict[str, Any]:
-        summary = self.summary()
-        return {
-            "format_version": record.FORMAT_VERSION,
-            **{name: summary[name] for name in ("base", "rank", "alpha", "dtype")},
-            **{name: self._arguments[name] for name in ("lr", "weight_decay", "dropout", "optimizer")},
-            "revision": self.base_revision,
-            **self._identity,
-            "quantize": "nf4" if self._is_nf4 else None,
-            "rslora": self._adapter.rslora,
-            "layers": {path: list(size) for path, size in self._sizes.items()},
-            "teacher": self._teaching and self._teaching.record(),
-            "peak_lr": self._lr,
-            "seed": self._seed,
-            "memory": self._memory,
+    def _checkpoint_entry(self) -> Json:
+        optimizer = self._optimizer_config
+        entry = {
+            "format_version": checkpoints.FORMAT_VERSION,
+            **self._builder.checkpoint_entry(base_dtype(self.model)),
+            "optimizer": optimizer.name,
+            "lr": optimizer.lr,
+            "weight_decay": optimizer.weight_decay,
             "hardware": self.gpu_name or self._planned_device.type,
-            "position": asdict(self._position),
-            "pace": asdict(self._pace),
-            "batching": self._batching and asdict(self._batching),
-            **asdict(self._totals),
+            "teacher": None,
         }
+        return checkpoints.plain(entry | self._objective.checkpoint_entry() | self._run_state.checkpoint_entry())
 
-    def _load_models(self) -> None:
-        self.model  # noqa: B018  # loads it
-        if self._teaching is not None:
-            self._teaching.load(self._runner, self._planned_device, self._planned_dtype)
+    # Loading on first need
 
-    def _rows(self, batch: Mapping[str, Any]) -> Rows:
-        rows = Rows(batch)
-        if self._teaching is not None:
-            self._teaching.refuse_unreadable(rows)
-        return rows
+    @property
+    def resume_pace(self) -> Pace:
+        """For our loader and WarmupCosine. It is not part of the public interface."""
+        return self._run_state.pace
 
-    def _passes(self) -> Passes:
-        self._load_models()
-        runner, teaching, memory = self._runner, self._teaching, self.memory_settings
-        runner.checkpointing = memory["activation_checkpointing"]
-        share = runner.layout == "packed" and not (self._stochastic and self.training)  # or rows would share dropout
-        splitter = splitter_for(self, memory["micro_batch_tokens"], share)
-        splitter = replace(splitter, layout=runner.layout, alone_above=runner.alone_above)
-        splitter = splitter if teaching is None else teaching.narrow(splitter)
-        objective = next_token_loss if teaching is None else teaching.objective(self.projection)
-        return Passes(Student(self.model, runner, self.device, splitter.share, self._attached), splitter, objective)
+    @property
+    def _attached(self) -> Trainer | None:
+        return trainer_of(self)
+
+    @property
+    def _is_loaded(self) -> bool:
+        return "model" in dict(self.named_children())
+
+    @property
+    def _planned_device(self) -> torch.device:
+        if self._attached is not None:
+            return self._attached.strategy.root_device
+        return self.device if self._is_loaded else choose_device()
+
+    @property
+    def _planned_dtype(self) -> torch.dtype:
+        asked = trainer_dtype(self._attached, self._builder.dtype)
+        return asked or self._builder.base.natural_dtype(self._planned_device)
+
+    def _load(self, device: torch.device, *, on_host: bool = False) -> None:
+        self.model = self._builder.build(device, self._planned_dtype, self._run_state.seed, on_host=on_host)
+        self.to("cpu" if on_host else device)
+
+    def _ensure_loaded(self) -> Runner:
+        if not self._is_loaded:
+            self._load(self._planned_device)
+        assert self._builder.runner is not None
+        return self._builder.runner
+
+    def _load_with_objective(self) -> Runner:
+        runner = self._ensure_loaded()
+        if runner.head and not runner.head.is_intact:
+            runner.head = None
+        if runner.take_over_checkpointing():
+            self._memory_config = replace(self._memory_config, activation_checkpointing=True)
+        self._objective.load(runner, self._planned_device, self._planned_dtype)
+        return runner
+
+    def _step(self) -> Step:
+        if self._built_step is None:
+            runner = self._load_with_objective()
+            self._built_step = Step.build(self, runner, self._objective, self._memory_config, self.memory_settings)
+        return self._built_step
+
+
+def memory_planner(module: LoRAModule) -> MemoryPlanner:
+    """The module's parts that decide its memory, for `plan` as for the module itself."""
+    parts = module._memory_config, module._builder, module._objective, module._optimizer_config
+    trained = module._builder.adapter_parameters + (0 if module.projection is None else module.projection.numel())
+    return MemoryPlanner(*parts, trained, module._planned_device, module._planned_dtype, module._attached)

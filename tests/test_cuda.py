@@ -48,7 +48,7 @@ def test_a_step_equals_peft_on_the_cpu(name, checkpointing, dtype, tolerance, ca
     twin = judge.peft_twin(tiny.model(name), module.model)
     judge.mean_loss(twin, rows).backward()
     judge.assert_same(step(module, rows), judge.gradients(twin), tolerance)
-    assert "plain path" not in caplog.text
+    assert "fallback path" not in caplog.text
     assert "row by row" not in caplog.text or not has_varlen()
 
 
@@ -65,7 +65,7 @@ def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float16", 0.02)])
 def test_attention_without_the_variable_length_kernel_equals_peft(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(varlen, "serves", lambda *_: False)
+    monkeypatch.setattr(varlen, "is_usable", lambda *_: False)
     module, rows = LoRAModule(tiny.model(), dtype=dtype), tiny.rows(prefix=12)
     judge.stir(module.model)
     twin = judge.peft_twin(tiny.model(), module.model)

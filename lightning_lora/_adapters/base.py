@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import torch
@@ -29,6 +30,14 @@ class Adapter(ABC):
     @abstractmethod
     def peft_config(self) -> Json:
         """This layer's entries in `adapter_config.json`: those of LoRA, and its `peft_flags`."""
+
+    def with_dropout(self, dropout: float) -> Self:
+        return replace(self, dropout=dropout)  # type: ignore[type-var]
+
+    @property
+    def rank_and_alpha(self) -> tuple[int, float]:
+        config = self.peft_config()
+        return config["r"], config["lora_alpha"]
 
     @abstractmethod
     def shapes(self, base_layer: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -1,13 +1,12 @@
-"""The output head, apart from the model, so that it can be applied to a few positions at a time."""
+"""The LM head apart from the model, so that it can be applied to a few positions at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from lightning_lora._forward.kernels.patching import Pass, Patch
 from lightning_lora._models.linear import is_plain_linear
 
 _SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
@@ -15,44 +14,50 @@ _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """`cap * tanh(scale * layer(hidden) / cap)`, or without the cap."""
 
     layer: nn.Linear
     scale: float = 1.0
     cap: float | None = None
 
-    def finish_(self, raw: Tensor) -> Tensor:
+    @property
+    def is_intact(self) -> bool:
+        """False once the caller has unfrozen the layer or replaced its `forward`."""
+        frozen = not any(parameter.requires_grad for parameter in self.layer.parameters())
+        return frozen and isinstance(self.layer.forward, HeadPatch)
+
+    def scale_and_cap_(self, raw: Tensor) -> Tensor:
         """From the layer's output to the model's logits, in place."""
         if self.cap is not None:
             return raw.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return raw if self.scale == 1 else raw.mul_(self.scale)
 
 
-def identify_head(layer: Any, config: Any, raw: Tensor, logits: Tensor) -> Head | None:
+def identify_head(layer: nn.Linear, config: PreTrainedConfig, raw: Tensor, logits: Tensor) -> LMHead | None:
     """The head that turns `raw` into `logits`, among those that the config's numbers could stand for."""
-    if not isinstance(layer, nn.Linear) or not is_plain_linear(layer) or raw.shape != logits.shape:
+    if not is_plain_linear(layer) or raw.shape != logits.shape:
         return None
 
     def numbers(keys: tuple[str, ...]) -> list[float]:
-        return [float(value) for key in keys if isinstance(value := getattr(config, key, None), int | float) and value]
+        values = (getattr(config, key, None) for key in keys)
+        return [float(value) for value in values if value and isinstance(value, int | float)]
 
-    for scale in [1.0, *(s for number in numbers(_SCALE_KEYS) for s in (number, 1 / number))]:
+    scales = [scale for number in numbers(_SCALE_KEYS) for scale in (number, 1 / number)]
+    for scale in [1.0, *scales]:
         for cap in [None, *numbers(_CAP_KEYS)]:
-            head = Head(layer, scale, cap)
-            if torch.allclose(head.finish_(raw.clone()), logits.float(), rtol=1e-5, atol=1e-5):
+            head = LMHead(layer, scale, cap)
+            if torch.allclose(head.scale_and_cap_(raw.clone()), logits.float(), rtol=1e-5, atol=1e-5):
                 return head
     return None
 
 
-@contextmanager
-def head_input(layer: nn.Module) -> Iterator[list[Tensor]]:
-    """Collect what the model gives its head, and let the head itself see one position only."""
-    taken: list[Tensor] = []
+class HeadPatch(Patch):
+    """Keeps the head's input for the chunked loss, and lets the head itself see one position only."""
 
-    def take(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        taken.append(args[0])
-        return args[0][:, :1].detach()
-
-    with layer.register_forward_pre_hook(take):
-        yield taken
+    def patched(self, this_pass: Pass, /, hidden: Tensor) -> Tensor:
+        if this_pass.head is not self.module:
+            return self.stock(hidden)
+        if this_pass.head_input is None:
+            this_pass.head_input = hidden
+        return self.stock(hidden[:, :1].detach())

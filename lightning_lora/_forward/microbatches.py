@@ -1,8 +1,9 @@
-"""Splitting a batch's rows into passes through the model."""
+"""Splitting a batch into passes: the micro-batches that each go through the model once."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -11,46 +12,73 @@ from lightning_lora._forward.batch import IGNORE_INDEX, Row
 from lightning_lora._forward.packing import shared_prefixes
 
 Layout = Literal["packed", "padded", "rows"]
-LAYOUTS: tuple[Layout, ...] = ("packed", "padded", "rows")  # from the quickest to the plainest
+LAYOUTS: tuple[Layout, ...] = ("packed", "padded", "rows")  # from the fastest to the most general
 
 # For a rank with nothing to learn: it still goes through the model, so the other ranks never wait for it.
-IDLE = [Row(np.zeros(2, np.int64), np.full(2, IGNORE_INDEX))]
-SHARED_COST = 1 / 8  # a shared token's keys and values are copied for each row, and nothing else of it is
-_SLIGHT = 1 / 8  # a prefix of this share of a pass is not worth a larger pass
+EMPTY_PASS = [Row(np.zeros(2, np.int64), np.full(2, IGNORE_INDEX))]
+_SHARED_COST = 1 / 8  # of a computed token: only a shared token's keys and values are copied for each row
+_SHORT_PREFIX = 1 / 8  # a prefix below this share of a pass is not worth a larger pass
 
 
 @dataclass(frozen=True)
 class Splitter:
-    budget: int  # tokens in a pass; a longer row runs alone
-    enough: int  # a larger pass is no quicker, so only a long shared prefix makes one grow past this
-    share: bool = False
+    max_tokens: int  # in a pass; a longer row or group runs alone
+    target_tokens: int  # a larger pass is no faster, so only a long shared prefix makes one grow past this
     layout: Layout = "packed"
-    alone_above: float = math.inf
+    alone_above: float = math.inf  # a longer row runs alone
 
-    def split(self, rows: Sequence[Row]) -> list[list[Row]]:
-        passes = [[row] for row in rows if self.layout == "rows" or len(row.ids) > self.alone_above]
-        rows = [row for row in rows if self.layout != "rows" and len(row.ids) <= self.alone_above]
+    def split(self, rows: Sequence[Row], *, share: bool = False) -> list[list[Row]]:
+        """With `share`, the tokens that a row shares with the one before it count as nearly free."""
+        groups = _groups(rows)
+        alone = [group for group in groups if self._runs_alone(group)]
+        groups = [group for group in groups if not self._runs_alone(group)]
         if self.layout == "padded":
-            rows.sort(key=lambda row: -len(row.ids))
+            groups.sort(key=_longest, reverse=True)
         else:
-            rows = [row.trimmed() for row in rows]
-        if self.share:
-            rows.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike become neighbours
-        prefixes = self.prefixes(rows)
-        total = sum(len(row.ids) for row in rows) - sum(prefixes)
-        even = total / max(1, math.ceil(total / self.enough))
-        current: list[Row] = []
-        used = 0.0
-        for row, shared in zip(rows, prefixes, strict=True):
-            own = len(current[0].ids) if current and self.layout == "padded" else len(row.ids) - shared
-            full = total > self.enough and used + own / 2 > even and shared < _SLIGHT * even
-            if current and not full and used + own + shared * SHARED_COST <= self.budget:
-                current.append(row)
-                used += own + shared * SHARED_COST
-            else:
-                passes.append(current := [row])
-                used = len(row.ids)
-        return passes or [IDLE]
+            groups = [[row.trimmed() for row in group] for group in groups]
+        if share:
+            groups.sort(key=lambda group: group[0].ids.tobytes())  # rows that begin alike become neighbours
+        return alone + self._fill(groups, share) or [EMPTY_PASS]
 
-    def prefixes(self, rows: Sequence[Row]) -> list[int]:
-        return shared_prefixes(rows, share=self.share)
+    def _runs_alone(self, group: list[Row]) -> bool:
+        return self.layout == "rows" or _longest(group) > self.alone_above
+
+    def _fill(self, groups: list[list[Row]], share: bool) -> list[list[Row]]:
+        """Passes of about equal size, with the groups in the order given."""
+        rows = [row for group in groups for row in group]
+        prefixes = shared_prefixes(rows, share=share)
+        total = sum(len(row.ids) for row in rows) - sum(prefixes)
+        even_size = total / max(1, math.ceil(total / self.target_tokens))
+        remaining_prefixes = iter(prefixes)
+        passes: list[list[Row]] = []
+        used = 0.0
+        for group in groups:
+            shared = list(islice(remaining_prefixes, len(group)))
+            if passes:
+                computed = self._computed_tokens(group, shared, in_pass=passes[-1])
+                cost = computed + sum(shared) * _SHARED_COST
+                is_full = total > self.target_tokens and used + computed / 2 > even_size
+                has_long_prefix = shared[0] >= _SHORT_PREFIX * even_size
+                if used + cost <= self.max_tokens and (has_long_prefix or not is_full):
+                    passes[-1] += group
+                    used += cost
+                    continue
+            passes.append(list(group))
+            used = self._computed_tokens(group, shared[1:], in_pass=group) + sum(shared[1:]) * _SHARED_COST
+        return passes
+
+    def _computed_tokens(self, group: list[Row], shared: list[int], in_pass: list[Row]) -> int:
+        if self.layout == "padded":
+            return len(group) * _longest(in_pass)
+        return sum(len(row.ids) for row in group) - sum(shared)
+
+
+def _groups(rows: Sequence[Row]) -> list[list[Row]]:
+    groups: dict[tuple[str, int], list[Row]] = {}
+    for number, row in enumerate(rows):
+        groups.setdefault(("row", number) if row.group is None else ("group", row.group), []).append(row)
+    return list(groups.values())
+
+
+def _longest(rows: list[Row]) -> int:
+    return max(len(row.ids) for row in rows)

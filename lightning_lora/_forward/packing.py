@@ -1,46 +1,48 @@
-"""Laying rows end to end, with the tokens that they begin with in common only once."""
+"""Sequence packing: the rows of a pass end to end, with each shared prefix once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lora._forward.batch import IGNORE_INDEX, Row
+from lightning_lora._forward.batch import IGNORE_INDEX, Row, to_device
+
+if TYPE_CHECKING:
+    from lightning_lora._forward.kernels.attention import AttentionInputs
 
 
 class Packing:
-    """The rows of one pass as one flat sequence.
+    """A row adds only the tokens after the prefix that it shares with the row before it.
 
-    A row adds only the tokens after the prefix that it shares with the row before it. With the rows sorted, every
-    distinct prefix then stands once, be it a system prompt common to all or the early turns of one conversation.
+    With the rows sorted, every distinct prefix then appears once, be it a system prompt common to all or the early
+    turns of one conversation.
     """
 
     def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool, multiple: int = 1) -> None:
-        """A last row with no loss fills the sequence up to a `multiple` of tokens."""
-        self.shared = shared_prefixes(rows, share=share)
-        if spare := (sum(self.shared) - sum(len(row.ids) for row in rows)) % multiple:
-            longest = max(rows, key=lambda row: len(row.ids)).ids  # the model is known to take that many positions
-            for start in range(0, spare, len(longest)):
-                filler = longest[: spare - start]
-                rows, self.shared = [*rows, Row(filler, np.full_like(filler, IGNORE_INDEX))], [*self.shared, 0]
+        """Rows with no loss fill the sequence up to a `multiple` of tokens."""
+        shared = shared_prefixes(rows, share=share)
+        fillers = _fillers(rows, (sum(shared) - sum(len(row.ids) for row in rows)) % multiple)
+        rows = [*rows, *fillers]
+        self.shared = shared + [0] * len(fillers)
         self.lengths = [len(row.ids) for row in rows]
         self.own = [length - shared for length, shared in zip(self.lengths, self.shared, strict=True)]
-        places = [np.empty(0, np.int64)]  # for each row, where its tokens stand in the flat sequence
-        for shared, own, end in zip(self.shared, self.own, np.cumsum(self.own), strict=True):
-            places.append(np.concatenate([places[-1][:shared], np.arange(end - own, end)]))
+        self.places: list[np.ndarray] = []  # for each row, the indices of its tokens in the packed sequence
+        previous = np.empty(0, np.int64)
+        for prefix, own, end in zip(self.shared, self.own, np.cumsum(self.own), strict=True):
+            previous = np.concatenate([previous[:prefix], np.arange(end - own, end)])
+            self.places.append(previous)
 
         def send(parts: list[np.ndarray]) -> Tensor:
             return to_device(np.concatenate(parts), device)
 
-        self.input_ids = send([row.ids[shared:] for row, shared in zip(rows, self.shared, strict=True)])[None]
+        self.input_ids = send([row.ids[prefix:] for row, prefix in zip(rows, self.shared, strict=True)])[None]
         self.position_ids = send([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])[None]
-        self.scored = send([place[row.scored] for row, place in zip(rows, places[1:], strict=True)])
-        self.whole_rows = send(places) if any(self.shared) else None
-        self.places = places[1:]
-        self.listener: Callable[[Any], None] | None = None  # is told what the next attention is given
+        self.supervised = send([places[row.supervised] for row, places in zip(rows, self.places, strict=True)])
+        self.whole_rows = send(self.places) if any(self.shared) else None  # gathers each row's keys and values
         self.attention_kernels: set[str] = set()  # the names of those that ran
+        self.attention_log: list[AttentionInputs] | None = None  # where it is a list, each attention adds to it
 
 
 def shared_prefixes(rows: Sequence[Row], *, share: bool) -> list[int]:
@@ -55,6 +57,7 @@ def _shared_prefix(before: Row, row: Row) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def _fillers(rows: Sequence[Row], tokens: int) -> list[Row]:
+    longest = max(rows, key=lambda row: len(row.ids)).ids  # the model is known to take that many positions
+    pieces = [longest[: tokens - start] for start in range(0, tokens, len(longest))]
+    return [Row(ids, np.full_like(ids, IGNORE_INDEX)) for ids in pieces]

@@ -1,93 +1,129 @@
-"""Running a model on the rows of one pass, as far as the supervised positions."""
+"""Running the model on the rows of one pass, up to its LM head."""
 
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from lightning_lora._forward.batch import Row
-from lightning_lora._forward.capture import Taps
-from lightning_lora._forward.kernels.attention import packed
-from lightning_lora._forward.kernels.find_fusions import fused_forms
+from lightning_lora._forward.batch import Row, to_device
+from lightning_lora._forward.capture import Capture
 from lightning_lora._forward.kernels.gather import gather_tokens
-from lightning_lora._forward.kernels.patching import Swap, running
-from lightning_lora._forward.lm_head import Head, head_input
+from lightning_lora._forward.kernels.patching import Pass, Patch, inside
+from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
-from lightning_lora._forward.packing import Packing, to_device
+from lightning_lora._forward.packing import Packing
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.structure import embedding_weight
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
 
-_KERNEL_ROWS = 32  # a CPU compiles its bf16 products anew for each shape, so token counts are rounded up to this
+_BF16_MULTIPLE = 32  # a CPU compiles its bf16 matmuls anew for each shape, so token counts are rounded up to this
 
 
 @dataclass
 class Runner:
+    """The path that `select_path` found for a model."""
+
     layout: Layout
-    head: Head | None  # None where only the model can make its logits
-    alone_above: float = float("inf")  # a longer row changes the whole pass, as with LongRoPE
-    why_plain: str | None = None
-    blocks: dict[nn.Module, list[Swap]] = field(default_factory=dict)
+    head: LMHead | None  # None where only the model can make its logits
+    alone_above: float = math.inf  # a longer row changes the whole pass, as with LongRoPE
+    slower_because: str | None = None
+    blocks: Sequence[nn.Module] = ()
+    fused: Sequence[str] = ()
     checkpointing: bool = False
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
     def run(
-        self, model: Any, rows: Sequence[Row], device: torch.device, *, share: bool, taps: Taps | None = None
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        device: torch.device,
+        *,
+        share: bool,
+        capture: Capture | None = None,
     ) -> Tensor:
-        """For each supervised position, the head's input, or the logits where `head` is None."""
-        with ExitStack() as stack:
-            stack.enter_context(running(self.blocks, recompute=self.checkpointing and torch.is_grad_enabled()))
-            if self.layout == "packed":
-                in_bf16 = matmul_dtype(model.get_input_embeddings().weight) == torch.bfloat16
-                packing = Packing(
-                    rows, device, share=share, multiple=_KERNEL_ROWS if in_bf16 and device.type == "cpu" else 1
-                )
-                stack.enter_context(packed(packing))
-                ids, scored = packing.input_ids, packing.scored
-                # With a mask of ones, transformers does not work the rows out again from the positions.
-                inputs = {"attention_mask": torch.ones_like(ids), "position_ids": packing.position_ids}
-            else:
-                ids, mask, scored = _pad(rows, device)
-                packing, inputs = None, {"attention_mask": mask}
-            if taps is not None:
-                stack.enter_context(taps.listening(list(self.blocks), scored, packing))
-            states = self._call(model, ids, **inputs).flatten(0, 1)
-            if packing is not None:
-                self.attention_kernels |= packing.attention_kernels
-            return gather_tokens(states, 0, scored)
+        """The head's input at each supervised position, (positions, hidden); the logits where `head` is None."""
+        if len(rows) > 1 and (self.layout == "rows" or any(len(row.ids) > self.alone_above for row in rows)):
+            if is_sharded(model):  # all ranks must call the model equally often
+                raise UserError("This model takes one row at a time, so under FSDP2 it cannot take groups of rows.")
+            return torch.cat([self.run(model, [row], device, share=False) for row in rows])
 
-    def describe(self) -> dict[str, object]:
-        """The path that passes take, as JSON-ready data."""
+        packing = _pack(model, rows, device, share) if self.layout == "packed" else None
+        if packing is None:
+            input_ids, mask, supervised = _pad(rows, device)
+            inputs = {"input_ids": input_ids, "attention_mask": mask}
+        else:
+            supervised = packing.supervised
+            inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
+            inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
+
+        head = self.head.layer if self.head else None
+        this_pass = Pass(packing, self.checkpointing and torch.is_grad_enabled(), head)
+        if capture is not None:
+            this_pass.after_block = capture.listen(supervised, packing)
+        with inside(this_pass):
+            output = model(**inputs, use_cache=False, return_dict=True)
+
+        if packing is not None:
+            self.attention_kernels |= packing.attention_kernels
+            packing.attention_log = None  # a checkpointed block attends again in the backward pass
+        states = output.logits if this_pass.head_input is None else this_pass.head_input
+        return gather_tokens(states.flatten(0, 1), 0, supervised)
+
+    def take_over_checkpointing(self) -> bool:
+        """Whether transformers' own checkpointing was on. It would recompute a block outside its pass, unfused."""
+        blocks = [block for block in self.blocks if getattr(block, "gradient_checkpointing", False)]
+        for block in blocks:
+            block.gradient_checkpointing = False  # type: ignore[assignment]
+        return bool(blocks)
+
+    def describe(self) -> Json:
         return {
             "layout": self.layout,
             "attention": sorted(self.attention_kernels) if self.layout == "packed" else ["transformers"],
-            "fused": fused_forms(swap for swaps in self.blocks.values() for swap in swaps),
+            "fused": list(self.fused),
             "chunked_loss": self.head is not None,
-            "slower_because": self.why_plain,
+            "slower_because": self.slower_because,
         }
 
-    def _call(self, model: Any, input_ids: Tensor, **inputs: Tensor) -> Tensor:
-        forward = partial(model, input_ids=input_ids, use_cache=False, return_dict=True, **inputs)
-        if self.head is None:
-            return forward().logits
-        with head_input(self.head.layer) as taken:
-            forward()
-        return taken[0]
+
+class BlockPatch(Patch):
+    """On each block, for activation checkpointing and for a `Capture`."""
+
+    def __init__(self, block: nn.Module, index: int) -> None:
+        super().__init__(block)
+        self.index = index
+
+    def patched(self, this_pass: Pass, /, *args: object, **kwargs: object) -> object:
+        packing = this_pass.packing  # a checkpoint keeps what `run` refers to, which must be no activation
+
+        def run(*args: object) -> object:
+            with inside(Pass(packing)):  # also when the backward pass recomputes the block, on any thread
+                return self.stock(*args, **kwargs)
+
+        # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.
+        output = checkpoint(run, *args, use_reentrant=False) if this_pass.checkpointing else run(*args)
+        if this_pass.after_block is not None:
+            this_pass.after_block(self.index, output)
+        return output
 
 
-def next_tokens(rows: Sequence[Row], device: torch.device) -> Tensor:
-    """What each supervised position should predict."""
-    return to_device(np.concatenate([row.labels[row.scored + 1] for row in rows]), device)
+def _pack(model: nn.Module, rows: Sequence[Row], device: torch.device, share: bool) -> Packing:
+    in_bf16 = device.type == "cpu" and matmul_dtype(embedding_weight(model)) == torch.bfloat16
+    return Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_bf16 else 1)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """On the right, where a causal model's real tokens never see it."""
+    """On the right, where a causal model's real tokens never see it. Returns ids, mask and supervised positions."""
     width = max(len(row.ids) for row in rows)
     ids, mask = np.zeros((2, len(rows), width), np.int64)
     for line, row in enumerate(rows):
-        ids[line, : len(row.ids)], mask[line, : len(row.ids)] = row.ids, 1
-    scored = np.concatenate([row.scored + line * width for line, row in enumerate(rows)])
-    return to_device(ids, device), to_device(mask, device), to_device(scored, device)
+        ids[line, : len(row.ids)] = row.ids
+        mask[line, : len(row.ids)] = 1
+    supervised = np.concatenate([row.supervised + line * width for line, row in enumerate(rows)])
+    return to_device(ids, device), to_device(mask, device), to_device(supervised, device)

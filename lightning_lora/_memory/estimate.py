@@ -1,7 +1,7 @@
-"""What a run holds in memory at its peak, and the settings that keep that within a limit."""
+"""What a run holds in memory at its peak."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,10 +9,9 @@ import torch
 # With activation checkpointing, `fit` has it give each tensor's memory back at once, which leaves none.
 _SLACK = 1.2
 _USABLE = 0.85  # of the free memory
-_SMALLEST_PASS = 256
 
 
-class Pass(NamedTuple):
+class PassSize(NamedTuple):
     tokens: int  # that are computed
     shared: int  # of the rows' other tokens, whose keys and values are only copied
     supervised: int
@@ -20,78 +19,65 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Needs:
-    """A model's needs in bytes."""
+class ActivationEstimate:
+    """What a pass through one model holds, in bytes."""
 
     layers: int
-    kept: float  # of each token, by the mean block, for the backward pass
-    kept_shared: float  # the same of a token that an earlier row computed
-    kept_pair: float  # the same of each pair of tokens in a row, where attention holds its weights
-    passing: float  # of each token, while one block works
-    passing_pair: float  # of each pair in a block of queries
-    state: float  # one token's hidden state
-    unpacked: int  # a weight that is dequantized or widened for its product
-    head: int  # the same for the output head
+    saved: float  # for the backward pass: per token, in the average block
+    saved_shared: float  # the same per token of a shared prefix
+    saved_pair: float  # the same per pair of tokens in a row, where attention saves its weights
+    temporary: float  # per token, while one block runs
+    temporary_pair: float  # per pair of tokens in a block of queries
+    hidden_state: float  # of one token
+    weight_copy: int  # a weight that is dequantized or upcast for its matmul
+    head_copy: int  # the same for the LM head
     vocabulary: int
-    logit: int  # one logit in all its forms
-    chunked: bool  # whether the head is apart from the model
+    logit: int  # one logit in all its dtypes
+    chunked: bool  # whether the loss is chunked
 
-    def activations(self, part: Pass, *, checkpointing: bool, training: bool = True) -> float:
-        block = part.tokens * (self.kept + part.longest * self.kept_pair) + part.shared * self.kept_shared
-        passing = part.tokens * self.passing + min(part.longest, 512) * part.longest * self.passing_pair
+    def activations(self, size: PassSize, *, checkpointing: bool, training: bool = True) -> float:
+        block = size.tokens * (self.saved + size.longest * self.saved_pair) + size.shared * self.saved_shared
+        temporary = size.tokens * self.temporary + min(size.longest, 512) * size.longest * self.temporary_pair
         if not training:
-            return _SLACK * (passing + self.unpacked)
+            return _SLACK * (temporary + self.weight_copy)
         if checkpointing:
-            return self.layers * part.tokens * self.state + block + passing + self.unpacked
-        return _SLACK * (self.layers * block + passing + self.unpacked)
+            return self.layers * size.tokens * self.hidden_state + block + temporary + self.weight_copy
+        return _SLACK * (self.layers * block + temporary + self.weight_copy)
 
-    def logits(self, part: Pass, device: torch.device, copies: int = 1) -> float:
-        chunk = min(part.supervised, chunk_positions(self.vocabulary, device))
-        whole = 0 if self.chunked else 3 * part.tokens * self.vocabulary * 4
-        return chunk * self.vocabulary * (self.logit + 4 * (copies - 1)) + self.head + whole
+    def logits(self, size: PassSize, device: torch.device, copies: int = 1) -> float:
+        chunk = min(size.supervised, chunk_positions(self.vocabulary, device))
+        full = 0 if self.chunked else 3 * size.tokens * self.vocabulary * 4
+        return chunk * self.vocabulary * (self.logit + 4 * (copies - 1)) + self.head_copy + full
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory of one rank, in bytes."""
+
     device: torch.device
     weights: dict[str, int]  # what is there once the models have loaded
     state: dict[str, int]  # what training adds, whatever the batch
-    student: Needs
-    teacher: Needs | None = None
-    matched: float = 0  # bytes of each token that matching a teacher's layers keeps
+    student: ActivationEstimate
+    teacher: ActivationEstimate | None = None
+    matched: float = 0  # per token, for matching a teacher's layers
 
-    def work(self, part: Pass, *, checkpointing: bool, training: bool = True) -> dict[str, int]:
-        activations = self.student.activations(part, checkpointing=checkpointing, training=training)
-        logits = self.student.logits(part, self.device, copies=4 if self.teacher else 1)
+    def work(self, size: PassSize, *, checkpointing: bool, training: bool = True) -> dict[str, int]:
+        activations = self.student.activations(size, checkpointing=checkpointing, training=training)
+        logits = self.student.logits(size, self.device, copies=4 if self.teacher else 1)
         if self.teacher is not None:  # it runs first, and leaves only what is compared
-            activations = max(activations, self.teacher.activations(part, checkpointing=False, training=False))
-            activations += part.supervised * self.teacher.state + part.tokens * self.matched * training
-            logits += self.teacher.head
+            activations = max(activations, self.teacher.activations(size, checkpointing=False, training=False))
+            activations += size.supervised * self.teacher.hidden_state + (size.tokens * self.matched if training else 0)
+            logits += self.teacher.head_copy
         return {"activations": int(activations), "logits": int(logits)}
-
-    def choose(
-        self, free: float, longest: int, activation_checkpointing: Any, micro_batch_tokens: Any
-    ) -> dict[str, Any]:
-        """What "auto" means with `free` bytes beside the weights: the quickest that is safe for any batch."""
-        largest = 4096 if self.device.type == "cpu" else 16384
-        sizes = [largest >> halvings for halvings in range(7) if largest >> halvings >= _SMALLEST_PASS]
-        sizes = sizes if micro_batch_tokens == "auto" else [micro_batch_tokens]
-        ways = [False, True] if activation_checkpointing == "auto" else [activation_checkpointing]
-        for checkpointing in ways:
-            for tokens in sizes:
-                work = self.work(fullest_pass(tokens, longest), checkpointing=checkpointing)
-                if fits(sum(work.values()) + sum(self.state.values()), free):
-                    return {"activation_checkpointing": checkpointing, "micro_batch_tokens": tokens}
-        return {"activation_checkpointing": ways[-1], "micro_batch_tokens": sizes[-1]}
 
 
 def fits(needed: float, free: float) -> bool:
     return needed <= _USABLE * free
 
 
-def fullest_pass(budget: int, longest: int) -> Pass:
+def largest_pass(budget: int, longest: int) -> PassSize:
     tokens = max(budget, longest)
-    return Pass(tokens, 0, tokens, longest)
+    return PassSize(tokens, 0, tokens, longest)
 
 
 def chunk_positions(vocabulary: int, device: torch.device) -> int:
@@ -100,6 +86,6 @@ def chunk_positions(vocabulary: int, device: torch.device) -> int:
     return max(256, logits // vocabulary)
 
 
-def enough_tokens(device: torch.device) -> int:
-    """The size of a pass past which the device gets no quicker."""
+def target_tokens(device: torch.device) -> int:
+    """The size of a pass past which the device gets no faster."""
     return 16384 if device.type == "cuda" else 2048

@@ -1,12 +1,12 @@
 """What a forward pass without gradients holds beside the weights."""
 
-from typing import Any
+from transformers import PreTrainedConfig
 
-from lightning_lora._memory.layer_settings import layer_settings
+from lightning_lora._models.structure import layer_settings
 
 
 def inference_bytes(
-    config: Any, rows: int, length: int, width: int, *, eager: bool, hidden_states: bool, attentions: bool
+    config: PreTrainedConfig, rows: int, length: int, width: int, *, eager: bool, hidden_states: bool, attentions: bool
 ) -> int:
     """`config` is the text model's, and `width` the bytes of a value. One layer's work is held at a time."""
     tokens, hidden, layers = rows * length, config.hidden_size, config.num_hidden_layers

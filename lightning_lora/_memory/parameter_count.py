@@ -9,6 +9,7 @@ from lightning_lora._inspect.roles import nf4_bytes
 from lightning_lora._models.linear import features
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import float_weights, quantizable
+from lightning_lora._models.structure import blocks, embedding_weight, output_head, text_decoder
 
 
 def base_size(model: nn.Module, dtype: torch.dtype, *, to_quantize: bool) -> tuple[int, int]:
@@ -19,3 +20,21 @@ def base_size(model: nn.Module, dtype: torch.dtype, *, to_quantize: bool) -> tup
         packed = [math.prod(features(model.get_submodule(path))) for path in quantizable(model)]
         floats -= sum(packed)
     return floats + sum(packed), floats * dtype.itemsize + sum(map(nf4_bytes, packed))
+
+
+def sharded_size(model: nn.Module, dtype: torch.dtype, size: int, ranks: int) -> int:
+    """What one rank holds of a base of `size` bytes: the embeddings and head, its shards, and two gathered blocks."""
+    head = output_head(model)
+    whole = {embedding_weight(model), *(head.parameters() if head else ())}
+    whole_bytes = sum(parameter.numel() for parameter in whole) * dtype.itemsize
+    in_blocks = size - whole_bytes
+    return whole_bytes + in_blocks // ranks + 2 * in_blocks // len(blocks(text_decoder(model)))
+
+
+def unpacked_parameters(module: nn.Module) -> int:
+    """All parameters, with an NF4 layer's bytes and scales counted as the weights that they stand for."""
+    count = sum(parameter.numel() for parameter in module.parameters())
+    for layer in module.modules():
+        if isinstance(layer, NF4Linear):
+            count += math.prod(features(layer)) - sum(p.numel() for p in layer.parameters() if p is not layer.bias)
+    return count

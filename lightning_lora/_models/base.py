@@ -3,11 +3,10 @@
 import hashlib
 import os
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import Unavailable
 from lightning_lora._hub.source import ModelSource
@@ -21,17 +20,17 @@ from lightning_lora.errors import UserError
 
 
 class Base:
-    def __init__(self, base: Any, revision: str | None, trust_remote_code: bool, allow_pickle: bool) -> None:
-        self.given: Any = None
+    def __init__(self, base: object, revision: str | None, trust_remote_code: bool, allow_pickle: bool) -> None:
+        self.given: PreTrainedModel | None = None
         if isinstance(base, nn.Module):
             refuse_adapted(base)
-            self.given = getattr(base, "_orig_mod", base)  # as torch.compile wraps it
-            if not isinstance(self.given, PreTrainedModel) or not self.given.can_generate():
+            given = getattr(base, "_orig_mod", base)  # as torch.compile wraps it
+            if not isinstance(given, PreTrainedModel) or not given.can_generate():
                 raise UserError(f"base must be a transformers causal language model, not a {type(base).__name__}.")
-            if self.given.config.is_encoder_decoder:
+            if given.config.is_encoder_decoder:
                 raise UserError(f"{type(base).__name__} is an encoder-decoder, not a causal language model.")
-            base = self.given.name_or_path
-        elif not isinstance(base, str | os.PathLike):
+            self.given, base = given, given.name_or_path
+        if not isinstance(base, str | os.PathLike):
             raise UserError(
                 "base must be a hub id, a folder or a loaded model. "
                 "A checkpoint of a model object needs it again: load_from_checkpoint(..., base=model)."
@@ -45,11 +44,11 @@ class Base:
         self._allow_pickle = allow_pickle
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self.source.config() if self.given is None else self.given.config
 
     @cached_property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PreTrainedModel:
         """The model without adapters. One that is named has no weights here."""
         stored_as_nf4(self.config)
         return load_skeleton(self.source, self.config) if self.given is None else self.given
@@ -60,7 +59,7 @@ class Base:
         return self.source.commit() if self.given is None else self._revision
 
     @cached_property
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         if self.given is None:
             return self.source.tokenizer()
         try:
@@ -79,7 +78,9 @@ class Base:
         """What "auto" means. An object keeps its own, since a cast would change the caller's weights."""
         return best_dtype(device) if self.given is None else base_dtype(self.given)
 
-    def load(self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False) -> Any:
+    def load(
+        self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
+    ) -> PreTrainedModel:
         if self.given is None:
             return load_weights(self.source, quantize, dtype, device, allow_pickle=self._allow_pickle, on_host=on_host)
         adopt_nf4(self.given)

@@ -53,7 +53,7 @@ def load_weights(
     *,
     allow_pickle: bool = False,
     on_host: bool = False,
-) -> Any:
+) -> transformers.PreTrainedModel:
     """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time."""
     config = source.config()
     quantizing = not stored_as_nf4(config) and bool(quantize)
@@ -121,7 +121,7 @@ class _QuantizingOn(TorchFunctionMode):
         return tuple(result.cpu() for result in func(*moved, **kwargs or {}))
 
 
-def load_skeleton(source: ModelSource, config: Any) -> Any:
+def load_skeleton(source: ModelSource, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
     """The model's modules and shapes, with no weights."""
     auto_class, config = _auto_class(config, source), copy.deepcopy(config)
     config.name_or_path = source.folder()  # where any code of the model's own is, as of its commit
@@ -129,7 +129,7 @@ def load_skeleton(source: ModelSource, config: Any) -> Any:
         return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
 
 
-def stored_as_nf4(config: Any) -> bool:
+def stored_as_nf4(config: transformers.PreTrainedConfig) -> bool:
     """Whether the checkpoint is already NF4. Any other quantization is refused."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
@@ -143,7 +143,8 @@ def stored_as_nf4(config: Any) -> bool:
     return True
 
 
-def _auto_class(config: Any, source: ModelSource) -> Any:
+def _auto_class(config: transformers.PreTrainedConfig, source: ModelSource) -> Any:
+    """The auto classes have no public base class."""
     if not getattr(config, "is_encoder_decoder", False):
         remote = getattr(config, "auto_map", {})
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:

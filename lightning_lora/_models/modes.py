@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from torch import nn
+
+from lightning_lora._models.structure import embedding_weight
 
 
-def device_of(model: Any) -> torch.device:
-    return model.get_input_embeddings().weight.device
+def device_of(model: nn.Module) -> torch.device:
+    return embedding_weight(model).device
 
 
 @contextmanager
-def undisturbed(model: Any) -> Iterator[None]:
+def undisturbed(model: nn.Module) -> Iterator[None]:
     """Eval mode and no gradients. Each module's mode and the random generators come back afterwards."""
     device = device_of(model)
     modes = {module: module.training for module in model.modules()}

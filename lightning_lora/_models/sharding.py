@@ -1,7 +1,5 @@
 """Spreading a frozen base over the ranks with FSDP2."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
@@ -10,7 +8,7 @@ from lightning_lora._models.nf4.quantize import base_dtype, float_weights
 from lightning_lora._models.structure import blocks, text_decoder
 
 
-def shard_base(model: Any, device: torch.device) -> None:
+def shard_base(model: nn.Module, device: torch.device) -> None:
     """Move `model` from the host to `device`, one block at a time, keeping only this rank's part of each.
 
     The adapters, embeddings and head stay whole on every rank, so optimizers, checkpoints, exports and the chunked

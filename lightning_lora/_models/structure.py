@@ -1,10 +1,8 @@
 """Finding the parts of a model: its text decoder, its blocks and its linear layers."""
 
-from typing import Any
-
 import torch
-from torch import nn
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
 
 from lightning_lora._adapters.base import AdapterLayer
 from lightning_lora._models.linear import LINEAR_TYPES
@@ -20,20 +18,32 @@ def leaf(path: str) -> str:
     return path.rpartition(".")[2]
 
 
-def text_decoder(model: Any) -> nn.Module:
+def text_decoder(model: nn.Module) -> nn.Module:
     """The model itself, unless it holds its decoder beside a vision or audio tower."""
     config = getattr(model, "config", None)
-    if hasattr(config, "get_text_config") and config.get_text_config() is not config:  # type: ignore[union-attr]
-        return model.get_decoder()
+    if isinstance(config, PreTrainedConfig) and config.get_text_config() is not config:
+        return model.get_decoder()  # type: ignore[operator]
     return model
 
 
-def output_head(model: Any) -> nn.Module | None:
-    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+def output_head(model: nn.Module) -> nn.Module | None:
+    get_head = getattr(model, "get_output_embeddings", None)
+    return get_head() if get_head else None
+
+
+def embedding_weight(model: nn.Module) -> Tensor:
+    return model.get_input_embeddings().weight  # type: ignore[operator]
 
 
 def embedding_rows(model: nn.Module) -> int:
-    return model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
+    return len(embedding_weight(model))
+
+
+def layer_settings(config: PreTrainedConfig, name: str) -> list[int]:
+    """One value for each layer, as in Gemma 4, or one for all. Empty where the setting is absent."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    found = [getattr(layer, name, None) for layer in layers]
+    return [value for some in found for value in (some if isinstance(some, list | tuple) else [some]) if value]
 
 
 def stop_ids(generation_config: GenerationConfig) -> list[int]:
@@ -51,7 +61,7 @@ def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _acts_linear(layer: Any) -> bool:
+def _acts_linear(layer: nn.Module) -> bool:
     """Some subclasses of Linear return a router's choices, or take other shapes."""
     if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward or hasattr(layer, "quant_state"):
         return True
@@ -96,10 +106,10 @@ def has_fused_experts(model: nn.Module) -> bool:
     return any("expert" in name and p.ndim == 3 for name, p in model.named_parameters())
 
 
-def is_stochastic(model: nn.Module) -> bool:
-    """Whether training draws random numbers, as dropout and a router's jitter do."""
+def has_dropout(model: nn.Module) -> bool:
+    """Whether training draws random numbers, for dropout or a router's jitter."""
 
-    def rates(module: nn.Module) -> list[Any]:
+    def rates(module: nn.Module) -> list[object]:
         named = [value for name, value in vars(module).items() if "drop" in name or "jitter" in name]
         return [module.p] if isinstance(module, nn.Dropout) else named
 

@@ -1,30 +1,101 @@
-"""What an objective is given."""
+"""The objective interface. The step, accumulation and validation ask it, and know no loss by name."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
+from lightning import LightningModule
+from torch import Tensor, nn
 
-from lightning_lora._forward.batch import Row
-from lightning_lora._forward.capture import Taps
+from lightning_lora._forward.batch import Row, next_tokens, supervised_tokens
+from lightning_lora._forward.capture import Capture
+from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Runner
+from lightning_lora._memory.estimate import Footprint
+from lightning_lora._objectives.chunked import TokenScores, token_scores
+from lightning_lora._system.lightning_internals import trainer_of
+from lightning_lora._system.phases import phase
+from lightning_lora._system.types import Json
+
+Sums = dict[str, Tensor]  # scalars, each summed over the units of some rows
 
 
 @dataclass
-class Student:
-    """The model that is trained, and how it runs."""
+class Forward:
+    """The model in training, as an objective calls it."""
 
-    model: Any
+    module: LightningModule
     runner: Runner
-    device: torch.device
-    share: bool  # whether rows share their common prefixes
-    trainer: Any  # None outside a run
+    may_share_prefixes: bool
+    has_dropout: bool
 
-    def run(self, rows: Sequence[Row], taps: Taps | None = None) -> Tensor:
-        return self.runner.run(self.model, rows, self.device, share=self.share, taps=taps)
+    @property
+    def model(self) -> nn.Module:
+        return self.module.get_submodule("model")
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.device
+
+    @property
+    def shares_prefixes(self) -> bool:
+        uses_dropout = self.has_dropout and self.module.training
+        return self.may_share_prefixes and not uses_dropout  # shared tokens would share one dropout mask
+
+    def hidden_states(self, rows: Sequence[Row], capture: Capture | None = None) -> Tensor:
+        """(supervised tokens, hidden), in the rows' order. These are the logits where `runner.head` is None."""
+        return self.runner.run(self.model, rows, self.device, share=self.shares_prefixes, capture=capture)
+
+    def scores(self, rows: Sequence[Row]) -> TokenScores:
+        """Any function of these log-probabilities has the right gradient, and no full logits are made."""
+        states = self.hidden_states(rows)
+        with self.phase("loss"):
+            return token_scores(states, self.runner.head, next_tokens(rows, self.device))
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return phase(trainer_of(self.module), name)
 
 
-# From one pass's rows to sums over their supervised tokens. "loss" is minimised, and the others are logged.
-Objective = Callable[[Student, Sequence[Row]], dict[str, Tensor]]
+class Objective(ABC):
+    """The loss is a mean over the objective's units, taken over all passes, accumulated batches and ranks."""
+
+    validation_sums: Sequence[str] = ("loss",)  # those that `validation_metrics` needs
+
+    @abstractmethod
+    def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
+        """Sums over one pass. "loss" is minimised. In training, each one's mean is logged as `train/<name>`.
+
+        A pass may have no unit at all. It must still call the model, so that other ranks do not wait for it.
+        """
+
+    def count(self, rows: Sequence[Row]) -> int:
+        """The units in these rows: tokens here, and pairs or rows for other objectives."""
+        return supervised_tokens(rows)
+
+    def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What is logged as `val/<name>`, "loss" among it."""
+        return dict(means)
+
+    # The rest is for an objective that brings a model of its own.
+
+    @property
+    def max_positions(self) -> int | None:
+        return None
+
+    def load(self, runner: Runner, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
+        """`runner` is the trained model's. It is called before the first pass, and again before each run."""
+
+    def restrict(self, splitter: Splitter) -> Splitter:
+        return splitter
+
+    def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
+        return footprint
+
+    def checkpoint_entry(self) -> Json:
+        return {}
+
+    def hyperparameters(self) -> Json:
+        """The module's arguments that a checkpoint must store otherwise than they were given."""
+        return {}

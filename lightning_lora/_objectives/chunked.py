@@ -1,76 +1,111 @@
-"""A loss on the logits, a chunk of positions at a time, so that the full logits never exist."""
+"""A loss for each token, computed a chunk of positions at a time, so that the full logits never exist."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_lora._forward.lm_head import Head
+from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._memory.estimate import chunk_positions
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.types import AutogradContext
 
-_FP16_LIFT = 1024.0  # keeps small probabilities above fp16's smallest numbers on their way through the head
+_FP16_SCALE = 1024.0  # keeps small probabilities from underflowing on their way back through an fp16 head
 
-# Takes a chunk's place, its fp32 logits, and whether a gradient is wanted. Returns sums by name, "loss" among them,
-# and then leaves the gradient of that loss in the logits.
-Scorer = Callable[[slice, Tensor, bool], dict[str, Tensor]]
+# Takes a chunk's positions, its fp32 logits, and whether a gradient is wanted. Returns values for each position by
+# name, "loss" among them. Where the gradient of that loss is wanted, it overwrites the logits with it.
+ChunkLoss = Callable[[slice, Tensor, bool], dict[str, Tensor]]
+
+
+class TokenScores(NamedTuple):
+    log_probs: Tensor  # (tokens,): of each target, with a gradient
+    correct: Tensor | None  # (tokens,): whether the target is the likeliest token; only where no gradient is taken
+
+
+def token_scores(states: Tensor, head: LMHead | None, targets: Tensor) -> TokenScores:
+    values = chunked_loss(states, head, lambda chunk, logits, grad: cross_entropy_(logits, targets[chunk], grad))
+    return TokenScores(-values["loss"], values.get("correct"))
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> dict[str, Tensor]:
+    """Overwrites the (chunk, vocabulary) logits: `with_grad`, by the gradient."""
+    values = {} if with_grad else {"correct": logits.argmax(-1) == targets}
+    picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
+    total = logits.exp_().sum(-1, keepdim=True)
+    if with_grad:
+        logits.scatter_add_(1, targets[:, None], -total).div_(total)  # softmax minus one-hot
+    return values | {"loss": (total.log() - picked)[:, 0]}
+
+
+def chunked_loss(states: Tensor, head: LMHead | None, chunk_loss: ChunkLoss) -> dict[str, Tensor]:
+    """The values for all positions. Only "loss" has a gradient."""
+    others: dict[str, Tensor] = {}
+    with_grad = torch.is_grad_enabled() and states.requires_grad
+    loss = _ChunkedLoss.apply(states, head, chunk_loss, others, with_grad)
+    return others | {"loss": loss}
 
 
 class Logits:
     """`states` is (positions, hidden), or the logits themselves where `head` is None."""
 
-    def __init__(self, states: Tensor, head: Head | None) -> None:
+    def __init__(self, states: Tensor, head: LMHead | None) -> None:
         self.states, self.head = states, head
-        self.weight = self.bias = None
+        self.dtype, self.vocabulary = torch.float32, states.shape[1]
         if head is not None:
-            work = matmul_dtype(head.layer.weight)
-            self.weight = head.layer.weight.to(work)  # (vocabulary, hidden)
-            self.bias = None if head.layer.bias is None else head.layer.bias.to(work)
-        self.vocabulary = states.shape[1] if self.weight is None else len(self.weight)
+            self.dtype, self.vocabulary = matmul_dtype(head.layer.weight), len(head.layer.weight)
+            self.weight = head.layer.weight.to(self.dtype)  # (vocabulary, hidden)
+            self.bias = None if head.layer.bias is None else head.layer.bias.to(self.dtype)
 
     def __getitem__(self, chunk: slice) -> Tensor:
         """(chunk, vocabulary) in fp32, for the caller to overwrite."""
-        if self.head is None or self.weight is None:
+        if self.head is None:
             return self.states[chunk].to(torch.float32, copy=True)
-        return self.head.finish_(F.linear(self.states[chunk].to(self.weight.dtype), self.weight, self.bias).float())
-
-
-def chunked_loss(states: Tensor, head: Head | None, scorer: Scorer) -> dict[str, Tensor]:
-    """The scorer's sums over all positions. Only "loss" has a gradient."""
-    sums: dict[str, Tensor] = {}
-    loss = _ChunkedLoss.apply(states, head, scorer, sums, torch.is_grad_enabled() and states.requires_grad)
-    return sums | {"loss": loss}
+        return self.head.scale_and_cap_(F.linear(self.states[chunk].to(self.dtype), self.weight, self.bias).float())
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes the gradient in the forward pass, while each chunk's logits are at hand."""
+    """Takes each position's gradient in the forward pass, while its logits are at hand.
+
+    A position's loss depends on its own state alone, so the backward pass only weights those gradients.
+    """
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, head: Head | None, scorer: Scorer, sums: Any, with_grad: bool) -> Tensor:
+    def forward(
+        ctx: AutogradContext,
+        states: Tensor,
+        head: LMHead | None,
+        chunk_loss: ChunkLoss,
+        others: dict[str, Tensor],
+        with_grad: bool,
+    ) -> Tensor:
         source = Logits(states, head)
-        work = torch.float32 if source.weight is None else source.weight.dtype
-        lift, cap = _FP16_LIFT if work == torch.float16 else 1.0, head and head.cap
-        grad = torch.empty_like(states, dtype=work) if with_grad else None
+        scale = _FP16_SCALE if source.dtype == torch.float16 else 1.0
+        cap = head.cap if head and with_grad else None
+        grad = torch.empty_like(states, dtype=source.dtype) if with_grad else None
         size = chunk_positions(source.vocabulary, states.device)
+        values = []
         for start in range(0, max(1, len(states)), size):
-            logits = source[chunk := slice(start, start + size)]
-            slope = (logits / cap).square_().neg_().add_(1) if cap and with_grad else None
-            for name, value in scorer(chunk, logits, with_grad).items():
-                sums[name] = sums.get(name, 0) + value
-            if grad is not None and source.weight is None:
+            chunk = slice(start, start + size)
+            logits = source[chunk]
+            cap_slope = (logits / cap).square_().neg_().add_(1) if cap else None
+            values.append(chunk_loss(chunk, logits, with_grad))
+            if cap_slope is not None:
+                logits.mul_(cap_slope)
+            if grad is not None and head is None:
                 grad[chunk] = logits
-            elif grad is not None and source.weight is not None:
-                errors = logits if slope is None else logits.mul_(slope)
-                torch.mm((errors if lift == 1 else errors.mul_(lift)).to(work), source.weight, out=grad[chunk])
-                del errors
-            del logits
+            elif grad is not None:
+                torch.mm(
+                    (logits if scale == 1 else logits.mul_(scale)).to(source.dtype), source.weight, out=grad[chunk]
+                )
+            del logits, cap_slope
+        others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})
         ctx.save_for_backward(grad)
-        ctx.factor, ctx.dtype = (head.scale if head else 1) / lift, states.dtype
-        return sums.pop("loss")
+        ctx.factor, ctx.dtype = (head.scale if head else 1) / scale, states.dtype
+        return others.pop("loss")
 
     @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = ctx.saved_tensors
-        return (grad.float() * (grad_loss * ctx.factor)).to(ctx.dtype), None, None, None, None
+    def backward(ctx: AutogradContext, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,) = ctx.saved_tensors  # (positions, hidden)
+        return (grad.float() * (grad_loss * ctx.factor)[:, None]).to(ctx.dtype), None, None, None, None

@@ -1,28 +1,26 @@
 """Next-token cross-entropy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from lightning_lora._forward.batch import Row
-from lightning_lora._forward.runner import next_tokens
-from lightning_lora._objectives.base import Student
-from lightning_lora._objectives.chunked import chunked_loss
-from lightning_lora._system.phases import phase
+from lightning_lora._objectives.base import Forward, Objective, Sums
 
 
-def next_token_loss(student: Student, rows: Sequence[Row]) -> dict[str, Tensor]:
-    """Sums over a pass's supervised tokens: "loss", and "correct" where no gradient is taken."""
-    states, targets = student.run(rows), next_tokens(rows, student.device)
-    with phase(student.trainer, "loss"):
-        return chunked_loss(states, student.runner.head, lambda at, *rest: cross_entropy_(targets[at], *rest))
+class CrossEntropy(Objective):
+    validation_sums: Sequence[str] = ("loss", "correct")
+
+    def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
+        scores = forward.scores(rows)
+        sums = {"loss": -scores.log_probs.sum()}
+        if scores.correct is not None:
+            sums["correct"] = scores.correct.sum()
+        return sums
+
+    def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return token_metrics(means["loss"], means["correct"])
 
 
-def cross_entropy_(targets: Tensor, logits: Tensor, with_grad: bool) -> dict[str, Tensor]:
-    """With `with_grad`, leaves the gradient in `logits`."""
-    counts = {} if with_grad else {"correct": (logits.argmax(-1) == targets).sum()}
-    picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
-    total = logits.exp_().sum(-1, keepdim=True)
-    if with_grad:
-        logits.scatter_add_(1, targets[:, None], -total).div_(total)  # softmax minus one-hot
-    return {"loss": (total.log() - picked).sum(), **counts}
+def token_metrics(cross_entropy: Tensor, token_accuracy: Tensor) -> dict[str, Tensor]:
+    return {"loss": cross_entropy, "perplexity": cross_entropy.exp(), "accuracy": token_accuracy}

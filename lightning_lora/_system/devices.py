@@ -61,7 +61,7 @@ def cpu_has_bf16() -> bool:
 
 
 def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The dtype to multiply `tensor` in. A CPU emulates 16-bit products many times slower than it widens them."""
+    """The dtype to multiply `tensor` in. On a CPU, emulated 16-bit matmuls are far slower than upcasting."""
     if tensor.is_cpu and (tensor.dtype == torch.float16 or (tensor.dtype == torch.bfloat16 and not cpu_has_bf16())):
         return torch.float32
     return tensor.dtype

@@ -29,6 +29,17 @@ def run_first(trainer: Trainer, callback: Callback) -> None:
     vars(trainer)["callbacks"] = [callback, *others]
 
 
+def log_interval(trainer: Trainer) -> int:
+    return vars(trainer)["log_every_n_steps"]
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    try:
+        return module.trainer
+    except RuntimeError:
+        return None
+
+
 def datamodule_of(trainer: Trainer | None) -> LightningDataModule | None:
     return getattr(trainer, "datamodule", None)
 
@@ -67,11 +78,15 @@ def clips_gradients_itself(module: LightningModule) -> bool:
 
 def log_step_now(trainer: Trainer, loggers: Sequence[Logger]) -> None:
     """Lightning logs a step only after `on_train_batch_end`, which may save or stop the run."""
-    interval = vars(trainer)["log_every_n_steps"]
+    interval = log_interval(trainer)
     if interval and trainer.global_step % interval == 0:
-        metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
-        for logger in loggers:
-            logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)
+        log_last_step(trainer, loggers)
+
+
+def log_last_step(trainer: Trainer, loggers: Sequence[Logger]) -> None:
+    metrics = {name: float(value) for name, value in trainer.logged_metrics.items() if not name.startswith("val")}
+    for logger in loggers:
+        logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, step=trainer.global_step - 1)
 
 
 def is_requeue_handler(number: int, handler: object) -> bool:

@@ -16,7 +16,7 @@ def notice(message: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For trial runs, whose warnings are about the trial and not about the user's job."""
+    """For our own checks of a model, whose warnings are not about the user's job."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

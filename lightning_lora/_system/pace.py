@@ -10,8 +10,8 @@ from lightning import Trainer
 class Pace:
     """The defaults are those of a run whose batches never changed."""
 
-    step_offset: int = 0  # the steps taken, less those that today's batches would have needed to come as far
-    stretch: float = 1.0  # today's steps in an epoch, to those of the run's start
+    step_offset: int = 0  # the steps taken, minus those that the current batch size would have needed
+    stretch: float = 1.0  # the steps in an epoch now, over those at the run's start
     shifted_epoch: int = -1
     row_shift: int = 0  # in that epoch, batch i starts at row `i * rows in a batch + row_shift`
 
@@ -20,11 +20,11 @@ class Pace:
 
 
 def pace_of(trainer: Trainer) -> Pace:
-    return getattr(trainer.lightning_module, "_pace", Pace())
+    return getattr(trainer.lightning_module, "resume_pace", Pace())
 
 
 def planned_steps(trainer: Trainer) -> float:
-    """The `global_step` at which the run ends. Lightning's estimate takes every epoch to have today's length."""
+    """The `global_step` at which the run ends. Lightning's estimate takes every epoch to have the current length."""
     estimate, offset = trainer.estimated_stepping_batches, pace_of(trainer).step_offset
     if not offset or trainer.max_epochs in (None, -1) or math.isinf(trainer.num_training_batches):
         return estimate

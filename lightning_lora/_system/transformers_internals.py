@@ -1,14 +1,18 @@
 """How a model's parameters are stored in its files, by the renamings and conversions that transformers applies."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CellType, FunctionType
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, WeightConverter
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key, revert_weight_conversion
+
+_ROTARY = "apply_rotary_pos_emb"
 
 
 @dataclass
@@ -52,3 +56,40 @@ def stored_forms(keys: Sequence[str], skeleton: PreTrainedModel) -> tuple[dict[s
         elif name in parameters:
             conversions.setdefault(name, Conversion(by_pattern[pattern], skeleton, name)).patterns[key] = pattern
     return key_of, list(conversions.values())
+
+
+def attention_implementations(config: PreTrainedConfig) -> dict[str, str]:
+    """In the form that `set_attn_implementation` takes. It has no public counterpart for reading."""
+    parts = {"": config} | {key: getattr(config, key, None) for key in config.sub_configs}
+    return {key: part._attn_implementation for key, part in parts.items() if part is not None}
+
+
+def stock_rotary(attention: type[nn.Module]) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """The function by which an attention class rotates, where `with_rotary` can replace it."""
+    if _with_global(attention.forward, _ROTARY, None) is None:
+        return None
+    return inspect.unwrap(attention.forward).__globals__.get(_ROTARY)
+
+
+def with_rotary(attention: type[nn.Module], rotary: Callable[..., object]) -> Callable[..., object]:
+    """A copy of the class's `forward` that calls `rotary`. transformers has no registry for it, only a global name."""
+    return _with_global(attention.forward, _ROTARY, rotary) or attention.forward
+
+
+def _with_global(function: object, name: str, value: object) -> FunctionType | None:
+    """A copy of a function and its decorators in which one global differs. None where it uses no such global."""
+    if not isinstance(function, FunctionType):
+        return None
+    namespace, closure = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        inner_copy = _with_global(inner, name, value)
+        if inner_copy is None or CellType(inner) not in closure:
+            return None
+        closure = tuple(CellType(inner_copy) if cell == CellType(inner) else cell for cell in closure)
+    elif name in function.__code__.co_names:
+        namespace = namespace | {name: value}
+    else:
+        return None
+    duplicate = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    return duplicate

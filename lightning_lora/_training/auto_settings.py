@@ -1,68 +1,112 @@
-"""A module's memory footprint, and the settings that follow from it."""
+"""A run's memory footprint, and what "auto" means for the memory settings."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypedDict
 
 import torch
+from lightning import Trainer
 
 from lightning_lora._forward.microbatches import Splitter
-from lightning_lora._memory.activations import measure_needs
-from lightning_lora._memory.estimate import Footprint, enough_tokens
-from lightning_lora._memory.parameter_count import base_size
-from lightning_lora._models.structure import blocks, text_decoder
+from lightning_lora._memory.activations import estimate_activations
+from lightning_lora._memory.estimate import Footprint, fits, largest_pass, target_tokens
+from lightning_lora._memory.parameter_count import base_size, sharded_size
+from lightning_lora._objectives.base import Objective
 from lightning_lora._system.devices import free_memory
+from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._training.model_builder import ModelBuilder
+from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora._training.strategies import shards
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.errors import check_choice, check_number
 
-MEMORY_KEYS = ("activation_checkpointing", "micro_batch_tokens")
-_ASSUMED_LENGTH = 2048
+_ASSUMED_LENGTH = 2048  # of the longest row, where the data is not ours
+_SMALLEST_PASS = 256
 
 
-def footprint(module: Any) -> Footprint:
-    """Of one rank of a LoRAModule. Loads no weights."""
-    model, device, dtype = module._base.skeleton, module._planned_device, module._planned_dtype
-    arguments, nf4, trainer = module._arguments, module._is_nf4, module._attached
-    ranks = {path: rank for path, (rank, _) in module._sizes.items()}
-    packed = module._runner.layout == "packed" if module._is_loaded else None
-    student = measure_needs(model, ranks, arguments["dropout"], dtype, device, nf4=nf4, packed=packed)
-    weights = {"base": base_size(model, dtype, to_quantize=nf4)[1]}
-    ranks_in_all = 1 if trainer is None else trainer.num_devices * trainer.num_nodes
-    if trainer is not None and shards(trainer.strategy):
-        whole = sum(
-            p.numel() for p in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+class MemorySettings(TypedDict):
+    activation_checkpointing: bool
+    micro_batch_tokens: int
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    activation_checkpointing: bool | Literal["auto"]
+    micro_batch_tokens: int | Literal["auto"]
+    share_prefixes: bool
+
+    def __post_init__(self) -> None:
+        check_choice("activation_checkpointing", self.activation_checkpointing, ("auto", True, False))
+        if self.micro_batch_tokens != "auto":
+            check_number("micro_batch_tokens", self.micro_batch_tokens, at_least=1, whole=True)
+
+    def over(self, chosen: MemorySettings) -> MemorySettings:
+        """What the caller gave, and `chosen` where that is "auto"."""
+        checkpointing, tokens = self.activation_checkpointing, self.micro_batch_tokens
+        return MemorySettings(
+            activation_checkpointing=chosen["activation_checkpointing"] if checkpointing == "auto" else checkpointing,
+            micro_batch_tokens=chosen["micro_batch_tokens"] if tokens == "auto" else int(tokens),
         )
-        spread = weights["base"] - whole * dtype.itemsize
-        weights["base"] += spread // ranks_in_all + 2 * spread // len(blocks(text_decoder(model))) - spread
-    trained = module._adapter_parameters + (0 if module.projection is None else module.projection.numel())
-    weights["adapters"] = 4 * trained
-    # Several ranks sum their gradients in a flat copy, and DDP has buckets of its own.
-    state = {"gradients": 4 * trained * (1 if ranks_in_all == 1 else 3)}
-    state["optimizer"] = trained * (8 if arguments["optimizer"] == "adamw" else 2)
-    if module._teaching is None:
-        return Footprint(device, weights, state, student)
-    frozen, mix = module._teaching.teacher, module._teaching.mix
-    teacher = measure_needs(frozen.skeleton, {}, 0, dtype, device, nf4=bool(frozen.quantize))
-    layers = min(student.layers, teacher.layers) * (bool(mix.hidden_weight) + 1.5 * bool(mix.attention_weight))
-    weights["teacher"] = frozen.weight_bytes(dtype)
-    return Footprint(device, weights, state, student, teacher, layers * (student.state + teacher.state))
+
+    def splitter(self, settings: MemorySettings, device: torch.device) -> Splitter:
+        """A size that the caller gave is used to the full."""
+        tokens = settings["micro_batch_tokens"]
+        return Splitter(tokens, min(tokens, target_tokens(device)) if self.micro_batch_tokens == "auto" else tokens)
 
 
-def free_for_one_rank(device: torch.device, trainer: Any) -> int:
-    return free_memory(device) // (trainer.num_devices if trainer is not None and device.type == "cpu" else 1)
+@dataclass
+class MemoryPlanner:
+    """For one rank. Loads no weights."""
 
+    config: MemoryConfig
+    builder: ModelBuilder
+    objective: Objective
+    optimizer: OptimizerConfig
+    trained_parameters: int
+    device: torch.device
+    dtype: torch.dtype
+    trainer: Trainer | None
 
-def choose_settings(module: Any) -> dict[str, Any]:
-    """With the weights loaded."""
-    asked = {name: module._arguments[name] for name in MEMORY_KEYS}
-    if "auto" not in asked.values():
-        return asked
-    data: Any = getattr(module._attached, "datamodule", None)
-    known = isinstance(data, InstructionDataModule)
-    longest = data.describe()["longest"] if known else min(_ASSUMED_LENGTH, module.max_positions or _ASSUMED_LENGTH)
-    return footprint(module).choose(free_for_one_rank(module._planned_device, module._attached), longest, **asked)
+    @cached_property
+    def footprint(self) -> Footprint:
+        builder, trainer, trained = self.builder, self.trainer, self.trained_parameters
+        model, nf4 = builder.base.skeleton, builder.is_nf4
+        packed = None if builder.runner is None else builder.runner.layout == "packed"
+        activations = estimate_activations(model, builder.adapters, self.dtype, self.device, nf4=nf4, packed=packed)
+        ranks = 1 if trainer is None else trainer.num_devices * trainer.num_nodes
+        base = base_size(model, self.dtype, to_quantize=nf4)[1]
+        if trainer is not None and shards(trainer.strategy):
+            base = sharded_size(model, self.dtype, base, ranks)
+        gradient_copies = 1 if ranks == 1 else 3  # ranks sum their gradients in a flat copy, and DDP has its buckets
+        state = {"gradients": 4 * trained * gradient_copies, "optimizer": trained * self.optimizer.state_bytes}
+        footprint = Footprint(self.device, {"base": base, "adapters": 4 * trained}, state, activations)
+        return self.objective.add_memory(footprint, self.dtype)
 
+    def free_bytes(self) -> int:
+        shared_by = self.trainer.num_devices if self.trainer is not None and self.device.type == "cpu" else 1
+        return free_memory(self.device) // shared_by
 
-def splitter_for(module: Any, tokens: int, may_share: bool) -> Splitter:
-    """A size that the user gave is used to the full."""
-    auto = module._arguments["micro_batch_tokens"] == "auto"
-    enough = min(tokens, enough_tokens(module._planned_device)) if auto else tokens
-    return Splitter(tokens, enough, may_share and module._arguments["share_prefixes"])
+    def choose_now(self, max_positions: int | None) -> MemorySettings:
+        """With the weights loaded, for the Trainer's data."""
+        data = datamodule_of(self.trainer)
+        if isinstance(data, InstructionDataModule):
+            return self.choose(self.free_bytes(), data.describe()["longest"])
+        return self.choose(self.free_bytes(), min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH))
+
+    def choose(self, free: float, longest: int) -> MemorySettings:
+        """The fastest settings that are safe for any batch, with `free` bytes beside the weights."""
+        largest = 4096 if self.device.type == "cpu" else 16384
+        sizes = [largest >> halvings for halvings in range(7) if largest >> halvings >= _SMALLEST_PASS]
+        candidates = [
+            self.config.over(MemorySettings(activation_checkpointing=checkpointing, micro_batch_tokens=tokens))
+            for checkpointing in (False, True)
+            for tokens in sizes
+        ]
+        if candidates[0] == candidates[-1]:  # nothing is left to "auto"
+            return candidates[0]
+        for settings in candidates:
+            size = largest_pass(settings["micro_batch_tokens"], longest)
+            work = self.footprint.work(size, checkpointing=settings["activation_checkpointing"])
+            if fits(sum(work.values()) + sum(self.footprint.state.values()), free):
+                return settings
+        return candidates[-1]

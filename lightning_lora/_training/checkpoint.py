@@ -1,18 +1,21 @@
-"""Our entry in a Lightning checkpoint."""
+"""What a checkpoint holds of a LoRAModule: the trained weights, and an entry of our own."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from lightning_lora._models.structure import leaf
+from lightning_lora._adapters.inject import lora_state_dict
+from lightning_lora._models.structure import leaf, plain_path
 from lightning_lora._system.checkpoint_io import checked_file
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import Named
 from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora.errors import UserError, refuse_changes
 
 KEY = "lightning_lora"
@@ -34,7 +37,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else None
 
 
-def open_checkpoint(path: Named) -> tuple[Path, dict[str, Any]]:
+def open_checkpoint(path: Named) -> tuple[Path, Json]:
     """The file on this disk, and our entry in it. Fails before the base loads."""
     file = checked_file(path)
     try:
@@ -43,33 +46,66 @@ def open_checkpoint(path: Named) -> tuple[Path, dict[str, Any]]:
         raise UserError(
             f"{path} is damaged, or holds more than tensors and plain values, so it is not opened."
         ) from error
-    return file, read_record(checkpoint if isinstance(checkpoint, dict) else {})
+    return file, read_entry(checkpoint if isinstance(checkpoint, dict) else {})
 
 
-def read_record(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def read_entry(checkpoint: Checkpoint) -> Json:
     """A later format version adds its migration here."""
-    record = checkpoint.get(KEY)
-    if not isinstance(record, dict):
+    entry = checkpoint.get(KEY)
+    if not isinstance(entry, dict):
         raise UserError("This checkpoint was not written by a LoRAModule.")
-    if record["format_version"] > FORMAT_VERSION:
+    if entry["format_version"] > FORMAT_VERSION:
         raise UserError(
-            f"This checkpoint has format version {record['format_version']}, and this release reads up to "
+            f"This checkpoint has format version {entry['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade lightning-lora."
         )
-    return record
+    return entry
 
 
-def refuse_mismatch(saved: Mapping[str, Any], now: Mapping[str, Any], *, resuming: bool) -> None:
+def without_base(state: dict[str, Tensor], module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Changes the module's `state` in place. The keys that stay lose what torch's wrappers put into them."""
+    kept = {plain_path(name) for name, p in module.named_parameters() if p.requires_grad} | set(lora_state_dict(module))
+    for key in [key for key in state if key.startswith(f"{prefix}model.")]:
+        value, plain_key = state.pop(key), plain_path(key.removeprefix(prefix))
+        if plain_key in kept:
+            state[prefix + plain_key] = value
+    return state
+
+
+def match_keys(
+    given: Mapping[str, Tensor], all_keys: Iterable[str], trained_keys: Iterable[str], *, strict: bool
+) -> tuple[dict[str, Tensor], list[str]]:
+    """The given weights under the module's own keys, and the trained keys that they lack."""
+    own_key = {plain_path(key): key for key in all_keys}
+    state = {plain_path(key): value for key, value in given.items()}
+    missing = [key for key in trained_keys if key not in state]
+    unexpected = [key for key in state if key not in own_key]
+    if strict and (missing or unexpected):
+        problem = f"lack {missing[0]}" if missing else f"hold {unexpected[0]}, which this model does not"
+        raise UserError(f"The weights {problem} ({len(missing)} keys missing, {len(unexpected)} unexpected).")
+    return {own_key.get(key, key): value for key, value in state.items()}, missing
+
+
+def compare(saved: Json, now: Json, *, resuming: bool) -> list[str]:
+    """Refuses a checkpoint that does not fit, and returns the settings that differ and may."""
+    _refuse_mismatch(saved, now, resuming=resuming)
+    changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
+    for name in changed if resuming else ():
+        notice(f"The run goes on with {name} {now[name]}; the checkpoint had {saved[name]}.")
+    return changed
+
+
+def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     """The adapter must mean what it meant. To go on training, the optimizer and the quantization must stay too."""
     keys = ["rank", "alpha", "rslora", *(["quantize", "optimizer"] if resuming else [])]
-    before, after = ({key: record[key] for key in keys} | {"targets": _targets(record)} for record in (saved, now))
+    before, after = ({key: entry[key] for key in keys} | {"targets": _targets(entry)} for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))
         name = f"the rank and alpha of {path}"
         before[name], after[name] = saved["layers"].get(path), now["layers"].get(path)
     if _base_changed(saved, now, resuming=resuming):
         before["base"], after["base"] = _base(saved), _base(now)
-    teachers = [record["teacher"] or {} for record in (saved, now)]
+    teachers = [entry["teacher"] or {} for entry in (saved, now)]
     if resuming and _teacher_changed(*teachers):
         before["teacher"], after["teacher"] = map(_teacher, teachers)
     if resuming and all(teachers):
@@ -81,7 +117,7 @@ def refuse_mismatch(saved: Mapping[str, Any], now: Mapping[str, Any], *, resumin
         _refuse_other_config("the teacher's", *teachers)
 
 
-def _weights_differ(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool | None:
+def _weights_differ(saved: Json, now: Json) -> bool | None:
     """By the weights as loaded or else as stored, so that a folder may move. None where neither can be compared."""
     keys = ["weights", "source"]
     if "nf4 on" in now["weights"]["kind"] and not now["weights"]["kind"].endswith("cpu"):
@@ -92,36 +128,34 @@ def _weights_differ(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool | 
     return None
 
 
-def _teacher_changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+def _teacher_changed(saved: Json, now: Json) -> bool:
     differ = _weights_differ(saved, now) if saved and now else None
     return saved.get("name") != now.get("name") if differ is None else differ
 
 
-def _base_changed(saved: Mapping[str, Any], now: Mapping[str, Any], *, resuming: bool) -> bool:
+def _base_changed(saved: Json, now: Json, *, resuming: bool) -> bool:
     if (differ := _weights_differ(saved, now)) is not None:
         return differ
     renamed = any(saved[key] and now[key] and saved[key] != now[key] for key in ("base", "revision"))
     if resuming and not renamed:
-        notice("This checkpoint cannot tell its base's weights in another dtype or on another device, only its name.")
+        notice("The base is checked by its name only: this checkpoint has no fingerprint for another dtype or device.")
     return renamed
 
 
-def _refuse_other_config(whose: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _refuse_other_config(whose: str, saved: Json, now: Json) -> None:
     """Another version of transformers may spell the same file's settings otherwise."""
     if saved.get("config") and (saved["config_file"] is None or saved["config_file"] != now["config_file"]):
         refuse_changes(*({f"{key} in {whose} config": v for key, v in side["config"].items()} for side in (saved, now)))
 
 
-def _base(record: Mapping[str, Any]) -> str:
-    revision = f"@{record['revision']}" if record["revision"] else ""
-    return f"{record['base'] or 'a model object'}{revision} (weights {record['weights']['digest']})"
+def _base(entry: Json) -> str:
+    revision = f"@{entry['revision']}" if entry["revision"] else ""
+    return f"{entry['base'] or 'a model object'}{revision} (weights {entry['weights']['digest']})"
 
 
-def _teacher(record: Mapping[str, Any]) -> str | None:
-    return (
-        f"{record['name'] or 'a model object'} (weights {(record['weights'] or {}).get('digest')})" if record else None
-    )
+def _teacher(entry: Json) -> str | None:
+    return f"{entry['name'] or 'a model object'} (weights {(entry['weights'] or {}).get('digest')})" if entry else None
 
 
-def _targets(record: Mapping[str, Any]) -> list[str]:
-    return sorted({leaf(path) for path in record["layers"]})
+def _targets(entry: Json) -> list[str]:
+    return sorted({leaf(path) for path in entry["layers"]})

@@ -3,18 +3,29 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from lightning import Trainer
 
+from lightning_lora._system.lightning_internals import datamodule_of, loader_states
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
-from lightning_lora._training.resume import Position
+from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._loader import ROWS_KEY, PackedLoader
 from lightning_lora.errors import UserError, refuse_changes
 
 _WORDS = {"rows": ROWS_KEY, "accumulate": "accumulate_grad_batches", "limit": "limit_train_batches"}
+
+
+@dataclass
+class Position:
+    """The end of the last optimizer step. The weights have not changed since, whenever a checkpoint is taken."""
+
+    epoch: int = 0
+    batches: int = 0  # of that epoch
+    total_batches: int = 0
+    epoch_done: bool = False
+    validation_due: bool = False
 
 
 @dataclass
@@ -30,7 +41,7 @@ class Batching:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Batching":
-        data = getattr(trainer, "datamodule", None)
+        data = datamodule_of(trainer)
         loader = data.train_dataloader() if isinstance(data, InstructionDataModule) else None
         settings = (trainer.accumulate_grad_batches, trainer.world_size, trainer.limit_train_batches)
         if not isinstance(loader, PackedLoader):
@@ -56,7 +67,7 @@ class Batching:
         return {name: f"{names[name]} was {a} and is now {b}" for name, (a, b) in pairs.items() if str(a) != str(b)}
 
 
-def saved_batching(checkpoint: Mapping[str, Any], entry: Mapping[str, Any], now: Batching) -> Batching:
+def saved_batching(checkpoint: Checkpoint, entry: Json, now: Batching) -> Batching:
     """Where our `entry` does not hold it, it follows from the loader's state and the counts of batches and steps."""
     if entry.get("batching"):
         return Batching(**entry["batching"])
@@ -72,9 +83,9 @@ def saved_batching(checkpoint: Mapping[str, Any], entry: Mapping[str, Any], now:
 
 
 def rebatch(
-    checkpoint: dict[str, Any], trainer: Trainer, before: Batching, now: Batching, position: Position, pace: Pace
+    checkpoint: Checkpoint, trainer: Trainer, before: Batching, now: Batching, position: Position, pace: Pace
 ) -> tuple[Position, Pace]:
-    """The same place in the data, counted in today's batches."""
+    """The same place in the data, counted in the current batches."""
     changes = before.changes_to(now)
     if now.rows is not None:
         for state in _loader_states(checkpoint):
@@ -112,12 +123,12 @@ def rebatch(
             "The run ends by max_steps, so it would then train on another number of rows. Keep the product of "
             "batch_size, devices and accumulate_grad_batches, or set max_steps to -1 and give max_epochs.",
         )
-    notice(f"The run goes on from the same row and the same share of its schedule: {'; '.join(changes.values())}.")
+    notice(f"The run resumes at the same row and the same fraction of its schedule: {'; '.join(changes.values())}.")
     return Position(position.epoch, done, position.epoch * length + done, epoch_done=done == length), pace
 
 
 def refuse_other_loader(before: Batching | None, now: Batching, position: Position) -> None:
-    """In a loader that is not ours, a count of batches is no place once their number has changed."""
+    """In a loader that is not ours, a count of batches no longer marks the place once their number has changed."""
     if before and now.rows is None and position.batches and not position.epoch_done and math.isfinite(before.batches):
         name = "the number of batches in an epoch"
         refuse_changes({name: before.batches}, {name: now.batches})
@@ -131,6 +142,5 @@ def _refuse(changes: Mapping[str, str], reason: str) -> None:
     raise UserError(f"Cannot resume from this checkpoint: {'; '.join(changes.values())}. {reason}")
 
 
-def _loader_states(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
-    states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-    return [state for state in states if isinstance(state, dict) and ROWS_KEY in state]
+def _loader_states(checkpoint: Checkpoint) -> list[Checkpoint]:
+    return [state for state in loader_states(checkpoint) if ROWS_KEY in state]

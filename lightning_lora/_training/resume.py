@@ -1,73 +1,85 @@
-"""How far a run has come, and how to put Lightning's loops back there."""
+"""How far a run has come, and going on from there."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
 
 from lightning import Trainer
 
+from lightning_lora._system.lightning_internals import batches_done, set_loop_state, validates_after
+from lightning_lora._system.pace import Pace
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._training.auto_settings import MemorySettings
+from lightning_lora._training.optimizers import ParamGroup, take_new_settings
+from lightning_lora._training.rebatch import Batching, Position, rebatch, refuse_other_loader, saved_batching
+
 
 @dataclass
-class Totals:
+class RunState:
+    seed: int
+    peak_lr: float
+    memory: MemorySettings | None = None  # a resumed run keeps its first choice, and with it the order of its sums
+    position: Position = field(default_factory=Position)
+    pace: Pace = field(default_factory=Pace)
     tokens: int = 0
     seconds: float = 0.0
     best_val_loss: float | None = None
+    batching: Batching | None = None
+    _saved_batching: Batching | None = None
+    _saved_groups: list[list[ParamGroup]] = field(default_factory=list)
+    _changed: Collection[str] = ()
+
+    def begin_fit(self, trainer: Trainer) -> None:
+        if trainer.global_step == 0:
+            self.position, self.pace = Position(), Pace()
+            self.tokens, self.seconds, self.best_val_loss = 0, 0.0, None
+        self.batching, self._saved_batching = Batching.of(trainer), None
+
+    def restore(self, checkpoint: Checkpoint, entry: Json, trainer: Trainer, changed: Collection[str]) -> None:
+        """`entry` is ours in the checkpoint, and `changed` names the settings that now differ from it."""
+        self.seed, self.memory = entry["seed"], entry["memory"] or None
+        self.tokens, self.seconds, self.best_val_loss = entry["tokens"], entry["seconds"], entry["best_val_loss"]
+        self.position, self.pace = Position(**entry["position"]), Pace(**entry.get("pace", {}))
+        self._saved_groups = [state["param_groups"] for state in checkpoint.get("optimizer_states", [])]
+        self._changed = changed
+        if self.batching is not None:
+            before = self._saved_batching = saved_batching(checkpoint, entry, self.batching)
+            self.position, self.pace = rebatch(checkpoint, trainer, before, self.batching, self.position, self.pace)
+        set_loop_state(checkpoint, trainer, **asdict(self.position))
+
+    def apply_changed_settings(self, trainer: Trainer) -> None:
+        """Once the optimizers exist, and before Lightning loads the checkpoint's groups into them."""
+        for groups, optimizer in zip(self._saved_groups, trainer.optimizers, strict=False):
+            take_new_settings(groups, optimizer.param_groups, self._changed)
+        self._saved_groups = []
+
+    def begin_training(self, trainer: Trainer) -> None:
+        if self.batching is not None:
+            self.batching.batches = trainer.num_training_batches
+            refuse_other_loader(self._saved_batching, self.batching, self.position)
+
+    def add_step(self, trainer: Trainer, batch_idx: int, tokens: int, seconds: float) -> None:
+        due = validates_after(trainer, batch_idx)
+        self.position = Position(
+            trainer.current_epoch, batch_idx + 1, batches_done(trainer), trainer.is_last_batch, due
+        )
+        self.tokens += tokens
+        self.seconds += seconds
 
     def add_validation(self, loss: float) -> None:
+        self.position.validation_due = False
         if loss < (math.inf if self.best_val_loss is None else self.best_val_loss):
             self.best_val_loss = loss
 
-
-@dataclass
-class Position:
-    """The end of the last accumulation window. The weights have not changed since, whenever a checkpoint is taken."""
-
-    epoch: int = 0
-    batches: int = 0  # of that epoch
-    total_batches: int = 0
-    epoch_done: bool = False
-    validation_due: bool = False
-
-    @classmethod
-    def after(cls, trainer: Trainer, batch_idx: int) -> "Position":
-        batches, total = batch_idx + 1, trainer.fit_loop.total_batch_idx + 1
-        every, interval = trainer.check_val_every_n_epoch, trainer.val_check_batch
-        due = bool(trainer.enable_validation and interval) and (
-            total % interval == 0  # type: ignore[operator]
-            if every is None
-            else (trainer.current_epoch + 1) % every == 0 and batches % interval == 0  # type: ignore[operator]
-        )
-        return cls(trainer.current_epoch, batches, total, trainer.is_last_batch, due)
-
-    def restore(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
-        """Rewrite the loop counters of a checkpoint that is being loaded.
-
-        Lightning's own depend on the hook that saved them. From some it resumes inside a window, takes a stopped
-        epoch for a finished one, or leaves out a validation.
-        """
-        loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
-        between_epochs = self.batches == 0 or (self.epoch_done and not self.validation_due)
-        finished = self.epoch + (between_epochs and self.batches > 0)
-        begun = finished + (not between_epochs)
-        epochs = _counts(begun, begun, finished, finished)
-        loop["epoch_progress"] = {"total": epochs, "current": epochs}
-
-        # Unless a validation is due, the totals say that the next batch had begun, so that it is what comes first.
-        done, total = 0 if between_epochs else self.batches, self.total_batches
-        loop["epoch_loop.batch_progress"] = {
-            "total": _counts(total, total + (not self.validation_due), total, total),
-            "current": _counts(done, done, done, done),
-            "is_last_batch": self.epoch_done and not between_epochs,
+    def checkpoint_entry(self) -> Json:
+        return {
+            "peak_lr": self.peak_lr,
+            "seed": self.seed,
+            "memory": self.memory or {},
+            "position": asdict(self.position),
+            "pace": asdict(self.pace),
+            "batching": self.batching and asdict(self.batching),
+            "tokens": self.tokens,
+            "seconds": self.seconds,
+            "best_val_loss": self.best_val_loss,
         }
-        loop["epoch_loop.val_loop.batch_progress"] = {
-            "total": _counts(int(self.validation_due), int(self.validation_due), 0, 0),
-            "current": _counts(0, 0, 0, 0),
-            "is_last_batch": False,
-        }
-        # The loggers' step. Lightning adds one to it when it restarts a loop, which it does not between epochs.
-        restarts = not between_epochs or trainer.max_steps != -1
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step - restarts
-
-
-def _counts(ready: int, started: int, processed: int, completed: int) -> dict[str, int]:
-    return {"ready": ready, "started": started, "processed": processed, "completed": completed}

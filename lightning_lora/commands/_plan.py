@@ -10,16 +10,16 @@ import psutil
 import torch
 from lightning import Trainer
 
-from lightning_lora._forward.batch import Rows
+from lightning_lora._forward.batch import Batch, supervised_tokens
 from lightning_lora._forward.microbatches import Splitter
-from lightning_lora._memory.estimate import Pass, fits, fullest_pass
-from lightning_lora._models.structure import is_stochastic
+from lightning_lora._forward.packing import shared_prefixes
+from lightning_lora._memory.estimate import PassSize, fits, largest_pass
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._training.auto_settings import MEMORY_KEYS, footprint, free_for_one_rank, splitter_for
+from lightning_lora._system.types import Json
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.module import LoRAModule
+from lightning_lora.module import LoRAModule, memory_planner
 
 _BATCHES_TRIED = 2000
 _UNREAD: Any = [{"text": "."}]  # without data, the data module only checks and holds its settings
@@ -30,7 +30,7 @@ _BITSANDBYTES = 60e6
 
 def plan(
     base: str, train: Any = None, *, trainer: Trainer | None = None, memory_bytes: int | None = None, **arguments: Any
-) -> dict[str, Any]:
+) -> Json:
     """The peak memory of one rank, by part, as JSON-ready data.
 
     `arguments` are those of LoRAModule and InstructionDataModule. `trainer` gives the device, the precision, the
@@ -46,18 +46,18 @@ def plan(
     if trainer is not None and not shards(trainer.strategy):
         accept_strategy(trainer.strategy)
 
-    def attempt(**changes: Any) -> dict[str, Any]:
+    def attempt(**changes: Any) -> Json:
         given = arguments | changes
         with torch.random.fork_rng(devices=[]):
             module = LoRAModule(base, **{k: v for k, v in given.items() if k not in for_data or k == "tokenizer"})
         module.trainer = trainer
         options = {k: v for k, v in given.items() if k in for_data}
         data = InstructionDataModule(train, **options | ({"val": _UNREAD} if train is None else {}))
-        return _estimate(module, data, trainer, memory_bytes)
+        return _estimate(module, data, memory_bytes)
 
     found = attempt()
     found["advice"] = found["advice_peak_memory_bytes"] = None
-    changes: dict[str, Any] = {}
+    changes: Json = {}
     for name, value in [] if found["fits"] else _savings(found):
         try:
             trial = attempt(**changes | {name: value})
@@ -69,7 +69,7 @@ def plan(
     return found
 
 
-def _savings(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _savings(found: Json) -> Iterator[tuple[str, object]]:
     """From those that cost only time to those that change what is learned."""
     if found["micro_batch_tokens"] > 512:
         yield "micro_batch_tokens", 512
@@ -84,57 +84,64 @@ def _savings(found: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield "max_length", length
 
 
-def _estimate(module: LoRAModule, data: InstructionDataModule, trainer: Any, memory: int | None) -> dict[str, Any]:
-    needs, summary = footprint(module), module.summary()
+def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None) -> Json:
+    planner = memory_planner(module)
+    footprint, builder, device = planner.footprint, planner.builder, planner.device
     if data.train is None:
         longest = min(data.max_length, module.max_positions or data.max_length)
     else:
         longest = data.prepare_for(module).describe()["longest"]
-    device = needs.device
-    held = psutil.Process().memory_info().rss if device.type == "cpu" else 0
-    available = memory or held + free_for_one_rank(device, trainer)
-    quantizes = summary["nf4"] or module.hparams["teacher_quantize"] or module.hparams["optimizer"] != "adamw"
-    imports = _BITSANDBYTES if held and quantizes and "bitsandbytes" not in sys.modules else 0
-    fixed = needs.weights | {"runtime": held + int(_RUNTIME.get(device.type, 0) + imports)}
+
+    runtime, held = _RUNTIME.get(device.type, 0), 0
+    if device.type == "cpu":
+        held = psutil.Process().memory_info().rss
+        uses_bitsandbytes = builder.is_nf4 or module.hparams["teacher_quantize"] or planner.optimizer.name != "adamw"
+        if uses_bitsandbytes and "bitsandbytes" not in sys.modules:
+            runtime += _BITSANDBYTES
+    available = memory or held + planner.free_bytes()
+    fixed = footprint.weights | {"runtime": held + int(runtime)}
     free = available - sum(fixed.values())
-    settings = needs.choose(free, longest, **{name: module.hparams[name] for name in MEMORY_KEYS})
-    stochastic = module.hparams["dropout"] > 0 or is_stochastic(module._base.skeleton)
-    splitter = splitter_for(module, settings["micro_batch_tokens"], not stochastic)
-    work = max(
-        (
-            needs.work(part, checkpointing=settings["activation_checkpointing"], training=training)
-            for part, training in _passes(data, splitter, longest, trainer)
-        ),
-        key=lambda parts: sum(parts.values()),
+
+    settings = planner.choose(free, longest)
+    splitter = planner.config.splitter(settings, device)
+    share = planner.config.share_prefixes and not builder.has_dropout
+    works = (
+        footprint.work(size, checkpointing=settings["activation_checkpointing"], training=training)
+        for size, training in _passes(data, splitter, share, longest, planner.trainer)
     )
-    parts = needs.weights | needs.state | work | fixed
+    work = max(works, key=lambda parts: sum(parts.values()))
+    parts = footprint.weights | footprint.state | work | fixed
     return {
         "peak_memory_bytes": sum(parts.values()),
         "available_bytes": available,
-        "fits": fits(sum(work.values()) + sum(needs.state.values()), free),
+        "fits": fits(sum(work.values()) + sum(footprint.state.values()), free),
         "parts": parts,
         **settings,
         "device": module.gpu_name or device.type,
-        "dtype": dtype_name(module._planned_dtype),
-        "nf4": summary["nf4"],
+        "dtype": dtype_name(planner.dtype),
+        "nf4": builder.is_nf4,
         "longest": longest,
         "from_data": data.train is not None,
     }
 
 
-def _passes(data: InstructionDataModule, splitter: Splitter, longest: int, trainer: Any) -> Iterator[tuple[Pass, bool]]:
+def _passes(
+    data: InstructionDataModule, splitter: Splitter, share: bool, longest: int, trainer: Trainer | None
+) -> Iterator[tuple[PassSize, bool]]:
     """Those that the run would make, each with whether it trains. Without data, every row is as long as it may be."""
     if data.train is None:
-        yield fullest_pass(min(data.batch_size, max(1, splitter.enough // longest)) * longest, longest), True
+        rows = min(data.batch_size, max(1, splitter.target_tokens // longest))
+        yield largest_pass(rows * longest, longest), True
         return
-    loader, limited = data.train_dataloader(), trainer is not None and trainer.max_steps > 0
-    batches = (
-        min(len(loader), trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
-        if limited
-        else len(loader)
-    )
+    loader = data.train_dataloader()
+    batches = len(loader)
+    if trainer is not None and trainer.max_steps > 0:
+        batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
     for batch in islice(loader, min(batches, _BATCHES_TRIED)):
-        for rows in splitter.split(Rows(batch).learnable):
-            lengths, shared = [len(row.ids) for row in rows], sum(splitter.prefixes(rows))
-            yield Pass(sum(lengths) - shared, shared, sum(len(row.scored) for row in rows), max(lengths)), True
-    yield fullest_pass(longest if batches > _BATCHES_TRIED else splitter.enough, longest), batches > _BATCHES_TRIED
+        for one_pass in splitter.split(Batch(batch).rows, share=share):
+            lengths, shared = [len(row.ids) for row in one_pass], sum(shared_prefixes(one_pass, share=share))
+            yield PassSize(sum(lengths) - shared, shared, supervised_tokens(one_pass), max(lengths)), True
+    if batches > _BATCHES_TRIED:  # the longest row may be in a batch that was not tried
+        yield largest_pass(longest, longest), True
+    else:  # a validation pass
+        yield largest_pass(splitter.target_tokens, longest), False

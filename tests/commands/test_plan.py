@@ -6,10 +6,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._system.devices import container_limit
-from lightning_lora._training import auto_settings as budget
+from lightning_lora._training import auto_settings
 from lightning_lora.cli import _fit, main
 from lightning_lora.commands import plan
 from lightning_lora.errors import UserError
+from lightning_lora.module import memory_planner
 from tests import runs, tiny
 
 EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
@@ -47,7 +48,7 @@ def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options):
     inner = {} if name == "gpt2" else {"intermediate_size": 256}
     shallow, deep = (LoRAModule(tiny.model(name, num_hidden_layers=n, **inner), **options) for n in (2, 4))
     measured = (kept_bytes(deep, 193) - kept_bytes(shallow, 193)) / 2 / 192
-    assert budget.footprint(deep).student.kept == pytest.approx(measured, rel=0.1)
+    assert memory_planner(deep).footprint.student.saved == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
@@ -95,7 +96,7 @@ def test_auto_follows_the_free_memory_and_a_resumed_run_keeps_its_choice(
     base_folder, chats_file, tmp_path, monkeypatch
 ):
     def fit(free, steps, **options):
-        monkeypatch.setattr(budget, "free_memory", lambda _: free)
+        monkeypatch.setattr(auto_settings, "free_memory", lambda _: free)
         saver = ModelCheckpoint(tmp_path, str(free), enable_version_counter=False)
         runs.trainer(saver, max_steps=steps).fit(
             LoRAModule(base_folder), InstructionDataModule(chats_file, val_fraction=0), **options

@@ -5,14 +5,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_lora import LoRAModule
 from lightning_lora._forward.kernels import padded_attention
 from lightning_lora._forward.kernels.gather import gather_tokens
-from lightning_lora._memory.activations import measure_needs
+from lightning_lora._memory.activations import estimate_activations
 from tests import tiny
 from tests.model.test_parity import check_one_step
 
 
 @pytest.fixture
 def as_on_an_older_gpu(monkeypatch):
-    monkeypatch.setattr(padded_attention, "serves", lambda _, packing: len(packing.lengths) > 1)
+    monkeypatch.setattr(padded_attention, "is_usable", lambda _, packing: len(packing.lengths) > 1)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -62,8 +62,10 @@ def test_a_token_that_is_gathered_many_times_gets_all_of_its_gradient():
 
 def test_the_plan_knows_where_attention_keeps_its_weights():
     def needs(name, device):
-        return measure_needs(tiny.model(name), {}, 0, torch.float32, torch.device(device), nf4=False)
+        return estimate_activations(tiny.model(name), {}, torch.float32, torch.device(device), nf4=False)
 
-    assert not needs("llama", "cuda").passing_pair and not needs("lfm2", "cuda").kept_pair
-    assert needs("llama", "mps").passing_pair and not needs("llama", "mps").kept_pair  # one block of queries at a time
-    assert needs("lfm2", "mps").kept_pair == 4 * 4  # transformers' own attention: four heads in fp32
+    assert not needs("llama", "cuda").temporary_pair and not needs("lfm2", "cuda").saved_pair
+    assert (
+        needs("llama", "mps").temporary_pair and not needs("llama", "mps").saved_pair
+    )  # one block of queries at a time
+    assert needs("lfm2", "mps").saved_pair == 4 * 4  # transformers' own attention: four heads in fp32

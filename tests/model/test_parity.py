@@ -28,7 +28,7 @@ def check_one_step(module, base, rows, **twin_options):
 def test_loss_and_gradients_equal_peft_row_by_row(name, caplog):
     with caplog.at_level(logging.WARNING, "lightning_lora"):
         check_one_step(LoRAModule(tiny.model(name)), tiny.model(name), tiny.rows())
-    assert caplog.text.count("plain path") == (name in PLAIN)
+    assert caplog.text.count("fallback path") == (name in PLAIN)
     assert caplog.text.count("fused expert") == (name in ("qwen3_moe", "gpt_oss"))
 
 
@@ -74,14 +74,14 @@ def test_a_head_that_the_config_does_not_explain_is_left_to_the_model(caplog):
     module, twin_base = LoRAModule(odd()), tiny.model()
     twin_base.lm_head.weight.data *= 1.01
     check_one_step(module, twin_base, tiny.rows())
-    assert "plain path" in caplog.text
+    assert "fallback path" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", [*NAMED, "qwen3_moe", "lfm2"])
 def test_the_choice_of_path_does_not_depend_on_the_dtype(name, dtype, caplog):
     module, batch = LoRAModule(tiny.model(name), dtype=dtype), tiny.padded(tiny.rows())
-    assert ("plain path" in caplog.text) == (name in PLAIN)
+    assert ("fallback path" in caplog.text) == (name in PLAIN)
     assert module.training_step(batch).item() == pytest.approx(
         judge.mean_loss(tiny.model(name), tiny.rows()).item(), abs=0.02
     )

@@ -26,14 +26,14 @@ def test_the_first_five_losses_in_bf16_are_within_a_hundredth_of_fp32s(caplog):
     print(losses)
     assert len(losses["float32"]) == 5
     assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.01)
-    assert "plain path" not in caplog.text
+    assert "fallback path" not in caplog.text
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("bfloat16", "nf4"), ("float32", "nf4")])
 @pytest.mark.parametrize("name", [tiny.SMOL, "distilbert/distilgpt2"])
 def test_rounding_does_not_keep_a_trained_model_off_the_tuned_path(name, dtype, quantize, caplog):
     assert LoRAModule(name, dtype=dtype, quantize=quantize).model.training
-    assert "plain path" not in caplog.text
+    assert "fallback path" not in caplog.text
 
 
 def test_a_base_without_a_template_trains_and_exports_for_stock_peft(chats_file, tmp_path):

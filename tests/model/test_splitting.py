@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from lightning_lora import LoRAModule
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.microbatches import Splitter
+from lightning_lora._forward.packing import shared_prefixes
 from tests import tiny
 
 
@@ -19,17 +22,17 @@ def rows_of(*pairs):
     st.booleans(),
 )
 def test_each_row_runs_once_and_no_pass_of_several_is_over_the_budget(tokens, budget, share):
-    splitter = Splitter(budget, max(1, budget // 2), share)
-    passes = splitter.split([Row(np.array(ids), np.array(ids)) for ids in tokens])
+    splitter = Splitter(budget, max(1, budget // 2))
+    passes = splitter.split([Row(np.array(ids), np.array(ids)) for ids in tokens], share=share)
     assert sorted(row.labels.tolist() for part in passes for row in part) == sorted(tokens)
     for part in passes:
-        assert len(part) == 1 or sum(len(row.ids) for row in part) - sum(splitter.prefixes(part)) <= budget
+        assert len(part) == 1 or sum(len(row.ids) for row in part) - sum(shared_prefixes(part, share=share)) <= budget
 
 
 def test_a_pass_grows_past_what_is_enough_only_for_a_long_prefix():
-    splitter = Splitter(4096, 1024, share=True)
-    assert [len(part) for part in splitter.split(rows_of(*tiny.rows([200] * 8, prefix=20)))] == [4, 4]
-    assert [len(part) for part in splitter.split(rows_of(*tiny.rows([200] * 8, prefix=600)))] == [8]
+    split = partial(Splitter(4096, 1024).split, share=True)
+    assert [len(part) for part in split(rows_of(*tiny.rows([200] * 8, prefix=20)))] == [4, 4]
+    assert [len(part) for part in split(rows_of(*tiny.rows([200] * 8, prefix=600)))] == [8]
 
 
 def computed_tokens(rows, **options):

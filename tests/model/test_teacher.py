@@ -7,7 +7,7 @@ from safetensors import safe_open
 from torch.profiler import ProfilerActivity, profile
 
 from lightning_lora import apply_lora
-from lightning_lora._forward.select_path import choose_runner
+from lightning_lora._forward.select_path import select_path
 from lightning_lora._models import base as _base
 from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher
 from lightning_lora.errors import UserError
@@ -121,7 +121,7 @@ def test_loading_draws_no_random_numbers(base_folder):
 
 def test_it_still_takes_padded_batches_when_set_up_for_packed_ones(base_folder):
     teacher = SafeTensorsTeacher(base_folder, device="cpu")
-    assert choose_runner(teacher.model).layout == "packed"
+    assert select_path(teacher.model).layout == "packed"
     packed = teacher.model.config._attn_implementation
     judge.assert_identical(teacher(**BATCH), stock(base_folder)(**BATCH).logits)
     assert teacher.model.config._attn_implementation == packed

@@ -68,7 +68,7 @@ def test_a_checkpoint_that_does_not_record_its_batches_is_understood(fit, tmp_pa
     torch.save(saved, last)
     rest = fit(WarmupCosine(0), batch_size=2)
     unbroken = fit(WarmupCosine(0), batch_size=2, saves="other")
-    assert first.rows + rest.rows == unbroken.rows and rest.module._pace.stretch == 14 / 4
+    assert first.rows + rest.rows == unbroken.rows and rest.module.resume_pace.stretch == 14 / 4
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_steps": 7}])

@@ -1,8 +1,6 @@
-"""Attention inside each row of a packed sequence, plugged into transformers."""
+"""Attention within each row of a packed sequence, registered with transformers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._forward.kernels import padded_attention, varlen
 from lightning_lora._forward.kernels.gather import gather_tokens
+from lightning_lora._forward.kernels.patching import running
 from lightning_lora._forward.packing import Packing
 
 NAME = "lightning_lora"
@@ -22,30 +21,18 @@ _QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks sm
 _IGNORED = {"position_ids", "cache_position", "use_cache", "sliding_window", "is_causal", "position_embeddings"}
 _IGNORED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
 
-_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
-
 
 class Unsupported(Exception):
     """The architecture asks for something that packed attention does not compute."""
 
 
-@contextmanager
-def packed(packing: Packing) -> Iterator[None]:
-    """Outside this block the model attends as usual, so that it can still be called and generate."""
-    token = _packing.set(packing)
-    try:
-        yield
-    finally:
-        _packing.reset(token)
-
-
 class _RowMask:
     """Takes the mask's place on its way to each layer, so a checkpointed layer still has it when it runs again."""
 
-    def __init__(self, packing: Packing, allowed: Tensor | None, reach: int | None) -> None:
+    def __init__(self, packing: Packing, allowed: Tensor | None, window: int | None) -> None:
         self.packing = packing
         self.allowed = allowed  # (longest, longest), as the model masks a single row; None if simply causal
-        self.reach = reach  # no query looks further back than this
+        self.window = window  # no query looks further back than this
         self._causal: Tensor | None = None
         self._biases: dict[tuple[int, int, int], Tensor] = {}
 
@@ -71,8 +58,8 @@ class _RowMask:
         return self._biases[span]
 
 
-class Attended(NamedTuple):
-    """What one layer's attention was given, from which its weights can be worked out."""
+class AttentionInputs(NamedTuple):
+    """What one layer's attention was given, from which its attention weights can be computed."""
 
     query: Tensor  # (1, heads, tokens, d_head)
     key: Tensor
@@ -91,9 +78,20 @@ class Attended(NamedTuple):
         return scores.masked_fill(hidden, -torch.inf).softmax(-1).mean(0)
 
 
-def _mask(**given: Any) -> Any:
+class _Options(NamedTuple):
+    dropout: float
+    scaling: float | None
+    softcap: float | None
+
+
+def _current_packing() -> Packing | None:
+    """None outside a packed pass, where the model attends as usual, so that it can still be called and generate."""
+    return None if running.current is None else running.current.packing
+
+
+def _mask(**given: Any) -> _RowMask | Tensor | None:
     stock = AttentionMaskInterface()["sdpa"]
-    if (packing := _packing.get()) is None:
+    if (packing := _current_packing()) is None:
         return stock(**given)
     longest = max(packing.lengths)
     one_row = {"q_length": longest, "kv_length": longest, "attention_mask": None, "allow_is_bidirectional_skip": False}
@@ -106,27 +104,27 @@ def _attention(
     query: Tensor,  # (1, heads, tokens, d_head)
     key: Tensor,  # (1, kv_heads, tokens, d_head)
     value: Tensor,
-    attention_mask: Any,
+    attention_mask: _RowMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
-    **rest: Any,
+    **rest: object,
 ) -> tuple[Tensor, None]:
-    options = {"dropout": dropout, "scaling": scaling, "softcap": softcap}
+    options = _Options(dropout, scaling, softcap)
     if not isinstance(attention_mask, _RowMask):
-        if _packing.get() is not None:
+        if _current_packing() is not None:
             raise Unsupported("it builds its attention mask itself")
         if softcap is None:
             stock = AttentionInterface()["sdpa"]
             return stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **rest)
-        return _attend(query, key, value, attention_mask, **options).transpose(1, 2).contiguous(), None
+        return _attend(query, key, value, attention_mask, options).transpose(1, 2).contiguous(), None
     if unknown := [name for name, given in rest.items() if given is not None and name not in _IGNORED]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
 
     packing, dtype = attention_mask.packing, query.dtype
-    if packing.listener is not None:
-        packing.listener(Attended(query, key, attention_mask, scaling, softcap))
-    if query.is_cpu:  # quicker than bf16 even where the CPU has instructions for it
+    if packing.attention_log is not None:
+        packing.attention_log.append(AttentionInputs(query, key, attention_mask, scaling, softcap))
+    if query.is_cpu:  # faster than bf16 even where the CPU has instructions for it
         query, key, value = query.float(), key.float(), value.float()
     kernel = _choose_kernel(query, value, attention_mask, dropout, softcap)
     packing.attention_kernels.add(kernel)
@@ -146,18 +144,18 @@ def _attention(
     return (pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces, dim=1)).to(dtype), None
 
 
-def holds_weights(device: torch.device, *, dropout: bool, softcap: bool) -> bool:
+def materializes_weights(device: torch.device, *, dropout: bool, softcap: bool) -> bool:
     """Whether attention forms its whole matrix of weights in training. torch avoids that only on CUDA and the CPU."""
     return softcap or device.type not in ("cuda", "cpu") or (dropout and device.type == "cpu")
 
 
 def _choose_kernel(query: Tensor, value: Tensor, mask: _RowMask, dropout: float, softcap: float | None) -> str:
     simply_causal = mask.allowed is None and softcap is None
-    if simply_causal and not dropout and varlen.serves(query, value):
+    if simply_causal and not dropout and varlen.is_usable(query, value):
         return "varlen"
-    if simply_causal and padded_attention.serves(query, mask.packing):
+    if simply_causal and padded_attention.is_usable(query, mask.packing):
         return "sdpa_batched"
-    if holds_weights(query.device, dropout=bool(dropout), softcap=softcap is not None):
+    if materializes_weights(query.device, dropout=bool(dropout), softcap=softcap is not None):
         return "blockwise"
     return "sdpa_rows"
 
@@ -167,31 +165,31 @@ def _split(x: Tensor, lengths: list[int]) -> list[Tensor]:
 
 
 def _attend_row(
-    query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: dict[str, Any], recompute: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: _RowMask, options: _Options, recompute: bool
 ) -> Iterator[Tensor]:
     """The queries are the row's last; the keys are all of it. With `recompute`, no block keeps its weights."""
     start = key.shape[2] - query.shape[2]
     if mask.allowed is None and not recompute:
         if start == 0:
-            yield _attend(query, key, value, None, **options)
+            yield _attend(query, key, value, None, options)
             return
         if query.shape[2] > max(start, _QUERY_BLOCK):  # a few idle queries cost less than explicit masks
-            yield _attend(F.pad(query, (0, 0, start, 0)), key, value, None, **options)[:, :, start:]
+            yield _attend(F.pad(query, (0, 0, start, 0)), key, value, None, options)[:, :, start:]
             return
     for block in query.split(_QUERY_BLOCK, dim=2) if query.shape[2] > _QUERY_BLOCK else [query]:
         end = start + block.shape[2]
-        first = max(0, start - mask.reach) if mask.allowed is not None and mask.reach else 0
+        first = max(0, start - mask.window) if mask.allowed is not None and mask.window else 0
         given = (block, key[:, :, first:end], value[:, :, first:end], mask.bias(first, start, end, block))
         if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
-            yield checkpoint(_attend, *given, use_reentrant=False, **options)
+            yield checkpoint(_attend, *given, options, use_reentrant=False)
         else:
-            yield _attend(*given, **options)
+            yield _attend(*given, options)
         start = end
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: _Options) -> Tensor:
     """Causal where there is no mask."""
-    dropout, scaling, softcap = options["dropout"], options["scaling"], options["softcap"]
+    dropout, scaling, softcap = options
     groups = query.shape[1] // key.shape[1]
     causal = mask is None and query.shape[2] > 1
     # On CUDA only the flash kernel takes grouped keys, and it takes no mask and no fp32.

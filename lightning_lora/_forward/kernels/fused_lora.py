@@ -1,42 +1,52 @@
-"""Adapted layers that take the same input, such as q, k and v, computed together.
-
-An adapter's products are too thin to keep a processor busy, so their time goes into reading the input and writing its
-gradient. Together, the layers do each once.
-"""
+"""LoRA layers that run together: q, k and v, and the three of a gated MLP."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lora._adapters.lora import LoRALinear, lora_linears
-from lightning_lora._forward.kernels.patching import Swap, swapped
+from lightning_lora._forward.kernels.patching import Pass, Patch
 from lightning_lora._models.linear import is_plain_linear
 
 
-def joined(*layers: Any) -> AbstractContextManager[None]:
-    """The first layer then computes all. The others take their result, if they are given the very same input."""
-    ours = [layer for layer in layers if isinstance(layer, LoRALinear) and "forward" not in vars(layer)]
-    ours = [layer for layer in ours if is_plain_linear(layer.base_layer) and not (layer.training and layer.dropout)]
-    if len(ours) < 2 or len({layer.in_features for layer in ours}) > 1:
-        return nullcontext()
-    siblings = _Siblings(ours)
-    return swapped(Swap(layer, "forward", partial(siblings.forward, layer)) for layer in ours)
+class SharedInput(Patch):
+    """On each of `siblings`. The first computes all, and the others take their result if given the very same input.
 
+    The model still calls each layer, so hooks on them run.
+    """
 
-class _Siblings:
-    def __init__(self, layers: Sequence[LoRALinear]) -> None:
-        self._layers = layers
-        self._ready: dict[LoRALinear, tuple[Tensor, Tensor]] = {}
+    def __init__(self, layer: LoRALinear, siblings: Sequence[LoRALinear], name: str) -> None:
+        super().__init__(layer)
+        self.siblings, self.name = siblings, name
 
-    def forward(self, layer: LoRALinear, x: Tensor) -> Tensor:
-        given, out = self._ready.pop(layer, (None, x))
+    def patched(self, this_pass: Pass, /, x: Tensor) -> Tensor:
+        given, output = this_pass.sibling_outputs.pop(self.module, (None, x))
         if given is x:
-            return out
-        if layer is not self._layers[0]:
-            return LoRALinear.forward(layer, x)
-        first, *rest = lora_linears(x, self._layers)
-        self._ready = {part: (x, out) for part, out in zip(self._layers[1:], rest, strict=True)}
-        return first
+            return output
+        layers = [layer for layer in self.siblings if is_plain_linear(layer.base_layer) and not layer.active_dropout]
+        if not layers or self.module is not layers[0]:
+            return self.stock(x)
+        output, *others = lora_linears(x, layers)
+        for layer, other in zip(layers[1:], others, strict=True):
+            this_pass.sibling_outputs[layer] = (x, other)
+        return output
+
+
+class FusedGatedMLP(Patch):
+    """`down(act(gate(x)) * up(x))`, where the down projection recomputes the product in place of saving it."""
+
+    name = "gated_mlp"
+
+    def patched(self, _: Pass, /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if args or kwargs:
+            return self.stock(x, *args, **kwargs)
+        gate_proj, up_proj, down_proj, act_fn = (getattr(self.module, name) for name in GATED_PARTS)
+        gate = gate_proj(x)
+        return down_proj(up_proj(x), gate=gate, activation=act_fn)
+
+
+GATED_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
+
+
+def is_gated(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in GATED_PARTS)

@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
+
+from lightning_lora._system.types import AutogradContext
 
 
 def gather_tokens(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -18,13 +19,13 @@ def gather_tokens(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, dim: int, index: Tensor) -> Tensor:
         ctx.save_for_backward(index)
-        ctx.shape, ctx.dim = x.shape, dim  # type: ignore[attr-defined]
+        ctx.shape, ctx.dim = x.shape, dim
         return x.index_select(dim, index)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
-        (index,) = ctx.saved_tensors  # type: ignore[attr-defined]
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)  # type: ignore[attr-defined]
-        return total.index_add_(ctx.dim, index, grad.float()).to(grad.dtype), None, None  # type: ignore[attr-defined]
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None]:
+        (index,) = ctx.saved_tensors
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(ctx.dim, index, grad.float()).to(grad.dtype), None, None

@@ -1,55 +1,46 @@
-"""Quicker and leaner forms of the steps between a block's products."""
-
-from typing import Any
+"""Fused RMSNorm."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._system.types import AutogradContext
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """For a frozen weight. Keeps only its input for the backward pass."""
+    """For a frozen weight. Saves only its input for the backward pass."""
     if x.is_cuda and weight.dtype == x.dtype:
         return F.rms_norm(x, weight.shape, weight, eps)  # one kernel there, and many elsewhere
     return _RMSNorm.apply(x, weight.float(), eps)
 
 
-def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotary embedding of (rows, heads, tokens, d_head), where a dimension pairs with the one half a head away."""
-    return _Rotation.apply(query, cos[:, None], sin[:, None]), _Rotation.apply(key, cos[:, None], sin[:, None])
+class FusedNorm(Patch):
+    name = "rms_norm"
+
+    def __init__(self, module: nn.Module, offset: int, eps: float) -> None:
+        super().__init__(module)
+        self.offset, self.eps = offset, eps  # Gemma's offset is 1: it stores the weight less one
+
+    def patched(self, _: Pass, /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        weight: Tensor = self.module.weight  # type: ignore[assignment]
+        if args or kwargs or weight.requires_grad or weight.dtype != x.dtype or weight.shape != x.shape[-1:]:
+            return type(self.module).forward(self.module, x, *args, **kwargs)
+        return rms_norm(x, weight.float() + self.offset if self.offset else weight, self.eps)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x32 = x.float()
+        mean_square = torch.linalg.vector_norm(x32, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+        scale = mean_square.add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (wide * scale).mul_(weight).to(x.dtype)
+        return (x32 * scale).mul_(weight).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None]:
         x, weight, scale = ctx.saved_tensors
-        wide, grad = x.float(), grad * weight  # both fp32
-        along = (grad * wide).mean(-1, keepdim=True).mul_(scale.square())
-        return grad.addcmul_(wide, along, value=-1).mul_(scale).to(x.dtype), None, None
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        out = x * cos
-        (x1, x2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (x, out, sin))
-        out1.addcmul_(x2, sin1, value=-1)
-        out2.addcmul_(x1, sin2)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        out = grad * cos
-        (grad1, grad2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (grad, out, sin))
-        out1.addcmul_(grad2, sin2)
-        out2.addcmul_(grad1, sin1, value=-1)
-        return out, None, None
+        x32, grad = x.float(), grad * weight  # both fp32
+        along_x = (grad * x32).mean(-1, keepdim=True).mul_(scale.square())
+        return grad.addcmul_(x32, along_x, value=-1).mul_(scale).to(x.dtype), None, None

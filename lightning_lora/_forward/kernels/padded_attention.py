@@ -1,6 +1,6 @@
 """Causal attention for all the rows of a pass, on GPUs and torch versions that have no variable-length kernel.
 
-Rows of like length are padded on the right into one batch. Causal attention never looks there, so it needs no mask.
+Rows of similar length are padded on the right into one batch. Causal attention never looks there, so it needs no mask.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lightning_lora._forward.batch import to_device
 from lightning_lora._forward.kernels.gather import gather_tokens
-from lightning_lora._forward.packing import Packing, to_device
+from lightning_lora._forward.packing import Packing
 
-_MOST_PADDED = 1.5  # a batch's size, to that of its rows
+_MAX_PADDING = 1.5  # a padded batch's tokens, over those of its rows
 
 
 class Batches(NamedTuple):
-    places: list[Tensor]  # for each batch, (rows, longest): where its tokens stand in the flat sequence
-    outputs: Tensor  # for each token of the flat sequence, where it stands in the batches laid end to end
+    places: list[Tensor]  # for each batch, (rows, longest): the indices of its tokens in the packed sequence
+    outputs: Tensor  # for each token of the packed sequence, its index in the concatenated batches
 
     @classmethod
     def of(cls, packing: Packing) -> "Batches":
@@ -37,13 +38,13 @@ class Batches(NamedTuple):
         return cls(places, to_device(outputs, device))
 
 
-def serves(query: Tensor, packing: Packing) -> bool:
+def is_usable(query: Tensor, packing: Packing) -> bool:
     """A CPU has no launches to save, and a single row needs no batch."""
     return query.is_cuda and len(packing.lengths) > 1
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, batches: Batches, scaling: float | None, drop: float) -> Tensor:
-    """On (tokens, heads, d_head). The padded copies are made again in the backward pass, and so never kept."""
+    """On (tokens, heads, d_head). The padded copies are recomputed in the backward pass, and never saved."""
     if not torch.is_grad_enabled():
         return _attend(query, key, value, batches, scaling, drop)
     return checkpoint(
@@ -69,7 +70,7 @@ def _by_length(lengths: Sequence[int]) -> list[list[int]]:
     batches: list[list[int]] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         joined = [*batches[-1], row] if batches else []
-        if joined and len(joined) * lengths[joined[0]] <= _MOST_PADDED * sum(lengths[member] for member in joined):
+        if joined and len(joined) * lengths[joined[0]] <= _MAX_PADDING * sum(lengths[member] for member in joined):
             batches[-1] = joined
         else:
             batches.append([row])

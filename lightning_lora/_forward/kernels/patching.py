@@ -1,51 +1,77 @@
-"""Changing how blocks run for the length of one pass. Outside it, the model is the stock one."""
+"""Replacing a module's `forward`, once and on the instance. Outside a pass, the module still runs its own code."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
-_ABSENT = object()
+from lightning_lora._forward.packing import Packing
 
 
-class Swap(NamedTuple):
-    owner: nn.Module | str  # a layer, or the name of a Python module
-    name: str
-    value: Any
+@dataclass
+class Pass:
+    """What the patches share while one micro-batch goes through the model."""
+
+    packing: Packing | None = None
+    checkpointing: bool = False
+    head: nn.Module | None = None  # the layer whose input is wanted
+    head_input: Tensor | None = None
+    after_block: Callable[[int, object], None] | None = None  # is given each block's number and output
+    sibling_outputs: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # input and output
+
+
+class _Running(threading.local):
+    """One for each thread, so that a pass changes nothing for another thread, even on the same model."""
+
+    def __init__(self) -> None:
+        self.current: Pass | None = None
+
+
+running = _Running()
 
 
 @contextmanager
-def swapped(swaps: Iterable[Swap]) -> Iterator[None]:
-    undo = []
+def inside(this_pass: Pass) -> Iterator[None]:
+    outer, running.current = running.current, this_pass
     try:
-        for owner, name, value in swaps:
-            names = vars(sys.modules[owner] if isinstance(owner, str) else owner)
-            undo.append((names, name, names.get(name, _ABSENT)))
-            names[name] = value
         yield
     finally:
-        for names, name, value in reversed(undo):
-            if value is _ABSENT:
-                del names[name]
-            else:
-                names[name] = value
+        running.current = outer
 
 
-def running(blocks: Mapping[nn.Module, Sequence[Swap]], *, recompute: bool) -> AbstractContextManager[None]:
-    """Each block runs with its swaps. With `recompute` it keeps only its input, and the backward pass runs it again."""
-    return swapped(
-        Swap(block, "forward", partial(_run_block, block.forward, swaps, recompute)) for block, swaps in blocks.items()
-    )
+class Patch(ABC):
+    """Takes the place of `module.forward`."""
+
+    name: str  # of the fused form, in `execution_path()`
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.own_forward: Callable[..., Any] | None = vars(module).get("forward")
+
+    def install(self) -> None:
+        vars(self.module)["forward"] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if running.current is None:
+            return self.stock(*args, **kwargs)
+        return self.patched(running.current, *args, **kwargs)
+
+    def stock(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.own_forward is not None:
+            return self.own_forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    @abstractmethod
+    def patched(self, this_pass: Pass, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def _run_block(forward: Callable[..., Any], swaps: Sequence[Swap], recompute: bool, /, *args: Any, **named: Any) -> Any:
-    def run(*args: Any) -> Any:
-        with swapped(swaps):
-            return forward(*args, **named)
-
-    # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.
-    return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
+def remove_patches(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(patch := vars(module).get("forward"), Patch):
+            del vars(module)["forward"]
+            if patch.own_forward is not None:
+                vars(module)["forward"] = patch.own_forward

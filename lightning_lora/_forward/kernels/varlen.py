@@ -1,16 +1,16 @@
 """One attention kernel for all the rows of a pass, on CUDA."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_lora._forward.packing import to_device
+from lightning_lora._forward.batch import to_device
 from lightning_lora._system.logging import notice
 
 
@@ -28,7 +28,7 @@ class Spans(NamedTuple):
         return cls(query_ends, key_ends, max(queries), max(keys))
 
 
-def serves(query: Tensor, value: Tensor) -> bool:
+def is_usable(query: Tensor, value: Tensor) -> bool:
     if not query.is_cuda or query.dtype == torch.float32 or query.shape[-1] != value.shape[-1]:
         return False
     return is_exact(query.device, query.dtype, query.shape[-1])
@@ -39,17 +39,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scaling: flo
     from torch.nn.attention import varlen
 
     options = dict[str, Any](scale=scaling, window_size=(-1, 0))
-    if (groups := query.shape[1] // key.shape[1]) > 1 and _takes_groups(varlen.varlen_attn):
+    if (groups := query.shape[1] // key.shape[1]) > 1 and _supports_gqa(varlen.varlen_attn):
         options["enable_gqa"] = True
     elif groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    out: Any = varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *spans, **options)
-    return out
+    return cast(Tensor, varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *spans, **options))
 
 
 @cache
 def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
-    """The kernel is young, and not built for every GPU and head size. So it is first compared with plain attention."""
+    """The kernel is not built for every GPU and head size, so it is first compared with plain attention."""
     queries, keys, generator = [5, 3], [5, 9], torch.Generator().manual_seed(0)
     shapes = [(8, 4, d_head), (14, 2, d_head), (14, 2, d_head), (8, 4, d_head)]
     try:
@@ -84,5 +83,5 @@ def _as_is(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _takes_groups(kernel: Any) -> bool:
+def _supports_gqa(kernel: Callable[..., object]) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters

@@ -1,6 +1,6 @@
 """A frozen linear layer stored in NF4, with bitsandbytes' kernels and none of its modules."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,12 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._models.upcast import is_widened
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.types import AutogradContext
 from lightning_lora.errors import UserError
+
+if TYPE_CHECKING:  # bitsandbytes is slow to import
+    from bitsandbytes.functional import QuantState
+    from bitsandbytes.nn import Linear4bit
 
 BLOCK = 64
 
@@ -22,7 +27,7 @@ class NF4Linear(nn.Module):
 
     _PACKED = "weight"
 
-    def __init__(self, packed: Tensor, state: Any, bias: Tensor | None, *, from_conv1d: bool) -> None:
+    def __init__(self, packed: Tensor, state: "QuantState", bias: Tensor | None, *, from_conv1d: bool) -> None:
         super().__init__()
         self.dtype: torch.dtype = state.dtype  # of the base's other weights
         self.out_features, self.in_features = state.shape
@@ -54,9 +59,9 @@ class NF4Linear(nn.Module):
         return cls(packed, state, getattr(layer, "bias", None), from_conv1d=conv1d)
 
     @classmethod
-    def adopt(cls, layer: Any) -> "NF4Linear":
+    def adopt(cls, layer: "Linear4bit") -> "NF4Linear":
         """Take over the tensors of a bitsandbytes `Linear4bit`."""
-        state = layer.weight.quant_state
+        state = getattr(layer.weight, "quant_state", None)
         if state is None or state.quant_type != "nf4":
             raise UserError("The model holds 4-bit layers that are not NF4. Give the unquantized model instead.")
         if getattr(state, "packing_format_for_cpu", False):
@@ -80,7 +85,7 @@ class NF4Linear(nn.Module):
         return blocks.view(-1)[: self.out_features * self.in_features].view(self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _NF4Product.apply(flat_input(x), self).view(*x.shape[:-1], self.out_features)
+        return _NF4Matmul.apply(flat_input(x), self).view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -97,22 +102,22 @@ class ReadableNF4Linear(NF4Linear):
         return weight.T if self.from_conv1d else weight
 
 
-class _NF4Product(torch.autograd.Function):
+class _NF4Matmul(torch.autograd.Function):
     """Dequantizes again in the backward pass, so that no full weight is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: NF4Linear) -> Tensor:
+    def forward(ctx: AutogradContext, x: Tensor, layer: NF4Linear) -> Tensor:
         ctx.layer = layer
-        work = matmul_dtype(x)
+        dtype = matmul_dtype(x)
         with torch.autocast(x.device.type, enabled=False):
-            bias = None if layer.bias is None else layer.bias.to(work)
-            return F.linear(x.to(work), layer.dequantize(work), bias).to(x.dtype)
+            bias = None if layer.bias is None else layer.bias.to(dtype)
+            return F.linear(x.to(dtype), layer.dequantize(dtype), bias).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        work = matmul_dtype(grad)
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None]:
+        dtype = matmul_dtype(grad)
         with torch.autocast(grad.device.type, enabled=False):
-            return (grad.to(work) @ ctx.layer.dequantize(work)).to(grad.dtype), None
+            return (grad.to(dtype) @ ctx.layer.dequantize(dtype)).to(grad.dtype), None
 
 
 def flat_input(x: Tensor) -> Tensor:

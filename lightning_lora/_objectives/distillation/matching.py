@@ -1,13 +1,15 @@
 """Losses on a student's inner states, against its teacher's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lightning_lora._forward.kernels.attention import Attended
-from lightning_lora._forward.packing import to_device
+from lightning_lora._forward.batch import Row, to_device
+from lightning_lora._forward.kernels.attention import AttentionInputs
 
 _QUERIES_AT_ONCE = 256
 
@@ -31,19 +33,21 @@ def hidden_error(student: Tensor, teacher: Tensor, projection: Tensor) -> Tensor
     return checkpoint(error, student, projection, use_reentrant=False)
 
 
-def attention_error(student: Attended, teacher: Attended, scored: list[np.ndarray]) -> Tensor:
+def attention_error(student: AttentionInputs, teacher: AttentionInputs, rows: Sequence[Row]) -> Tensor:
     """The squared distance between each supervised position's attention weights, summed. Heads are averaged first."""
     total = student.query.new_zeros((), dtype=torch.float32)
-    for row, positions in enumerate(scored):
+    for number, positions in enumerate(row.supervised for row in rows):
         for start in range(0, len(positions), _QUERIES_AT_ONCE):
             part = positions[start : start + _QUERIES_AT_ONCE]
-            # Worked out again in the backward pass, or every layer's weights would be kept.
-            total = total + checkpoint(_distance, student.query, student, teacher, row, part, use_reentrant=False)
+            # Recomputed in the backward pass, or every layer's attention weights would be saved.
+            total = total + checkpoint(_distance, student.query, student, teacher, number, part, use_reentrant=False)
     return total
 
 
-def _distance(query: Tensor, student: Attended, teacher: Attended, row: int, positions: np.ndarray) -> Tensor:
-    def weights(layer: Attended) -> Tensor:
+def _distance(
+    query: Tensor, student: AttentionInputs, teacher: AttentionInputs, row: int, positions: np.ndarray
+) -> Tensor:
+    def weights(layer: AttentionInputs) -> Tensor:
         places = layer.mask.packing.places[row][: positions[-1] + 1]
         return layer.weights(*(to_device(values, query.device) for values in (places[positions], places, positions)))
 

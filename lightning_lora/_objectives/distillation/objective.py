@@ -1,87 +1,180 @@
 """Learning a teacher's whole output distribution beside the labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from lightning_lora._forward.batch import Row
-from lightning_lora._forward.capture import Taps
-from lightning_lora._forward.runner import Runner, next_tokens
-from lightning_lora._objectives.base import Student
-from lightning_lora._objectives.chunked import Logits, chunked_loss
-from lightning_lora._objectives.cross_entropy import cross_entropy_
+from lightning_lora._forward.batch import Row, next_tokens
+from lightning_lora._forward.capture import Capture
+from lightning_lora._forward.microbatches import LAYOUTS, Splitter
+from lightning_lora._forward.runner import Runner
+from lightning_lora._forward.select_path import select_path
+from lightning_lora._hub.source import max_positions
+from lightning_lora._memory.activations import estimate_activations
+from lightning_lora._memory.estimate import Footprint
+from lightning_lora._models.fingerprint import fingerprint
+from lightning_lora._models.structure import embedding_rows
+from lightning_lora._objectives.base import Forward, Objective, Sums
+from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_
+from lightning_lora._objectives.cross_entropy import token_metrics
+from lightning_lora._objectives.distillation.config import DistillationConfig
 from lightning_lora._objectives.distillation.matching import attention_error, hidden_error, pair_layers
-from lightning_lora._system.phases import phase
-from lightning_lora.errors import UserError, check_number
+from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher, stored_identity
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
 
 
-@dataclass(frozen=True)
-class Mix:
-    """`w * T^2 * KL(teacher || student) + (1 - w) * cross-entropy`, and the matching terms on top."""
-
-    distill_weight: float
-    temperature: float
-    hidden_weight: float
-    attention_weight: float
-
-    def __post_init__(self) -> None:
-        for name in ("distill_weight", "hidden_weight", "attention_weight"):
-            check_number(name, getattr(self, name), at_least=0)
-        check_number("temperature", self.temperature, at_least=1e-3)
-        if self.distill_weight > 1:
-            raise UserError(f"distill_weight is the teacher's share of the loss, at most 1, not {self.distill_weight}.")
-
-
-@dataclass
-class Distillation:
-    teacher: Any
+class _Loaded(NamedTuple):
+    model: PreTrainedModel
     runner: Runner
-    mix: Mix
-    projection: Tensor | None  # (teacher's hidden, student's hidden)
+    identity: Json
 
-    def __call__(self, student: Student, rows: Sequence[Row]) -> dict[str, Tensor]:
-        training = torch.is_grad_enabled()
-        pairs = pair_layers(len(student.runner.blocks), len(self.runner.blocks))
-        hidden = pairs if training and self.mix.hidden_weight else []
-        attention = pairs if training and self.mix.attention_weight else []
-        learned, taught = (Taps({pair[i] for pair in hidden}, {pair[i] for pair in attention}) for i in (0, 1))
-        with phase(student.trainer, "teacher"), torch.no_grad():
-            shown = self.runner.run(self.teacher, rows, student.device, share=student.share, taps=taught)
-        states, targets = student.run(rows, learned), next_tokens(rows, student.device)
-        with phase(student.trainer, "loss"):
-            teachers = Logits(shown, self.runner.head)
-            sums = chunked_loss(
-                states, student.runner.head, lambda at, *rest: self._score(targets[at], teachers[at], *rest)
-            )
-            if hidden and self.projection is not None:
-                errors = [hidden_error(learned.hidden[s], taught.hidden[t], self.projection) for s, t in hidden]
-                _add(sums, "hidden", errors, self.mix.hidden_weight)
-            if attention:
-                if len(learned.attention) < len(attention) or len(taught.attention) < len(attention):
+
+class Distillation(Objective):
+    """It is no `nn.Module`, so the teacher stays out of checkpoints, exports and the optimizer."""
+
+    validation_sums = ("cross_entropy", "correct", "kl")
+
+    def __init__(self, teacher: SafeTensorsTeacher, config: DistillationConfig, given_as: object) -> None:
+        self.teacher, self.config = teacher, config
+        self._vocabulary = embedding_rows(teacher.skeleton)  # fails on what is no causal model
+        name = os.fspath(given_as) if isinstance(given_as, str | os.PathLike) else None
+        self._name = os.path.abspath(name) if name and os.path.isdir(name) else name
+        self._loaded: _Loaded | None = None
+        self._dtype = torch.float32
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_loaded": None}
+
+    def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
+        self._refuse_unreadable(rows)
+        teacher = self._teacher_on(forward.runner, forward.device)
+        # Inner states are matched in training only. Each pair is (student's layer, teacher's layer).
+        pairs = pair_layers(len(forward.runner.blocks), len(teacher.runner.blocks)) if torch.is_grad_enabled() else []
+        hidden_pairs = pairs if self.config.hidden_weight else []
+        attention_pairs = pairs if self.config.attention_weight else []
+        ours = Capture({s for s, _ in hidden_pairs}, {s for s, _ in attention_pairs})
+        theirs = Capture({t for _, t in hidden_pairs}, {t for _, t in attention_pairs})
+
+        with forward.phase("teacher"), torch.no_grad():
+            share = forward.shares_prefixes
+            teacher_states = teacher.runner.run(teacher.model, rows, forward.device, share=share, capture=theirs)
+        states = forward.hidden_states(rows, ours)
+        targets = next_tokens(rows, forward.device)
+
+        with forward.phase("loss"):
+            teacher_logits = Logits(teacher_states, teacher.runner.head)
+
+            def chunk_loss(chunk: slice, logits: Tensor, with_grad: bool) -> dict[str, Tensor]:
+                return distillation_loss_(logits, teacher_logits[chunk], targets[chunk], self.config, with_grad)
+
+            sums = {name: each.sum() for name, each in chunked_loss(states, forward.runner.head, chunk_loss).items()}
+            if hidden_pairs:
+                projection = forward.module.get_parameter("projection")
+                errors = [hidden_error(ours.hidden[s], theirs.hidden[t], projection) for s, t in hidden_pairs]
+                _add_term(sums, "hidden", errors, self.config.hidden_weight)
+            if attention_pairs:
+                if min(len(ours.attention), len(theirs.attention)) < len(attention_pairs):
                     raise UserError("attention_weight needs attention in every layer of both models. Set it to 0.")
-                scored = [row.scored for row in rows]
-                errors = [attention_error(learned.attention[s], taught.attention[t], scored) for s, t in attention]
-                _add(sums, "attention", errors, self.mix.attention_weight)
+                errors = [attention_error(ours.attention[s], theirs.attention[t], rows) for s, t in attention_pairs]
+                _add_term(sums, "attention", errors, self.config.attention_weight)
         return sums
 
-    def _score(self, targets: Tensor, teacher: Tensor, logits: Tensor, with_grad: bool) -> dict[str, Tensor]:
-        weight, heat = self.mix.distill_weight, self.mix.temperature
-        common = min(logits.shape[1], teacher.shape[1])  # past it, one of the two has only padding
-        log_p = teacher[:, :common].div_(heat).log_softmax(-1)
-        log_q = torch.div(logits[:, :common], heat, out=teacher[:, :common]).log_softmax(-1)
-        gap = torch.sub(log_p, log_q, out=teacher[:, :common])
-        p = log_p.exp_()
-        kl = gap.mul_(p).masked_fill_(p == 0, 0).sum()
-        sums = cross_entropy_(targets, logits, with_grad)
-        if with_grad:
-            logits.mul_(1 - weight)[:, :common].add_(log_q.exp_().sub_(p), alpha=weight * heat)
-        loss = weight * heat**2 * kl + (1 - weight) * sums["loss"]
-        return sums | {"loss": loss, "cross_entropy": sums["loss"], "kl": kl}
+    def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`val/loss` stays the cross-entropy, so that it compares with a run that has no teacher."""
+        return token_metrics(means["cross_entropy"], means["correct"]) | {"kl": means["kl"]}
+
+    def new_projection(self, student: PreTrainedConfig, seed: int) -> nn.Parameter | None:
+        """From the student's hidden states to the teacher's, where they are matched."""
+        if not self.config.hidden_weight:
+            return None
+        student_width = student.get_text_config().hidden_size
+        if student_width == self.teacher.hidden_size:
+            return nn.Parameter(torch.eye(student_width))
+        generator = torch.Generator().manual_seed(seed)
+        drawn = torch.randn(self.teacher.hidden_size, student_width, generator=generator, device="cpu")
+        return nn.Parameter(drawn * 0.1 / student_width**0.5)
+
+    @property
+    def max_positions(self) -> int | None:
+        return max_positions(self.teacher.config)
+
+    def load(self, runner: Runner, device: torch.device, dtype: torch.dtype) -> None:
+        if dtype != self._dtype:
+            self._loaded, self._dtype = None, dtype
+        self._teacher_on(runner, device)
+
+    def restrict(self, splitter: Splitter) -> Splitter:
+        """To passes that the teacher can take too."""
+        assert self._loaded is not None
+        runner = self._loaded.runner
+        layout = max(splitter.layout, runner.layout, key=LAYOUTS.index)
+        return replace(splitter, layout=layout, alone_above=min(splitter.alone_above, runner.alone_above))
+
+    def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
+        student, nf4 = footprint.student, bool(self.teacher.quantize)
+        teacher = estimate_activations(self.teacher.skeleton, {}, dtype, footprint.device, nf4=nf4)
+        states_per_layer = (1 if self.config.hidden_weight else 0) + (1.5 if self.config.attention_weight else 0)
+        matched = min(student.layers, teacher.layers) * states_per_layer * (student.hidden_state + teacher.hidden_state)
+        weights = footprint.weights | {"teacher": self.teacher.weight_bytes(dtype)}
+        return replace(footprint, weights=weights, teacher=teacher, matched=matched)
+
+    def checkpoint_entry(self) -> Json:
+        identity = self._loaded.identity if self._loaded else {"weights": None}
+        return {"teacher": {"name": self.teacher.config.name_or_path, **identity, **asdict(self.config)}}
+
+    def hyperparameters(self) -> Json:
+        """A teacher that was given as an object is not stored, and the student opens without it."""
+        if self._name is not None:
+            return {"teacher": self._name}
+        return {"teacher": None, "teacher_quantize": None, "hidden_weight": 0.0, "attention_weight": 0.0}
+
+    def _teacher_on(self, student: Runner, device: torch.device) -> _Loaded:
+        if self._loaded is not None and self._loaded.model.device == device:
+            return self._loaded
+        with torch.inference_mode(False):  # a validation may come first
+            model = self.teacher.load(device, self._dtype)
+            runner = select_path(model)
+        for whose, path in {"student": student, "teacher": runner}.items():
+            if self.config.attention_weight and path.layout != "packed":
+                raise UserError(f"attention_weight cannot be used with this {whose}, because {path.slower_because}.")
+        self._loaded = _Loaded(model, runner, {"weights": fingerprint(model), **stored_identity(self.teacher)})
+        return self._loaded
+
+    def _refuse_unreadable(self, rows: Sequence[Row]) -> None:
+        largest = int(max(max(row.ids.max(), row.labels.max()) for row in rows))
+        length = max(len(row.labels) for row in rows)
+        if largest >= self._vocabulary:
+            raise UserError(f"A row holds the token id {largest}, but the teacher has {self._vocabulary} tokens.")
+        if self.max_positions is not None and length > self.max_positions:
+            raise UserError(f"A row has {length} tokens, but the teacher takes at most {self.max_positions}.")
 
 
-def _add(sums: dict[str, Tensor], name: str, errors: list[Tensor], weight: float) -> None:
-    mean = torch.stack(errors).mean()
-    sums[name], sums["loss"] = mean.detach(), sums["loss"] + weight * mean
+def distillation_loss_(
+    logits: Tensor, teacher_logits: Tensor, targets: Tensor, config: DistillationConfig, with_grad: bool
+) -> dict[str, Tensor]:
+    """Overwrites both (chunk, vocabulary) logits: `with_grad`, the student's by the gradient."""
+    weight, temperature = config.distill_weight, config.temperature
+    common = min(logits.shape[1], teacher_logits.shape[1])  # past it, one of the two has only padding
+    scratch = teacher_logits[:, :common]
+    log_p = scratch.div_(temperature).log_softmax(-1)
+    log_q = torch.div(logits[:, :common], temperature, out=scratch).log_softmax(-1)
+    log_ratio = torch.sub(log_p, log_q, out=scratch)
+    p = log_p.exp_()
+    kl = log_ratio.mul_(p).masked_fill_(p == 0, 0).sum(-1)
+    values = cross_entropy_(logits, targets, with_grad)
+    if with_grad:
+        logits.mul_(1 - weight)[:, :common].add_(log_q.exp_().sub_(p), alpha=weight * temperature)
+    loss = weight * temperature**2 * kl + (1 - weight) * values["loss"]
+    return values | {"loss": loss, "cross_entropy": values["loss"], "kl": kl}
+
+
+def _add_term(sums: Sums, name: str, layer_errors: list[Tensor], weight: float) -> None:
+    mean = torch.stack(layer_errors).mean()
+    sums[name] = mean.detach()
+    sums["loss"] = sums["loss"] + weight * mean

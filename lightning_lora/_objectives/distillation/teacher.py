@@ -1,15 +1,18 @@
 """A frozen model to learn from."""
 
+import gc
 import inspect
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._forward.kernels import attention
 from lightning_lora._hub.source import max_positions
@@ -19,10 +22,15 @@ from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base
 from lightning_lora._models.linear import features
 from lightning_lora._models.nf4.quantize import base_dtype
-from lightning_lora._models.structure import adapter_layers, linear_layers
+from lightning_lora._models.structure import adapter_layers, embedding_rows, linear_layers
 from lightning_lora._system.devices import DTYPES, choose_device, parse_dtype
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.transformers_internals import attention_implementations
 from lightning_lora.errors import UserError, check_choice, check_number
+
+Ids = Tensor | np.ndarray | Sequence[Sequence[int]]
+
+SAME_MODEL = "The teacher is the very model that is being trained. Give it a copy, or its name."
 
 
 class SafeTensorsTeacher:
@@ -53,25 +61,25 @@ class SafeTensorsTeacher:
         self._dtype = parse_dtype(dtype)
         self._device = None if device == "auto" else choose_device(device)
         self._allow_pickle = allow_pickle
-        self._model: Any = None
+        self._model: PreTrainedModel | None = None
         self._loaded_dtype: torch.dtype | None = None
         self.quantize = quantize
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Whatever can be read again is left out, weights above all."""
         return vars(self) | {"_base": Base(*self._arguments), "_model": None, "_loaded_dtype": None}
 
     @property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self._base.config
 
     @property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PreTrainedModel:
         """The model's modules and shapes. One that is named has no weights here."""
         return self._base.skeleton
 
     @property
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._base.tokenizer
 
     @property
@@ -114,7 +122,7 @@ class SafeTensorsTeacher:
             int(batch_size),
             int(length),
             width,
-            eager=_implementations(self.skeleton.config.get_text_config())[""] == "eager",
+            eager=attention_implementations(self.skeleton.config.get_text_config())[""] == "eager",
             hidden_states=hidden_states,
             attentions=attentions,
         )
@@ -123,34 +131,36 @@ class SafeTensorsTeacher:
         return self.weight_bytes() + work
 
     @property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         """The transformers model, loaded if it was not."""
         return self.load() if self._model is None else self._model
 
-    def load(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
+    def load(self, device: str | torch.device | None = None, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """Load or move the model, and return it. `dtype` counts only where the teacher's own is "auto"."""
         present = self._base.given if self._model is None else self._model
         if present is not None and adapter_layers(present):
-            raise UserError("The teacher is the very model that is being trained. Give it a copy, or its name.")
+            raise UserError(SAME_MODEL)
         place = choose_device(device or self._device or (None if present is None else present.device))
         chosen = self._choose_dtype(dtype)
         if self._model is None or chosen != self._loaded_dtype:
-            self._model = present = None  # read again, since a cast cannot bring back what an earlier one rounded off
+            if self._model is not None:  # read again, since a cast cannot bring back what an earlier one rounded off
+                self._model = present = None
+                gc.collect()  # a patched model refers to itself
             with torch.random.fork_rng(devices=[]):
                 self._model, self._loaded_dtype = self._base.load(self.quantize, chosen, place), chosen
         # transformers' own `to` refuses some quantized models, though their layers are ours by now.
         return nn.Module.to(self._model, place).requires_grad_(False).eval()
 
-    def __call__(self, input_ids: Any, attention_mask: Any = None, **inputs: Any) -> Tensor:
+    def __call__(self, input_ids: Ids, attention_mask: Ids | None = None, **inputs: Any) -> Tensor:
         """The logits, (rows, length, vocabulary), on the teacher's device. `inputs` go to the model."""
         return self._run(input_ids, attention_mask, inputs).logits
 
-    def hidden_states(self, input_ids: Any, attention_mask: Any = None, **inputs: Any) -> tuple[Tensor, ...]:
+    def hidden_states(self, input_ids: Ids, attention_mask: Ids | None = None, **inputs: Any) -> tuple[Tensor, ...]:
         """The embeddings and then each layer's output, (rows, length, hidden). The last is after the final norm."""
         options = self._few_logits() | inputs | {"output_hidden_states": True}
         return tuple(self._run(input_ids, attention_mask, options).hidden_states)
 
-    def attentions(self, input_ids: Any, attention_mask: Any = None, **inputs: Any) -> tuple[Tensor, ...]:
+    def attentions(self, input_ids: Ids, attention_mask: Ids | None = None, **inputs: Any) -> tuple[Tensor, ...]:
         """Each attention layer's weights, (rows, heads, length, length)."""
         options = self._few_logits() | inputs | {"output_attentions": True}
         if not (weights := getattr(self._run(input_ids, attention_mask, options), "attentions", None)):
@@ -166,12 +176,12 @@ class SafeTensorsTeacher:
         if chosen := self._dtype or (offered and parse_dtype(offered)) or self._loaded_dtype:
             return chosen
         stored = self.config.dtype if self._base.given is None else base_dtype(self._base.given)
-        return stored if stored in DTYPES.values() else torch.float32
+        return stored if isinstance(stored, torch.dtype) and stored in DTYPES.values() else torch.float32
 
     def _few_logits(self) -> dict[str, int]:
         return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(self.model.forward).parameters else {}
 
-    def _run(self, input_ids: Any, attention_mask: Any, options: dict[str, Any]) -> Any:
+    def _run(self, input_ids: Ids, attention_mask: Ids | None, options: dict[str, Any]) -> Any:
         model = self.model
         inputs = _checked(model, input_ids, attention_mask) | options
         inputs = {key: value.to(model.device) if isinstance(value, Tensor) else value for key, value in inputs.items()}
@@ -185,7 +195,11 @@ class SafeTensorsTeacher:
                 raise UserError(f"The teacher takes rows of at most {limit} tokens, not {length}.") from error
 
 
-def _checked(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
+def stored_identity(teacher: SafeTensorsTeacher) -> dict[str, object]:
+    return teacher._base.identity()
+
+
+def _checked(model: PreTrainedModel, input_ids: Ids, attention_mask: Ids | None) -> dict[str, Any]:
     try:
         ids = torch.as_tensor(input_ids)
         mask = None if attention_mask is None else torch.as_tensor(attention_mask)
@@ -195,16 +209,16 @@ def _checked(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
         raise UserError(f"input_ids must be integers of shape (rows, length), not {ids.dtype} of {tuple(ids.shape)}.")
     if mask is not None and mask.ndim <= 2 and mask.shape != ids.shape:
         raise UserError(f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(ids.shape)}.")
-    ids, vocabulary = ids.long(), model.get_input_embeddings().weight.shape[0]
+    ids, vocabulary = ids.long(), embedding_rows(model)
     if (strays := ids[(ids < 0) | (ids >= vocabulary)]).numel():
         raise UserError(f"The id {int(strays[0])} is not among the teacher's {vocabulary} tokens. Use its tokenizer.")
     return {"input_ids": ids, "attention_mask": mask}
 
 
 @contextmanager
-def _stock_attention(model: Any, *, eager: bool) -> Iterator[None]:
+def _stock_attention(model: PreTrainedModel, *, eager: bool) -> Iterator[None]:
     """Only the eager implementation gives weights, and the packed one of a training run takes no padded batch."""
-    before = _implementations(model.config)
+    before = attention_implementations(model.config)
     if not eager and before[""] != attention.NAME:
         yield
         return
@@ -215,9 +229,3 @@ def _stock_attention(model: Any, *, eager: bool) -> Iterator[None]:
     finally:
         with quietly():
             model.set_attn_implementation(before)
-
-
-def _implementations(config: Any) -> dict[str, Any]:
-    """In the form that `set_attn_implementation` takes. It has no public counterpart for reading."""
-    parts = {"": config} | {key: getattr(config, key, None) for key in config.sub_configs}
-    return {key: part._attn_implementation for key, part in parts.items() if part is not None}

@@ -1,19 +1,24 @@
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from lightning_lora import LoRAModule
+from lightning_lora import LoRAModule, apply_lora, lora_state_dict
 from lightning_lora._forward import runner as _runner
-from lightning_lora._forward.kernels import varlen
-from lightning_lora._forward.kernels.find_fusions import find_shortcuts
-from tests import judge, tiny
+from lightning_lora._forward.kernels import rope, varlen
+from tests import judge, runs, tiny
 from tests.model.test_parity import check_one_step
 
 
 def fused(model):
+    """The parts of a block that run fused. Layers that run together count as their parent."""
     block = LoRAModule(model).model.model.layers[0]
-    names = {module: name for name, module in block.named_modules()}
-    return {names.get(swap.owner, "rotary") for swap in find_shortcuts(block)}
+    patches = {path: vars(part).get("forward") for path, part in block.named_modules() if path}
+    return {"rotary" if patch.name == "rotary" else path.split(".")[0] for path, patch in patches.items() if patch}
 
 
 def test_the_usual_parts_are_fused():
@@ -82,11 +87,67 @@ def test_a_norm_that_the_caller_unfreezes_gets_its_gradient():
     torch.testing.assert_close(ours.grad, theirs.grad)
 
 
-def test_after_a_pass_the_model_is_the_stock_one_again():
+def forwards(model):
+    return [vars(part).get("forward") for part in model.modules()]
+
+
+def test_a_pass_rewrites_no_forward_and_nothing_in_transformers():
     stock, module = modeling_llama.apply_rotary_pos_emb, LoRAModule(tiny.model(), activation_checkpointing=True)
+    installed, seen = forwards(module), []
+
+    def look(*_):
+        seen.append((modeling_llama.apply_rotary_pos_emb is stock, forwards(module) == installed))
+
+    module.model.model.layers[0].self_attn.k_proj.register_forward_hook(look)
     module.training_step(tiny.padded(tiny.rows())).backward()
-    assert modeling_llama.apply_rotary_pos_emb is stock
-    assert not [part for part in module.modules() if "forward" in vars(part)]
+    look()
+    assert seen == [(True, True)] * 3  # in the pass, in its recomputation, and after it
+
+
+def test_outside_a_pass_the_model_gives_the_stock_bits_even_while_another_thread_is_in_one():
+    module, ids = LoRAModule(tiny.model().bfloat16()), tiny.rows()[0][0][None]
+    stock = apply_lora(tiny.model().bfloat16())
+    during = []
+
+    def call_from_another_thread(*_):
+        if threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as pool:
+                during.append(pool.submit(lambda: module(ids).logits).result())
+
+    judge.stir(module.model)
+    stock.load_state_dict(lora_state_dict(module.model), strict=False)
+    with module.model.model.layers[1].self_attn.k_proj.register_forward_hook(call_from_another_thread):
+        loss = module.training_step(tiny.padded(tiny.rows()))
+    judge.assert_identical([*during, module(ids).logits], [stock(ids).logits] * 2)
+    assert loss == module.training_step(tiny.padded(tiny.rows()))
+
+
+def test_the_fused_rotation_is_the_one_that_runs(monkeypatch):
+    module, calls, rotary = LoRAModule(tiny.model()), [], rope.rotary
+    monkeypatch.setattr(rope, "rotary", lambda *args: calls.append(1) or rotary(*args))
+    module.training_step(tiny.padded(tiny.rows()))
+    assert len(calls) == 2, "transformers' attention no longer rotates as _system/transformers_internals.py expects"
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_after_a_run_trains_its_own_weights(duplicate):
+    module = LoRAModule(tiny.model(), activation_checkpointing=True)
+    runs.trainer().fit(module, runs.loader(tiny.padded(tiny.rows())))
+    module.zero_grad()
+    twin = duplicate(module)
+    twin.training_step(tiny.padded(tiny.rows())).backward()
+    assert all(parameter.grad is None for parameter in module.parameters())
+    module.training_step(tiny.padded(tiny.rows())).backward()
+    judge.assert_identical(judge.gradients(twin.model), judge.gradients(module.model))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_that_was_turned_on_in_transformers_is_taken_over(reentrant):
+    module = LoRAModule(tiny.model())
+    module.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check_one_step(module, tiny.model(), tiny.rows())
+    assert module.memory_settings["activation_checkpointing"] is True
 
 
 @pytest.mark.parametrize("lengths", [(23, 5, 14, 31), (4,)])
@@ -125,7 +186,7 @@ def test_a_variable_length_kernel_is_used_only_if_it_is_right(right, monkeypatch
     module = LoRAModule(tiny.model(), activation_checkpointing=True)
     exact = varlen.cache(varlen.is_exact.__wrapped__)
     monkeypatch.setattr(
-        varlen, "serves", lambda query, _: torch.is_grad_enabled() and exact(query.device, query.dtype, 16)
+        varlen, "is_usable", lambda query, _: torch.is_grad_enabled() and exact(query.device, query.dtype, 16)
     )
     check_one_step(module, tiny.model(), tiny.rows(prefix=12))
     assert ("row by row" not in caplog.text) == right == exact(torch.device("cpu"), torch.float32, 16)

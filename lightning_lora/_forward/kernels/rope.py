@@ -1,0 +1,64 @@
+"""Fused rotary position embedding."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._system.transformers_internals import stock_rotary, with_rotary
+from lightning_lora._system.types import AutogradContext
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """On (rows, heads, tokens, d_head), where a dimension pairs with the one half a head away."""
+    return _Rotation.apply(query, cos[:, None], sin[:, None]), _Rotation.apply(key, cos[:, None], sin[:, None])
+
+
+class FusedRotary(Patch):
+    """On an attention layer, which runs a copy of its own `forward` that calls our rotation."""
+
+    name = "rotary"
+
+    @cached_property
+    def _forward(self) -> Callable[..., Any]:
+        stock = stock_rotary(type(self.module))
+        assert stock is not None
+        return with_rotary(type(self.module), partial(_rotate, stock))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_forward"}  # which cannot be pickled
+
+    def patched(self, _: Pass, /, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(self.module, *args, **kwargs)
+
+
+def _rotate(stock: Callable[..., object], *args: Tensor, **kwargs: object) -> object:
+    if len(args) == 4 and not kwargs:
+        query, key, cos, _ = args
+        usual_shapes = (query.ndim, key.ndim, cos.ndim) == (4, 4, 3) and query.shape[-1] == cos.shape[-1]
+        if usual_shapes and query.dtype == key.dtype == cos.dtype and not cos.requires_grad:
+            return rotary(*args)
+    return stock(*args, **kwargs)
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: AutogradContext, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        out = x * cos
+        (x1, x2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (x, out, sin))
+        out1.addcmul_(x2, sin1, value=-1)
+        out2.addcmul_(x1, sin2)
+        return out
+
+    @staticmethod
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        out = grad * cos
+        (grad1, grad2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (grad, out, sin))
+        out1.addcmul_(grad2, sin2)
+        out2.addcmul_(grad1, sin1, value=-1)
+        return out, None, None

@@ -1,0 +1,133 @@
+"""Building the adapted model, and what can be known of it before its weights load."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lightning_lora._adapters.base import Adapter
+from lightning_lora._adapters.inject import adapter_parameters, inject
+from lightning_lora._adapters.targets import PRESETS, left_out_of_presets
+from lightning_lora._export.install import install
+from lightning_lora._forward.runner import Runner
+from lightning_lora._forward.select_path import select_path
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._memory.parameter_count import base_size
+from lightning_lora._models.base import Base
+from lightning_lora._models.fingerprint import fingerprint
+from lightning_lora._models.structure import has_dropout, has_fused_experts
+from lightning_lora._system.devices import dtype_name
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora._training.config import AdapterConfig
+from lightning_lora.errors import UserError, check_choice
+
+Tokenizer = PreTrainedTokenizerBase | str | os.PathLike[str]
+
+
+@dataclass
+class ModelBuilder:
+    base: Base
+    config: AdapterConfig
+    quantize: str | None
+    dtype: torch.dtype | None  # None for "auto"
+    given_tokenizer: Tokenizer | None
+    runner: Runner | None = None  # this and the identity are known once the model is built
+    identity: Json = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_choice("quantize", self.quantize, (None, "nf4"))
+
+    @cached_property
+    def adapters(self) -> dict[str, Adapter]:
+        return self.config.adapters(self.base.skeleton)
+
+    @property
+    def adapter_parameters(self) -> int:
+        return adapter_parameters(self.base.skeleton, self.adapters)
+
+    @property
+    def is_nf4(self) -> bool:
+        return self.quantize is not None or self.base.is_nf4
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.config.lora.dropout > 0 or has_dropout(self.base.skeleton)
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        given, folder = self.given_tokenizer, self.config.folder
+        if given is None and folder and (folder / "tokenizer_config.json").is_file():
+            given = folder  # it has the chat template that the adapter was trained with
+        if not isinstance(given, str | os.PathLike):
+            return self.base.tokenizer if given is None else given
+        tokenizer = ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()
+        if tokenizer is None:
+            raise UserError(f"{given} holds no tokenizer.")
+        return tokenizer
+
+    def build(self, device: torch.device, dtype: torch.dtype, seed: int, *, on_host: bool) -> PreTrainedModel:
+        """With `on_host`, the model stays in host memory and `device` only quantizes it."""
+        with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
+            adapters = self.adapters  # a wrong target fails here, before any weights load
+            model = self.base.load(self.quantize, dtype, device, on_host=on_host)
+            self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
+            inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed))
+            if self.config.saved is not None:
+                install(self.config.saved, model)
+            self.runner = select_path(model)
+        if why := self.runner.slower_because:
+            notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")
+        if has_fused_experts(model):
+            notice("This model's fused expert weights are not linear layers, so they get neither LoRA nor NF4.")
+        if self.config.record.quantize and not self.is_nf4:
+            notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
+        return model
+
+    def add_layers_of(self, saved: Mapping[str, Sequence[float]], model: nn.Module) -> None:
+        """A checkpoint keeps its layers, including any that its preset would now leave out."""
+        extra = {
+            path: replace(self.config.lora, rank=int(rank), alpha=alpha)
+            for path, (rank, alpha) in saved.items()
+            if path not in self.adapters
+        }
+        if extra and self.config.targets in PRESETS and extra.keys() == left_out_of_presets(model, extra):
+            self.adapters |= extra
+            inject(model, extra)
+
+    def summary(self, model: nn.Module, dtype: torch.dtype, trainable: int) -> Json:
+        parameters, size = base_size(model, dtype, to_quantize=self.is_nf4)
+        return {
+            "base": self.base.path,
+            "adapted_layers": len(self.adapters),
+            "rank": self.config.lora.rank,
+            "alpha": self.config.lora.alpha,
+            "nf4": self.is_nf4,
+            "dtype": dtype_name(dtype),
+            "trainable_parameters": trainable,
+            "total_parameters": parameters + self.adapter_parameters,
+            "memory_bytes": size + 4 * self.adapter_parameters,
+        }
+
+    def checkpoint_entry(self, dtype: torch.dtype) -> Json:
+        lora = self.config.lora
+        return {
+            "base": self.base.path,
+            "revision": self.base.revision,
+            **self.identity,
+            "dtype": dtype_name(dtype),
+            "quantize": "nf4" if self.is_nf4 else None,
+            "rank": lora.rank,
+            "alpha": lora.alpha,
+            "dropout": lora.dropout,
+            "rslora": lora.rslora,
+            "layers": {path: list(adapter.rank_and_alpha) for path, adapter in self.adapters.items()},
+        }
+
+    def hyperparameters(self) -> Json:
+        """The arguments that a checkpoint stores otherwise than they were given, so that it finds the same base."""
+        base = {"base": self.base.reloadable, "revision": self.base.revision, "base_path": self.base.path}
+        return base | {"trust_remote_code": False, "allow_pickle": False} | self.config.hyperparameters(self.adapters)
