@@ -142,7 +142,7 @@ def test_what_cannot_be_had_is_explained(command, hub, publish, run, monkeypatch
     monkeypatch.setenv("HF_TOKEN", "hf_expired")
     assert "correct HF_TOKEN" in run(command, status=2)
     hub.fail("", 503)
-    assert re.search("the hub did not give it.*503", run(command, status=2))
+    assert re.search("the hub request failed.*503", run(command, status=2))
     hub.stop()
     assert "connection" in run(command, status=2)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -320,7 +320,7 @@ def test_a_cache_that_transformers_filled_serves_and_says_what_it_cannot_know(pu
     for _ in outages:
         assert run("validate") == expected("validate") and run("inspect") == expected("inspect")
         assert run("generate")
-    assert caplog.text.count("does not tell whether org/adapter has lightning_lora.json") == 1
+    assert caplog.text.count("does not say whether org/adapter has lightning_lora.json") == 1
 
 
 @pytest.mark.parametrize("left_out", [None, "chat_template.jinja"])

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from lightning_lora._export.record import Record
 from lightning_lora._models.wrappers import published_class_name
 from lightning_lora._system.files import Place, exists
+from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json
 
 CARD_FILE = "README.md"
@@ -29,8 +30,8 @@ class LoadOptions:
 
     @classmethod
     def of(cls, config: PreTrainedConfig, has_tokenizer: bool) -> "LoadOptions":
-        is_remote_code = type(config).__module__.startswith("transformers_modules")
-        return cls(has_tokenizer, published_class_name(config), ", trust_remote_code=True" if is_remote_code else "")
+        trust_argument = ", trust_remote_code=True" if is_remote_code(type(config)) else ""
+        return cls(has_tokenizer, published_class_name(config), trust_argument)
 
 
 def is_replaceable(card: Place) -> bool:

@@ -11,6 +11,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from lightning_lora._models.structure import has_fused_experts, leaf, plain_path
 from lightning_lora._models.wrappers import published_class_name
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.transformers_internals import is_remote_code
 
 # The names that experts' layers had before transformers fused them. PEFT reads them as the fused weights.
 _UNFUSED_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
@@ -43,7 +44,7 @@ def without_weights(build: Callable[[PreTrainedConfig], nn.Module], config: PreT
 def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
     """The class in transformers, or in a model's remote code, that `model` is or derives from."""
     for cls in type(model).__mro__:
-        if cls.__module__.startswith(("transformers.", "transformers_")):
+        if cls.__module__.startswith("transformers.") or is_remote_code(cls):
             is_abstract = cls.__name__.endswith("PreTrainedModel")
             return cls if issubclass(cls, PreTrainedModel) and not is_abstract else None
     return None

@@ -21,6 +21,7 @@ from lightning_lora._export.peft_config import read_json
 from lightning_lora._hub.snapshot import Unavailable
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.logging import notice, quietly
+from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora.errors import UserError
 
 Tokenizer = PreTrainedTokenizerFast | PreTrainedTokenizer
@@ -60,16 +61,16 @@ def save_tokenizer(
     _copy_vocabulary_files(tokenizer, folder, base)
     _update_settings(folder, _lost_settings(tokenizer))
     if (folder / _SENTENCEPIECE_FILE).is_file():
-        _update_settings(folder, _beyond_sentencepiece(tokenizer))
+        _update_settings(folder, _sentencepiece_settings(tokenizer))
     difference = _difference_on_loading(tokenizer, folder, config)
     if difference and isinstance(tokenizer, PreTrainedTokenizerFast):
-        # A model's own class builds the rules anew. This one takes them from tokenizer.json as they are.
+        # A model's own class rebuilds the rules. This one takes them from tokenizer.json as they are.
         _update_settings(folder, {"tokenizer_class": "PreTrainedTokenizerFast"})
         difference = _difference_on_loading(tokenizer, folder, config)
     if difference:
-        place = f"a merged {config.model_type} model" if config else "the adapter's folder"
+        where = f"a merged {config.model_type} model" if config else "the adapter's folder"
         raise UserError(
-            f"This {type(tokenizer).__name__} cannot be saved faithfully: loaded from {place} by AutoTokenizer, "
+            f"This {type(tokenizer).__name__} cannot be saved faithfully: loaded from {where} by AutoTokenizer, "
             f"{difference}. Use a tokenizer that AutoTokenizer loads, such as the base's own."
         )
 
@@ -79,15 +80,17 @@ def tokenizer_files(
 ) -> dict[str, bytes]:
     """What an adapter's folder gets, by relative path. It is made before training, which then need not load it back.
 
-    Fails if that folder would tokenize otherwise, and warns if a merged model of `config` would.
+    Fails if that folder would tokenize differently, and warns if a merged model of `config` would.
     """
     if tokenizer is None:
         return {}
     with tempfile.TemporaryDirectory() as scratch:
-        save_tokenizer(tokenizer, folder := Path(scratch))
+        folder = Path(scratch)
+        save_tokenizer(tokenizer, folder)
         files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-        can_merge = isinstance(config, PreTrainedConfig) and isinstance(tokenizer, Tokenizer)
-        if can_merge and _difference_on_loading(tokenizer, folder, config):  # type: ignore[arg-type]
+        if not (isinstance(config, PreTrainedConfig) and isinstance(tokenizer, Tokenizer)):
+            return files
+        if _difference_on_loading(tokenizer, folder, config):
             try:
                 save_tokenizer(tokenizer, folder, config=config)
             except UserError as error:
@@ -113,13 +116,13 @@ def _lost_settings(tokenizer: Tokenizer) -> dict[str, object]:
     return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str)}
 
 
-def _beyond_sentencepiece(tokenizer: Tokenizer) -> dict[str, object]:
+def _sentencepiece_settings(tokenizer: Tokenizer) -> dict[str, object]:
     """What tokenizer.model does not hold, for those who read it in place of tokenizer.json, as llama.cpp does."""
-    marked, bare = _ids(tokenizer, "a", marked=True), _ids(tokenizer, "a", marked=False)
+    full, bare = _ids(tokenizer, "a", special=True), _ids(tokenizer, "a", special=False)
     fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
     return {
-        "add_bos_token": marked != bare and marked[0] == tokenizer.bos_token_id,
-        "add_eos_token": marked != bare and marked[-1] == tokenizer.eos_token_id,
+        "add_bos_token": full != bare and full[0] == tokenizer.bos_token_id,
+        "add_eos_token": full != bare and full[-1] == tokenizer.eos_token_id,
         "added_tokens_decoder": {
             str(number): {name: getattr(token, name) for name in fields}
             for number, token in tokenizer.added_tokens_decoder.items()
@@ -131,7 +134,7 @@ def _copy_vocabulary_files(tokenizer: Tokenizer, folder: Path, base: ModelSource
     names = sorted({_SENTENCEPIECE_FILE, *tokenizer.vocab_files_names.values()} - {"tokenizer.json"})
     for source in filter(None, [_origin(tokenizer), base]):
         files = [file for name in names if not (folder / name).exists() and (file := source.fetch(name))]
-        if files and _extends(tokenizer, source):
+        if files and _extends_vocabulary(tokenizer, source):
             for file in files:
                 shutil.copyfile(file, folder / file.name)
 
@@ -142,11 +145,11 @@ def _origin(tokenizer: Tokenizer) -> ModelSource | None:
     folders = [os.path.dirname(file) for file in files if isinstance(file, str)]
     folders.append(tokenizer.init_kwargs.get("name_or_path") or "")
     folder = next(filter(os.path.isdir, folders), None)
-    return None if folder is None else ModelSource(os.fspath(folder), trust_remote_code=_runs_remote_code(tokenizer))
+    return None if folder is None else ModelSource(os.fspath(folder), trust_remote_code=is_remote_code(type(tokenizer)))
 
 
-def _extends(tokenizer: Tokenizer, source: ModelSource) -> bool:
-    """Whether the source's files describe this vocabulary. One that was trained anew still names its ancestor."""
+def _extends_vocabulary(tokenizer: Tokenizer, source: ModelSource) -> bool:
+    """Whether the source's files describe this vocabulary. A retrained tokenizer still names its ancestor."""
     try:
         with quietly():
             original = source.tokenizer()
@@ -161,20 +164,14 @@ def _extends(tokenizer: Tokenizer, source: ModelSource) -> bool:
     return all(vocabulary.get(token) == number for token, number in original.get_vocab().items() if token not in added)
 
 
-def _runs_remote_code(tokenizer: Tokenizer) -> bool:
-    """Then its code was trusted already, and is running."""
-    return type(tokenizer).__module__.startswith("transformers_modules.")
-
-
 def _difference_on_loading(tokenizer: Tokenizer, folder: Path, config: PreTrainedConfig | None) -> str | None:
     if config is not None:  # as the folder will give it: transformers goes by the hub id in some
         config = copy.deepcopy(config)
         config.name_or_path = str(folder)
+    is_trusted = is_remote_code(type(tokenizer))  # its code is running already
     try:
         with quietly():
-            loaded = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=_runs_remote_code(tokenizer)
-            )
+            loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=is_trusted)
             return next(_differences(tokenizer, loaded), None)
     except Exception as error:  # whatever it is, the export's users would meet it too
         return f"it fails ({' '.join(str(error).split())[:200]})"
@@ -186,10 +183,10 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
     for name in ("bos_token_id", "eos_token_id"):
         if getattr(loaded, name) != getattr(original, name):
             yield f"it has another {name}"
-    after_markers = [f"{token}a{token} a" for token in list(original.get_added_vocab())[:8]]
-    for text in (*_SAMPLES, *after_markers):
-        if any(_ids(loaded, text, marked=marked) != _ids(original, text, marked=marked) for marked in (False, True)):
-            yield f"it tokenizes {text!r} otherwise"
+    after_added_tokens = [f"{token}a{token} a" for token in list(original.get_added_vocab())[:8]]
+    for text in (*_SAMPLES, *after_added_tokens):
+        if any(_ids(loaded, text, special=flag) != _ids(original, text, special=flag) for flag in (False, True)):
+            yield f"it tokenizes {text!r} differently"
     if isinstance(original, PreTrainedTokenizerFast) and isinstance(loaded, PreTrainedTokenizerFast):
         texts = [side.backend_tokenizer.to_str() for side in (original, loaded)]
         if texts[0] == texts[1]:  # parsing them takes seconds
@@ -198,5 +195,5 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
         yield from (f"it has another {words}" for part, words in _RULES.items() if ours[part] != theirs[part])
 
 
-def _ids(tokenizer: Tokenizer, text: str, *, marked: bool) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=marked, verbose=False)
+def _ids(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=special, verbose=False)

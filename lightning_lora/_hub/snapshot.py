@@ -1,7 +1,7 @@
 """One commit of a repository on the Hugging Face hub: which files it has, and their copies in the local cache.
 
-The hub's list of a commit's files says that a file is absent; a failed download never does. The list is kept
-beside the cache, so that the answer is the same offline.
+A file is absent only if the hub's list of the commit's files lacks it, never because a download failed. The list
+is saved beside the cache, so that the answer is the same offline.
 """
 
 import functools
@@ -22,16 +22,16 @@ from lightning_lora._system.files import write_text
 from lightning_lora.errors import MissingFileError, UserError
 
 TIMEOUT = 20  # seconds
-_WAITS = (1, 2, 4, 8)  # seconds
-_PASSING_STATUSES = (429, 500, 502, 503, 504)
+_RETRY_WAITS = (1, 2, 4, 8)  # seconds
+_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LANDMARKS = ("adapter_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
+_USUAL_FILES = ("adapter_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
 _log = logging.getLogger("lightning_lora")
 _Result = TypeVar("_Result")
 
 
 class Unavailable(UserError):
-    """A file may well exist, but cannot be had now."""
+    """A file may exist, but cannot be fetched now."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Snapshot:
     name: str
     commit: str
     files: frozenset[str]
-    # Set where the hub's list is not to be had, as when another tool filled the cache. `files` are then this folder's.
+    # Set where the hub's list is unknown, as when another tool filled the cache. `files` are then this folder's.
     unlisted_folder: Path | None = None
 
     @classmethod
     def of(cls, name: str, revision: str | None) -> "Snapshot":
         """Where a branch or tag points now or, without the hub, where it pointed when it was last used."""
-        if revision and _COMMIT.fullmatch(revision) and (known := cls._remembered(name, revision)):
+        if revision and _COMMIT.fullmatch(revision) and (known := cls._from_saved_list(name, revision)):
             return known
         try:
             return cls._from_hub(name, revision)
@@ -54,35 +54,35 @@ class Snapshot:
             if cached is None:
                 raise
             if not hub.constants.HF_HUB_OFFLINE:
-                _log.warning(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub did not give it.")
+                _log.warning(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub request failed.")
             return cached
 
     def has(self, file: str) -> bool:
         if file in self.files or self.unlisted_folder is None:
             return file in self.files
         if hub.try_to_load_from_cache(self.name, file, revision=self.commit) is not None:
-            return False  # the client's own note of a 404
+            return False  # the client has cached a 404
         if self._is_known_present(file):
             raise Unavailable(f"The hub cannot be reached, and the cached copy of {self.name} lacks {file}.")
-        _warn_of_guess(self.unlisted_folder, self.name, file)
+        _warn_assumed_absent(self.unlisted_folder, self.name, file)
         return False
 
     def download(self, file: str) -> Path:
-        with explained(self.name, self.commit, file):
-            return Path(patiently(lambda: hub.hf_hub_download(self.name, file, revision=self.commit)))
+        with request_errors(self.name, self.commit, file):
+            return Path(with_retries(lambda: hub.hf_hub_download(self.name, file, revision=self.commit)))
 
-    def remember(self, key: str, facts: object) -> None:
-        """Keep what was learned of this commit, for use offline. A read-only cache keeps nothing."""
+    def save_metadata(self, key: str, rows: list[Any]) -> None:
+        """For use offline. Nothing is saved in a read-only cache."""
         with suppress(OSError):
-            write_text(self._note(key), json.dumps(facts))
+            write_text(self._metadata_file(key), json.dumps(rows))
 
-    def recall(self, key: str) -> list[Any] | None:
+    def load_metadata(self, key: str) -> list[Any] | None:
         try:
-            return json.loads(self._note(key).read_bytes())
+            return json.loads(self._metadata_file(key).read_bytes())
         except (OSError, ValueError):
             return None
 
-    def _note(self, key: str) -> Path:
+    def _metadata_file(self, key: str) -> Path:
         assets = hub.constants.HF_ASSETS_CACHE
         return hub.cached_assets_path("lightning-lora", self.name, self.commit, assets_dir=assets) / f"{key}.json"
 
@@ -96,47 +96,47 @@ class Snapshot:
 
     @classmethod
     def _from_hub(cls, name: str, revision: str | None) -> "Snapshot":
-        with explained(name, revision):
-            info = patiently(lambda: hub.HfApi().model_info(name, revision=revision, timeout=TIMEOUT))
+        with request_errors(name, revision):
+            info = with_retries(lambda: hub.HfApi().model_info(name, revision=revision, timeout=TIMEOUT))
             if not info.sha or info.siblings is None:
                 raise ValueError("its answer names no commit or no files")
             snapshot = cls(name, info.sha, frozenset(file.rfilename for file in info.siblings))
-            snapshot.remember("files", sorted(snapshot.files))
-            # Only a download by the branch's name makes the cache note where the branch points.
-            if small := next((file for file in _LANDMARKS if file in snapshot.files and file.endswith(".json")), None):
-                patiently(lambda: hub.hf_hub_download(name, small, revision=revision))
+            snapshot.save_metadata("files", sorted(snapshot.files))
+            # Only a download by the branch's name makes the cache record where the branch points.
+            if small := [file for file in _USUAL_FILES if file in snapshot.files and file.endswith(".json")]:
+                with_retries(lambda: hub.hf_hub_download(name, small[0], revision=revision))
         return snapshot
 
     @classmethod
-    def _remembered(cls, name: str, commit: str) -> "Snapshot | None":
-        files = cls(name, commit, frozenset()).recall("files")
+    def _from_saved_list(cls, name: str, commit: str) -> "Snapshot | None":
+        files = cls(name, commit, frozenset()).load_metadata("files")
         return None if files is None else cls(name, commit, frozenset(files))
 
     @classmethod
     def _from_cache(cls, name: str, revision: str | None) -> "Snapshot | None":
-        with explained(name, revision):
-            found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in _LANDMARKS]
+        with request_errors(name, revision):
+            found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in _USUAL_FILES]
         folder = next((Path(path).parent for path in found if isinstance(path, str)), None)
         if folder is None:
             return None
-        if known := cls._remembered(name, folder.name):
+        if known := cls._from_saved_list(name, folder.name):
             return known
         files = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         return cls(name, folder.name, files, folder)
 
 
 @functools.cache
-def _warn_of_guess(folder: Path, name: str, file: str) -> None:
-    _log.warning(f"Without the hub, the cache does not tell whether {name} has {file}. Going on as if it had none.")
+def _warn_assumed_absent(folder: Path, name: str, file: str) -> None:
+    _log.warning(f"Without the hub, the cache does not say whether {name} has {file}. Assuming that it does not.")
 
 
-def patiently(request: Callable[[], _Result]) -> _Result:
-    """Outlasts a short overload. The client itself repeats only some of its requests."""
-    for wait in _WAITS:
+def with_retries(request: Callable[[], _Result]) -> _Result:
+    """Waits out a short overload. huggingface_hub retries only some of its requests."""
+    for wait in _RETRY_WAITS:
         try:
             return request()
         except hub_errors.HfHubHTTPError as error:
-            if error.response.status_code not in _PASSING_STATUSES:
+            if error.response.status_code not in _TRANSIENT_STATUSES:
                 raise
             _log.warning(f"The hub answered {error.response.status_code}. Trying again in {wait} s.")
             time.sleep(wait)
@@ -144,7 +144,7 @@ def patiently(request: Callable[[], _Result]) -> _Result:
 
 
 @contextmanager
-def explained(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+def request_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     """Turn the failure of a request for the repository, or for its `file`, into a short message."""
     try:
         yield
@@ -162,15 +162,15 @@ def explained(name: str, revision: str | None, file: str | None = None) -> Itera
             raise MissingFileError(
                 f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
             ) from error
-        subject = f"{file} of {name} is not in the cache" if file else f"{name} is no folder and is not in the cache"
-        raise Unavailable(f"{subject}, and {_obstacle(error)}") from error
+        subject = f"{file} of {name} is not in the cache" if file else f"{name} is not a folder and is not in the cache"
+        raise Unavailable(f"{subject}, and {_failure_reason(error)}") from error
 
 
 def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
 
 
-def _obstacle(error: BaseException) -> str:
+def _failure_reason(error: BaseException) -> str:
     if hub.constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set. Run this once online."
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
@@ -180,4 +180,4 @@ def _obstacle(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         return f"it cannot be written there: {error}"
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return f"the hub did not give it. Check the name and the connection, and try again. ({reason})"
+    return f"the hub request failed. Check the name and the connection, and try again. ({reason})"

@@ -1,7 +1,7 @@
 """A model's config, tokenizer and weights, from a folder or from one commit on the Hugging Face hub.
 
-transformers is only ever given a folder. Given a hub id, it would take a file that it cannot fetch for absent, follow
-a branch anew for each part, and ask the hub to convert a pickle.
+transformers is only ever given a folder. Given a hub id, it would treat a file that it cannot fetch as absent,
+resolve a branch again for each part, and ask the hub to convert a pickle.
 """
 
 import json
@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import Snapshot, Unavailable
+from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
-# A tokenizer loads without any one of these, and is then another tokenizer.
+# A tokenizer loads without any one of these, but then behaves differently.
 _OPTIONAL_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -42,7 +43,7 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 @dataclass(frozen=True)
 class ModelSource:
-    """Where a model's files are. For a hub id, the first use settles the commit of all later ones."""
+    """Where a model's files are. For a hub id, the first use pins the commit of all later ones."""
 
     name: str
     revision: str | None = None
@@ -53,7 +54,7 @@ class ModelSource:
         return os.path.isdir(self.name)
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Json:
         """The keyword arguments that load the same files by name."""
         return {"revision": self.commit(), "trust_remote_code": self.trust_remote_code}
 
@@ -71,14 +72,14 @@ class ModelSource:
         return Path(self.name, file) if self.is_folder else self._snapshot.download(file)
 
     def folder(self) -> str:
-        """The one that holds the config, any trusted code, and whatever else has been fetched."""
+        """The folder that holds the config, any trusted code, and whatever else has been fetched."""
         config = self.fetch("config.json")
         if config is None:
             raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
         self._fetch_code()
         return self.name if self.is_folder else str(config.parent)
 
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         folder = self.folder()
         with self.explained("config"):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
@@ -97,7 +98,7 @@ class ModelSource:
         self._fetch_code()
         return str(self._snapshot.download(found).parent)
 
-    def tokenizer(self) -> Any | None:
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """None where the model comes without one. transformers would make up an empty tokenizer there."""
         folder = self.tokenizer_folder()
         if folder is None:
@@ -168,7 +169,7 @@ class ModelSource:
             return None
         try:
             return self.config()
-        except UserError:  # a tokenizer is of use even where its model is not
+        except UserError:  # a tokenizer is useful even where its model cannot be loaded
             return None
 
     def _fetch_weights(self, allow_pickle: bool) -> None:
@@ -206,7 +207,7 @@ def may_be_hub_id(name: str) -> bool:
     return bool(name) and not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
-def max_positions(config: Any) -> int | None:
-    """The longest row that the model is made for, where its config tells."""
+def max_positions(config: PreTrainedConfig) -> int | None:
+    """The longest row that the model is made for, if its config says."""
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None

@@ -5,10 +5,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
-from lightning_lora._inspect.folder import Folder
-from lightning_lora._inspect.header import StoredTensor
+from lightning_lora._inspect.reader import FolderReader, StoredTensor
+from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 _MODEL, _ADAPTER, _INDEX = "model.safetensors", "adapter_model.safetensors", ".safetensors.index.json"
@@ -17,53 +16,54 @@ _PICKLES = re.compile(r"(?!training_args|optimizer|scheduler|rng_state).*\.(bin|
 
 
 class OnlyPickles(UserError):
-    """The weights exist, but in no form whose names can be read without unpickling it."""
+    """The weights are stored only as pickles, which are never opened."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     tensors: dict[str, StoredTensor]
-    config: dict[str, Any]  # empty where there is none
+    config: Json  # empty where there is none
     config_label: str
     is_adapter: bool
-    is_whole: bool  # false for one shard of several
+    is_complete: bool  # false for one shard of several
 
 
 def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """`source` is a safetensors file, an index of shards, a folder or a hub id."""
     folder, file = _locate(source, revision)
-    listing = folder.listing()
-    files = [file] if file else _weight_files(folder, listing)
+    files = [file] if file else _weight_files(folder)
     tensors = _read_indexed(folder, files[0]) if files[0].endswith(_INDEX) else _read_all(folder, files)
     if not tensors:
         raise UserError(f"{folder.label(files[0])} holds no tensors.")
     is_adapter = files == [_ADAPTER] or all(".lora_" in name for name in tensors)
     config_file = "adapter_config.json" if is_adapter else "config.json"
     # A file of another name may only happen to lie beside a config.
-    has_config = config_file in listing and (not file or file.startswith(("model.", "model-", "adapter_model.")))
+    has_usual_name = not file or file.startswith(("model.", "model-", "adapter_model."))
+    config = folder.json(config_file) if has_usual_name and config_file in folder.listing() else {}
     shard = _SHARD.fullmatch(file or "")
-    config = folder.json(config_file) if has_config else {}
-    return Checkpoint(tensors, config, folder.label(config_file), is_adapter, not shard or int(shard[3]) == 1)
+    is_complete = not shard or int(shard[3]) == 1
+    return Checkpoint(tensors, config, folder.label(config_file), is_adapter, is_complete)
 
 
-def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Folder, str | None]:
+def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[FolderReader, str | None]:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"Give a file, a folder or a hub id, not a {type(source).__name__}.")
     name = os.path.expanduser(source)
     if os.path.isdir(name):
-        return Folder(name), None
+        return FolderReader(name), None
     if os.path.lexists(name):
-        return Folder(str(Path(name).parent)), Path(name).name
+        return FolderReader(str(Path(name).parent)), Path(name).name
     is_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     if not is_id or name.endswith((".safetensors", ".json", ".bin")):
         raise MissingFileError(f"There is no file or folder {name!r}.")
-    from lightning_lora._inspect.repository import Repository  # the hub's client is slow to import
+    from lightning_lora._inspect.hub_reader import HubReader  # the hub's client is slow to import
 
-    return Repository(name, revision), None
+    return HubReader(name, revision), None
 
 
-def _weight_files(folder: Folder, listing: list[str]) -> list[str]:
+def _weight_files(folder: FolderReader) -> list[str]:
     """In the order that transformers looks for them."""
+    listing = folder.listing()
     for file in (_MODEL, f"model{_INDEX}", _ADAPTER):
         if file in listing:
             return [file]
@@ -75,7 +75,7 @@ def _weight_files(folder: Folder, listing: list[str]) -> list[str]:
                 f"{folder.name} has no safetensors file. Its {pickle} is a pickle, which can run code and is never "
                 "opened. If you trust it, load it and save it as safetensors."
             )
-        hint = f" For the adapter of this run, give {folder.label('adapter')}." * ("adapter" in listing)
+        hint = f" For the adapter of this run, give {folder.label('adapter')}." if "adapter" in listing else ""
         raise MissingFileError(f"{folder.name} has no {_MODEL}, nor any other safetensors file.{hint}")
     if shard := _SHARD.fullmatch(found[0]):
         shards = [f"{shard[1]}-{number:05}-of-{shard[3]}.safetensors" for number in range(1, int(shard[3]) + 1)]
@@ -87,31 +87,31 @@ def _weight_files(folder: Folder, listing: list[str]) -> list[str]:
     return found
 
 
-def _read_indexed(folder: Folder, index: str) -> dict[str, StoredTensor]:
-    places, label = folder.json(index).get("weight_map"), folder.label(index)
-    if not isinstance(places, dict) or not places or not all(isinstance(file, str) for file in places.values()):
+def _read_indexed(folder: FolderReader, index: str) -> dict[str, StoredTensor]:
+    weight_map, label = folder.json(index).get("weight_map"), folder.label(index)
+    if not isinstance(weight_map, dict) or {type(file) for file in weight_map.values()} != {str}:
         raise UserError(f'{label} must have a "weight_map" from the names of tensors to those of files.')
-    shards = sorted(set(places.values()))
+    shards = sorted(set(weight_map.values()))
     for shard in shards:
         path = PureWindowsPath(shard)  # which knows both kinds of separator
         if path.anchor or ".." in path.parts or not path.parts or not shard.isprintable():
             raise UserError(f"{label} points to {shard[:200]!r}, which is not a file inside its folder.")
     _refuse_missing(folder, [shard for shard in shards if "/" not in shard])
     tensors = _read_all(folder, shards)
-    if lost := next((name for name in places if name not in tensors), None):
-        raise UserError(f"{label} puts {lost[:200]!r} in {places[lost]}, which does not hold it.")
+    if lost := next((name for name in weight_map if name not in tensors), None):
+        raise UserError(f"{label} puts {lost[:200]!r} in {weight_map[lost]}, which does not hold it.")
     return tensors
 
 
-def _refuse_missing(folder: Folder, shards: list[str]) -> None:
+def _refuse_missing(folder: FolderReader, shards: list[str]) -> None:
     if missing := sorted(set(shards) - set(folder.listing())):
         raise MissingFileError(
             f"{folder.name} is missing {len(missing)} of its {len(shards)} shards: "
-            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}. Download or copy it again."
+            f"{', '.join(missing[:3])}{', ...' if len(missing) > 3 else ''}. Download or copy it again."
         )
 
 
-def _read_all(folder: Folder, files: list[str]) -> dict[str, StoredTensor]:
+def _read_all(folder: FolderReader, files: list[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(8) as pool:  # on the hub, each header is a round trip
         for header in pool.map(folder.header, files):

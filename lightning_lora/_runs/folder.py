@@ -1,4 +1,4 @@
-"""The folder that `fit` fills."""
+"""The files of a run's `--out` folder, and its lock."""
 
 import json
 import math
@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lightning_lora._export.peft_config import read_json
 from lightning_lora._system.files import Named, check_writable, exists, place, write_text
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 SAMPLES_FILE = "samples.json"
@@ -39,15 +39,15 @@ class RunFolder:
             ours += [self.samples, self.report]
             taken = [path.name for path in ours if exists(path)]
             if taken and not (resuming and self.config.name in taken):
-                way_out = "" if resuming else ", or add --resume to go on"
+                way_out = "" if resuming else ", or add --resume to continue"
                 raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
             yield
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Json) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
         write_text(self.summary, json.dumps(finite, indent=2) + "\n")
 
-    def read_summary(self) -> dict[str, Any]:
+    def read_summary(self) -> Json:
         return read_json(self.summary)
 
 

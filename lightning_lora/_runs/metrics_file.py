@@ -4,7 +4,7 @@ import csv
 import io
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import SupportsFloat
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
@@ -13,6 +13,7 @@ from lightning_lora._system.files import Place, exists, write_text
 from lightning_lora.errors import UserError
 
 _SECONDS_BETWEEN_SAVES = 10
+_FORMULA_STARTS = tuple("=+-@\t\r")  # a spreadsheet would run such a name
 
 
 class MetricsFile(Logger):
@@ -37,20 +38,20 @@ class MetricsFile(Logger):
     def save_dir(self) -> str:
         return str(self.path.parent)
 
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+    def log_hyperparams(self, *args: object, **kwargs: object) -> None:
         """They are in config.yaml."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # Lightning numbers steps from 0. Validations come through `add`, since its number for them can be one off.
+        # Lightning numbers steps from 0. Validations come through `add`, since its step for them can be off by one.
         self.add((step or 0) + 1, {name: value for name, value in metrics.items() if not name.startswith("val/")})
 
-    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def add(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
         if metrics.keys() - {"epoch"}:
             self.rows.setdefault(step, {}).update({name: float(value) for name, value in metrics.items()})
             self._unsaved = True
 
     def continue_from(self, step: int) -> None:
-        """Keep the file's lines up to `step`. The later ones were lost with the run, and come again."""
+        """Keep the file's lines up to `step`. The later ones will be logged again."""
         self.rows = {at: row for at, row in read_metrics(self.path).items() if at <= step} if exists(self.path) else {}
 
     def save(self) -> None:
@@ -67,10 +68,9 @@ class MetricsFile(Logger):
         began, text = time.monotonic(), io.StringIO()
         names = list(dict.fromkeys(name for row in self.rows.values() for name in row))
         writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(["step", *(f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name for name in names)])
-        writer.writerows(
-            [step, *(f"{row[n]:.9g}" if n in row else "" for n in names)] for step, row in sorted(self.rows.items())
-        )
+        writer.writerow(["step", *(f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in names)])
+        for step, row in sorted(self.rows.items()):
+            writer.writerow([step, *(f"{row[name]:.9g}" if name in row else "" for name in names)])
         write_text(self.path, text.getvalue())
         self._unsaved = False
         # The file is written whole, so a long one is written less often.

@@ -25,12 +25,12 @@ Named = str | os.PathLike[str] | UPath
 
 
 def place(path: Named) -> Place:
-    """A Path, unless it is a URL. Raises UserError where no installed backend serves that."""
+    """A Path, unless it is a URL. Raises UserError for a URL that no installed backend serves."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
     if is_url(text):
         found = remote.locate(text)
         return Path(found.path) if found.protocol in ("file", "local") else found
-    if (mangled := re.match(r"(\w\w+):/", text)) and mangled[1] in fsspec.available_protocols():
+    if (scheme := re.match(r"(\w\w+):/", text)) and scheme[1] in fsspec.available_protocols():
         raise UserError(f"{text} looks like a URL that has lost a slash, as it does in a Path. Give it as a str.")
     return Path(os.path.expanduser(text))
 
@@ -52,7 +52,7 @@ def local_copy(path: Named) -> Path:
 
 @contextmanager
 def whole_file(path: Named) -> Iterator[Path]:
-    """Yield a scratch path, which replaces `path` if the block ends well."""
+    """Yield a scratch path, which replaces `path` if the block succeeds."""
     if not isinstance(target := place(path), Path):
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder, "file")
@@ -78,7 +78,7 @@ def whole_folder(path: Named, *, owned: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a scratch folder whose files replace those of `path` in one step.
 
     Other files in `path` are kept, except those named in `owned`, which belong with the files that are replaced. Where
-    one step is not possible, these go first and come back last, in their order.
+    one step is not possible, the owned files are removed first and written last, in their order.
     """
     if not isinstance(target := place(path), Path):
         with tempfile.TemporaryDirectory() as folder:
@@ -107,7 +107,7 @@ def whole_folder(path: Named, *, owned: Sequence[str] = ()) -> Iterator[Path]:
 
 
 def finish_folder(folder: Place) -> None:
-    """Settle a replacement that a kill cut short, so that `folder` is one whole version."""
+    """Complete or undo a replacement that was interrupted, so that `folder` holds one whole version."""
     if not isinstance(folder, Path):
         remote.finish_upload(folder)
     elif (previous := _previous(folder.resolve())).exists():
@@ -165,7 +165,7 @@ def _move_into(file: Path, folder: Path) -> None:
 def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
     """Put `scratch`, with links to the other files of `target`, in its place.
 
-    False where `target` cannot be moved, or is in other use: it has a subfolder that is not one of its own kind.
+    False where `target` cannot be moved, or is shared: it has a subfolder with none of the `owned` files.
     """
     others = [entry for entry in target.iterdir() if entry.name not in owned and not (scratch / entry.name).exists()]
     foreign = [entry for entry in others if entry.is_dir() and not any((entry / name).exists() for name in owned)]

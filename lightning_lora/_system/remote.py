@@ -3,6 +3,7 @@
 import atexit
 import json
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator, Sequence
@@ -18,6 +19,10 @@ _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oci", "oss"}
 _MANIFEST = ".manifest.json"
 
 
+class RemoteError(OSError):
+    """An upload or a download failed. What the store held before is intact."""
+
+
 def locate(url: str) -> UPath:
     try:
         found = UPath(url)
@@ -28,7 +33,7 @@ def locate(url: str) -> UPath:
 
 
 def exists(target: UPath) -> bool:
-    """fsspec's own `exists` and `isfile` may take an outage for an absence."""
+    """fsspec's own `exists` and `isfile` may report a file as absent during an outage."""
     with _as_os_error(target):
         try:
             target.fs.info(target.path)
@@ -57,7 +62,7 @@ def upload_file(file: Path, target: UPath) -> None:
 
 def upload_folder(files: Sequence[Path], root: Path, target: UPath, stale: Collection[str]) -> None:
     """No store replaces several files at once. So all of them are uploaded beside `target` first, with a manifest
-    last, and only then copied over it. Where that is cut short, the manifest lets any later use finish it."""
+    last, and only then copied over it. If that is interrupted, the manifest lets any later use finish it."""
     with _as_os_error(target):
         finish_upload(target)
         names = [file.relative_to(root).as_posix() for file in files]
@@ -65,7 +70,7 @@ def upload_folder(files: Sequence[Path], root: Path, target: UPath, stale: Colle
             for file, name in zip(files, names, strict=True):
                 upload_file(file, _staging(target) / name)
         except BaseException:
-            with suppress(Exception):  # the store may be what has failed. The next upload clears up then
+            with suppress(Exception):  # if the store itself has failed, the next upload cleans up
                 _remove(_staging(target))
             raise
         with _replacing(_staging(target) / _MANIFEST) as path:
@@ -93,10 +98,11 @@ def download(source: UPath) -> Path:
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     copy = scratch / (source.name or "root")
     with _as_os_error(source):
-        if exists(source) and source.is_file():
+        is_present = exists(source)
+        if is_present and _is_file(source):
             source.fs.get_file(source.path, str(copy))
             return copy
-        files = {file.name: file for file in source.iterdir() if file.is_file()} if source.is_dir() else {}
+        files = {file.name: file for file in source.iterdir() if _is_file(file)} if is_present else {}
         if (manifest := _manifest(source)) is not None:
             files = {name: file for name, file in files.items() if name not in manifest["stale"]}
             files |= {name: _staging(source) / name for name in manifest["files"] if name == Path(name).name}
@@ -106,6 +112,10 @@ def download(source: UPath) -> Path:
         for name, file in files.items():
             source.fs.get_file(file.path, str(copy / name))
     return copy
+
+
+def _is_file(path: UPath) -> bool:
+    return stat.S_ISREG(path.stat().st_mode)
 
 
 def _staging(target: UPath) -> UPath:
@@ -119,12 +129,12 @@ def _manifest(target: UPath) -> dict[str, list[str]] | None:
 
 
 def _remove(folder: UPath) -> None:
-    if folder.exists():
+    if exists(folder):
         folder.fs.rm(folder.path, recursive=True)
 
 
 def _make_parent(target: UPath) -> None:
-    if target.protocol not in _OBJECT_STORES:  # where this would create a mistyped bucket
+    if target.protocol not in _OBJECT_STORES:  # there, this would create a mistyped bucket
         target.parent.mkdir(parents=True, exist_ok=True)
 
 
@@ -148,7 +158,3 @@ def _as_os_error(target: UPath) -> Iterator[None]:
         raise
     except Exception as error:
         raise RemoteError(f"{target}: {error}") from error
-
-
-class RemoteError(OSError):
-    """A store did not take or give a file. What it held before is still whole."""

@@ -1,4 +1,4 @@
-"""How a model's parameters are stored in its files, by the renamings and conversions that transformers applies."""
+"""Every use of transformers' non-public names. tests/test_transformers_internals.py fails when one changes."""
 
 import copy
 import inspect
@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key, revert_weight_conversion
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
+
+
+def is_remote_code(cls: type) -> bool:
+    """Whether the class comes from a model's own files, which `trust_remote_code` has let run."""
+    return cls.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 _ROTARY = "apply_rotary_pos_emb"
 
@@ -32,7 +38,7 @@ class Conversion:
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
     def names(self, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-        """Of its parameters, found without reading any weights."""
+        """The names of its parameters, found without reading any weights."""
         return list(self.parameters(lambda key: torch.empty(shapes[key], device="meta")))
 
     def stored(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -46,7 +52,9 @@ def stored_forms(keys: Sequence[str], skeleton: PreTrainedModel) -> tuple[dict[s
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    parameters, key_of, conversions = skeleton.state_dict(), {}, dict[str, Conversion]()
+    parameters = skeleton.state_dict()
+    key_of: dict[str, str] = {}
+    conversions: dict[str, Conversion] = {}
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, parameters)
         if name not in parameters and key in parameters:

@@ -10,7 +10,7 @@ from lightning_lora.errors import UserError
 
 
 def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Place:
-    """Draw the report and return its path.
+    """Write the report and return its path.
 
     Args:
         runs: The `--out` folders of fits, finished or not.

@@ -75,6 +75,23 @@ def test_runs_are_overlaid_with_their_skips_and_differences(run, browser, tmp_pa
     assert "model.rank\t16\t4" in page.inner_text("#differences") and "hunter2" not in page.content()
 
 
+def test_any_metric_of_an_objective_is_shown(run, browser, tmp_path):
+    shutil.copy(run / "config.yaml", tmp_path)
+    names = "step,val/loss,val/perplexity,val/accuracy,val/reward_margin,train/reward_margin,train/<b>"
+    (tmp_path / "metrics.csv").write_text(f"{names}\n0,2,7,0.25,-1,,\n1,1.5,4,0.5,0,0.1,3\n2,1,3,0.75,0.5,0.2,4\n")
+    page = opened(browser, report(tmp_path))
+    assert page.inner_text("#results").splitlines()[1:] == [
+        "Validation loss\t2.0000 → 1.0000",
+        "Validation token accuracy\t25.0% → 75.0%",
+        "Validation reward margin\t-1.0000 → 0.5000",
+    ]
+    assert page.locator("figcaption").all_inner_texts()[1:] == [
+        "Reward margin: training (line) and validation (dots)",
+        "<b>: training (line)",
+    ]
+    assert page.locator("#metric-reward_margin-validation-0 use").count() == 3
+
+
 def test_a_run_that_has_only_begun_has_a_report(run, tmp_path):
     shutil.copy(run / "config.yaml", tmp_path)
     assert "No step has been logged yet" in report(tmp_path).read_text()

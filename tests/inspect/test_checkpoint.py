@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save, save_file
 
 from lightning_lora._inspect.checkpoint import read_checkpoint
-from lightning_lora._inspect.header import read_header
+from lightning_lora._inspect.reader import read_header
 from lightning_lora.errors import UserError
 
 WHOLE = save({"w": torch.zeros(100)})

@@ -1,14 +1,19 @@
-"""The report's charts, as SVG. The names of runs stay out of them, in the page's own legend."""
+"""The report's charts, as SVG. The names of runs are not in them, but in the page's legend."""
 
 import io
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from lightning_lora._system.types import Json
 
 Metrics = Mapping[int, Mapping[str, float]]
 
@@ -28,31 +33,52 @@ _STYLE: Any = {
     "grid.color": "#e8e8e8",
 }
 _SMOOTHED_FROM = 40  # points
-_TITLES = {
-    "lr": "Learning rate",
-    "grad_norm": "Gradient norm, before clipping",
-    "loss_scale": "Loss scale (a cross is a skipped step)",
-    "tokens_per_second": "Tokens a second",
-}
+# Titles of what is logged as `train/NAME` or `val/NAME`. Any other name is its own title.
+_TITLES = {"accuracy": "token accuracy", "cross_entropy": "cross-entropy", "kl": "KL divergence"}
+_NOT_CHARTED = ("val/accuracy", "val/perplexity")
+
+
+class _Chart(NamedTuple):
+    name: str
+    title: str
+    line: str  # the column of metrics.csv that is drawn as a line
+    dots: str = ""  # and the one that is drawn as dots
+
+
+_LOSS = _Chart("loss", "Loss: training (line) and validation (dots)", "train/loss", "val/loss")
+_STEP_CHARTS = (
+    _Chart("lr", "Learning rate", "lr"),
+    _Chart("grad_norm", "Gradient norm, before clipping", "grad_norm"),
+    _Chart("loss_scale", "Loss scale (a cross is a skipped step)", "loss_scale"),
+    _Chart("tokens_per_second", "Tokens per second", "tokens_per_second"),
+)
 
 
 def colour(index: int) -> str:
     return _PALETTE[index % len(_PALETTE)]
 
 
-def charts(runs: Sequence[Metrics], profiles: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+def metric_title(name: str) -> str:
+    return _TITLES.get(name, name.replace("_", " "))
+
+
+def columns(*runs: Metrics) -> list[str]:
+    return list(dict.fromkeys(column for metrics in runs for row in metrics.values() for column in row))
+
+
+def charts(runs: Sequence[Metrics], profiles: Sequence[Json]) -> list[dict[str, str]]:
     """The `name`, `title` and `svg` of each chart for which some run has data."""
     drawn = []
     with matplotlib.rc_context(_STYLE):
-        for name, title in {"loss": "Loss: training (line) and validation (dots)", **_TITLES}.items():
-            figure = Figure((7.2, 2.9) if name == "loss" else (3.6, 2.2), layout="constrained")
+        for chart in (_LOSS, *_objective_charts(runs), *_STEP_CHARTS):
+            figure = Figure((7.2, 2.9) if chart is _LOSS else (3.6, 2.2), layout="constrained")
             axes = figure.subplots()
             for index, metrics in enumerate(runs):
-                _draw(axes, name, metrics, index)
+                _draw(axes, chart, metrics, index)
             if axes.lines:
                 axes.set_xlabel("step")
                 axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-                drawn.append({"name": name, "title": title, "svg": _svg(figure, name)})
+                drawn.append({"name": chart.name, "title": chart.title, "svg": _svg(figure, chart.name)})
         if any(profile.get("steps") for profile in profiles):
             drawn.append({"name": "profile", "title": "Share of the time", "svg": _svg(_profile(profiles), "profile")})
     return drawn
@@ -63,40 +89,49 @@ def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:
     return steps, [metrics[step][name] for step in steps]
 
 
-def skipped_at(metrics: Metrics) -> list[int]:
-    """The logged steps at which the count of skips rose."""
-    steps, counts = series(metrics, "skipped_steps")
-    return [step for step, rise in zip(steps, np.diff([0, *counts]), strict=True) if rise > 0]
+def _objective_charts(runs: Sequence[Metrics]) -> Iterator[_Chart]:
+    """One for each name besides the loss that is logged under `train/` or `val/`."""
+    logged = [column for column in columns(*runs) if column.startswith(("train/", "val/"))]
+    names = dict.fromkeys(column.partition("/")[2] for column in logged if column not in _NOT_CHARTED)
+    names.pop("loss", None)
+    for name in names:
+        line, dots, title = f"train/{name}", f"val/{name}", metric_title(name)
+        shown = {line: "training (line)", dots: "validation (dots)"}
+        legend = " and ".join(words for column, words in shown.items() if column in logged)
+        yield _Chart("metric-" + re.sub(r"\W", "-", name), f"{title[:1].upper()}{title[1:]}: {legend}", line, dots)
 
 
-def _draw(axes: Any, name: str, metrics: Metrics, index: int) -> None:
-    style = {"color": colour(index), "linewidth": 1.3}
-    steps, values = series(metrics, "train/loss" if name == "loss" else name)
-    if name == "loss" and len(steps) >= _SMOOTHED_FROM:
-        axes.plot(steps, values, alpha=0.25, **style)
+def _draw(axes: Axes, chart: _Chart, metrics: Metrics, index: int) -> None:
+    plot = partial(axes.plot, color=colour(index), linewidth=1.3)
+    steps, values = series(metrics, chart.line)
+    if chart.line.startswith("train/") and len(steps) >= _SMOOTHED_FROM:
+        plot(steps, values, alpha=0.25)
         window = np.ones(len(steps) // _SMOOTHED_FROM * 2 + 1)
         values = list(np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same"))
     if steps:
-        shape = {"marker": "." if len(steps) == 1 else "", "drawstyle": "steps-post" if name == "loss_scale" else None}
-        axes.plot(steps, values, gid=f"{name}-{index}", **shape, **style)
-    if name == "loss" and (validations := series(metrics, "val/loss"))[0]:
-        axes.plot(*validations, "o--", markeredgecolor="white", markersize=7, gid=f"validation-{index}", **style)
-    if name == "loss_scale" and steps:
+        drawstyle = "steps-post" if chart.name == "loss_scale" else None
+        plot(steps, values, gid=f"{chart.name}-{index}", marker="." if len(steps) == 1 else "", drawstyle=drawstyle)
+    if (validations := series(metrics, chart.dots))[0]:
+        gid = f"validation-{index}" if chart is _LOSS else f"{chart.name}-validation-{index}"
+        plot(*validations, "o--", markeredgecolor="white", markersize=7, gid=gid)
+    if chart.name == "loss_scale" and steps:
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter(lambda value, _: f"{value:.8g}")
         scales = dict(zip(steps, values, strict=True))
-        if skips := [step for step in skipped_at(metrics) if step in scales]:
-            axes.plot(skips, [scales[step] for step in skips], "x", gid=f"skips-{index}", **style)
+        logged_at, counts = series(metrics, "skipped_steps")
+        rises = zip(logged_at, np.diff([0, *counts]), strict=True)
+        if skips := [step for step, rise in rises if rise > 0 and step in scales]:
+            plot(skips, [scales[step] for step in skips], "x", gid=f"skips-{index}")
 
 
-def _profile(profiles: Sequence[Mapping[str, Any]]) -> Figure:
+def _profile(profiles: Sequence[Json]) -> Figure:
     shares = [{name: times["share"] for name, times in p.get("phases", {}).items()} for p in profiles]
     names = list(dict.fromkeys(name for run in shares for name, share in run.items() if share >= 0.005))
     figure = Figure((3.6, 2.2), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(shares)
     for index, run in enumerate(shares):
-        places = np.arange(len(names)) - 0.4 + height * (index + 0.5)
-        axes.barh(places, [100 * run.get(name, 0) for name in names], height, color=colour(index))
+        positions = np.arange(len(names)) - 0.4 + height * (index + 0.5)
+        axes.barh(positions, [100 * run.get(name, 0) for name in names], height, color=colour(index))
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.set_xlabel("%")
@@ -105,6 +140,6 @@ def _profile(profiles: Sequence[Mapping[str, Any]]) -> Figure:
 
 def _svg(figure: Figure, name: str) -> str:
     text = io.StringIO()
-    with matplotlib.rc_context({"svg.hashsalt": name}):  # ids that repeat from one drawing to the next
+    with matplotlib.rc_context({"svg.hashsalt": name}):  # the same ids each time it is drawn
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -58,32 +58,32 @@ article { margin-bottom: 24px; }
 </div>
 
 <h2 id="answers">Answers</h2>
-{% for question in questions %}
+{% for entry in prompts %}
 <article>
   <h3>Prompt</h3><pre>
-{{ question.prompt }}</pre>
+{{ entry.prompt }}</pre>
   <div class="grid">
-  {% for run, sample in question.answers %}
+  {% for run, sample in entry.answers %}
     <div><h3>{% if runs | length > 1 %}{{ label(run) }}: {% endif %}
       {{ "Step {:,}".format(sample.step) if sample.step else "Before training" }}
-      {% if not sample.finished %}<span class="note">(cut short)</span>{% endif %}</h3>
+      {% if not sample.finished %}<span class="note">(truncated)</span>{% endif %}</h3>
       <pre>
 {{ sample.answer }}</pre></div>
   {% endfor %}
-  {% if question.reference %}<div><h3>In the data</h3><pre>
-{{ question.reference }}</pre></div>{% endif %}
+  {% if entry.reference %}<div><h3>Reference answer</h3><pre>
+{{ entry.reference }}</pre></div>{% endif %}
   </div>
 </article>
 {% else %}
-<p class="note">None were taken. They need validation data, or --samples.prompts.</p>
+<p class="note">No sample answers were generated. They need validation data, or --samples.prompts.</p>
 {% endfor %}
 
 {% if data %}<h2>Data</h2>{{ table("data", data) }}{% endif %}
 {% if profile %}<h2>Profile</h2>{{ table("profile", profile) }}{% endif %}
 
 <h2>Settings</h2>
-{% if differences %}<h3>Where the runs differ</h3>{{ table("differences", differences) }}{% endif %}
-<details{{ " open" if runs | length == 1 }}><summary>All that are set</summary>
+{% if differences %}<h3>Differences between the runs</h3>{{ table("differences", differences) }}{% endif %}
+<details{{ " open" if runs | length == 1 }}><summary>All settings</summary>
 {{ table("settings", settings) }}</details>
 </body>
 </html>

@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from lightning_lora._export.peft_config import read_json
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.metrics_file import read_metrics
-from lightning_lora._runs.report.charts import Metrics, charts, colour, series
+from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
 from lightning_lora._runs.report.page import PAGE
-from lightning_lora._system.files import Place, whole_file
+from lightning_lora._system.files import Place, exists, whole_file
+from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 _SECRET = re.compile(r"(api_?key|secret|password|[._]token)$", re.IGNORECASE)
@@ -29,10 +29,10 @@ class _Run:
     metrics: Metrics
     results: dict[str, str]
     data: dict[str, str]
-    profile: dict[str, Any]
+    profile: Json
     phases: dict[str, str]
     settings: dict[str, str]
-    samples: list[dict[str, Any]]
+    samples: list[Json]
 
 
 def write_report(folders: Sequence[RunFolder], out: Place) -> None:
@@ -44,7 +44,7 @@ def write_report(folders: Sequence[RunFolder], out: Place) -> None:
         runs=runs,
         results=_side_by_side([run.results for run in runs]),
         charts=charts([run.metrics for run in runs], [run.profile for run in runs]),
-        questions=_questions(runs),
+        prompts=_prompts(runs),
         data=_side_by_side([run.data for run in runs]),
         profile=_side_by_side([run.phases for run in runs]),
         differences={name: values for name, values in settings.items() if len(set(values)) > 1},
@@ -63,17 +63,17 @@ def _names(paths: list[Place]) -> list[str]:
 
 
 def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
-    """A run that is still going may lack any file but its config."""
-    if not folder.config.is_file():
+    """A run that has not finished may lack any file but its config."""
+    if not exists(folder.config):
         raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the --out of a fit.")
-    metrics = read_metrics(folder.metrics) if folder.metrics.exists() else {}
-    summary = folder.read_summary() if folder.summary.exists() else {}
+    metrics = read_metrics(folder.metrics) if exists(folder.metrics) else {}
+    summary = folder.read_summary() if exists(folder.summary) else {}
     try:
-        settings = dict(_flat(dict(yaml.safe_load(folder.config.read_bytes()))))
+        settings = dict(_flatten(dict(yaml.safe_load(folder.config.read_bytes()))))
         samples = [
             {"step": int(s["step"]), "finished": s["finished"]}
             | {key: _shortened(s[key] or "") for key in ("prompt", "answer", "reference")}
-            for s in (read_json(folder.samples)["samples"] if folder.samples.exists() else [])
+            for s in (read_json(folder.samples)["samples"] if exists(folder.samples) else [])
         ]
         profile = summary.get("profile", {})
         data = {key.replace("_", " ").capitalize(): _text(v) for key, v in summary.get("data", {}).items() if v}
@@ -88,32 +88,36 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         raise UserError(f"The records in {folder.path} are not as fit wrote them ({reason}).") from error
 
 
-def _results(summary: Mapping[str, Any], metrics: Metrics) -> dict[str, str]:
+def _results(summary: Json, metrics: Metrics) -> dict[str, str]:
     steps = max([summary.get("steps", 0), *metrics])  # the metrics are written more often than the summary
     skipped = int(max([summary.get("skipped_steps", 0), *series(metrics, "skipped_steps")[1]]))
     finished = summary.get("finished") and steps == summary["steps"]
     rows = {"Steps": f"{steps:,}, {skipped:,} skipped" + ("" if finished else "; not finished")}
     if model := summary.get("model"):
-        rows["Base"] = f"{model['base']}, in {'NF4 and ' * model['nf4']}{model['dtype']}"
-        rows["Adapter"] = (
-            f"rank {model['rank']}, alpha {model['alpha']:g}, {model['trainable_parameters']:,} parameters"
-        )
+        rows["Base"] = f"{model['base']}, in {'NF4 and ' if model['nf4'] else ''}{model['dtype']}"
+        rows["Adapter"] = "rank {rank}, alpha {alpha:g}, {trainable_parameters:,} parameters".format_map(model)
     if path := summary.get("execution"):
         rows["Layout"] = path["layout"] + (f", because {path['slower_because']}" if path["slower_because"] else "")
         rows["Attention kernel"] = ", ".join(path["attention"])
-        rows["Fused forms"] = ", ".join([*path["fused"], *["chunked loss"] * path["chunked_loss"]]) or "none"
-    for name, form in (("loss", "{:.4f}"), ("accuracy", "{:.1%}")):
-        if values := series(metrics, f"val/{name}")[1]:
-            rows[f"Validation {name}"] = " \u2192 ".join(map(form.format, values[:1] + values[1:][-1:]))
+        fused = [*path["fused"], "chunked loss"] if path["chunked_loss"] else path["fused"]
+        rows["Fused operations"] = ", ".join(fused) or "none"
+    for column in columns(metrics):
+        stage, _, name = column.partition("/")
+        if stage == "val" and name != "perplexity":  # which only restates the loss
+            _, values = series(metrics, column)
+            del values[1:-1]
+            form = "{:.1%}" if name.endswith("accuracy") else "{:.4f}"
+            if values:
+                rows[f"Validation {metric_title(name)}"] = " \u2192 ".join(map(form.format, values))
     if summary.get("best_step") is not None:
         rows["Exported"] = f"the best, from step {summary['best_step']:,}"
     if summary.get("tokens"):
-        rows["Tokens"] = f"{summary['tokens']:,}, at {summary['tokens_per_second'] or 0:,.0f} a second"
+        rows["Tokens"] = f"{summary['tokens']:,}, at {summary['tokens_per_second'] or 0:,.0f} per second"
         rows["Peak memory"] = f"{summary['peak_memory_bytes'] / 1e9:.2f} GB"
     return rows
 
 
-def _phases(profile: Mapping[str, Any]) -> dict[str, str]:
+def _phases(profile: Json) -> dict[str, str]:
     rows = {
         name: f"{times['share']:.1%}; {times['mean_ms']:,.1f} ms each, p95 {times['p95_ms']:,.1f}"
         for name, times in profile.get("phases", {}).items()
@@ -122,30 +126,30 @@ def _phases(profile: Mapping[str, Any]) -> dict[str, str]:
     return rows | ({"slow layers": ", ".join(profile["slow_layers"])} if profile.get("slow_layers") else {})
 
 
-def _questions(runs: Sequence[_Run]) -> list[dict[str, Any]]:
-    """For each prompt, each run's first and latest answer. Runs that began alike show that answer once."""
-    questions: dict[str, dict[str, Any]] = {}
+def _prompts(runs: Sequence[_Run]) -> list[Json]:
+    """For each prompt, each run's first and latest answer. A first answer that runs share is shown once."""
+    prompts: dict[str, Json] = {}
     for run in runs:
         steps = [sample["step"] for sample in run.samples]
         for sample in (sample for sample in run.samples if sample["step"] in (min(steps), max(steps))):
-            answers = questions.setdefault(sample["prompt"], {**sample, "answers": []})["answers"]
+            answers = prompts.setdefault(sample["prompt"], {**sample, "answers": []})["answers"]
             if sample["step"] or not any(sample == shown for _, shown in answers):
                 answers.append((run, sample))
-    return list(questions.values())
+    return list(prompts.values())
 
 
-def _flat(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A report gets passed around, so a logger's key stays out of it."""
+def _flatten(config: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Dotted names and their values. A report gets shared, so secrets such as a logger's key are hidden."""
     for key, value in config.items():
         if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", "(hidden)" if _SECRET.search(f".{key}") else _text(value)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if type(value) is int:
         return f"{value:,}"
     return _shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
