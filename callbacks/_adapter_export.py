@@ -11,10 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._export.peft_check import differing_scales, export_problem
 from lightning_lora._export.tokenizer_files import tokenizer_files
-from lightning_lora._export.writer import Export, beyond_a_and_b, exported_step, is_peft_model
+from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers
-from lightning_lora._system.files import Place, check_writable, finish_folder, place
+from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase
 from lightning_lora.errors import UserError, check_choice, check_number
@@ -43,7 +43,7 @@ class AdapterExport(Callback):
         check_choice("mode", mode, ("min", "max"))
         if every_n_train_steps is not None:
             check_number("every_n_train_steps", every_n_train_steps, at_least=1, whole=True)
-        self.dirpath = place(dirpath)
+        self.dirpath = to_path(dirpath)
         self.monitor, self.mode, self.model_attr = monitor, mode, model_attr
         self.every_n_train_steps = every_n_train_steps
         self.best_score: float | None = None
@@ -58,7 +58,7 @@ class AdapterExport(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and trainer.is_global_zero:
             check_writable(self.dirpath)
-            finish_folder(self.dirpath)
+            recover_folder(self.dirpath)
         if stage == "fit" and trainer.global_step == 0:
             self.best_score = self.best_step = None
 
@@ -66,7 +66,7 @@ class AdapterExport(Callback):
         model = self._model(pl_module)
         if not is_peft_model(model) and (left := [n for n, p in float_weights(model).items() if p.requires_grad]):
             raise UserError(f"{left[0]} is trained, but an adapter holds only LoRA matrices and would lose it.")
-        if is_peft_model(model) and (extra := beyond_a_and_b(model)):
+        if is_peft_model(model) and (extra := non_lora_weights(model)):
             notice(
                 f"The adapter will hold {extra[0]}, which is no LoRA A or B matrix. vLLM and the GGUF converter may "
                 "refuse it, and then need a merged model."
@@ -147,7 +147,7 @@ class AdapterExport(Callback):
         else:
             self.best_score = best
 
-    def _write(self, trainer: Trainer, module: LightningModule, *folders: Place) -> None:
+    def _write(self, trainer: Trainer, module: LightningModule, *folders: AnyPath) -> None:
         with phase(trainer, "checkpoint"):
             model, data = self._model(module), getattr(trainer, "datamodule", None)
             ours = hasattr(data, "export_tokenizer")

@@ -12,7 +12,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_lora._system.checkpoint_io import use_whole_files
-from lightning_lora._system.files import Place, check_writable, place
+from lightning_lora._system.files import AnyPath, check_writable, to_path
 from lightning_lora._system.lightning_internals import is_requeue_handler, log_step_now
 from lightning_lora._system.logging import notice
 from lightning_lora.errors import check_number
@@ -32,14 +32,14 @@ class GracefulCheckpoint(Checkpoint):
 
     def __init__(self, dirpath: str | Path, *, every_minutes: float = 10, resume_hint: str | None = None) -> None:
         check_number("every_minutes", every_minutes, at_least=0)
-        self.dirpath = place(dirpath)
+        self.dirpath = to_path(dirpath)
         self.every_minutes, self.resume_hint = every_minutes, resume_hint
         self._signal = self._seen_step = 0
         self._saved_at = 0.0
         self._replaced: dict[signal.Signals, Any] = {}
 
     @property
-    def path(self) -> Place:
+    def path(self) -> AnyPath:
         return self.dirpath / "last.ckpt"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

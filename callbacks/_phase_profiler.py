@@ -16,7 +16,7 @@ from lightning_lora._profiling.report import summarize, table, trace
 from lightning_lora._profiling.tap import Tap
 from lightning_lora._profiling.timeline import Timeline
 from lightning_lora._system.devices import peak_memory
-from lightning_lora._system.files import check_writable, place, write_text
+from lightning_lora._system.files import check_writable, to_path, write_text
 from lightning_lora.errors import check_number
 
 
@@ -39,7 +39,7 @@ class PhaseProfiler(Callback):
         clock: Callable[[], float] | None = None,
     ) -> None:
         check_number("report_interval", report_interval, at_least=0, whole=True)
-        self.dirpath = None if dirpath is None else place(dirpath)
+        self.dirpath = None if dirpath is None else to_path(dirpath)
         self.report_interval, self.layers, self._clock = report_interval, layers, clock
         self._timeline = Timeline(HostClock(clock) if clock else HostClock())
         self._tap: Tap | None = None

@@ -11,12 +11,11 @@ import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._chat.prompting import Prompter
-from lightning_lora._export.peft_config import read_json
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
-from lightning_lora._system.files import check_writable, exists, place, write_text
+from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_text
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase
 from lightning_lora.data import InstructionDataModule
@@ -55,7 +54,7 @@ class SampleGenerations(Callback):
         check_number("count", count, at_least=0, whole=True)
         if isinstance(prompts, str):
             raise UserError("prompts must be a list of texts, not one text.")
-        self.dirpath = None if dirpath is None else place(dirpath)
+        self.dirpath = None if dirpath is None else to_path(dirpath)
         self.prompts, self.count, self.each_validation = prompts, count, each_validation
         self.samples: list[dict[str, Any]] = []  # step, prompt, answer, finished and reference; on rank 0
         self._sampling = Sampling(max_new_tokens)

@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from lightning_lora._system import files as _files
-from lightning_lora._system.files import whole_file, whole_folder
+from lightning_lora._system.files import atomic_file, atomic_folder
 
 KILLED = """
 import os, sys
-from lightning_lora._system.files import whole_file, whole_folder
-with whole_file(sys.argv[1] + "/file") as file, whole_folder(sys.argv[1] + "/folder") as folder:
+from lightning_lora._system.files import atomic_file, atomic_folder
+with atomic_file(sys.argv[1] + "/file") as file, atomic_folder(sys.argv[1] + "/folder") as folder:
     file.write_text("ha")
     (folder / "a").write_text("ha")
     os.kill(os.getpid(), 9)
@@ -17,7 +17,7 @@ with whole_file(sys.argv[1] + "/file") as file, whole_folder(sys.argv[1] + "/fol
 
 
 def write(root, text):
-    with whole_file(root / "file") as file, whole_folder(root / "folder") as folder:
+    with atomic_file(root / "file") as file, atomic_folder(root / "folder") as folder:
         for path in (file, folder / "a", folder / "b"):
             path.write_text(text)
 
@@ -51,7 +51,7 @@ def test_a_folder_with_subfolders_is_replaced_in_one_step_without_its_stale_file
     monkeypatch.setattr(_files, "_move_into", None)  # never file by file
     if not can_exchange:
         monkeypatch.setattr(_files, "_exchange", lambda *_: False)
-    with whole_folder(tmp_path / "folder", owned=["a", "b"]) as folder:
+    with atomic_folder(tmp_path / "folder", owned=["a", "b"]) as folder:
         (folder / "a").write_text("new")
     assert contents(tmp_path) == {"file": "old", "folder/a": "new", "folder/step-1/a": "kept"}
 
@@ -59,5 +59,5 @@ def test_a_folder_with_subfolders_is_replaced_in_one_step_without_its_stale_file
 def test_a_folder_that_a_kill_left_between_two_renames_comes_back(tmp_path):
     write(tmp_path, "old")
     (tmp_path / "folder").rename(tmp_path / ".folder.previous")
-    _files.finish_folder(tmp_path / "folder")
+    _files.recover_folder(tmp_path / "folder")
     assert contents(tmp_path / "folder") == {"a": "old", "b": "old"}

@@ -38,7 +38,7 @@ def model_folder(name: str, scratch: Path, rows: Sequence[Mapping[str, object]],
     if source.is_folder:
         return Path(name).resolve()
     wanted = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-    with source.explained("files"):
+    with source.loading("files"):
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 

@@ -1,4 +1,4 @@
-"""An adapter's weights in PEFT's folder format."""
+"""An adapter's weights in PEFT's folder format, and putting them into a model."""
 
 import json
 import os
@@ -19,10 +19,10 @@ from lightning_lora._adapters.lora import A, B, LoRA
 from lightning_lora._export import peft_config as peft
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.peft_targets import cached_config, target_modules, wrapper_of
-from lightning_lora._models.linear import is_conv1d
+from lightning_lora._models.linear import LINEAR_TYPES, is_conv1d
 from lightning_lora._models.structure import adapter_layers, plain_path
 from lightning_lora._models.wrappers import paths_in
-from lightning_lora._system.files import Place, is_url, local_copy, place, whole_folder
+from lightning_lora._system.files import AnyPath, atomic_folder, is_url, local_copy, to_path
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -82,13 +82,13 @@ class PeftAdapterBundle:
         """Add A, of shape (rank, d_in), and B, of shape (d_out, rank) and not multiplied by the scale."""
         self._add(path, LoRA(self.rank, self.alpha, rslora=self.rslora), {A: a, B: b})
 
-    def save(self, dir: str | os.PathLike[str]) -> Place:
+    def save(self, dir: str | os.PathLike[str]) -> AnyPath:
         """Write both files, whole or not at all."""
-        with whole_folder(dir) as scratch:
+        with atomic_folder(dir) as scratch:
             weights = save(self.peft_state_dict(), peft.weights_metadata(rslora=self.rslora))
             (scratch / WEIGHTS_FILE).write_bytes(weights)
             (scratch / CONFIG_FILE).write_text(json.dumps(self.peft_config(), indent=2) + "\n", "utf-8")
-        return place(dir) if is_url(dir) else Path(dir)
+        return to_path(dir) if is_url(dir) else Path(dir)
 
     @classmethod
     def load(cls, dir: str | os.PathLike[str]) -> "PeftAdapterBundle":
@@ -183,6 +183,37 @@ class PeftAdapterBundle:
             raise UserError(f"The layer path {path!r} is empty or already in the bundle.")
         self.layers[path] = LayerWeights(adapter, tensors)
         self._targets = None
+
+
+def layers_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, LayerWeights]:
+    """The bundle's layers by their paths in `model`, which may have or lack the base's multimodal wrapper."""
+    paths = paths_in(model, bundle)
+    return {paths[path]: layer for path, layer in bundle.layers.items()}
+
+
+def saved_adapters(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Adapter]:
+    """The adapter of each layer, in the model's order. Raises UserError if one does not fit the model."""
+    saved = layers_for(bundle, model)
+    if not saved:
+        raise UserError("The adapter has no layers.")
+    linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, LINEAR_TYPES)}
+    for path, (adapter, tensors) in saved.items():
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if path not in linear or adapter.shapes(linear[path]) != shapes:
+            raise UserError(
+                f"The adapter does not fit this base, which has no linear layer {path} for the shapes {shapes}. "
+                f"The adapter was made for {bundle.base_model or 'a base that it does not name'}."
+            )
+    return {path: saved[path].adapter for path in linear if path in saved}
+
+
+@torch.no_grad()
+def install(bundle: PeftAdapterBundle, model: nn.Module) -> None:
+    """Copy the weights into a model that has been given its `saved_adapters`."""
+    layers = adapter_layers(model)
+    for path, saved in layers_for(bundle, model).items():
+        for name, parameter in layers[plain_path(path)].tensors().items():
+            parameter.copy_(saved.tensors[name])
 
 
 def gather_to_cpu(values: ArrayLike) -> Tensor:

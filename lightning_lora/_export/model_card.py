@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from lightning_lora._export.record import Record
+from lightning_lora._export.saved import ExportRecord
 from lightning_lora._models.wrappers import published_class_name
-from lightning_lora._system.files import Place, exists
+from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json
 
@@ -34,11 +34,11 @@ class LoadOptions:
         return cls(has_tokenizer, published_class_name(config), trust_argument)
 
 
-def is_replaceable(card: Place) -> bool:
+def is_replaceable(card: AnyPath) -> bool:
     return not exists(card) or _MARK.encode() in card.read_bytes()
 
 
-def adapter_card(config: Json, record: Record, options: LoadOptions, *, rslora: bool) -> str:
+def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
     base = config.get("base_model_name_or_path")
     imports, setup = f"{options.auto_class}, AutoTokenizer", [_FOLDER]
     arguments = repr(base or "path/to/base")
@@ -63,7 +63,7 @@ def adapter_card(config: Json, record: Record, options: LoadOptions, *, rslora: 
     return _card(base, facts, record, code + _generation_code(record.data, options))
 
 
-def merged_card(record: Record, options: LoadOptions) -> str:
+def merged_card(record: ExportRecord, options: LoadOptions) -> str:
     code = [f"from transformers import {options.auto_class}, AutoTokenizer", "", _FOLDER]
     code.append(f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})")
     facts = {"Merged into": f"the {record.merge['weights']} weights", "Stored in": record.merge["dtype"]}
@@ -93,7 +93,7 @@ def _generation_code(data: Json, options: LoadOptions) -> list[str]:
     return lines
 
 
-def _card(base: str | None, facts: Json, record: Record, code: list[str]) -> str:
+def _card(base: str | None, facts: Json, record: ExportRecord, code: list[str]) -> str:
     title = "Merged LoRA model" if record.merge else "LoRA adapter"
     relation = None
     if base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not os.path.isdir(base):

@@ -1,6 +1,5 @@
 """PEFT's `adapter_config.json`: reading it, its per-layer patterns, and how rsLoRA is stored."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import TypeVar
 
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._system.files import Place
+from lightning_lora._system.files import read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -48,16 +47,6 @@ def read_config(folder: Path) -> Json:
     if missing := [key for key in ("r", "lora_alpha") if key not in config]:
         raise UserError(f"{file} has no {missing[0]}.")
     return config
-
-
-def read_json(file: Place) -> Json:
-    try:
-        content = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold a JSON object.")
-    return content
 
 
 def missing_weights_error(where: object, *, has_pickle: bool) -> MissingFileError:

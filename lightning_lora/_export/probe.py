@@ -17,13 +17,13 @@ from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._chat.clock import stopped_clock
 from lightning_lora._chat.prompting import Prompter
 from lightning_lora._export.bundle import gather_to_cpu
-from lightning_lora._export.peft_config import read_json
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.modes import device_of, undisturbed
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import adapter_layers, embedding_rows, has_fused_experts
 from lightning_lora._models.upcast import Widened
 from lightning_lora._system.devices import dtype_name
+from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -55,7 +55,7 @@ class Probe:
     def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, data: Json) -> "Probe":
         """Where the model is sharded, every rank must call this."""
         ids = _chat_ids(tokenizer, {}) or Prompter(tokenizer, raw=True).encode(_TEXT)  # none of the user's text
-        length = min(_MAX_TOKENS, max_positions(model.config) or _MAX_TOKENS)
+        length = min(_MAX_TOKENS, max_positions(model.config) or _MAX_TOKENS)  # type: ignore[arg-type]
         ids = [token % embedding_rows(model) for token in ids[:length]]
 
         def tuned_and_base(*, upcast: bool) -> tuple[Tensor, Tensor]:

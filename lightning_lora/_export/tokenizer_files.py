@@ -9,34 +9,23 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import (
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedTokenizer,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+import transformers
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from lightning_lora._export.peft_config import read_json
-from lightning_lora._hub.snapshot import Unavailable
+from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora.errors import UserError
 
-Tokenizer = PreTrainedTokenizerFast | PreTrainedTokenizer
+Tokenizer = PreTrainedTokenizerFast | transformers.PreTrainedTokenizer
 
 _SETTINGS_FILE = "tokenizer_config.json"
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _COMMON_SETTINGS = ("split_special_tokens", "clean_up_tokenization_spaces")
 _DROPPED_SETTINGS = ("add_bos_token", "add_eos_token")
-_RULES = {
-    "normalizer": "normalizer",
-    "pre_tokenizer": "pre-tokenizer",
-    "model": "model",
-    "added_tokens": "set of added tokens",
-    "decoder": "decoder",
-}
+_RULES = ("normalizer", "pre_tokenizer", "model", "added_tokens", "decoder")  # of tokenizer.json
 _SAMPLES = ("Hello, world! It's 12345.", " two  spaces\n\n\tand a tab ", "naïve cafe\u0301 東京 🙂", "")
 
 
@@ -49,11 +38,8 @@ def save_tokenizer(
 ) -> None:
     """Write the tokenizer's files and load them back. Raises UserError if that gives another tokenizer.
 
-    Args:
-        tokenizer: From a folder, from the hub, or built in memory.
-        folder: Where the files go.
-        config: That of the model in `folder`, if it holds one. For some models it decides the tokenizer's class.
-        base: Where to look for vocabulary files that are not where the tokenizer came from.
+    `config` is that of the model in `folder`, if any: for some models it decides the tokenizer's class.
+    `base` is where to look for vocabulary files that are not where the tokenizer came from.
     """
     tokenizer.save_pretrained(folder)
     if not isinstance(tokenizer, Tokenizer):  # such as a processor, which has a format of its own
@@ -153,7 +139,7 @@ def _extends_vocabulary(tokenizer: Tokenizer, source: ModelSource) -> bool:
     try:
         with quietly():
             original = source.tokenizer()
-    except Unavailable:
+    except UnavailableError:
         raise
     except UserError as error:
         notice(f"The vocabulary files of {source.name} are left out, since they cannot be checked: {error}")
@@ -192,7 +178,7 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
         if texts[0] == texts[1]:  # parsing them takes seconds
             return
         ours, theirs = map(json.loads, texts)
-        yield from (f"it has another {words}" for part, words in _RULES.items() if ours[part] != theirs[part])
+        yield from (f"its tokenizer.json has another {part}" for part in _RULES if ours[part] != theirs[part])
 
 
 def _ids(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:

@@ -13,24 +13,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
-from lightning_lora._export.peft_config import (
-    CONFIG_FILE,
-    KEY_PREFIX,
-    WEIGHTS_FILE,
-    read_json,
-    weights_metadata,
-    without_rslora,
-)
+from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, weights_metadata, without_rslora
 from lightning_lora._export.peft_targets import cached_config, stock_class, without_weights, wrapper_of
 from lightning_lora._export.probe import PROBE_FILE, Probe
-from lightning_lora._export.record import RECORD_FILE, Record
+from lightning_lora._export.saved import RECORD_FILE, ExportRecord
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_subclass
 from lightning_lora._models.structure import embedding_rows, output_head, plain_path, stop_ids
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import Place, exists, whole_folder
+from lightning_lora._system.files import AnyPath, atomic_folder, exists, read_json
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -63,10 +56,10 @@ class Export:
             self._weights = PeftAdapterBundle.from_model(self.model, self.base_model, revision=self.revision)
         self._probe = self._take_probe()
 
-    def write(self, folder: Place) -> None:
+    def write(self, folder: AnyPath) -> None:
         owned = (*_TOKENIZER_FILES, *_OWNED) if self.tokenizer_files else _OWNED  # else the tokenizer is the user's
         record = self._record()
-        with whole_folder(folder, owned=owned) as scratch:
+        with atomic_folder(folder, owned=owned) as scratch:
             self._weights.save(scratch)
             for name, content in self.tokenizer_files.items():
                 (scratch / name).parent.mkdir(exist_ok=True)
@@ -116,9 +109,9 @@ class Export:
         with quietly():
             config.to_json_file(folder / "generation_config.json")
 
-    def _record(self) -> Record:
+    def _record(self) -> ExportRecord:
         nf4 = _nf4_layers(self.model)
-        return Record(
+        return ExportRecord(
             step=self.step,
             quantize="nf4" if nf4 else None,
             dtype=dtype_name(base_dtype(self.model)),
@@ -158,7 +151,7 @@ class _PeftModelWeights:
             file.write_bytes(content)
 
 
-def exported_step(folder: Place) -> int | None:
+def exported_step(folder: AnyPath) -> int | None:
     """The step of the adapter in `folder`. None if there is no complete one."""
     try:
         is_complete = all(exists(folder / name) for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE))
@@ -167,7 +160,7 @@ def exported_step(folder: Place) -> int | None:
         return None
 
 
-def beyond_a_and_b(model: nn.Module) -> list[str]:
+def non_lora_weights(model: nn.Module) -> list[str]:
     """What PEFT will save of its model besides plain LoRA matrices: DoRA's vectors, or a whole head."""
     plain = {name.removesuffix(".weight") for name in LoRA.tensor_names}
     extra = [name for name in _trained_names(model) if plain.isdisjoint(name.split("."))]

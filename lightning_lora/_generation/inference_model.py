@@ -10,9 +10,8 @@ from transformers import GenerationConfig
 
 from lightning_lora._adapters.inject import inject, without_adapters
 from lightning_lora._chat.prompting import Prompter
-from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import install, saved_adapters
-from lightning_lora._export.saved import GENERATION_FILE, Saved
+from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
+from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_base, load_skeleton
@@ -27,7 +26,7 @@ class InferenceModel:
 
     def __init__(
         self,
-        saved: Saved,
+        saved: SavedModel,
         *,
         compare: bool = False,
         raw: bool | None = None,
@@ -74,7 +73,7 @@ class InferenceModel:
             inject(model, self._sizes)
             install(self._bundle, model)
             if (self._saved.folder / GENERATION_FILE).is_file():
-                with self._saved.source.explained("generation config"), quietly():
+                with self._saved.source.loading("generation config"), quietly():
                     model.generation_config = GenerationConfig.from_pretrained(self._saved.folder)
         return model
 

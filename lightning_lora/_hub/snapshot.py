@@ -30,7 +30,7 @@ _log = logging.getLogger("lightning_lora")
 _Result = TypeVar("_Result")
 
 
-class Unavailable(UserError):
+class UnavailableError(UserError):
     """A file may exist, but cannot be fetched now."""
 
 
@@ -49,7 +49,7 @@ class Snapshot:
             return known
         try:
             return cls._from_hub(name, revision)
-        except (Unavailable, MissingFileError):
+        except (UnavailableError, MissingFileError):
             cached = cls._from_cache(name, revision)
             if cached is None:
                 raise
@@ -63,7 +63,7 @@ class Snapshot:
         if hub.try_to_load_from_cache(self.name, file, revision=self.commit) is not None:
             return False  # the client has cached a 404
         if self._is_known_present(file):
-            raise Unavailable(f"The hub cannot be reached, and the cached copy of {self.name} lacks {file}.")
+            raise UnavailableError(f"The hub cannot be reached, and the cached copy of {self.name} lacks {file}.")
         _warn_assumed_absent(self.unlisted_folder, self.name, file)
         return False
 
@@ -152,7 +152,7 @@ def request_errors(name: str, revision: str | None, file: str | None = None) -> 
         raise
     except hub_errors.GatedRepoError as error:
         page = f"{hub.constants.ENDPOINT}/{name}"
-        raise Unavailable(f"{name} is gated. Ask for access at {page}, then run `hf auth login`.") from error
+        raise UnavailableError(f"{name} is gated. Ask for access at {page}, then run `hf auth login`.") from error
     except hub_errors.RevisionNotFoundError as error:
         raise UserError(f"{name} has no revision {revision!r}.") from error
     except Exception as error:  # the HTTP client's errors have no base class in common with the hub's
@@ -163,7 +163,7 @@ def request_errors(name: str, revision: str | None, file: str | None = None) -> 
                 f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
             ) from error
         subject = f"{file} of {name} is not in the cache" if file else f"{name} is not a folder and is not in the cache"
-        raise Unavailable(f"{subject}, and {_failure_reason(error)}") from error
+        raise UnavailableError(f"{subject}, and {_failure_reason(error)}") from error
 
 
 def _status(error: BaseException) -> int | None:

@@ -18,7 +18,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._hub.snapshot import Snapshot, Unavailable
+from lightning_lora._hub.snapshot import Snapshot, UnavailableError
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -81,7 +81,7 @@ class ModelSource:
 
     def config(self) -> PreTrainedConfig:
         folder = self.folder()
-        with self.explained("config"):
+        with self.loading("config"):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
         config.name_or_path = self.name
         return config
@@ -103,7 +103,7 @@ class ModelSource:
         folder = self.tokenizer_folder()
         if folder is None:
             return None
-        with self.explained("tokenizer"):
+        with self.loading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, config=self._config_for_tokenizer(), trust_remote_code=self.trust_remote_code
             )
@@ -119,7 +119,7 @@ class ModelSource:
         folder = self.folder()
         self._fetch_weights(allow_pickle)
         self.fetch_companions()
-        with self.explained("weights"):
+        with self.loading("weights"):
             model, report = auto_class.from_pretrained(
                 folder,
                 trust_remote_code=self.trust_remote_code,
@@ -136,11 +136,11 @@ class ModelSource:
             return
         self.fetch("generation_config.json")
         self._fetch_listed(["adapter_config.json", "adapter_model.safetensors"])  # transformers applies these
-        with suppress(Unavailable):  # whoever needs one of these asks for it again, and fails then
+        with suppress(UnavailableError):  # whoever needs one of these asks for it again, and fails then
             self._fetch_listed([*PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files)])
 
     @contextmanager
-    def explained(self, part: str) -> Iterator[None]:
+    def loading(self, part: str) -> Iterator[None]:
         """Turn a failure to load `part` of the model into a short message."""
         try:
             yield
@@ -185,7 +185,7 @@ class ModelSource:
             return
         file = self._snapshot.download(first)
         if first.endswith(".index.json"):
-            with self.explained("weights"):
+            with self.loading("weights"):
                 shards = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
             if lost := [shard for shard in shards if not self.has(shard)]:
                 raise MissingFileError(f"{self.name} is missing {len(lost)} of its shards, such as {lost[0]}.")

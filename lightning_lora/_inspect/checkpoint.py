@@ -15,7 +15,7 @@ _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.safetensors")
 _PICKLES = re.compile(r"(?!training_args|optimizer|scheduler|rng_state).*\.(bin|pt|pth|ckpt|pkl)")
 
 
-class OnlyPickles(UserError):
+class PickleOnlyError(UserError):
     """The weights are stored only as pickles, which are never opened."""
 
 
@@ -71,7 +71,7 @@ def _weight_files(folder: FolderReader) -> list[str]:
     found = found or [file for file in listing if file.endswith(".safetensors") and "/" not in file]
     if not found:
         if pickle := next(filter(_PICKLES.fullmatch, listing), None):
-            raise OnlyPickles(
+            raise PickleOnlyError(
                 f"{folder.name} has no safetensors file. Its {pickle} is a pickle, which can run code and is never "
                 "opened. If you trust it, load it and save it as safetensors."
             )

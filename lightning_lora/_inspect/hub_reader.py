@@ -1,13 +1,13 @@
 """Reading a model's JSON files and headers from the hub or its cache, without downloading any weights."""
 
-from collections.abc import Callable, Iterator
+import io
 from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from lightning_lora._hub.snapshot import TIMEOUT, Snapshot, Unavailable, request_errors, with_retries
+from lightning_lora._hub.snapshot import TIMEOUT, Snapshot, UnavailableError, request_errors, with_retries
 from lightning_lora._inspect.reader import MAX_HEADER_BYTES, FolderReader, StoredTensor, read_header
 from lightning_lora.errors import MissingFileError
 
@@ -20,11 +20,8 @@ class HubReader(FolderReader):
     def listing(self) -> list[str]:
         files = self._snapshot.files
         if self._snapshot.unlisted_folder and not any(file.endswith((".safetensors", ".bin")) for file in files):
-            raise Unavailable(f"The hub cannot be reached, and the weights of {self.name} are not in the cache.")
+            raise UnavailableError(f"The hub cannot be reached, and the weights of {self.name} are not in the cache.")
         return sorted(files)
-
-    def label(self, file: str) -> str:
-        return f"{self.name}/{file}"
 
     def local_path(self, file: str) -> Path:
         return self._snapshot.download(file)
@@ -51,17 +48,10 @@ class HubReader(FolderReader):
             size_header = "Content-Range" if response.status_code == 206 else "Content-Length"
             total = response.headers.get(size_header, "").rpartition("/")[2]
             size = int(total) if total.isdecimal() and "Content-Encoding" not in response.headers else None
-            return read_header(_reader(response.iter_bytes()), size, file, self.label(file))
-
-
-def _reader(chunks: Iterator[bytes]) -> Callable[[int], bytes]:
-    buffer = bytearray()
-
-    def read(count: int) -> bytes:
-        while len(buffer) < count and (chunk := next(chunks, None)) is not None:
-            buffer.extend(chunk)
-        taken = bytes(buffer[:count])
-        del buffer[:count]
-        return taken
-
-    return read
+            start = bytearray()
+            for chunk in response.iter_bytes():
+                start += chunk
+                length = int.from_bytes(start[:8], "little")
+                if len(start) >= (8 + length if length <= MAX_HEADER_BYTES else 100):  # 100 tell another format
+                    break
+        return read_header(io.BytesIO(start).read, size, file, self.label(file))

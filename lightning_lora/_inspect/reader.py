@@ -44,7 +44,6 @@ class FolderReader:
             raise UserError(f"Cannot read {self.name}: {error.strerror}.") from error
 
     def label(self, file: str) -> str:
-        """What messages call the file."""
         return str(Path(self.name, file))
 
     def local_path(self, file: str) -> Path:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from lightning_lora._inspect.roles import nf4_bytes
+from lightning_lora._inspect.describe import nf4_bytes
 from lightning_lora._models.linear import features
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import float_weights, quantizable

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._hub.snapshot import Unavailable
+from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.fingerprint import config_settings, files_fingerprint, object_fingerprint
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
@@ -64,7 +64,7 @@ class Base:
             return self.source.tokenizer()
         try:
             return self.source.tokenizer() if self.source.name else None
-        except Unavailable as error:
+        except UnavailableError as error:
             notice(f"The given model is left without a tokenizer: {error}")
             return None
         except UserError:

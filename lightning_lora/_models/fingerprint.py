@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._inspect.checkpoint import OnlyPickles, read_checkpoint
+from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, float_weights
 from lightning_lora._system.devices import dtype_name
@@ -34,7 +34,7 @@ def files_fingerprint(source: ModelSource) -> dict[str, str] | None:
     """Of the weights as they are stored, which no dtype, quantization or device changes. None for a pickle."""
     try:
         tensors = read_checkpoint(source.name, source.commit()).tensors
-    except OnlyPickles:
+    except PickleOnlyError:
         return None
 
     def sample(name: str) -> Tensor:

@@ -125,7 +125,7 @@ def load_skeleton(source: ModelSource, config: transformers.PreTrainedConfig) ->
     """The model's modules and shapes, with no weights."""
     auto_class, config = _auto_class(config, source), copy.deepcopy(config)
     config.name_or_path = source.folder()  # where any code of the model's own is, as of its commit
-    with source.explained("architecture"), quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with source.loading("architecture"), quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
         return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
 
 

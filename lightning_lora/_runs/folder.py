@@ -9,8 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lightning_lora._export.peft_config import read_json
-from lightning_lora._system.files import Named, check_writable, exists, place, write_text
+from lightning_lora._system.files import PathOrUrl, check_writable, exists, read_json, to_path, write_text
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -18,8 +17,8 @@ SAMPLES_FILE = "samples.json"
 
 
 class RunFolder:
-    def __init__(self, path: Named) -> None:
-        found = place(path)
+    def __init__(self, path: PathOrUrl) -> None:
+        found = to_path(path)
         self.path = Path(os.path.abspath(found)) if isinstance(found, Path) else found
         self.adapter = self.path / "adapter"
         self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"

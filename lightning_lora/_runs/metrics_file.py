@@ -9,7 +9,7 @@ from typing import SupportsFloat
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lora._system.files import Place, exists, write_text
+from lightning_lora._system.files import AnyPath, exists, write_text
 from lightning_lora.errors import UserError
 
 _SECONDS_BETWEEN_SAVES = 10
@@ -19,20 +19,14 @@ _FORMULA_STARTS = tuple("=+-@\t\r")  # a spreadsheet would run such a name
 class MetricsFile(Logger):
     """Unlike CSVLogger, it keeps what came before a resume. `step` counts the steps done; 0 is before training."""
 
-    def __init__(self, path: Place) -> None:
+    name = version = ""
+
+    def __init__(self, path: AnyPath) -> None:
         super().__init__()
         self.path = path
         self.rows: dict[int, dict[str, float]] = {}
         self._unsaved = False
         self._save_at = 0.0
-
-    @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
 
     @property
     def save_dir(self) -> str:
@@ -77,7 +71,7 @@ class MetricsFile(Logger):
         self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 200 * (time.monotonic() - began))
 
 
-def read_metrics(path: Place) -> dict[int, dict[str, float]]:
+def read_metrics(path: AnyPath) -> dict[int, dict[str, float]]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return {

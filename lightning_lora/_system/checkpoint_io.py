@@ -8,7 +8,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_lora._system.files import Named, local_copy, whole_file
+from lightning_lora._system.files import PathOrUrl, atomic_file, local_copy
 from lightning_lora._system.remote import RemoteError
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -20,7 +20,7 @@ class WholeCheckpointIO(TorchCheckpointIO):
         if storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)
         try:
-            with whole_file(path) as scratch, scratch.open("wb") as file:
+            with atomic_file(path) as scratch, scratch.open("wb") as file:
                 torch.save(checkpoint, file)
         except RemoteError:
             raise
@@ -36,7 +36,7 @@ class WholeCheckpointIO(TorchCheckpointIO):
         return super().load_checkpoint(checked_file(path), *args, **kwargs)
 
 
-def checked_file(path: Named) -> Path:
+def checked_file(path: PathOrUrl) -> Path:
     """The checkpoint on this disk. It is a zip file with a checksum for each tensor, which `torch.load` ignores."""
     file = local_copy(path)
     if not file.is_file():

@@ -1,6 +1,7 @@
-"""Writing files and folders whole or not at all, on this disk or at an fsspec URL."""
+"""Files and folders on this disk or at an fsspec URL. They are written whole or not at all."""
 
 import ctypes
+import json
 import os
 import re
 import shutil
@@ -15,16 +16,17 @@ import psutil
 from upath import UPath
 
 from lightning_lora._system import remote
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
-Place = Path | UPath
-Named = str | os.PathLike[str] | UPath
+AnyPath = Path | UPath
+PathOrUrl = str | os.PathLike[str] | UPath
 
 
-def place(path: Named) -> Place:
+def to_path(path: PathOrUrl) -> AnyPath:
     """A Path, unless it is a URL. Raises UserError for a URL that no installed backend serves."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
     if is_url(text):
@@ -35,25 +37,25 @@ def place(path: Named) -> Place:
     return Path(os.path.expanduser(text))
 
 
-def is_url(path: Named) -> bool:
+def is_url(path: PathOrUrl) -> bool:
     return bool(re.match(r"[\w+.:-]{2,}://", str(path)))
 
 
-def exists(path: Place) -> bool:
+def exists(path: AnyPath) -> bool:
     """Raises OSError where a store does not answer."""
     return path.exists() if isinstance(path, Path) else remote.exists(path)
 
 
-def local_copy(path: Named) -> Path:
+def local_copy(path: PathOrUrl) -> Path:
     """The file or folder itself or, for a URL, a temporary copy."""
-    found = place(path)
+    found = to_path(path)
     return found if isinstance(found, Path) else remote.download(found)
 
 
 @contextmanager
-def whole_file(path: Named) -> Iterator[Path]:
+def atomic_file(path: PathOrUrl) -> Iterator[Path]:
     """Yield a scratch path, which replaces `path` if the block succeeds."""
-    if not isinstance(target := place(path), Path):
+    if not isinstance(target := to_path(path), Path):
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder, "file")
             remote.upload_file(Path(folder, "file"), target)
@@ -68,26 +70,36 @@ def whole_file(path: Named) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Named, text: str) -> None:
-    with whole_file(path) as scratch:
+def read_json(file: AnyPath) -> Json:
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold a JSON object.")
+    return content
+
+
+def write_text(path: PathOrUrl, text: str) -> None:
+    with atomic_file(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
 
 
 @contextmanager
-def whole_folder(path: Named, *, owned: Sequence[str] = ()) -> Iterator[Path]:
+def atomic_folder(path: PathOrUrl, *, owned: Sequence[str] = ()) -> Iterator[Path]:
     """Yield a scratch folder whose files replace those of `path` in one step.
 
     Other files in `path` are kept, except those named in `owned`, which belong with the files that are replaced. Where
     one step is not possible, the owned files are removed first and written last, in their order.
     """
-    if not isinstance(target := place(path), Path):
+    if not isinstance(target := to_path(path), Path):
         with tempfile.TemporaryDirectory() as folder:
             yield (scratch := Path(folder))
             files = _in_order([file for file in scratch.rglob("*") if file.is_file()], owned)
             remote.upload_folder(files, scratch, target, [name for name in owned if not (scratch / name).exists()])
         return
     target = target.resolve()
-    finish_folder(target)
+    recover_folder(target)
     scratch = _scratch_beside(target)
     scratch.mkdir()
     try:
@@ -106,7 +118,7 @@ def whole_folder(path: Named, *, owned: Sequence[str] = ()) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def finish_folder(folder: Place) -> None:
+def recover_folder(folder: AnyPath) -> None:
     """Complete or undo a replacement that was interrupted, so that `folder` holds one whole version."""
     if not isinstance(folder, Path):
         remote.finish_upload(folder)
@@ -117,7 +129,7 @@ def finish_folder(folder: Place) -> None:
             os.rename(previous, folder.resolve())
 
 
-def check_writable(folder: Place) -> None:
+def check_writable(folder: AnyPath) -> None:
     """Fail now, not after hours of training."""
     if not isinstance(folder, Path):
         return remote.check_writable(folder)
@@ -158,7 +170,7 @@ def _move_into(file: Path, folder: Path) -> None:
     if file.is_dir():
         shutil.copytree(file, folder / file.name, dirs_exist_ok=True)
     else:
-        with whole_file(folder / file.name) as scratch:
+        with atomic_file(folder / file.name) as scratch:
             shutil.move(file, scratch)  # a copy, where `folder` is a mount point
 
 
@@ -186,7 +198,7 @@ def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
     try:
         os.rename(scratch, target)
     finally:
-        finish_folder(target)
+        recover_folder(target)
     return True
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_lora._system.files import Place
+from lightning_lora._system.files import AnyPath
 from lightning_lora._system.types import Checkpoint
 
 C = TypeVar("C", bound=Callback)
@@ -94,7 +94,7 @@ def is_requeue_handler(number: int, handler: object) -> bool:
     return number != signal.SIGTERM and type(handler).__module__.startswith("lightning.")
 
 
-def requeue_checkpoints(root_dir: Place) -> list[Place]:
+def requeue_checkpoints(root_dir: AnyPath) -> list[AnyPath]:
     """The checkpoints that Lightning saved when it requeued a SLURM job."""
     return list(root_dir.glob("hpc_ckpt_*.ckpt")) if "SLURM_JOB_ID" in os.environ else []
 

@@ -18,6 +18,7 @@ def is_remote_code(cls: type) -> bool:
     """Whether the class comes from a model's own files, which `trust_remote_code` has let run."""
     return cls.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
+
 _ROTARY = "apply_rotary_pos_emb"
 
 

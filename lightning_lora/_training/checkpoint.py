@@ -13,7 +13,7 @@ from lightning_lora._adapters.inject import lora_state_dict
 from lightning_lora._models.structure import leaf, plain_path
 from lightning_lora._system.checkpoint_io import checked_file
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import Named
+from lightning_lora._system.files import PathOrUrl
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora.errors import UserError, refuse_changes
@@ -37,7 +37,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else None
 
 
-def open_checkpoint(path: Named) -> tuple[Path, Json]:
+def open_checkpoint(path: PathOrUrl) -> tuple[Path, Json]:
     """The file on this disk, and our entry in it. Fails before the base loads."""
     file = checked_file(path)
     try:

@@ -10,11 +10,9 @@ from torch import nn
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.targets import select_layers
-from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle, saved_adapters
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
-from lightning_lora._export.record import Record
-from lightning_lora._export.saved import Saved
+from lightning_lora._export.saved import ExportRecord, SavedModel
 from lightning_lora._hub.source import may_be_hub_id
 from lightning_lora._system.files import local_copy
 from lightning_lora._system.types import Json
@@ -31,13 +29,13 @@ class AdapterConfig:
     alpha_pattern: Mapping[str, float] | None
     saved: PeftAdapterBundle | None = None  # the adapter to start from, with its folder and its record
     folder: Path | None = None
-    record: Record = field(default_factory=Record)
+    record: ExportRecord = field(default_factory=ExportRecord)
 
     def starting_from(self, adapter: str | os.PathLike[str]) -> "AdapterConfig":
         """`adapter` is a folder, or a hub id as owner/name."""
         given = os.path.expanduser(adapter)
         is_hub_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
-        folder = Saved(given).folder if is_hub_id else local_copy(given)
+        folder = SavedModel(given).folder if is_hub_id else local_copy(given)
         if is_hub_id and not (folder / CONFIG_FILE).is_file():
             raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
         saved = PeftAdapterBundle.load(folder)
@@ -46,7 +44,8 @@ class AdapterConfig:
             if asked not in (default, own):
                 raise UserError(f"{name} is {asked}, but the adapter in {adapter} has {own}. Leave {name} out.")
         lora = replace(self.lora, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora)
-        return replace(self, lora=lora, saved=saved, folder=folder.absolute(), record=Record.read(folder.absolute()))
+        folder = folder.absolute()
+        return replace(self, lora=lora, saved=saved, folder=folder, record=ExportRecord.read(folder))
 
     def adapters(self, model: nn.Module) -> dict[str, Adapter]:
         """By each layer's path, for a model that has no adapters yet."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.inject import adapter_parameters, inject
 from lightning_lora._adapters.targets import PRESETS, left_out_of_presets
-from lightning_lora._export.install import install
+from lightning_lora._export.bundle import install
 from lightning_lora._forward.runner import Runner
 from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import ModelSource

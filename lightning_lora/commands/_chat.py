@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from lightning_lora._export.saved import Saved
+from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import Sampling
 from lightning_lora._generation.inference_model import InferenceModel
 from lightning_lora._system.types import Json
@@ -16,7 +16,7 @@ class Chat:
         self.history: list[dict[str, str]] = []
         self._system = options["system"]
         self._sampling = Sampling(**{field.name: options[field.name] for field in fields(Sampling)})
-        saved = Saved(options["model"], options["base"], options["revision"], options["trust_remote_code"])
+        saved = SavedModel(options["model"], options["base"], options["revision"], options["trust_remote_code"])
         loading = ("compare", "raw", "quantize", "dtype", "device", "allow_pickle")
         self._model = InferenceModel(saved, **{name: options[name] for name in loading})
 

@@ -12,7 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_lora import commands
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._system.files import Place, exists
+from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.lightning_internals import is_rank_zero, requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
@@ -164,7 +164,7 @@ def _revision(model: Arguments, saved: Checkpoint, folder: RunFolder) -> str | N
     return saved["revision"] if model["revision"] == earlier.get("revision") else model["revision"]
 
 
-def _with_dirpath(arguments: Arguments, default: Place) -> Arguments:
+def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:
     return arguments | {"dirpath": arguments["dirpath"] or str(default)}
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lora._chat.prompting import Prompt
-from lightning_lora._export.saved import Saved
+from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import Sampling, room_after
 from lightning_lora._generation.inference_model import InferenceModel
 from lightning_lora._generation.prompts_file import Question, read_prompts
-from lightning_lora._system.files import Place, check_writable, place, write_text
+from lightning_lora._system.files import AnyPath, check_writable, to_path, write_text
 from lightning_lora.errors import UserError, check_number
 
 
@@ -66,7 +66,7 @@ def generate(
         questions = [Question(prompt)]
     else:
         questions = [Question(given, f"prompts[{index}]") for index, given in enumerate(prompts)]  # type: ignore[arg-type]
-    saved = Saved(model, base, revision, trust_remote_code)
+    saved = SavedModel(model, base, revision, trust_remote_code)
     responder = InferenceModel(
         saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device, allow_pickle=allow_pickle
     )
@@ -84,8 +84,8 @@ def json_line(row: dict[str, Any]) -> str:
     return json.dumps(row, default=str) + "\n"
 
 
-def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> Place:
-    target = place(out)
+def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnyPath:
+    target = to_path(out)
     check_writable(target.parent)
     if target.exists() and not target.is_file():
         raise UserError(f"{target} is not a regular file. --out names the JSONL file for the answers.")
@@ -108,7 +108,7 @@ def _answers(
             encoded.append(responder.prompter.encode(question.prompt, system=system, tools=question.tools))
             room_after(responder.skeleton, encoded[-1], sampling.max_new_tokens)
         except UserError as error:
-            raise UserError(f"{question.place}: {error}" if question.place else str(error)) from None
+            raise UserError(f"{question.place}: {error}" if question.to_path else str(error)) from None
     for start in range(0, len(questions), batch_size):
         # With one seed for all batches, a repeated prompt would repeat its answer.
         seeded = sampling if sampling.seed is None else replace(sampling, seed=(sampling.seed + start) % 2**63)

@@ -6,21 +6,18 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import layers_for, saved_adapters
-from lightning_lora._export.merge.shards import sha256, write_shards
-from lightning_lora._export.merge.weights import MergedWeights, StoredBase
+from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, saved_adapters
+from lightning_lora._export.merge import MergedWeights, StoredBase, sha256, write_shards
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
-from lightning_lora._export.peft_config import read_json
 from lightning_lora._export.probe import PROBE_FILE
-from lightning_lora._export.saved import GENERATION_FILE, Saved
+from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._export.tokenizer_files import save_tokenizer
 from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
 from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._system.devices import dtype_name, parse_dtype
-from lightning_lora._system.files import check_writable, exists, place, whole_folder
+from lightning_lora._system.files import atomic_folder, check_writable, exists, read_json, to_path
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -50,11 +47,11 @@ def merge(
     """
     check_choice("into", into, ("auto", "dequantized", "original"))
     check_number("shard_mb", shard_mb, above=0)
-    given_dtype, target = parse_dtype(dtype), place(out)
+    given_dtype, target = parse_dtype(dtype), to_path(out)
     check_writable(target)
     if exists(target) and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
-    saved = Saved(adapter, base, revision, trust_remote_code)
+    saved = SavedModel(adapter, base, revision, trust_remote_code)
     bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())
@@ -76,7 +73,7 @@ def merge(
     stored = StoredBase(source, skeleton)
     out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
     weights = MergedWeights(stored, layers_for(bundle, skeleton), nf4, out_dtype)
-    with whole_folder(target, owned=["config.json"]) as scratch:
+    with atomic_folder(target, owned=["config.json"]) as scratch:
         _write_config(source, scratch, dtype_name(out_dtype), untie=weights.unties)
         _copy_companions(saved, source, scratch)
         shards = write_shards(weights, scratch, int(shard_mb * 1e6))
@@ -113,7 +110,7 @@ def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _copy_companions(saved: Saved, source: ModelSource, folder: Path) -> None:
+def _copy_companions(saved: SavedModel, source: ModelSource, folder: Path) -> None:
     files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
     files += [source.fetch(name) for name in PROCESSOR_FILES]
     if source.is_folder and source.trust_remote_code:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.report.write import write_report
-from lightning_lora._system.files import Place, check_writable, place
+from lightning_lora._system.files import AnyPath, check_writable, to_path
 from lightning_lora.errors import UserError
 
 
-def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Place:
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> AnyPath:
     """Write the report and return its path.
 
     Args:
@@ -20,7 +20,7 @@ def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = N
         raise UserError("report needs the folder of a run.")
     folders = [RunFolder(run) for run in runs]
     default = folders[0].report if len(folders) == 1 else Path("comparison.html")
-    file = default if out is None else place(out)
+    file = default if out is None else to_path(out)
     if file.is_dir() or file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one HTML file, so its name must end in .html, which {file} does not.")
     check_writable(file.parent)

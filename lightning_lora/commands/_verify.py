@@ -9,12 +9,11 @@ import peft
 import torch
 
 from lightning_lora._adapters.inject import without_adapters
+from lightning_lora._export import verify as checks
 from lightning_lora._export.peft_config import WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe, drift
-from lightning_lora._export.saved import Saved
-from lightning_lora._export.verify import checks
-from lightning_lora._export.verify.checks import NO_PROBE, Check, from_problems
-from lightning_lora._export.verify.stock import has_wrapper_paths, hold_in_nf4, load_model
+from lightning_lora._export.saved import SavedModel
+from lightning_lora._export.verify import NO_PROBE, Check, from_problems, has_wrapper_paths, hold_in_nf4, load_model
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -47,7 +46,7 @@ def verify(
     """
     if tolerance is not None:
         check_number("tolerance", tolerance, above=0)
-    saved = Saved(export, base, revision, trust_remote_code)
+    saved = SavedModel(export, base, revision, trust_remote_code)
     if not saved.is_adapter and not saved.record.merge:
         raise UserError(f"{saved.source.name} is not an adapter or the output of merge: there is nothing to check.")
     if not saved.is_adapter and base is not None:
@@ -67,7 +66,7 @@ def verify(
 class _Verifier:
     """Runs the checks, and keeps the figures that they measure."""
 
-    def __init__(self, saved: Saved, tolerance: float | None) -> None:
+    def __init__(self, saved: SavedModel, tolerance: float | None) -> None:
         self._saved, self._record, self._given_tolerance = saved, saved.record, tolerance
         self.drift = self.effect = math.nan
         self.tolerance = tolerance or math.nan

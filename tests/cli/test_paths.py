@@ -13,7 +13,7 @@ from botocore.exceptions import EndpointConnectionError
 from moto.server import ThreadedMotoServer
 
 from lightning_lora import LoRAModule
-from lightning_lora._system.files import local_copy, place, whole_folder, write_text
+from lightning_lora._system.files import atomic_folder, local_copy, to_path, write_text
 from lightning_lora.cli import main
 from lightning_lora.commands import generate, merge, report, verify
 from lightning_lora.errors import UserError
@@ -120,7 +120,7 @@ def test_a_missing_bucket_or_backend_is_named_before_training(s3, flags, capsys)
     assert "Cannot write to s3://typo/run" in failure(capsys, "fit", *flags, "--out", "s3://typo/run")
     assert "gcsfs" in failure(capsys, "fit", *flags, "--out", "gs://bucket/run")
     with pytest.raises(UserError, match="lost a slash"):
-        place(os.path.normpath("s3://bucket/run"))
+        to_path(os.path.normpath("s3://bucket/run"))
 
 
 @pytest.mark.parametrize("with_flags", [False, True])
@@ -135,7 +135,7 @@ def test_an_outage_is_not_taken_for_an_empty_folder(with_flags, s3, flags, monke
 
 
 def write(folder, text, names="abc"):
-    with whole_folder(folder, owned=["c", "a"]) as scratch:
+    with atomic_folder(folder, owned=["c", "a"]) as scratch:
         for name in names:
             (scratch / name).write_text(text)
 
@@ -150,7 +150,7 @@ def test_an_upload_that_is_cut_short_leaves_one_whole_version(store, method, ver
     folder = f"{s3 if store == 's3' else 'memory://root'}/{method}"
     write(folder, "old")
     write_text(f"{folder}/notes", "mine")
-    system, calls = place(folder).fs, []
+    system, calls = to_path(folder).fs, []
     real = getattr(system, method)
 
     def second_fails(source, target, **options):

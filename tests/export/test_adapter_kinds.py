@@ -12,7 +12,7 @@ from lightning_lora import PeftAdapterBundle
 from lightning_lora._adapters.base import AdapterLayer
 from lightning_lora._adapters.inject import KINDS, inject
 from lightning_lora._adapters.lora import A, B, LoRA
-from lightning_lora._export.install import install, saved_adapters
+from lightning_lora._export.bundle import install, saved_adapters
 from lightning_lora._export.peft_check import export_problem
 from lightning_lora._export.writer import Export
 from lightning_lora.commands import merge, verify

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lightning_lora._forward.kernels import attention
 from lightning_lora._hub.source import max_positions
-from lightning_lora._inspect.checkpoint import OnlyPickles, read_checkpoint
+from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._memory.inference import inference_bytes
 from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base
@@ -101,7 +101,7 @@ class SafeTensorsTeacher:
         if self._base.given is None:
             try:
                 return sorted(read_checkpoint(self._base.source.name, self._base.source.commit()).tensors)
-            except OnlyPickles:
+            except PickleOnlyError:
                 if not self._allow_pickle:
                     raise
         return sorted(self.skeleton.state_dict())

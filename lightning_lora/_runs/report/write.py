@@ -9,12 +9,11 @@ from pathlib import Path
 
 import yaml
 
-from lightning_lora._export.peft_config import read_json
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.metrics_file import read_metrics
 from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
 from lightning_lora._runs.report.page import PAGE
-from lightning_lora._system.files import Place, exists, whole_file
+from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -27,34 +26,23 @@ class _Run:
     name: str
     colour: str
     metrics: Metrics
-    results: dict[str, str]
-    data: dict[str, str]
     profile: Json
-    phases: dict[str, str]
-    settings: dict[str, str]
     samples: list[Json]
+    tables: dict[str, dict[str, str]]  # by their ids in the page
 
 
-def write_report(folders: Sequence[RunFolder], out: Place) -> None:
+def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
     names = _names([folder.path for folder in folders])
     runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
-    settings = _side_by_side([run.settings for run in runs])
-    page = PAGE.render(
-        title=", ".join(names),
-        runs=runs,
-        results=_side_by_side([run.results for run in runs]),
-        charts=charts([run.metrics for run in runs], [run.profile for run in runs]),
-        prompts=_prompts(runs),
-        data=_side_by_side([run.data for run in runs]),
-        profile=_side_by_side([run.phases for run in runs]),
-        differences={name: values for name, values in settings.items() if len(set(values)) > 1},
-        settings=settings,
-    )
-    with whole_file(out) as scratch:
+    tables = {name: _side_by_side([run.tables[name] for run in runs]) for name in runs[0].tables}
+    tables["differences"] = {name: values for name, values in tables["settings"].items() if len(set(values)) > 1}
+    drawn = charts([run.metrics for run in runs], [run.profile for run in runs])
+    page = PAGE.render(title=", ".join(names), runs=runs, charts=drawn, prompts=_prompts(runs), **tables)
+    with atomic_file(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _names(paths: list[Place]) -> list[str]:
+def _names(paths: list[AnyPath]) -> list[str]:
     """The folders' own names, or as much of their paths as tells them apart."""
     if len({path.name for path in paths}) == len(set(paths)):
         return [path.name for path in paths]
@@ -80,7 +68,8 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         if "Files" in data:
             data["Files"] = ", ".join(file["name"] for file in summary["data"]["files"])
         results = _results(summary, metrics)
-        return _Run(name, own_colour, metrics, results, data, profile, _phases(profile), settings, samples)
+        tables = {"results": results, "data": data, "profile": _phases(profile), "settings": settings}
+        return _Run(name, own_colour, metrics, profile, samples, tables)
     except UserError:
         raise
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:

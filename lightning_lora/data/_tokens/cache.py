@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from lightning_lora._system.files import whole_folder
+from lightning_lora._system.files import atomic_folder
 from lightning_lora.data._tokens.store import Store
 from lightning_lora.errors import UserError
 
@@ -41,7 +41,7 @@ def cached_store(key: Any, build: Callable[[Path], None]) -> Store:
                 if not Store(folder).is_whole():
                     shutil.rmtree(folder, ignore_errors=True)
                     _remove_unused(root)
-                    with whole_folder(folder) as scratch:
+                    with atomic_folder(folder) as scratch:
                         build(scratch)
     except UserError:
         raise

@@ -1,19 +1,28 @@
-"""The checks of `verify` that need no forward pass."""
+"""The checks of `verify`. They load an export with stock transformers and PEFT, and none of our layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import peft
-from safetensors import safe_open
-from torch import nn
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.inject import adapter_kind
-from lightning_lora._export.merge.shards import sha256
-from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE, read_json
+from lightning_lora._export.merge import sha256
+from lightning_lora._export.nf4_rounding import NF4Weight
+from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
-from lightning_lora._export.saved import GENERATION_FILE, Saved
+from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.structure import embedding_rows
-from lightning_lora._models.wrappers import paths_in
+from lightning_lora._models.wrappers import is_wrapped, paths_in, published_class_name
+from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
@@ -26,12 +35,64 @@ class Check(NamedTuple):
     detail: str
 
 
+def load_model(
+    source: ModelSource, dtype: torch.dtype, *, allow_pickle: bool, text_only: bool = False
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model on the CPU, and what is wrong with its keys. `text_only` leaves out a multimodal wrapper."""
+    config = source.config()
+    bare = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
+    with quietly():
+        model, missing = source.model(auto_class, allow_pickle=allow_pickle, dtype=dtype, device_map={"": "cpu"})
+    return model, [f"{key} is missing" for key in missing]
+
+
+def has_wrapper_paths(folder: Path) -> bool:
+    """Whether an adapter's keys are those of a text model inside a multimodal wrapper."""
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            return any(is_wrapped(key) for key in file.offset_keys())
+    except SafetensorError:  # PEFT will say what is wrong with it
+        return False
+
+
+def hold_in_nf4(model: nn.Module, paths: Sequence[str], dtype: torch.dtype, *, double_quant: bool) -> None:
+    """The layers stay torch's own, and their weights are dequantized for each use.
+
+    bitsandbytes' layer is no reference on a CPU: it is wrong for some widths, and on some chips computes in bf16.
+    """
+    wanted = set(paths_in(model, paths).values())
+    for path, layer in list(model.named_modules()):
+        if hasattr(layer, "quant_state"):  # the base is stored in NF4
+            nf4, bias = NF4Weight(layer.weight.data, layer.weight.quant_state), layer.bias
+            layer = nn.Linear(layer.in_features, layer.out_features, device="meta")
+            layer.bias = bias
+            model.set_submodule(path, layer)
+        elif path in wanted:
+            weight = layer.weight.data
+            nf4 = NF4Weight.quantize(weight.T if isinstance(layer, Conv1D) else weight, double_quant=double_quant)
+        else:
+            continue
+        layer.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        register_parametrization(layer, "weight", _Dequantize(nf4, dtype, isinstance(layer, Conv1D)), unsafe=True)
+
+
+class _Dequantize(nn.Module):
+    def __init__(self, nf4: NF4Weight, dtype: torch.dtype, transposed: bool) -> None:
+        super().__init__()
+        self._nf4, self._dtype, self._transposed = nf4, dtype, transposed
+
+    def forward(self, _: Tensor) -> Tensor:
+        weight = self._nf4.dequantize().to(self._dtype)
+        return weight.T if self._transposed else weight
+
+
 def from_problems(name: str, problems: list[str], otherwise: str) -> Check:
     more = f", and {len(problems) - 1:,} more" if len(problems) > 1 else ""
     return Check(name, not problems, problems[0] + more if problems else otherwise)
 
 
-def adapter_keys(saved: Saved, model: peft.PeftModel) -> Check:
+def adapter_keys(saved: SavedModel, model: peft.PeftModel) -> Check:
     """PEFT itself only warns of a missing key, and ignores one that it has no use for."""
     with safe_open(saved.folder / WEIGHTS_FILE, "pt") as file, quietly():
         stored = set(file.keys())
@@ -73,7 +134,7 @@ def _peft_sketches(model: peft.PeftModel) -> Iterator[tuple[str, list[float]]]:
             yield path, sketch(adapter, {name: state[key] for name, key in keys.items()})
 
 
-def embedding_problems(saved: Saved, model: nn.Module) -> list[str]:
+def embedding_problems(saved: SavedModel, model: nn.Module) -> list[str]:
     """Signs that training had other embeddings than this base has, which the probe's few tokens would miss."""
     rows, trained = embedding_rows(model), saved.record.vocab_size
     if trained == rows:
@@ -90,7 +151,7 @@ def embedding_problems(saved: Saved, model: nn.Module) -> list[str]:
     return [f"the model has no embedding for the added token {token!r}" for token, at in sorted(added) if at >= rows]
 
 
-def merged_files(saved: Saved) -> Check:
+def merged_files(saved: SavedModel) -> Check:
     shards = saved.record.merge.get("shards", {})
     found = {file.name: sha256(file) for file in sorted(saved.folder.glob("*.safetensors"))}
     problems = [f"{name} is missing" for name in shards if name not in found]
@@ -98,7 +159,7 @@ def merged_files(saved: Saved) -> Check:
     return from_problems("files", problems, "the weights are as merge wrote them")
 
 
-def tokenizer_and_template(saved: Saved, probe: Probe | None) -> Iterator[Check]:
+def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[Check]:
     if probe is None or not probe.digests:
         why = NO_PROBE if probe is None else "training had none"
         yield from (Check(name, None, why) for name in ("tokenizer", "template"))
@@ -113,7 +174,7 @@ def tokenizer_and_template(saved: Saved, probe: Probe | None) -> Iterator[Check]
         yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else why)
 
 
-def stop_token(saved: Saved) -> Check:
+def stop_token(saved: SavedModel) -> Check:
     learned, file = saved.record.data.get("stop_token_ids"), saved.folder / GENERATION_FILE
     if not learned:
         return Check("stop token", None, "the export does not say what ended its answers")

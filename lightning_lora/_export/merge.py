@@ -1,19 +1,24 @@
-"""A base's tensors with an adapter merged in, read and produced one at a time."""
+"""Merging an adapter into its base, one tensor at a time."""
 
 import functools
+import hashlib
+import json
 import math
+import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._export.bundle import LayerWeights
 from lightning_lora._export.nf4_rounding import NF4Weight
-from lightning_lora._export.record import Record
+from lightning_lora._export.saved import ExportRecord
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._system.devices import DTYPES, dtype_name
@@ -62,7 +67,7 @@ class MergedWeights:
     """Iterates over keys and tensors. With `nf4`, the layers that it lists are first rounded as in training."""
 
     def __init__(
-        self, base: StoredBase, layers: Mapping[str, LayerWeights], nf4: Record | None, dtype: torch.dtype
+        self, base: StoredBase, layers: Mapping[str, LayerWeights], nf4: ExportRecord | None, dtype: torch.dtype
     ) -> None:
         self._base, self._layers, self._nf4, self._dtype = base, layers, nf4, dtype
         self._nf4_paths = set(nf4.nf4_layers if nf4 else ())
@@ -149,3 +154,43 @@ class MergedWeights:
                 "Use the adapter as it is, or merge it with PEFT's merge_and_unload."
             )
         return selected
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
+    """Holds one shard in memory, where huggingface_hub's splitting needs every tensor up front."""
+    shard_keys: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total_size = shard_size = 0
+
+    def flush() -> None:
+        try:
+            save_file(shard, folder / f"part-{len(shard_keys)}", metadata={"format": "pt"})
+        except SafetensorError as error:  # such as a full disk
+            raise OSError(f"Cannot write the merged weights: {error}") from error
+        shard_keys.append(list(shard))
+        shard.clear()
+
+    for key, tensor in tensors:
+        if shard and shard_size + tensor.nbytes > shard_bytes:
+            flush()
+            shard_size = 0
+        shard[key] = tensor.contiguous()
+        shard_size += tensor.nbytes
+        total_size += tensor.nbytes
+    flush()
+
+    count, names = len(shard_keys), ["model.safetensors"]
+    if count > 1:
+        names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        weight_map = {key: name for name, keys in zip(names, shard_keys, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    for number, name in enumerate(names):
+        (folder / f"part-{number}").rename(folder / name)
+        shutil.copymode(folder / "config.json", folder / name)  # safetensors makes files that only their owner can read
+    return [folder / name for name in names]
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,1 +1,0 @@
-"""Checking an export with stock transformers and PEFT."""
