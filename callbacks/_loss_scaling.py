@@ -1,34 +1,34 @@
 """Loss scaling for fp16, and a guard against non-finite gradients in any dtype."""
 
 import warnings
-from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from lightning_lora._system.lightning_internals import callbacks_of, clips_gradients_itself, run_first, turn_off_scaler
+from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import DivergedError, UserError, check_number
 
 _FP16_SCALE = 65536.0
 
 
 class LossScaling(Callback):
-    """Scales the loss, unscales the gradients before anything else sees them, and skips updates that overflow.
+    """Scales the loss, unscales the gradients, and skips updates that overflow.
 
     Args:
-        init_scale: The first scale. Default: 65536 in fp16, else a fixed 1.
-        enabled: Whether to scale and guard at all.
-        dynamic: Whether the scale backs off after an overflow and grows after good steps.
-        growth_factor: What the scale is multiplied by after `growth_interval` good steps.
-        growth_interval: Good steps in a row before the scale grows.
-        backoff_factor: What the scale is multiplied by after an overflow.
-        min_scale: The scale never backs off below this.
-        max_scale: The scale never grows beyond this.
-        max_consecutive_skips: The run stops after this many skips in a row.
+        init_scale: The first scale. Default: 65536 in fp16, and otherwise a fixed 1.
+        enabled: Whether to scale and to skip at all.
+        dynamic: Whether the scale shrinks and grows.
+        growth_factor: Multiplies the scale when it grows.
+        growth_interval: Steps without an overflow before the scale grows.
+        backoff_factor: Multiplies the scale after an overflow.
+        min_scale: The smallest scale.
+        max_scale: The largest scale.
+        max_consecutive_skips: The run stops after this many skipped updates in a row.
     """
 
     def __init__(
@@ -63,23 +63,22 @@ class LossScaling(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.enabled or stage != "fit":
             return
-        _refuse_setup(trainer, pl_module)
-        if isinstance(trainer.precision_plugin, MixedPrecision):
-            trainer.precision_plugin.scaler = None
-        # Hooks run in the list's order, and the other callbacks must see true gradients.
-        trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]  # type: ignore[attr-defined]
+        _check_setup(trainer, pl_module)
+        turn_off_scaler(trainer)
+        run_first(trainer, self)  # the other callbacks must see unscaled gradients
         if trainer.global_step == 0:
             self._reset()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.enabled:
             return
-        _refuse_optimizers(trainer, pl_module)
+        _check_optimizers(trainer, pl_module)
         fp16 = trainer.precision == "16-mixed" or any(p.dtype == torch.float16 for p in pl_module.parameters())
         scaling = fp16 or self.init_scale is not None
-        if scaling != self._scaling or not self.dynamic:  # else the scale is a checkpoint's
+        if scaling != self._scaling or not self.dynamic:  # otherwise keep the checkpoint's scale
             default = min(max(_FP16_SCALE, self.min_scale), self.max_scale) if fp16 else 1
-            self.scale, self._scaling = float(self.init_scale or default), scaling
+            self.scale = float(self.init_scale or default)
+            self._scaling = scaling
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self.enabled and self.scale != 1:
@@ -93,21 +92,21 @@ class LossScaling(Callback):
         if self.scale != 1:
             for grad in grads:
                 grad.mul_(1 / self.scale)
-        overflow = trainer.strategy.reduce_boolean_decision(not _finite(grads), all=False)
-        if overflow:
+        if trainer.strategy.reduce_boolean_decision(not _finite(grads), all=False):
             for parameter in parameters:
                 parameter.grad = None  # optimizers leave such a parameter and its state alone
-        if overflow or grads:
-            self._update(overflow)
+            self._count_skip()
+        elif grads:
+            self._count_good_step()
         pl_module.log_dict({"loss_scale": self.scale, "skipped_steps": float(self.skipped_steps)})
         if self._skips_in_a_row >= self.max_consecutive_skips:
             raise DivergedError(
-                f"The gradients were infinite or NaN in {self._skips_in_a_row} steps in a row, at a loss scale down to "
-                f"{self.scale:g}, so the run stops; none of those steps changed the weights. Lower the learning rate, "
-                "use bfloat16 or float32 in place of float16, or look for NaN in the data and the base model."
+                f"The gradients were infinite or NaN in {self._skips_in_a_row} steps in a row, down to a loss scale "
+                f"of {self.scale:g}. Those steps were skipped. Lower the learning rate, use bfloat16 or float32 "
+                "in place of float16, or look for NaN in the data and the base model."
             )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         return {
             "scale": self.scale,
             "scaling": self._scaling,
@@ -116,7 +115,7 @@ class LossScaling(Callback):
             "skips_in_a_row": self._skips_in_a_row,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
         if self.enabled:
             self.scale, self._scaling = state_dict["scale"], state_dict["scaling"]
         self.skipped_steps, self._good_steps = state_dict["skipped_steps"], state_dict["good_steps"]
@@ -127,16 +126,19 @@ class LossScaling(Callback):
         self.skipped_steps = self._good_steps = self._skips_in_a_row = 0
         self._scaling = self.init_scale is not None
 
-    def _update(self, overflow: bool) -> None:
-        self.skipped_steps += overflow
-        self._skips_in_a_row = self._skips_in_a_row + 1 if overflow else 0
-        self._good_steps = 0 if overflow else self._good_steps + 1
-        if not (self.dynamic and self._scaling):
-            return
-        if overflow:
+    def _count_skip(self) -> None:
+        self._good_steps = 0
+        self.skipped_steps += 1
+        self._skips_in_a_row += 1
+        if self.dynamic and self._scaling:
             self.scale = float(max(self.scale * self.backoff_factor, self.min_scale))
-        elif self._good_steps >= self.growth_interval:
-            self.scale, self._good_steps = float(min(self.scale * self.growth_factor, self.max_scale)), 0
+
+    def _count_good_step(self) -> None:
+        self._skips_in_a_row = 0
+        self._good_steps += 1
+        if self.dynamic and self._scaling and self._good_steps >= self.growth_interval:
+            self.scale = float(min(self.scale * self.growth_factor, self.max_scale))
+            self._good_steps = 0
 
 
 def _finite(grads: list[Tensor]) -> bool:
@@ -145,7 +147,7 @@ def _finite(grads: list[Tensor]) -> bool:
     return bool(torch.nn.utils.get_total_norm(dense).isfinite())
 
 
-def _refuse_setup(trainer: Trainer, module: LightningModule) -> None:
+def _check_setup(trainer: Trainer, module: LightningModule) -> None:
     if not module.automatic_optimization:
         raise UserError("LossScaling needs automatic optimization: it cannot tell which loss feeds which optimizer.")
     if trainer.precision in ("16-true", "bf16-true"):
@@ -153,12 +155,12 @@ def _refuse_setup(trainer: Trainer, module: LightningModule) -> None:
         raise UserError(f"precision={trainer.precision!r} keeps no fp32 copy of the trained weights. Use {mixed!r}.")
     if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy):
         raise UserError(f"{type(trainer.strategy).__name__} handles gradients itself. Use strategy 'ddp' or 'fsdp2'.")
-    if sum(isinstance(other, LossScaling) and other.enabled for other in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+    if sum(scaling.enabled for scaling in callbacks_of(trainer, LossScaling)) > 1:
         raise UserError("The Trainer has two LossScaling callbacks. Keep one.")
 
 
-def _refuse_optimizers(trainer: Trainer, module: LightningModule) -> None:
-    stock_clipping = trainer.gradient_clip_val and not is_overridden("configure_gradient_clipping", module)
+def _check_optimizers(trainer: Trainer, module: LightningModule) -> None:
+    stock_clipping = trainer.gradient_clip_val and not clips_gradients_itself(module)
     if stock_clipping and trainer.gradient_clip_algorithm == "value":
         raise UserError("Lightning's clipping by value fails on a skipped step. Clip by norm with LossScaling.")
     for optimizer in trainer.optimizers:

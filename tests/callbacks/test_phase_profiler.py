@@ -10,7 +10,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
 from lightning_lora import LoRAModule
-from lightning_lora._profiling import clocks, timeline
+from lightning_lora._profiling import timeline
 from lightning_lora.callbacks import PhaseProfiler
 from tests import runs, tiny, toy
 
@@ -118,15 +118,15 @@ def test_it_works_on_a_foreign_module():
 
 
 def test_its_memory_does_not_grow_with_the_run():
-    line, sizes = timeline.Timeline(clocks.HostClock(lambda: 0.0)), []
+    line, sizes = timeline.Timeline(timeline.HostClock(lambda: 0.0)), []
     for _ in range(2):
         for _ in range(11_000):
             line.enter("forward")
             line.leave()
-            line.cut(step_ends=True)
+            line.flush(step_ends=True)
         line.clock = None
         sizes.append(len(pickle.dumps(line)))
-        line.clock = clocks.HostClock(lambda: 0.0)
+        line.clock = timeline.HostClock(lambda: 0.0)
     assert sizes[1] < 1.01 * sizes[0]
 
 
@@ -152,13 +152,13 @@ def test_on_cuda_it_reads_events_late_and_waits_only_for_a_report(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
-    line = timeline.Timeline(clocks.CudaClock(torch.device("cuda")))
+    line = timeline.Timeline(timeline.CudaClock(torch.device("cuda")))
     for _ in range(3):
         gpu["passed"] = gpu["recorded"]
         line.enter("forward")
         line.switch_layer(("block", "forward"))
         line.leave()
-        line.cut(step_ends=True)
+        line.flush(step_ends=True)
     assert (line.steps.count, gpu["waits"]) == (2, 0)
-    line.cut(wait=True)
-    assert (line.steps.count, line.phases["forward"].total, line.layers["block", "forward"].total) == (3, 6, 3)
+    line.flush(wait=True)
+    assert (line.steps.count, line.durations["forward"].total, line.durations["block", "forward"].total) == (3, 6, 3)
