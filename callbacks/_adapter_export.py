@@ -3,7 +3,6 @@
 import math
 import operator
 from pathlib import Path
-from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from torch import nn
@@ -14,21 +13,24 @@ from lightning_lora._export.tokenizer_files import tokenizer_files
 from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers
-from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
+from lightning_lora._system.files import AnyPath, check_writable, finish_folder, to_path
+from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase
+from lightning_lora._system.types import Checkpoint
+from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
 
 
 class AdapterExport(Callback):
-    """Writes the adapter, with its tokenizer and chat template, as a folder that stock PEFT loads.
+    """Writes the adapter, its tokenizer and its chat template as a folder that PEFT loads.
 
     Args:
-        dirpath: The folder. It holds the latest adapter, or with `monitor` the best one.
-        monitor: A logged metric, such as val/loss, that is checked after each validation.
+        dirpath: The folder.
+        monitor: Keep the adapter that is best by this logged metric, such as val/loss.
         mode: Whether the best value is the min or the max.
-        every_n_train_steps: Also keep an adapter every so many steps, in `dirpath/step-N`.
-        model_attr: Where a module of your own keeps its model, if that cannot be told.
+        every_n_train_steps: Also keep an adapter every this many steps, in `dirpath/step-N`.
+        model_attr: The attribute that holds your own module's model, if there are several.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class AdapterExport(Callback):
         self.every_n_train_steps = every_n_train_steps
         self.best_score: float | None = None
         self.best_step: int | None = None
-        self._first_step = self._seen_step = self._written_step = -1
+        self._first_step = self._last_step = self._written_step = -1
         self._tokenizer_files: dict[str, bytes] = {}
 
     @property
@@ -63,58 +65,51 @@ class AdapterExport(Callback):
             self.best_score = self.best_step = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model = self._model(pl_module)
-        if not is_peft_model(model) and (left := [n for n, p in float_weights(model).items() if p.requires_grad]):
-            raise UserError(f"{left[0]} is trained, but an adapter holds only LoRA matrices and would lose it.")
-        if is_peft_model(model) and (extra := non_lora_weights(model)):
-            notice(
-                f"The adapter will hold {extra[0]}, which is no LoRA A or B matrix. vLLM and the GGUF converter may "
-                "refuse it, and then need a merged model."
-            )
+        model = _find_model(pl_module, self.model_attr)
         if not is_peft_model(model):
-            self._check_loadable(trainer, pl_module, model)
+            _check_loadable(trainer, pl_module, model)
+        elif extra := beyond_a_and_b(model):
+            notice(f"The adapter will hold {extra[0]}, which is no LoRA matrix. vLLM and GGUF may need a merged model.")
         self._tokenizer_files = tokenizer_files(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._seen_step = self._first_step = trainer.global_step
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        self._last_step = self._first_step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        stepped, self._seen_step = trainer.global_step != self._seen_step, trainer.global_step
-        if stepped and self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        step = trainer.global_step
+        if step != self._last_step and self.every_n_train_steps and step % self.every_n_train_steps == 0:
             latest = [self.dirpath] if self.monitor is None else []
-            self._write(trainer, pl_module, self.dirpath / f"step-{trainer.global_step}", *latest)
+            self._write(trainer, self.dirpath / f"step-{step}", *latest)
+        self._last_step = step
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.monitor is not None and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._keep_if_best(trainer, pl_module, self.monitor)
+    def on_validation_end(self, trainer: Trainer, *_: object) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._write_if_best(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, *_: object) -> None:
         has_trained = trainer.global_step > self._first_step  # a resumed run may only close its last epoch
-        if (
-            self.monitor is not None
-            and has_trained
-            and not (trainer.enable_validation and any(trainer.num_val_batches))
-        ):
-            self._keep_if_best(trainer, pl_module, self.monitor)
+        validates = trainer.enable_validation and any(trainer.num_val_batches)
+        if has_trained and not validates:
+            self._write_if_best(trainer)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A run that resumes at its last step never starts training, and must still leave its adapter.
-        if self._written_step < 0 and trainer.strategy.broadcast(self.best_score is None):
-            self._write(trainer, pl_module, self.dirpath)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.best_score = trainer.strategy.broadcast(self.best_score)  # only rank 0 need see the folder
+    def on_train_end(self, trainer: Trainer, *_: object) -> None:
+        self.best_score = trainer.strategy.broadcast(self.best_score)  # other ranks may not see the folder
         if self.monitor is not None and self.best_score is None:
             notice(f"The run gave no finite {self.monitor}, so {self.dirpath} holds the last adapter, not a best one.")
         if self.best_score is None and self._written_step != trainer.global_step:
-            self._write(trainer, pl_module, self.dirpath)
+            self._write(trainer, self.dirpath)
 
-    def state_dict(self) -> dict[str, Any]:
+    def on_fit_end(self, trainer: Trainer, *_: object) -> None:
+        # A run that resumes at its last step never starts training.
+        if self._written_step < 0 and trainer.strategy.broadcast(self.best_score is None):
+            self._write(trainer, self.dirpath)
+
+    def state_dict(self) -> Checkpoint:
         return {"best_score": self.best_score, "best_step": self.best_step, "dirpath": str(self.dirpath.resolve())}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The best score so far counts only while the folder still holds the adapter that had it."""
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        """The best score counts only while the folder still holds its adapter."""
         step = state_dict["best_step"]
         if step is None or exported_step(self.dirpath) == step:
             self.best_score, self.best_step = state_dict["best_score"], step
@@ -125,39 +120,30 @@ class AdapterExport(Callback):
                 "It will hold the best of any further steps, or else the last."
             )
 
-    def _check_loadable(self, trainer: Trainer, module: LightningModule, model: nn.Module) -> None:
-        if problem := export_problem(model, *_base_of(module, model)):
-            if not (trainer.ckpt_path or module.hparams.get("adapter")):
-                raise UserError(f"{problem.cause} {problem.way_out}")
-            notice(f"{problem.cause} This run goes on from saved weights, so it keeps them. `merge` needs no PEFT.")
-        if differing_scales(model):
-            notice(
-                "The layers differ in rank or scale. PEFT honours that, but vLLM, SGLang and llama.cpp take one scale "
-                "for all layers, and need a merged model."
-            )
-
-    def _keep_if_best(self, trainer: Trainer, module: LightningModule, monitor: str) -> None:
-        if monitor not in trainer.callback_metrics:
-            logged = ", ".join(trainer.callback_metrics) or "nothing"
-            raise UserError(f"AdapterExport monitors {monitor!r}, which is not logged. The run logs: {logged}.")
-        score, best = trainer.strategy.broadcast((float(trainer.callback_metrics[monitor]), self.best_score))
-        if math.isfinite(score) and (best is None or (score < best if self.mode == "min" else score > best)):
-            self._write(trainer, module, self.dirpath)
+    def _write_if_best(self, trainer: Trainer) -> None:
+        if self.monitor is None:
+            return
+        logged = trainer.callback_metrics
+        if self.monitor not in logged:
+            names = ", ".join(logged) or "nothing"
+            raise UserError(f"AdapterExport monitors {self.monitor!r}, which is not logged. The run logs: {names}.")
+        score, self.best_score = trainer.strategy.broadcast((float(logged[self.monitor]), self.best_score))
+        is_better = operator.lt if self.mode == "min" else operator.gt
+        if math.isfinite(score) and (self.best_score is None or is_better(score, self.best_score)):
+            self._write(trainer, self.dirpath)
             self.best_score, self.best_step = score, trainer.global_step
-        else:
-            self.best_score = best
 
-    def _write(self, trainer: Trainer, module: LightningModule, *folders: AnyPath) -> None:
+    def _write(self, trainer: Trainer, *folders: AnyPath) -> None:
         with phase(trainer, "checkpoint"):
-            model, data = self._model(module), getattr(trainer, "datamodule", None)
-            ours = hasattr(data, "export_tokenizer")
+            module, data = trainer.lightning_module, datamodule_of(trainer)
+            model = _find_model(module, self.model_attr)
             export = Export(
                 model,
                 *_base_of(module, model),
                 tokenizer=_tokenizer_of(trainer, module),
                 tokenizer_files=self._tokenizer_files,
                 step=trainer.global_step,
-                data=data.describe() if ours else {},  # type: ignore[union-attr]
+                data=data.describe() if isinstance(data, InstructionDataModule) else {},
             )
             for folder in folders if trainer.is_global_zero else ():
                 export.write(folder)
@@ -165,25 +151,38 @@ class AdapterExport(Callback):
         if self.dirpath in folders:
             self._written_step = trainer.global_step
 
-    def _model(self, module: nn.Module) -> nn.Module:
-        """The model whose layer paths PEFT will know."""
-        try:
-            root = operator.attrgetter(self.model_attr)(module) if self.model_attr else module
-        except AttributeError as error:
-            raise UserError(f"model_attr is {self.model_attr!r}, but {error}.") from error
-        found = _adapted_models(root)
-        if not found and adapter_layers(root):  # a plain torch model
-            found = [root] if self.model_attr else [child for child in root.children() if adapter_layers(child)]
-        if len(found) != 1:
-            raise UserError(
-                f"AdapterExport found {len(found) or 'no'} models with LoRA layers in {type(root).__name__}. "
-                "It needs one, from apply_lora or PEFT; name it with model_attr."
-            )
-        return found[0]
+
+def _check_loadable(trainer: Trainer, module: LightningModule, model: nn.Module) -> None:
+    for name, weight in float_weights(model).items():
+        if weight.requires_grad:
+            raise UserError(f"{name} is trained, but an adapter holds only LoRA matrices and would lose it. Freeze it.")
+    if problem := export_problem(model, *_base_of(module, model)):
+        if not (trainer.ckpt_path or module.hparams.get("adapter")):
+            raise UserError(f"{problem.cause} {problem.way_out}")
+        notice(f"{problem.cause} This run starts from saved weights, so it keeps them. `merge` needs no PEFT.")
+    if differing_scales(model):
+        notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
+
+
+def _find_model(module: nn.Module, attribute: str | None) -> nn.Module:
+    """The model from which PEFT's layer paths start."""
+    try:
+        root = operator.attrgetter(attribute)(module) if attribute else module
+    except AttributeError as error:
+        raise UserError(f"model_attr is {attribute!r}, but {error}.") from error
+    models = _adapted_models(root)
+    if not models and adapter_layers(root):  # a plain torch model
+        models = [root] if attribute else [child for child in root.children() if adapter_layers(child)]
+    if len(models) != 1:
+        raise UserError(
+            f"AdapterExport found {len(models) or 'no'} models with LoRA layers in {type(root).__name__}. "
+            "It needs one, from apply_lora or PEFT; name it with model_attr."
+        )
+    return models[0]
 
 
 def _base_of(module: nn.Module, model: nn.Module) -> tuple[str | None, str | None]:
-    """The name and revision that the export gives as its base."""
+    """The base's name and revision."""
     name = getattr(module, "base_path", None) or getattr(model, "name_or_path", None) or None
     return name, getattr(module, "base_revision", None)
 
@@ -195,8 +194,8 @@ def _adapted_models(module: nn.Module) -> list[nn.Module]:
 
 
 def _tokenizer_of(trainer: Trainer, module: nn.Module) -> PreTrainedTokenizerBase | None:
-    data = getattr(trainer, "datamodule", None)
-    if data is not None and hasattr(data, "export_tokenizer"):
+    data = datamodule_of(trainer)
+    if isinstance(data, InstructionDataModule):
         return data.export_tokenizer()
     tokenizers = (getattr(owner, "tokenizer", None) for owner in (data, module))
     return next((tokenizer for tokenizer in tokenizers if hasattr(tokenizer, "save_pretrained")), None)

@@ -2,44 +2,47 @@
 
 import json
 import textwrap
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
+from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompting import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
-from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_text
+from lightning_lora._system.files import check_writable, exists, to_path, write_text
+from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase
+from lightning_lora._system.types import Json
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
 
 _EXAMPLES_SEARCHED = 200
-_OPENING = 32  # tokens that serve as the prompt of an example that has none
+_TEXT_PROMPT_TOKENS = 32
 
 
 class _Question(NamedTuple):
     ids: list[int]
     prompt: str
-    reference: str | None
+    reference: str | None = None
 
 
 class SampleGenerations(Callback):
-    """Has the model answer the same prompts, greedily, before training, at each validation and at the end.
+    """Generates greedy answers to the same prompts before, during and after training.
 
     Args:
         dirpath: A folder for `samples.json`. Default: write nothing.
-        prompts: What to ask. Default: the first different prompts of the validation data.
+        prompts: What to ask. Default: the first distinct prompts of the validation data.
         count: How many validation prompts to take; 0 for none.
-        max_new_tokens: The longest answer.
-        each_validation: Whether to answer at each validation, or only before and after training.
+        max_new_tokens: The most tokens in an answer.
+        each_validation: Whether to answer at each validation too.
     """
 
     def __init__(
@@ -56,11 +59,10 @@ class SampleGenerations(Callback):
             raise UserError("prompts must be a list of texts, not one text.")
         self.dirpath = None if dirpath is None else to_path(dirpath)
         self.prompts, self.count, self.each_validation = prompts, count, each_validation
-        self.samples: list[dict[str, Any]] = []  # step, prompt, answer, finished and reference; on rank 0
+        self.samples: list[Json] = []  # step, prompt, answer, finished and reference; on rank 0
         self._sampling = Sampling(max_new_tokens)
         self._questions: list[_Question] = []
-        self._prompter: Any = None
-        self._step: int | None = None
+        self._sampled_step: int | None = None
         self._trained = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -70,97 +72,98 @@ class SampleGenerations(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not hasattr(getattr(pl_module, "model", None), "generate"):
             raise UserError("SampleGenerations needs a module whose `model` is a transformers language model.")
-        self._questions, self._step, self._trained = [], None, False
+        self._questions, self._sampled_step, self._trained = [], None, False
         if not (self.prompts or self.count):
             return
-        data = getattr(trainer, "datamodule", None)
+        data, tokenizer = datamodule_of(trainer), getattr(pl_module, "tokenizer", None)
         if isinstance(data, InstructionDataModule):
             self._prompter = Prompter.as_trained(data.export_tokenizer(), data.describe())
+            if not self.prompts:
+                examples = getattr(data.val_dataloader(), "dataset", ())
+                self._questions = list(islice(_questions(examples, self._prompter), self.count))
         elif not self.prompts:
-            raise UserError("Without an InstructionDataModule to take them from, SampleGenerations needs prompts=.")
-        elif getattr(pl_module, "tokenizer", None) is None and not getattr(pl_module, "train_on_bytes", False):
+            raise UserError("Without an InstructionDataModule, SampleGenerations needs prompts=.")
+        elif tokenizer is None and not getattr(pl_module, "train_on_bytes", False):
             raise UserError("SampleGenerations needs the module to have a `tokenizer`.")
         else:
-            self._prompter = Prompter(getattr(pl_module, "tokenizer", None))
-        if self.prompts:
-            self._questions = [_Question(self._prompter.encode(prompt), prompt, None) for prompt in self.prompts]
-        elif isinstance(data, InstructionDataModule):
-            examples = getattr(data.val_dataloader(), "dataset", ())
-            self._questions = list(islice(_questions(examples, self._prompter), self.count))
+            self._prompter = Prompter(tokenizer)
+        self._questions += [_Question(self._prompter.encode(prompt), prompt) for prompt in self.prompts or ()]
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.samples, self._trained = self._earlier(trainer.global_step), True
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        self._trained = True
+        self._restore(trainer.global_step)
         if trainer.global_step == 0:
-            self._sample(trainer, pl_module)
+            self._sample(trainer)
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
         if self.each_validation and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._sample(trainer, pl_module)
+            self._sample(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sample(trainer, pl_module)
+    def on_train_end(self, trainer: Trainer, *_: object) -> None:
+        self._sample(trainer)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A run that resumes at its last step never starts training, and may have been stopped before these answers.
+    def on_fit_end(self, trainer: Trainer, *_: object) -> None:
+        # A run that resumes at its last step never starts training, and may lack its final answers.
         if not self._trained and self._questions:
-            self.samples = self._earlier(trainer.global_step)
+            self._restore(trainer.global_step)
             answered = any(sample["step"] == trainer.global_step for sample in self.samples)
             if not trainer.strategy.broadcast(answered):
-                self._sample(trainer, pl_module)
+                self._sample(trainer)
 
-    def _earlier(self, step: int) -> list[dict[str, Any]]:
-        """They come from the file, so that a checkpoint holds none of the data."""
-        if not step or self.dirpath is None or not exists(self.dirpath / SAMPLES_FILE):
-            return self.samples if step else []
-        try:
-            return [sample for sample in read_json(self.dirpath / SAMPLES_FILE)["samples"] if sample["step"] <= step]
-        except (UserError, KeyError, TypeError):
-            notice(f"{self.dirpath / SAMPLES_FILE} is damaged, so the answers from before step {step} are left out.")
-            return []
+    def _restore(self, step: int) -> None:
+        """From the file, so that a checkpoint holds none of the data."""
+        if step == 0:
+            self.samples = []
+        elif self.dirpath is not None and exists(file := self.dirpath / SAMPLES_FILE):
+            try:
+                self.samples = [sample for sample in read_json(file)["samples"] if sample["step"] <= step]
+            except (UserError, KeyError, TypeError):
+                self.samples = []
+                notice(f"{file} is damaged, so the answers from before step {step} are left out.")
 
-    def _sample(self, trainer: Trainer, module: Any) -> None:
-        step = trainer.global_step
-        if step == self._step or not self._questions or not (trainer.is_global_zero or is_sharded(module.model)):
+    def _sample(self, trainer: Trainer) -> None:
+        step, model = trainer.global_step, cast(PreTrainedModel, trainer.lightning_module.model)
+        if step == self._sampled_step or not self._questions or not (trainer.is_global_zero or is_sharded(model)):
             return
-        self._step = step
+        self._sampled_step = step
         try:
             with phase(trainer, "validation"):
-                answers = complete(module.model, self._prompter, [q.ids for q in self._questions], self._sampling)
-            if trainer.is_global_zero:
-                new = [
-                    {"step": step, "prompt": q.prompt, "answer": text, "finished": finished, "reference": q.reference}
-                    for q, (text, finished) in zip(self._questions, answers, strict=True)
-                ]
-                self.samples = [sample for sample in self.samples if sample["step"] != step] + new
-                if self.dirpath is not None:
-                    write_text(self.dirpath / SAMPLES_FILE, json.dumps({"samples": self.samples}, indent=2) + "\n")
-                _log(trainer, new, step)
+                answers = complete(model, self._prompter, [q.ids for q in self._questions], self._sampling)
+            if not trainer.is_global_zero:
+                return
+            new = [
+                {"step": step, "prompt": q.prompt, "answer": text, "finished": finished, "reference": q.reference}
+                for q, (text, finished) in zip(self._questions, answers, strict=True)
+            ]
+            self.samples = [sample for sample in self.samples if sample["step"] != step] + new
+            if self.dirpath is not None:
+                write_text(self.dirpath / SAMPLES_FILE, json.dumps({"samples": self.samples}, indent=2) + "\n")
+            _log(trainer, new)
         except Exception as error:  # the run matters more than its samples
             notice(f"No sample answers at step {step}: {error if isinstance(error, UserError) else repr(error)}")
 
 
-def _questions(examples: Any, prompter: Prompter) -> Iterator[_Question]:
-    """Each example's tokens up to its first answer, exactly as the model is trained on them."""
+def _questions(examples: Sequence[tuple[np.ndarray, np.ndarray]], prompter: Prompter) -> Iterator[_Question]:
+    """Each distinct prompt: an example's tokens up to its first answer."""
     seen = set()
+    ends = {IGNORE_INDEX, *prompter.stops}
     for index in range(min(len(examples), _EXAMPLES_SEARCHED)):
         ids, labels = examples[index]
         start = int(np.argmax(labels != IGNORE_INDEX))
-        start = start if start > 1 else min(_OPENING, max(1, len(ids) // 2))
-        if (key := ids[:start].tobytes()) not in seen:
-            seen.add(key)
-            prompt, rest = ids[:start].tolist(), labels[start:].tolist()
-            end = next(
-                (at for at, token in enumerate(rest) if token == IGNORE_INDEX or token in prompter.stops), len(rest)
-            )
-            yield _Question(prompt, prompter.decode(prompt), prompter.decode(rest[:end], after=prompt))
+        if start <= 1:  # plain text
+            start = min(_TEXT_PROMPT_TOKENS, max(1, len(ids) // 2))
+        prompt = ids[:start].tolist()
+        if tuple(prompt) not in seen:
+            seen.add(tuple(prompt))
+            answer = list(takewhile(lambda token: token not in ends, labels[start:].tolist()))
+            yield _Question(prompt, prompter.decode(prompt), prompter.decode(answer, after=prompt))
 
 
-def _log(trainer: Trainer, samples: list[dict[str, Any]], step: int) -> None:
-    """To the loggers that take text: tables as in Weights & Biases, or Markdown as in TensorBoard."""
+def _log(trainer: Trainer, samples: list[Json]) -> None:
     rows = [[sample["prompt"], sample["answer"]] for sample in samples]
     for logger in trainer.loggers:
-        if hasattr(logger, "log_text"):
-            logger.log_text(key="samples", columns=["prompt", "answer"], data=rows, step=step)
-        elif hasattr(experiment := getattr(logger, "experiment", None), "add_text"):
-            for number, row in enumerate(rows, 1):  # indented, which Markdown shows as it is
-                experiment.add_text(f"samples/{number}", textwrap.indent("\n".join(row), "    "), step)  # type: ignore[union-attr]
+        if hasattr(logger, "log_text"):  # Weights & Biases
+            logger.log_text(key="samples", columns=["prompt", "answer"], data=rows, step=trainer.global_step)
+        elif add_text := getattr(getattr(logger, "experiment", None), "add_text", None):  # TensorBoard
+            for number, row in enumerate(rows, 1):  # Markdown leaves indented text as it is
+                add_text(f"samples/{number}", textwrap.indent("\n".join(row), "    "), trainer.global_step)

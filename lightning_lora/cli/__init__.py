@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from lightning_lora.cli._failures import fail, reporting_failures
-from lightning_lora.cli._help import COMMANDS, SHORT_HELP
+from lightning_lora.cli._help import COMMANDS, SHORT_HELP, short_help
 from lightning_lora.cli._process import exiting_on_signals
 
 __all__ = ["main"]
 
+# The commands with no module of their own name. A module is imported only when it is needed.
+_MODULES = {"validate": "fit", "merge": "exports", "verify": "exports", "report": "exports"}
+
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Each command is a module here with a `run(args)`, which is imported only when it is needed."""
     command, *rest = list(sys.argv[1:] if args is None else args) or [""]
     listing = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
     if command in ("-h", "--help"):
@@ -23,8 +25,9 @@ def main(args: Sequence[str] | None = None) -> None:
         mistake = f"There is no command {command!r}. " if command else ""
         fail(f"{mistake}The commands are:\n{listing}", 2)
     elif command in SHORT_HELP and ("-h" in rest or "--help" in rest):
-        print(SHORT_HELP[command])
+        print(short_help(command))
         sys.exit(0)
     else:
         with reporting_failures(), exiting_on_signals():
-            import_module(f"{__name__}._{command}").run(rest)
+            module = import_module(f"{__name__}._{_MODULES.get(command, command)}")
+            getattr(module, f"run_{command}")(rest)

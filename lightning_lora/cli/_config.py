@@ -1,4 +1,4 @@
-"""The LightningCLI behind fit, validate, preview and plan. They take the same flags, so one config serves all."""
+"""The LightningCLI behind fit, validate, preview and plan, which take the same flags."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_lora import callbacks
 from lightning_lora._system.files import is_url, local_copy
-from lightning_lora.cli._help import COMMANDS
+from lightning_lora.cli._help import COMMANDS, FLAGS
 from lightning_lora.cli._parser import Parser
 from lightning_lora.cli._placeholders import TEXT_KEYS, Placeholders
 from lightning_lora.cli._process import quiet_libraries
@@ -21,14 +21,24 @@ from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
-# For each section of the config: its callback, and the arguments that get no flag from the signature.
+# Each section's callback, and its arguments that get no flag.
 _CALLBACKS = {
-    "schedule": (callbacks.WarmupCosine, set()),
-    "loss_scaling": (callbacks.LossScaling, set()),
-    "profile": (callbacks.PhaseProfiler, {"dirpath", "clock"}),
-    "export": (callbacks.AdapterExport, {"dirpath", "model_attr"}),
-    "checkpoint": (callbacks.GracefulCheckpoint, {"dirpath", "resume_hint"}),
-    "samples": (callbacks.SampleGenerations, {"dirpath"}),
+    "schedule": (callbacks.WarmupCosine, ()),
+    "loss_scaling": (callbacks.LossScaling, ()),
+    "profile": (callbacks.PhaseProfiler, ("clock",)),
+    "export": (callbacks.AdapterExport, ("model_attr",)),
+    "checkpoint": (callbacks.GracefulCheckpoint, ("resume_hint",)),
+    "samples": (callbacks.SampleGenerations, ()),
+}
+_SECTIONS = ("model", "data", *_CALLBACKS)
+_OWN_FLAGS: dict[str, Arguments] = {
+    "out": {"type": str | None},
+    "ckpt_path": {"type": str | None},
+    "resume": {"action": "store_true"},
+    "json": {"action": "store_true"},
+    "examples": {"type": int, "default": 3},
+    "memory_gb": {"type": float | None},
+    "help-all": {"action": "help"},
 }
 _TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
 # jsonargparse lists every type that a value is not. Only the class's own error is of use.
@@ -52,7 +62,7 @@ class _ConfigParser(Parser, LightningArgumentParser):
             raise UserError(f"The config {file} must be UTF-8 or UTF-16: {error}.") from error
         with chdir(file.parent):  # it may name other configs, relative to itself
             config = self.parse_string(self.placeholders.hide_in_yaml(text), file.name, *args, **kwargs)
-        for section in ("model", "data", "trainer", *_CALLBACKS):
+        for section in ("trainer", *_SECTIONS):
             if section in config and config[section] is None:  # a heading with nothing under it
                 del config[section]
         return config
@@ -69,15 +79,14 @@ class RunCLI(LightningCLI):
 
     parser: _ConfigParser
 
-    def __init__(self, command: str, args: list[str], **own_flags: Arguments) -> None:
-        """`own_flags` gives the arguments of `add_argument` for each flag that only this command has."""
+    def __init__(self, command: str, args: list[str], *own_flags: str) -> None:
         quiet_libraries()
+        self.args = args
         self._own_flags = own_flags
         self._shows_help = "--help-all" in args
         super().__init__(
             LoRAModule,
             InstructionDataModule,
-            args=args,
             save_config_callback=None,
             seed_everything_default=0,
             parser_class=_ConfigParser,
@@ -100,20 +109,16 @@ class RunCLI(LightningCLI):
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add = parser.add_argument
-        add("--help-all", action="help", help="List every flag.")
-        add("--out", type=str | None, help="The folder for the adapter and the run's records. fit needs it.")
-        add("--ckpt_path", type=str | None, help="A checkpoint to start from. It overrides no flag.")
-        for flag, options in self._own_flags.items():
-            add(f"--{flag}", **options)
+        for flag in ("help-all", "out", "ckpt_path", *self._own_flags):
+            parser.add_argument(f"--{flag}", help=FLAGS[flag].partition(" (")[0], **_OWN_FLAGS[flag])
         for section, (callback, skipped) in _CALLBACKS.items():
-            parser.add_class_arguments(callback, section, instantiate=False, skip=set(skipped))
-        add("--profile.dirpath", type=str | None, help="The profile's folder. Default: profile, in --out.")
-        add("--export.dirpath", type=str | None, help="The adapter's folder. Default: adapter, in --out.")
+            parser.add_class_arguments(callback, section, instantiate=False, skip={"dirpath", *skipped})
+        for section, folder in (("profile", "profile"), ("export", "adapter")):
+            parser.add_argument(f"--{section}.dirpath", type=str | None, help=f"Its folder. Default: OUT/{folder}.")
         parser.set_defaults({"profile.report_interval": 0, "samples.each_validation": False})
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = self.parse(args)
+    def parse_arguments(self, *_: object) -> None:
+        self.config = self.parse(self.args)
 
     def instantiate_classes(self) -> None:
         """LightningCLI's constructor would build the model and the Trainer here."""
@@ -133,13 +138,8 @@ class RunCLI(LightningCLI):
         return self.parser.dump(config, skip_unset=False)
 
     def settings(self) -> RunSettings:
-        return RunSettings(
-            model=_without_metadata(self.config.model.as_dict()),
-            data=_without_metadata(self.config.data.as_dict()),
-            trainer=self._trainer_arguments,
-            callbacks={section: _without_metadata(self.config[section].as_dict()) for section in _CALLBACKS},
-            ckpt_path=self.config.ckpt_path,
-        )
+        sections = {name: _without_metadata(self.config[name].as_dict()) for name in _SECTIONS}
+        return RunSettings(**sections, trainer=self._trainer_arguments, ckpt_path=self.config.ckpt_path)
 
     def _trainer_arguments(self) -> Arguments:
         try:

@@ -1,13 +1,13 @@
-"""`lightning-lora fit`"""
+"""`lightning-lora fit` and `validate`"""
 
 import argparse
+import json
 import os
 from pathlib import Path
 from typing import cast
 
 from jsonargparse import Namespace
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.folder import RunFolder
@@ -19,32 +19,42 @@ from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
 from lightning_lora.cli._preview import print_data_summary
 from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memory, return_freed_memory
 from lightning_lora.cli._progress import StepProgressBar
-from lightning_lora.commands._fit import Outcome, fit
+from lightning_lora.commands._fit import fit
+from lightning_lora.commands._validate import validate
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._readers.sources import matching
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
-_RESUME = {"action": "store_true", "help": "Resume the run in --out, or start it if there is none."}
 
-
-def run(args: list[str]) -> None:
+def run_fit(args: list[str]) -> None:
     with ignoring_closed_output():
-        cli = _FitCLI("fit", args, resume=_RESUME)
+        cli = _FitCLI("fit", args, "resume")
         folder = RunFolder(cli.config.out)
         callbacks = [_PrintSetup(), _TuneAllocator(), StepProgressBar()]
         outcome = fit(cli.settings(), folder, cli.config_text(), resume=cli.config.resume, callbacks=callbacks)
-        if outcome is Outcome.ALREADY_FINISHED:
+        if outcome == "finished already":
             say(f"The run in {folder.path} has finished already.")
-        elif outcome is Outcome.TRAINED and cli.config.profile.report_interval:
+        elif outcome == "trained" and cli.config.profile.report_interval:
             say(f"\n{table(folder.read_summary()['profile'])}")
-        if outcome is not None:
+        if outcome:
             _print_results(folder)
 
 
+def run_validate(args: list[str]) -> None:
+    cli = RunCLI("validate", args, "json")
+    metrics = validate(cli.settings(), [StepProgressBar()])
+    if metrics and cli.config.json:
+        print(json.dumps(metrics))
+    elif metrics:
+        for name, value in metrics.items():
+            say(f"{name:<16}{value:.4f}" + ("  (token accuracy)" if name == "val/accuracy" else ""))
+
+
 class _FitCLI(RunCLI):
-    def parse_arguments(self, parser: LightningArgumentParser, args: list[str]) -> None:  # type: ignore[override]
+    def parse_arguments(self, *_: object) -> None:
         """With --resume, the run's own config.yaml comes first, and the other flags override it."""
+        args = self.args
         # The real parser would ask for --model.base, which a resume need not repeat.
         early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         early.add_argument("--out", nargs="?")

@@ -19,7 +19,7 @@ from lightning_lora.cli._process import quiet_libraries
 from lightning_lora.errors import UserError
 
 
-def run(args: list[str]) -> None:
+def run_generate(args: list[str]) -> None:
     options = vars(_parser().parse_args(args))
     as_json = options.pop("json")
     quiet_libraries()
@@ -38,8 +38,7 @@ def run(args: list[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    details = "It uses the chat template of training. With no prompt, it starts a chat."
-    parser = export_parser("generate", "model", "ADAPTER_OR_MODEL", details)
+    parser = export_parser("generate", "model", "ADAPTER_OR_MODEL")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--prompt", metavar="TEXT", help="One prompt, whose answer is streamed.")
     add("--prompts", metavar="FILE", help="Rows as for fit, with or without answers, or one prompt on each line.")

@@ -10,7 +10,7 @@ from lightning_lora.cli._console import plural, say, size
 from lightning_lora.cli._parser import command_parser
 
 
-def run(args: list[str]) -> None:
+def run_inspect(args: list[str]) -> None:
     parser = command_parser("inspect", allow_abbrev=True)
     parser.add_argument("source", metavar="MODEL_OR_ADAPTER", help="A safetensors file, a folder or a hub id.")
     parser.add_argument("--revision", help="A branch, tag or commit on the hub.")

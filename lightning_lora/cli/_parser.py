@@ -28,13 +28,13 @@ class Parser(argparse.ArgumentParser):
         return in_another_section or difflib.get_close_matches(typed, flags, n=1)
 
 
-def command_parser(command: str, details: str = "", *, allow_abbrev: bool = False) -> Parser:
-    return Parser(f"lightning-lora {command}", description=f"{COMMANDS[command]} {details}", allow_abbrev=allow_abbrev)
+def command_parser(command: str, *, allow_abbrev: bool = False) -> Parser:
+    return Parser(f"lightning-lora {command}", description=COMMANDS[command], allow_abbrev=allow_abbrev)
 
 
-def export_parser(command: str, name: str, metavar: str, details: str) -> Parser:
+def export_parser(command: str, name: str, metavar: str) -> Parser:
     """With the flags that `generate`, `merge` and `verify` share."""
-    parser = command_parser(command, details)
+    parser = command_parser(command)
     add = parser.add_argument
     add(name, metavar=metavar, help="A folder, the --out of a fit, or a hub id.")
     add("--base", help="The base model's folder or hub id, if not the one that the adapter names.")

@@ -9,18 +9,14 @@ from lightning_lora.commands import plan
 from lightning_lora.commands._run_settings import make_trainer
 
 
-def run(args: list[str]) -> None:
-    cli = RunCLI(
-        "plan",
-        args,
-        json={"action": "store_true", "help": "Print the plan as JSON."},
-        memory_gb={"type": float | None, "help": "Plan for this much memory, not what is free now."},
-    )
+def run_plan(args: list[str]) -> None:
+    cli = RunCLI("plan", args, "json", "memory_gb")
     settings = cli.settings()
-    tokenizer = settings.data["tokenizer"] or settings.model["tokenizer"]
     trainer = make_trainer(settings.trainer() | {"logger": False, "callbacks": []})
     memory = None if cli.config.memory_gb is None else int(cli.config.memory_gb * 1e9)
-    result = plan(**settings.model | settings.data | {"tokenizer": tokenizer}, trainer=trainer, memory_bytes=memory)
+    arguments = settings.model | settings.data
+    arguments["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
+    result = plan(**arguments, trainer=trainer, memory_bytes=memory)
     if cli.config.json:
         print(json.dumps(result))
     else:

@@ -16,13 +16,8 @@ _SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
 _BAR_WIDTH = 40
 
 
-def run(args: list[str]) -> None:
-    cli = RunCLI(
-        "preview",
-        args,
-        json={"action": "store_true", "help": "Print every example as a line of JSON."},
-        examples={"type": int, "default": 3, "help": "How many examples to show."},
-    )
+def run_preview(args: list[str]) -> None:
+    cli = RunCLI("preview", args, "json", "examples")
     settings = cli.settings()
     model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
     result = preview(**model, **settings.data | {"tokenizer": settings.tokenizer()})

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext
-from enum import Enum, auto
+from typing import Literal
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
@@ -36,31 +36,26 @@ from lightning_lora.module import LoRAModule
 _VALIDATIONS_PER_RUN = 4
 
 
-class Outcome(Enum):
-    TRAINED = auto()
-    ALREADY_FINISHED = auto()
-
-
 def fit(
     settings: RunSettings, folder: RunFolder, config: str, *, resume: bool, callbacks: Sequence[Callback]
-) -> Outcome | None:
+) -> Literal["trained", "finished already"] | None:
     """Train into `folder`, and store `config` there as config.yaml. Ranks other than 0 get None."""
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
     checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
-    export = AdapterExport(**_with_dirpath(settings.callbacks["export"], folder.adapter))
+    export = AdapterExport(**_with_dirpath(settings.export, folder.adapter))
     if resume and _is_finished(folder, config, export):
         if not is_rank_zero():
             return None
         if not exists(folder.report):
             _write_report(folder)
-        return Outcome.ALREADY_FINISHED
+        return "finished already"
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
     module = LoRAModule(**settings.model | {"revision": _revision(settings.model, saved, folder)})
     data = InstructionDataModule(**settings.data)
-    profiler = PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
+    profiler = PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
     record = RunRecord(folder, config, module, data, profiler, export)
     trainer = _make_trainer(settings, record, callbacks)
     use_fresh_store()
@@ -82,23 +77,23 @@ def fit(
         if not trainer.is_global_zero:
             return None
         _write_report(folder)
-    return Outcome.TRAINED
+    return "trained"
 
 
 def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
-    folder, sections, arguments = record.folder, settings.callbacks, settings.trainer()
+    folder, arguments = record.folder, settings.trainer()
     callbacks = [
-        LossScaling(**sections["loss_scaling"]),
-        WarmupCosine(**sections["schedule"]),
+        LossScaling(**settings.loss_scaling),
+        WarmupCosine(**settings.schedule),
         record.export,  # before the samples, which matter less
         record.profiler,
-        SampleGenerations(str(folder.path), **sections["samples"]),
+        SampleGenerations(str(folder.path), **settings.samples),
         record,
         *extra,
     ]
     if arguments["enable_checkpointing"] is not False:
         dirpath, hint = str(folder.last_checkpoint.parent), _resume_command(folder)
-        callbacks.append(GracefulCheckpoint(dirpath, resume_hint=hint, **sections["checkpoint"]))
+        callbacks.append(GracefulCheckpoint(dirpath, resume_hint=hint, **settings.checkpoint))
 
     automatic = arguments["val_check_interval"] is None and arguments["check_val_every_n_epoch"] == 1
     callbacks.append(ValidationSchedule(record.data, automatic=automatic))
@@ -174,10 +169,9 @@ def _resume_command(folder: RunFolder) -> str:
 
 def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
     """They are copies of last.ckpt, and would soon be out of date."""
-    if trainer.is_global_zero:
-        for file in requeue_checkpoints(folder.path):
-            if exists(folder.last_checkpoint):
-                file.unlink()
+    for file in requeue_checkpoints(folder.path) if trainer.is_global_zero else ():
+        if exists(folder.last_checkpoint):
+            file.unlink()
 
 
 def _write_report(folder: RunFolder) -> None:

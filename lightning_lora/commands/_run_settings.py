@@ -33,8 +33,13 @@ class RunSettings:
 
     model: Arguments
     data: Arguments
+    schedule: Arguments
+    loss_scaling: Arguments
+    profile: Arguments
+    export: Arguments
+    checkpoint: Arguments
+    samples: Arguments
     trainer: Callable[[], Arguments]  # creates the user's loggers and callbacks, as lists
-    callbacks: dict[str, Arguments]  # for our callbacks, by section
     ckpt_path: str | None
 
     def tokenizer(self) -> str | None:

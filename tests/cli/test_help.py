@@ -44,7 +44,8 @@ def test_the_short_help_is_one_screen_of_the_parsers_own_flags_and_defaults(comm
 
 @pytest.mark.parametrize("command", SHORT_HELP)
 def test_the_example_parses(command, capsys):
-    (example,) = re.findall(r"^  lightning-lora (.*)", SHORT_HELP[command].replace("\\\n", ""), re.MULTILINE)
+    screen = printed(capsys, command, "--help").replace("\\\n", "")
+    (example,) = re.findall(r"^  lightning-lora (.*)", screen, re.MULTILINE)
     config = yaml.safe_load(printed(capsys, *shlex.split(example), "--print_config"))
     assert config["model"]["base"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -121,7 +121,7 @@ def test_running_out_of_gpu_memory_ends_with_advice(monkeypatch, capsys):
     def starve(_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(_fit, "run", starve)
+    monkeypatch.setattr(_fit, "run_fit", starve)
     with pytest.raises(SystemExit) as stop:
         main(["fit"])
     assert stop.value.code == 1 and "--model.activation_checkpointing true" in capsys.readouterr().err

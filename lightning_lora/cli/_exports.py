@@ -1,0 +1,68 @@
+"""`lightning-lora merge`, `verify` and `report`, which work on what a run has left."""
+
+import json
+import shlex
+import sys
+
+from lightning_lora import commands
+from lightning_lora.cli._console import plural, say, size
+from lightning_lora.cli._parser import command_parser, export_parser
+from lightning_lora.cli._process import quiet_libraries
+
+_WARN_ABOVE_ROUNDING = 0.5
+_MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
+
+
+def run_merge(args: list[str]) -> None:
+    parser = export_parser("merge", "adapter", "ADAPTER")
+    add = parser.add_argument
+    add("--out", required=True, help="A new or empty folder.")
+    add("--into", default="auto", help="Which weights: dequantized or original. Default: as trained.")
+    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained.")
+    add("--shard_mb", type=float, default=2000, help="The shard size, which bounds memory. Default: 2000.")
+    options = vars(parser.parse_args(args))
+    as_json = options.pop("json")
+    quiet_libraries()
+    result = commands.merge(**options)
+    if as_json:
+        print(json.dumps(result))
+        return
+    dtype = result["dtype"]
+    say(f"Merged {result['layers']} layers into the {result['weights']} weights of {result['base']}.")
+    say(f"{result['out']} holds {size(result['bytes'])} of {dtype} in {plural(result['shards'], 'shard')}.")
+    if result["untied"]:
+        say("The head has an adapter, so it is no longer tied to the embeddings.")
+    if result["trained_on_nf4"] and result["weights"] == "original":
+        say("Training saw the weights only in NF4, so this is not the model that was trained.", "yellow")
+    if result["rounding"] > _WARN_ABOVE_ROUNDING and dtype != "float32":
+        lost = f"{dtype}'s rounding error is {result['rounding']:.0%} of the adapter's update"
+        say(f"{lost}. --dtype float32 keeps all of it.", "yellow")
+    say(f"Check it: lightning-lora verify {shlex.quote(result['out'])}")
+
+
+def run_verify(args: list[str]) -> None:
+    parser = export_parser("verify", "export", "ADAPTER_OR_MERGED")
+    parser.add_argument("--tolerance", type=float, help="The largest drift that passes. Default: by the dtypes.")
+    options = vars(parser.parse_args(args))
+    as_json = options.pop("json")
+    quiet_libraries()
+    result = commands.verify(**options)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        for check in result["checks"]:
+            mark, style = _MARKS[check["passed"]]
+            say(f"{mark:<9}{check['name']:<12}{check['detail']}", style)
+        compared = any(check["name"] == "outputs" and check["passed"] for check in result["checks"])
+        verdict = "is the model that was trained" if compared else "shows no fault, but its outputs are unchecked"
+        say(f"\n{result['export']} {verdict if result['passed'] else 'FAILED the check'}.")
+    if not result["passed"]:
+        sys.exit(1)
+
+
+def run_report(args: list[str]) -> None:
+    parser = command_parser("report")
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="The --out of a fit, finished or not.")
+    parser.add_argument("--out", help="The HTML file. Default: DIR/report.html, or comparison.html for several.")
+    options = parser.parse_args(args)
+    say(str(commands.report(*options.runs, out=options.out)))
