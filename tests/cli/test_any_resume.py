@@ -19,6 +19,8 @@ from lightning_lora.cli import main
 from lightning_lora.commands import verify
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 HOOKS = "on_fit_start on_train_batch_start on_train_batch_end on_validation_end on_train_epoch_end on_train_end"
 # Each change, with the word that a refusal must hold; None where the run must go on.
 CHANGES = {
@@ -81,11 +83,6 @@ def unbroken(base_folder, tmp_path_factory):
         Witness.keep_in = None
     assert len(rows) == 26
     return flags, rows, [*Witness.copies, folder / "run"]
-
-
-@pytest.fixture(autouse=True)
-def _quick_reports(monkeypatch):
-    monkeypatch.setattr("lightning_lora._runs.report.write.charts", lambda *_: [])
 
 
 def saved_step(folder):

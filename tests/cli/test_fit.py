@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -70,6 +71,20 @@ def test_a_model_a_file_and_a_folder_are_enough(flags, tmp_path, capsys, recwarn
     assert (tmp_path / "adapter/adapter_model.safetensors").read_bytes() == before
 
 
+@pytest.mark.usefixtures("quick_reports")
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_counts_the_steps_of_the_whole_run(terminal, flags, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    settings = "--trainer.max_epochs 2 --trainer.accumulate_grad_batches 2 --profile.report_interval 3"
+    main(["fit", *flags, *settings.split(), "--samples.count", "0", "--out", str(tmp_path)])
+    printed = capsys.readouterr().out
+    loss, accuracy = map(float, metrics(tmp_path, "train/loss", "val/accuracy")[-1])
+    last_step = rf"\rTraining: 100%.* 4/4 .*loss={loss:.4f}" if terminal else rf"\nstep 4/4  loss {loss:.4f}"
+    assert re.search(last_step, printed) and ("\r" in printed) == terminal
+    assert re.search(rf"step 4  validation loss .* token accuracy {accuracy:.4f}\n", printed)
+    assert re.findall(r"Profile of (\d) steps", printed) == ["3", "4"]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -124,6 +139,7 @@ def test_the_example_configs_parse(config, capsys):
 
 def long_run(flags, out):
     settings = "--data.batch_size 3 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 2 --model.dropout 0.1"
+    settings += " --samples.max_new_tokens 2"
     return ["fit", *flags, *settings.split(), "--trainer.callbacks+", f"{__name__}.SignalAtStep", "--out", str(out)]
 
 
@@ -135,9 +151,9 @@ def assert_same_run(found, expected):
     assert len({tuple(s[key] for key in ("steps", "tokens", "val_loss_before", "val_loss")) for s in summaries}) == 1
 
 
+@pytest.mark.usefixtures("quick_reports")
 @pytest.mark.parametrize("step", [2, 6, 9])
-def test_the_printed_command_resumes_to_the_same_run(step, flags, tmp_path, monkeypatch, caplog):
-    main(long_run(flags, tmp_path / "unbroken"))
+def test_the_printed_command_resumes_to_the_same_run(step, flags, unbroken_run, tmp_path, monkeypatch, caplog):
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
         patch.setenv("TEST_SIGNAL", f"{signal.SIGTERM} {step}")
         main(long_run(flags, tmp_path / "my run"))
@@ -147,7 +163,7 @@ def test_the_printed_command_resumes_to_the_same_run(step, flags, tmp_path, monk
     assert (stopped["finished"], stopped["steps"]) == (False, saved["global_step"])
     monkeypatch.chdir(tmp_path)
     main(shlex.split(caplog.messages[-1].splitlines()[-1])[1:])
-    assert_same_run(tmp_path / "my run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "my run", unbroken_run)
 
 
 def in_own_process(args, number, step):
@@ -156,12 +172,11 @@ def in_own_process(args, number, step):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
 
 
-def test_after_kill_9_the_run_resumes_from_its_last_save(flags, tmp_path):
-    main(long_run(flags, tmp_path / "unbroken"))
+def test_after_kill_9_the_run_resumes_from_its_last_save(flags, unbroken_run, tmp_path):
     killed = in_own_process(long_run(flags, tmp_path / "run"), signal.SIGKILL, 4)
     assert (killed.returncode, killed.stderr) == (-9, "")
     main([*long_run(flags, tmp_path / "run"), "--resume"])
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "run", unbroken_run)
 
 
 def test_a_signal_to_two_ranks_and_their_loader_workers_saves_first(flags, tmp_path):

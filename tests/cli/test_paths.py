@@ -21,6 +21,8 @@ from tests import tiny
 from tests.cli.test_fit import assert_same_run, failure, long_run
 from tests.exports import trained
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 QUICK = ["--trainer.accelerator", "cpu", "--trainer.max_steps", "1", "--samples.count", "0", "--resume"]
 
 
@@ -96,8 +98,9 @@ def s3():
     server.stop()
 
 
-def test_a_run_on_s3_is_stopped_resumed_and_used_with_nothing_on_this_disk(s3, flags, tmp_path, monkeypatch):
-    main(long_run(flags, tmp_path / "unbroken"))
+def test_a_run_on_s3_is_stopped_resumed_and_used_with_nothing_on_this_disk(
+    s3, flags, unbroken_run, tmp_path, monkeypatch
+):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     command = [*long_run(flags, run := f"{s3}/my run"), "--resume", "--export.every_n_train_steps", "5"]
@@ -112,7 +115,7 @@ def test_a_run_on_s3_is_stopped_resumed_and_used_with_nothing_on_this_disk(s3, f
     assert LoRAModule.load_from_checkpoint(f"{run}/checkpoints/last.ckpt").summary()["rank"] == 16
     assert not list((tmp_path / "here").iterdir())
     fsspec.filesystem("s3").get(run, str(tmp_path / "copy"), recursive=True)
-    assert_same_run(tmp_path / "copy", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "copy", unbroken_run)
     assert not list((tmp_path / "copy").rglob(".*"))
 
 

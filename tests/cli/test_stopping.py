@@ -18,6 +18,8 @@ from lightning_lora.cli import main
 from tests.cli.test_fit import ROOT, assert_same_run, failure, long_run
 from tests.exports import trained
 
+pytestmark = pytest.mark.usefixtures("quick_reports")
+
 
 class Signal(Callback):
     def on_before_backward(self, trainer, *_):
@@ -69,12 +71,8 @@ def test_under_nohup_a_hangup_stays_ignored(command, tmp_path, monkeypatch):
 
 
 def test_slurms_signal_saves_a_whole_window_requeues_and_the_same_command_goes_on(
-    command,
-    flags,
-    tmp_path,
-    monkeypatch,
+    command, unbroken_run, tmp_path, monkeypatch
 ):
-    main(long_run(flags, tmp_path / "unbroken"))
     (script := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
@@ -84,7 +82,7 @@ def test_slurms_signal_saves_a_whole_window_requeues_and_the_same_command_goes_o
     assert status_of(command) == 128 + signal.SIGUSR1
     assert (tmp_path / "calls").read_text() == "requeue 7\n" and not list(tmp_path.glob("run/hpc_*"))
     main(command)
-    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert_same_run(tmp_path / "run", unbroken_run)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
