@@ -13,7 +13,7 @@ from lightning_lora._export.tokenizer_files import tokenizer_files
 from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers
-from lightning_lora._system.files import AnyPath, check_writable, finish_folder, to_path
+from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase
@@ -68,7 +68,7 @@ class AdapterExport(Callback):
         model = _find_model(pl_module, self.model_attr)
         if not is_peft_model(model):
             _check_loadable(trainer, pl_module, model)
-        elif extra := beyond_a_and_b(model):
+        elif extra := non_lora_weights(model):
             notice(f"The adapter will hold {extra[0]}, which is no LoRA matrix. vLLM and GGUF may need a merged model.")
         self._tokenizer_files = tokenizer_files(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1

@@ -48,7 +48,7 @@ class GracefulCheckpoint(Checkpoint):
             check_writable(self.dirpath)
         self._signal = 0
 
-    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step = trainer.global_step
         self._saved_at = time.monotonic()
         # Lightning's handlers stop in the middle of a step, exit with 0 and can stall the other ranks.
@@ -82,12 +82,13 @@ class GracefulCheckpoint(Checkpoint):
         self._save(trainer)
         self._restore_handlers()
 
-    def _restore_handlers(self, *_: object) -> None:
+    def on_exception(self, *_: object) -> None:
+        self._restore_handlers()
+
+    def _restore_handlers(self) -> None:
         while self._old_handlers:
             number, handler = self._old_handlers.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
-
-    on_exception = _restore_handlers
 
     def _note_signal(self, number: int, _: object) -> None:
         if self._signal and number == signal.SIGINT:

@@ -113,7 +113,8 @@ class PhaseProfiler(Callback):
                 handles.pop().remove()
         self._write(trainer)
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Trainer, *_: object) -> None:
+        self.on_train_end(trainer)
 
     def _write(self, trainer: Trainer) -> None:
         if self.dirpath is not None:

@@ -16,7 +16,7 @@ from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
-from lightning_lora._system.files import check_writable, exists, to_path, write_text
+from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_text
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.phases import phase

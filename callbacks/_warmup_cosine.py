@@ -77,7 +77,8 @@ class WarmupCosine(Callback):
     def on_train_end(self, *_: object) -> None:
         self._hooks.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: object) -> None:
+        self._hooks.close()
 
     def state_dict(self) -> Checkpoint:
         return {"updates": self._updates}

@@ -50,7 +50,7 @@ class _ConfigParser(Parser, LightningArgumentParser):
         self.placeholders = Placeholders()
         super().__init__(*args, **kwargs)
 
-    def parse_path(self, path: str | Path, *args: Any, **kwargs: Any) -> Namespace:  # type: ignore[override]
+    def parse_path(self, path: str | Path, *args: Any, **kwargs: Any) -> Namespace:
         """jsonargparse would read the file in the locale's encoding."""
         file = Path(path)
         if not file.is_file():  # a pipe

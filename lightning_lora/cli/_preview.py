@@ -20,8 +20,8 @@ def run_preview(args: list[str]) -> None:
     cli = RunCLI("preview", args, "json", "examples")
     settings = cli.settings()
     model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
-    result = preview(**model, **settings.data | {"tokenizer": settings.tokenizer()})
-    print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
+    settings.data["tokenizer"] = settings.tokenizer()
+    print_preview(preview(**model, **settings.data), as_json=cli.config.json, examples=cli.config.examples)
 
 
 def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console: Console | None = None) -> None:

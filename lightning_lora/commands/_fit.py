@@ -53,7 +53,7 @@ def fit(
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
-    module = LoRAModule(**settings.model | {"revision": _revision(settings.model, saved, folder)})
+    module = LoRAModule(**_pinned(settings.model, saved, folder))
     data = InstructionDataModule(**settings.data)
     profiler = PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
     record = RunRecord(folder, config, module, data, profiler, export)
@@ -151,12 +151,12 @@ def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
 
 
-def _revision(model: Arguments, saved: Checkpoint, folder: RunFolder) -> str | None:
-    """A branch may have moved, so a resumed run stays on the checkpoint's commit unless it names another revision."""
+def _pinned(model: Arguments, saved: Checkpoint, folder: RunFolder) -> Arguments:
+    """A branch may move, so stay on the checkpoint's commit unless another base or revision is named."""
     if not saved or saved["base"] != model["base"]:
-        return model["revision"]
+        return model
     earlier = yaml.safe_load(folder.config.read_bytes())["model"] if exists(folder.config) else {}
-    return saved["revision"] if model["revision"] == earlier.get("revision") else model["revision"]
+    return model | {"revision": saved["revision"]} if model["revision"] == earlier.get("revision") else model
 
 
 def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:

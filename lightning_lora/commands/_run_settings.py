@@ -57,8 +57,9 @@ def make_trainer(arguments: Arguments, callbacks: Sequence[Callback] = ()) -> Tr
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in arguments["callbacks"])
     if has_own_bar or arguments["enable_progress_bar"] is False:
         callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
+    arguments["callbacks"] = [*arguments["callbacks"], *callbacks]
     try:
-        trainer = Trainer(**arguments | {"callbacks": [*arguments["callbacks"], *callbacks]})
+        trainer = Trainer(**arguments)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(str(error)) from error
     if trainer.world_size > 1 and not isinstance(arguments["val_check_interval"], int | float | None):

@@ -98,9 +98,7 @@ def s3():
     server.stop()
 
 
-def test_a_run_on_s3_is_stopped_resumed_and_used_with_nothing_on_this_disk(
-    s3, flags, unbroken_run, tmp_path, monkeypatch
-):
+def test_a_run_on_s3_is_stopped_resumed_and_used_with_no_local_file(s3, flags, unbroken_run, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     command = [*long_run(flags, run := f"{s3}/my run"), "--resume", "--export.every_n_train_steps", "5"]
