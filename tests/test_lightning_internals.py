@@ -137,6 +137,8 @@ def run(tmp_path_factory):
 def test_the_trainers_parts_can_be_read_and_replaced(run):
     assert internals.callbacks_of(run.trainer, Events) == [run.user], changed("callbacks_of")
     assert run.seen["order"][:2] == ["first", "second"], changed("run_first")
+    trainers = [internals.trainer_of(module) for module in (run.trainer.lightning_module, toy.Toy())]
+    assert trainers == [run.trainer, None], changed("trainer_of")
     assert internals.datamodule_of(run.trainer) is run.data, changed("datamodule_of")
     assert internals.profiler_of(run.trainer) is run.user.profiler, changed("profiler_of")
     assert getattr(run.trainer.strategy, "has_saved", False), changed("change_class")
@@ -153,9 +155,9 @@ def test_the_profiler_is_told_of_each_action(run):
 
 
 def test_validation_and_logging_happen_when_expected(run):
-    assert [at for at, event in enumerate(run.user.events) if event == "validation"] == [3, 7], changed(
-        "validate_every"
-    )
+    validations = [at for at, event in enumerate(run.user.events) if event == "validation"]
+    assert validations == [3, 7], changed("validate_every")
+    assert internals.log_interval(run.trainer) == 1, changed("log_interval")
     assert run.seen["batches"] == list(range(1, 9)), changed("batches_done")
     assert run.seen["validates"] == [done in (3, 6) for done in range(1, 9)], changed("validates_after")
     assert run.seen["lines"][0] == 0 and run.user.logger.lines == run.trainer.logger.lines, changed("log_step_now")
@@ -178,7 +180,8 @@ def test_a_run_resumes_from_the_loop_state_that_it_is_given(step, run, tmp_path)
     torch.save(checkpoint, tmp_path / "changed.ckpt")
     trainer.fit(Model(), data, ckpt_path=tmp_path / "changed.ckpt")
 
-    assert data.loader.loaded == {"place": 8}, changed("loader_states")
+    if step != BATCHES:  # a new epoch starts its loader afresh
+        assert getattr(data.loader, "loaded", None) == {"place": 8}, changed("loader_states")
     rest = run.user.events[run.user.events.index((epoch, batch_idx)) + 1 :]
     assert events.events[:2] == rest[:2] and trainer.logger.lines[0][0] == step, changed("set_loop_state")
 
