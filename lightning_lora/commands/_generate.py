@@ -108,7 +108,7 @@ def _answers(
             encoded.append(responder.prompter.encode(question.prompt, system=system, tools=question.tools))
             room_after(responder.skeleton, encoded[-1], sampling.max_new_tokens)
         except UserError as error:
-            raise UserError(f"{question.place}: {error}" if question.to_path else str(error)) from None
+            raise UserError(f"{question.place}: {error}" if question.place else str(error)) from None
     for start in range(0, len(questions), batch_size):
         # With one seed for all batches, a repeated prompt would repeat its answer.
         seeded = sampling if sampling.seed is None else replace(sampling, seed=(sampling.seed + start) % 2**63)

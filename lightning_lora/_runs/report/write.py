@@ -133,7 +133,7 @@ def _flatten(config: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
         if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from _flatten(dict(value), f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", "(hidden)" if _SECRET.search(f".{key}") else _text(value)
 
