@@ -52,3 +52,20 @@ def test_the_turns_of_one_conversation_share_their_beginning():
     (whole,) = tiny.rows([60])
     turns = [tuple(part[:end] for part in whole) for end in (60, 30, 45)]
     assert computed_tokens([*turns, *tiny.rows([10], seed=1)]) == 59 + 9
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.integers(2, 30), st.none() | st.integers(0, 3)), min_size=1, max_size=9),
+    st.integers(1, 60),
+    st.sampled_from(["packed", "padded", "rows"]),
+    st.booleans(),
+)
+def test_a_group_stays_in_one_pass_and_in_its_order(shapes, budget, layout, share):
+    rows = [Row(np.zeros(length, int), np.full(length, n), group) for n, (length, group) in enumerate(shapes)]
+    passes = Splitter(budget, budget, layout, alone_above=25).split(rows, share=share and layout == "packed")
+    numbers = [bytes(int(row.labels[0]) for row in part) for part in passes]
+    assert sorted(b"".join(numbers)) == list(range(len(rows)))
+    for wanted in {group for _, group in shapes} - {None}:
+        members = bytes(n for n, (_, group) in enumerate(shapes) if group == wanted)
+        assert any(members in part for part in numbers)
