@@ -1,6 +1,5 @@
 """An adapter's weights in PEFT's folder format, and putting them into a model."""
 
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -22,7 +21,7 @@ from lightning_lora._export.peft_targets import cached_config, target_modules, w
 from lightning_lora._models.linear import LINEAR_TYPES, is_conv1d
 from lightning_lora._models.structure import adapter_layers, plain_path
 from lightning_lora._models.wrappers import paths_in
-from lightning_lora._system.files import AnyPath, atomic_folder, is_url, local_copy, to_path
+from lightning_lora._system.files import AnyPath, atomic_folder, is_url, local_copy, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -57,7 +56,7 @@ class PeftAdapterBundle:
         self.revision = revision
         self.layers: dict[str, LayerWeights] = {}
         self._conv1d = False
-        self._targets: list[str] | None = None  # layer names, where those select the same layers as the paths
+        self._targets: list[str] | None = None  # short names, where they select the same layers
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -87,7 +86,7 @@ class PeftAdapterBundle:
         with atomic_folder(dir) as scratch:
             weights = save(self.peft_state_dict(), peft.weights_metadata(rslora=self.rslora))
             (scratch / WEIGHTS_FILE).write_bytes(weights)
-            (scratch / CONFIG_FILE).write_text(json.dumps(self.peft_config(), indent=2) + "\n", "utf-8")
+            write_json(scratch / CONFIG_FILE, self.peft_config())
         return to_path(dir) if is_url(dir) else Path(dir)
 
     @classmethod
@@ -134,7 +133,6 @@ class PeftAdapterBundle:
         return bundle
 
     def peft_state_dict(self) -> dict[str, Tensor]:
-        """The content of `adapter_model.safetensors`."""
         return {
             f"{KEY_PREFIX}{path}.{name}": tensor
             for path, layer in self.layers.items()
@@ -142,7 +140,6 @@ class PeftAdapterBundle:
         }
 
     def peft_config(self) -> Json:
-        """The content of `adapter_config.json`."""
         own = {path: layer.adapter.peft_config() for path, layer in self.layers.items()}
         config = {
             "peft_type": "LORA",

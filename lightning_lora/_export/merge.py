@@ -2,14 +2,16 @@
 
 import functools
 import hashlib
-import json
 import math
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -17,17 +19,54 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._export.bundle import LayerWeights
-from lightning_lora._export.nf4_rounding import NF4Weight
 from lightning_lora._export.saved import ExportRecord
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._system.devices import DTYPES, dtype_name
+from lightning_lora._system.files import write_json
 from lightning_lora._system.transformers_internals import Conversion, stored_forms
 from lightning_lora.errors import MissingFileError, UserError
+
+if TYPE_CHECKING:  # slow to import
+    from bitsandbytes.functional import QuantState
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _NF4_MARK = ".quant_state.bitsandbytes__nf4"
 _NF4_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _NF4_MARK)
+
+
+@dataclass
+class NF4Weight:
+    """By bitsandbytes' functions alone, so that `merge` and `verify` do not rely on our layers."""
+
+    codes: Tensor
+    state: "QuantState"
+
+    @classmethod
+    def quantize(cls, weight: Tensor, *, double_quant: bool) -> "NF4Weight":
+        """`weight` is (d_out, d_in), in the dtype that training loaded it in."""
+        from bitsandbytes.functional import quantize_4bit
+
+        weight = weight.contiguous()
+        return cls(*quantize_4bit(weight, blocksize=64, compress_statistics=double_quant, quant_type="nf4"))
+
+    @classmethod
+    def from_checkpoint(cls, codes: Tensor, state: Mapping[str, Tensor]) -> "NF4Weight":
+        from bitsandbytes.functional import QuantState
+
+        return cls(codes, QuantState.from_dict(dict(state), torch.device("cpu")))
+
+    def dequantize(self) -> Tensor:
+        """(d_out, d_in), in fp32."""
+        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+        state, block = self.state, self.state.blocksize
+        absmax = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        # One block a row, whatever the layer's shape: the CPU kernel is wrong where a block spans two rows.
+        rows = QuantState(absmax.float(), (len(absmax), block), blocksize=block, quant_type="nf4", dtype=torch.float32)
+        codes = self.codes.reshape(-1).view(torch.uint8)
+        codes = F.pad(codes, (0, -len(codes) % (block // 2)))
+        return dequantize_4bit(codes.view(-1, 1), rows).view(-1)[: math.prod(state.shape)].view(*state.shape)
 
 
 class StoredBase:
@@ -184,7 +223,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
         weight_map = {key: name for name, keys in zip(names, shard_keys, strict=True) for key in keys}
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        write_json(folder / "model.safetensors.index.json", index)
     for number, name in enumerate(names):
         (folder / f"part-{number}").rename(folder / name)
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes files that only their owner can read

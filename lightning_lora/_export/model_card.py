@@ -20,7 +20,7 @@ _FOLDER = "folder = '.'  # this folder, or its hub id"
 
 @dataclass
 class LoadOptions:
-    """What the card's code needs to know to load the model with stock transformers."""
+    """How the card's code loads the model."""
 
     has_tokenizer: bool
     auto_class: str = "AutoModelForCausalLM"

@@ -1,4 +1,4 @@
-"""The stock model that an export's users will load, and the names under which PEFT finds its layers there."""
+"""The stock model that an export names as its base, and PEFT's `target_modules` for it."""
 
 import copy
 from collections.abc import Callable, Collection

@@ -1,4 +1,4 @@
-"""`probe.json`: the trained model's outputs for some fixed tokens, which `verify` compares an export with."""
+"""`probe.json`: the trained model's outputs for fixed tokens, which `verify` compares with."""
 
 import hashlib
 import json

@@ -1,6 +1,5 @@
 """A saved adapter or model that a user has named, its base, and its `lightning_lora.json`."""
 
-import json
 import os
 from dataclasses import asdict, dataclass, field
 from datetime import date
@@ -11,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._export.peft_config import CONFIG_FILE, PICKLE_FILE, WEIGHTS_FILE, missing_weights_error
 from lightning_lora._export.probe import PROBE_FILE
-from lightning_lora._hub.source import ModelSource, may_be_hub_id
+from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.devices import DTYPES
-from lightning_lora._system.files import exists, is_url, local_copy, read_json, to_path
+from lightning_lora._system.files import exists, is_url, local_copy, read_json, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -51,7 +50,7 @@ class ExportRecord:
         return record
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+        write_json(folder / RECORD_FILE, asdict(self))
 
     def _check(self) -> None:
         date.fromisoformat(self.data.get("template_date") or "2000-01-01")
@@ -113,10 +112,6 @@ class SavedModel:
 
     def _find_folder(self) -> Path:
         name = self.source.name
-        if os.path.isfile(name):
-            raise UserError(f"{name} is a file. Give the folder of an adapter or a model.")
-        if not self.source.is_folder and not may_be_hub_id(name):
-            raise MissingFileError(f"There is no folder {name!r}.")
         config = self.source.fetch(CONFIG_FILE) or self.source.fetch("config.json")
         if config is None:
             raise UserError(f"{name} is neither an adapter nor a model: it has no {CONFIG_FILE} and no config.json.")

@@ -14,8 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.inject import adapter_kind
-from lightning_lora._export.merge import sha256
-from lightning_lora._export.nf4_rounding import NF4Weight
+from lightning_lora._export.merge import NF4Weight, sha256
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel

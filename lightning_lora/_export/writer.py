@@ -124,7 +124,7 @@ class Export:
 
 
 class _PeftModelWeights:
-    """The weights of a stock PeftModel. PEFT saves them itself, since it knows all of its variants."""
+    """PEFT saves its own models, since it knows all of its variants."""
 
     def __init__(self, model: "PeftModel") -> None:
         self._model, self._state = model, model.state_dict()

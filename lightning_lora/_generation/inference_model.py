@@ -82,7 +82,8 @@ class InferenceModel:
         return self.model if self._saved.is_adapter else self._load(self._saved.base)
 
     def _load(self, source: ModelSource) -> Any:
-        options = {"quantize": self._quantize, "dtype": self._dtype, "device": self._device, **source.options}
+        options = {"quantize": self._quantize, "dtype": self._dtype, "device": self._device}
+        options |= {"revision": source.commit(), "trust_remote_code": source.trust_remote_code}
         model = load_base(source.name, allow_pickle=self._allow_pickle, **options)
         if self._device.type == "cpu":
             _unpack_if_room(model, self._dtype)

@@ -19,7 +19,6 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import Snapshot, UnavailableError
-from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -52,11 +51,6 @@ class ModelSource:
     @property
     def is_folder(self) -> bool:
         return os.path.isdir(self.name)
-
-    @property
-    def options(self) -> Json:
-        """The keyword arguments that load the same files by name."""
-        return {"revision": self.commit(), "trust_remote_code": self.trust_remote_code}
 
     def commit(self) -> str | None:
         """The hub commit that `revision` stands for; for a folder, `revision` as given."""
@@ -158,9 +152,9 @@ class ModelSource:
     @cached_property
     def _snapshot(self) -> Snapshot:
         if os.path.isfile(self.name):
-            raise UserError(f"{self.name} is a file. Give the model's folder, which holds config.json, or a hub id.")
+            raise UserError(f"{self.name} is a file. Give the folder of a model or an adapter, or a hub id.")
         if not may_be_hub_id(self.name):
-            raise MissingFileError(f"There is no model folder {self.name!r}.")
+            raise MissingFileError(f"There is no folder {self.name!r}.")
         return Snapshot.of(self.name, self.revision)
 
     def _config_for_tokenizer(self) -> PreTrainedConfig | None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from lightning_lora._inspect.reader import FolderReader, StoredTensor
+from lightning_lora._inspect.reader import IS_PICKLE, FolderReader, StoredTensor
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -71,10 +71,7 @@ def _weight_files(folder: FolderReader) -> list[str]:
     found = found or [file for file in listing if file.endswith(".safetensors") and "/" not in file]
     if not found:
         if pickle := next(filter(_PICKLES.fullmatch, listing), None):
-            raise PickleOnlyError(
-                f"{folder.name} has no safetensors file. Its {pickle} is a pickle, which can run code and is never "
-                "opened. If you trust it, load it and save it as safetensors."
-            )
+            raise PickleOnlyError(f"{folder.name} has no safetensors file. Its {pickle} {IS_PICKLE}.")
         hint = f" For the adapter of this run, give {folder.label('adapter')}." if "adapter" in listing else ""
         raise MissingFileError(f"{folder.name} has no {_MODEL}, nor any other safetensors file.{hint}")
     if shard := _SHARD.fullmatch(found[0]):

@@ -17,6 +17,7 @@ _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_lay
 _WIDTH = ("hidden_size", "n_embd", "d_model", "dim")
 _EXPECTED = {int: "a whole number above 0", float: "a number", str: "text", bool: "true or false", dict: "an object"}
 _Value = TypeVar("_Value")
+
 # "nf4" and "fp4" hold two values a byte; "packed" holds a number of them that the header does not give.
 Role = Literal["parameter", "nf4", "fp4", "packed", "tied", "buffer", "quantization", "unused"]
 
@@ -35,7 +36,7 @@ _LOOKUP = re.compile(r"embed(dings?|_tokens\w{0,32}|_positions)?$|(^|\.)(wpe|emb
 _EXPERTS = re.compile(r"\.experts\.|\.(router|(mlp|moe|block_sparse_moe|feed_forward)\.gate)$")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 _TOWER = re.compile(r"(^|\.)(vision_(tower|model)|visual|audio_(tower|model)|multi_modal_projector)\.")
-# A query projection reads the hidden state, and these others write it, whatever the width of their other side.
+# Layers that read or write the hidden state, whatever the width of their other side.
 _READS = re.compile(r"\.(q_proj|query|q|wq|q_lin|qkv_proj|query_key_value|Wqkv|qkv)(\.lora_A(\.\w{1,64})?)?\.weight$")
 _READS_ADAPTED = re.compile(r"\.(c_attn|c_fc|[kv]_proj|key|value|gate_proj|up_proj)\.lora_A(\.\w{1,64})?\.weight$")
 _WRITES = re.compile(r"\.((o_proj|down_proj)(\.lora_B(\.\w{1,64})?)?|c_proj\.lora_B(\.\w{1,64})?)\.weight$")

@@ -1,4 +1,4 @@
-"""Reading a model's JSON files and headers from the hub or its cache, without downloading any weights."""
+"""Reading from the hub or its cache, without downloading any weights."""
 
 import io
 from pathlib import Path

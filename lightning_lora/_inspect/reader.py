@@ -1,4 +1,4 @@
-"""Reading a model's JSON files and safetensors headers, with a diagnosis of any file that is damaged.
+"""Reading JSON files and safetensors headers, and diagnosing damaged ones.
 
 huggingface_hub's header parser accepts truncated and inconsistent files, and `safe_open` cannot read from a stream.
 """
@@ -16,11 +16,11 @@ from lightning_lora.errors import MissingFileError, UserError
 
 MAX_HEADER_BYTES = 25_000_000  # the hub's own limit
 _MAX_JSON_BYTES = 64_000_000  # an index names every tensor, and some models have 200,000
-_PICKLE = "is a pickle, which can run code and is never opened. If you trust it, load it and save it as safetensors"
+IS_PICKLE = "is a pickle, which can run code and is never opened. If you trust it, load it and save it as safetensors"
 _OTHER_FORMATS = {  # by their first bytes
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or use `hf download`",
-    b"PK\x03\x04": _PICKLE,
-    **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
+    b"PK\x03\x04": IS_PICKLE,
+    **{bytes([0x80, protocol]): IS_PICKLE for protocol in range(2, 6)},
     b"GGUF": "is a GGUF file. Give the safetensors model that it was made from",
     b"<": "is a web page, not the file itself. Download it again",
 }

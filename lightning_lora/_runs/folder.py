@@ -1,6 +1,5 @@
 """The files of a run's `--out` folder, and its lock."""
 
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lightning_lora._system.files import PathOrUrl, check_writable, exists, read_json, to_path, write_text
+from lightning_lora._system.files import PathOrUrl, check_writable, exists, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -44,10 +43,7 @@ class RunFolder:
 
     def write_summary(self, summary: Json) -> None:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
-        write_text(self.summary, json.dumps(finite, indent=2) + "\n")
-
-    def read_summary(self) -> Json:
-        return read_json(self.summary)
+        write_json(self.summary, finite)
 
 
 @contextmanager

@@ -27,10 +27,14 @@ PathOrUrl = str | os.PathLike[str] | UPath
 
 
 def to_path(path: PathOrUrl) -> AnyPath:
-    """A Path, unless it is a URL. Raises UserError for a URL that no installed backend serves."""
+    """A Path, unless it is a URL."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
     if is_url(text):
-        found = remote.locate(text)
+        try:
+            found = UPath(text)
+            found.fs  # noqa: B018  # imports the backend
+        except (ImportError, ValueError) as error:
+            raise UserError(f"There is no usable fsspec backend for {text}: {error}") from error
         return Path(found.path) if found.protocol in ("file", "local") else found
     if (scheme := re.match(r"(\w\w+):/", text)) and scheme[1] in fsspec.available_protocols():
         raise UserError(f"{text} looks like a URL that has lost a slash, as it does in a Path. Give it as a str.")
@@ -78,6 +82,10 @@ def read_json(file: AnyPath) -> Json:
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold a JSON object.")
     return content
+
+
+def write_json(path: PathOrUrl, content: Json) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def write_text(path: PathOrUrl, text: str) -> None:

@@ -23,15 +23,6 @@ class RemoteError(OSError):
     """An upload or a download failed. What the store held before is intact."""
 
 
-def locate(url: str) -> UPath:
-    try:
-        found = UPath(url)
-        found.fs  # noqa: B018  # imports the backend
-    except (ImportError, ValueError) as error:
-        raise UserError(f"There is no usable fsspec backend for {url}: {error}") from error
-    return found
-
-
 def exists(target: UPath) -> bool:
     """fsspec's own `exists` and `isfile` may report a file as absent during an outage."""
     with _as_os_error(target):

@@ -13,13 +13,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key, revert_weight_conversion
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
+_ROTARY = "apply_rotary_pos_emb"
+
 
 def is_remote_code(cls: type) -> bool:
     """Whether the class comes from a model's own files, which `trust_remote_code` has let run."""
     return cls.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
-
-
-_ROTARY = "apply_rotary_pos_emb"
 
 
 @dataclass

@@ -11,7 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._system.files import exists
+from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import say, size
@@ -36,7 +36,7 @@ def run_fit(args: list[str]) -> None:
         if outcome == "finished already":
             say(f"The run in {folder.path} has finished already.")
         elif outcome == "trained" and cli.config.profile.report_interval:
-            say(f"\n{table(folder.read_summary()['profile'])}")
+            say(f"\n{table(read_json(folder.summary)['profile'])}")
         if outcome:
             _print_results(folder)
 
@@ -142,7 +142,7 @@ class _PrintSetup(Callback):
 
 
 def _print_results(folder: RunFolder) -> None:
-    summary = folder.read_summary()
+    summary = read_json(folder.summary)
     losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
     unchanged = " (no step has changed it)" if summary["steps"] == summary["skipped_steps"] else ""
     rows = {

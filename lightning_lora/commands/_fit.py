@@ -12,7 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_lora import commands
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._system.files import AnyPath, exists
+from lightning_lora._system.files import AnyPath, exists, read_json
 from lightning_lora._system.lightning_internals import is_rank_zero, requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
@@ -145,7 +145,7 @@ class ValidationSchedule(Callback):
 
 def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
     """Whether the run finished with the same settings, and its adapter is still there."""
-    summary = folder.read_summary() if exists(folder.summary) else {}
+    summary = read_json(folder.summary) if exists(folder.summary) else {}
     if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
         return False
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])

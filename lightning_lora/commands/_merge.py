@@ -1,6 +1,5 @@
 """An adapter merged into its base, as a plain transformers model."""
 
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -17,7 +16,7 @@ from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._system.devices import dtype_name, parse_dtype
-from lightning_lora._system.files import atomic_folder, check_writable, exists, read_json, to_path
+from lightning_lora._system.files import atomic_folder, check_writable, exists, read_json, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -107,7 +106,7 @@ def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool)
         for auto_class, code in config["auto_map"].items():
             if isinstance(code, str) and "--" not in code:
                 config["auto_map"][auto_class] = f"{source.name}--{code}"
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "config.json", config)
 
 
 def _copy_companions(saved: SavedModel, source: ModelSource, folder: Path) -> None:

@@ -10,7 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.metrics_file import MetricsFile
 from lightning_lora._system.devices import peak_memory
-from lightning_lora._system.files import exists, write_text
+from lightning_lora._system.files import exists, read_json, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
@@ -102,7 +102,7 @@ class RunRecord(Callback):  # checkpoints store its state under this name
     def _write_summary(self, trainer: Trainer, *, finished: bool) -> None:
         if not trainer.is_global_zero:
             return
-        earlier = self.folder.read_summary() if self._resumed_step and exists(self.folder.summary) else {}
+        earlier = read_json(self.folder.summary) if self._resumed_step and exists(self.folder.summary) else {}
         execution, profile = self.module.execution_path(), self.profiler.report()
         peak = max(peak_memory(trainer.strategy.root_device), earlier.get("peak_memory_bytes", 0))
         summary = {

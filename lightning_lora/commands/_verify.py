@@ -13,7 +13,7 @@ from lightning_lora._export import verify as checks
 from lightning_lora._export.peft_config import WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe, drift
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._export.verify import NO_PROBE, Check, from_problems, has_wrapper_paths, hold_in_nf4, load_model
+from lightning_lora._export.verify import NO_PROBE, Check, from_problems
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -88,11 +88,11 @@ class _Verifier:
         if not (saved.folder / WEIGHTS_FILE).is_file():  # PEFT would fall back to a pickle
             yield Check("keys", False, f"there is no {WEIGHTS_FILE}")
             return
-        dtype, text_only = record.dtype or "float32", not has_wrapper_paths(saved.folder)
-        base, problems = load_model(saved.base, DTYPES[dtype], allow_pickle=allow_pickle, text_only=text_only)
+        dtype, text_only = record.dtype or "float32", not checks.has_wrapper_paths(saved.folder)
+        base, problems = checks.load_model(saved.base, DTYPES[dtype], allow_pickle=allow_pickle, text_only=text_only)
         problems += checks.embedding_problems(saved, base)
         compute_dtype = DTYPES.get(probe.arithmetic, torch.float32) if probe else torch.float32
-        hold_in_nf4(base, record.nf4_layers, compute_dtype, double_quant=record.double_quant)
+        checks.hold_in_nf4(base, record.nf4_layers, compute_dtype, double_quant=record.double_quant)
         try:
             with quietly():
                 model = peft.PeftModel.from_pretrained(base, saved.folder, torch_device="cpu")
@@ -126,7 +126,7 @@ class _Verifier:
         files = checks.merged_files(saved)
         yield files
         try:
-            model, problems = load_model(saved.source, DTYPES[merge["dtype"]], allow_pickle=False)
+            model, problems = checks.load_model(saved.source, DTYPES[merge["dtype"]], allow_pickle=False)
         except UserError as error:
             if files.passed and "trust_remote_code" in str(error):
                 raise

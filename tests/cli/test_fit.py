@@ -94,7 +94,7 @@ def test_progress_counts_the_steps_of_the_whole_run(terminal, flags, tmp_path, c
         (["--model.rank", "many"], "model.rank"),
         (["--model.targets", "[nope]"], "q_proj, k_proj"),
         (["--model.dtype", "fp8"], "Unknown dtype"),
-        (["--model.base", "./nowhere"], "no model folder"),
+        (["--model.base", "./nowhere"], "There is no folder"),
         (["--data.train", "nowhere.jsonl"], "nowhere.jsonl"),
         (["--data.train", os.devnull], "null"),
         (["--config", "nowhere.yaml"], "nowhere.yaml"),

@@ -46,12 +46,12 @@ class _Chart(NamedTuple):
 
 
 _LOSS = _Chart("loss", "Loss: training (line) and validation (dots)", "train/loss", "val/loss")
-_STEP_CHARTS = (
-    _Chart("lr", "Learning rate", "lr"),
-    _Chart("grad_norm", "Gradient norm, before clipping", "grad_norm"),
-    _Chart("loss_scale", "Loss scale (a cross is a skipped step)", "loss_scale"),
-    _Chart("tokens_per_second", "Tokens per second", "tokens_per_second"),
-)
+_STEP_TITLES = {
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm, before clipping",
+    "loss_scale": "Loss scale (a cross is a skipped step)",
+    "tokens_per_second": "Tokens per second",
+}
 
 
 def colour(index: int) -> str:
@@ -70,7 +70,7 @@ def charts(runs: Sequence[Metrics], profiles: Sequence[Json]) -> list[dict[str, 
     """The `name`, `title` and `svg` of each chart for which some run has data."""
     drawn = []
     with matplotlib.rc_context(_STYLE):
-        for chart in (_LOSS, *_objective_charts(runs), *_STEP_CHARTS):
+        for chart in _charts_of(runs):
             figure = Figure((7.2, 2.9) if chart is _LOSS else (3.6, 2.2), layout="constrained")
             axes = figure.subplots()
             for index, metrics in enumerate(runs):
@@ -89,8 +89,9 @@ def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:
     return steps, [metrics[step][name] for step in steps]
 
 
-def _objective_charts(runs: Sequence[Metrics]) -> Iterator[_Chart]:
-    """One for each name besides the loss that is logged under `train/` or `val/`."""
+def _charts_of(runs: Sequence[Metrics]) -> Iterator[_Chart]:
+    """The loss, any other name under `train/` or `val/`, and the optimizer's figures."""
+    yield _LOSS
     logged = [column for column in columns(*runs) if column.startswith(("train/", "val/"))]
     names = dict.fromkeys(column.partition("/")[2] for column in logged if column not in _NOT_CHARTED)
     names.pop("loss", None)
@@ -99,6 +100,7 @@ def _objective_charts(runs: Sequence[Metrics]) -> Iterator[_Chart]:
         shown = {line: "training (line)", dots: "validation (dots)"}
         legend = " and ".join(words for column, words in shown.items() if column in logged)
         yield _Chart("metric-" + re.sub(r"\W", "-", name), f"{title[:1].upper()}{title[1:]}: {legend}", line, dots)
+    yield from (_Chart(name, title, name) for name, title in _STEP_TITLES.items())
 
 
 def _draw(axes: Axes, chart: _Chart, metrics: Metrics, index: int) -> None:
