@@ -1,1 +1,1 @@
-"""Chat messages and templates, for training and for generation alike."""
+"""Chat messages and templates, for training, generation and the export alike."""

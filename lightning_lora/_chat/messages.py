@@ -1,11 +1,12 @@
-"""Turns and tools in any common spelling, brought to the one that chat templates read."""
+"""Normalizing messages and tools from the common schemas to the one that chat templates read."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from lightning_lora._chat.values import BadRowError, is_absent, json_text, kind_of, list_of, object_of, parsed, text_of
+from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
+from lightning_lora._system.types import Json
 
-Message = dict[str, Any]
+Message: TypeAlias = Json
 
 MAX_TURNS = 2_000
 _ROLES = {
@@ -19,40 +20,52 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 class Chat(NamedTuple):
-    """Each message has a `role` and text `content`. An assistant's has a `weight` of 1 where it is to be learned."""
+    """Each message has a `role` and text `content`. An assistant's also has a `weight`: 1 for loss, or 0."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Json] | None = None
+
+    def learned_turns(self) -> list[int]:
+        """The indices of the answers with loss. A first turn has no prompt, so it is never one."""
+        return [index for index, message in enumerate(self.messages) if index and message.get("weight")]
+
+
+def user_turn(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant_turn(text: str) -> Message:
+    return {"role": "assistant", "content": text, "weight": 1}
 
 
 def is_known_role(role: object) -> bool:
     return isinstance(role, str) and role.strip().lower() in _ROLES
 
 
-def read_messages(value: Any, field: str) -> list[Message]:
+def read_messages(value: object, field: str) -> list[Message]:
     turns = list_of(value, f'"{field}"')
     if len(turns) > MAX_TURNS:
         raise BadRowError(f'"{field}" has more than the limit of {MAX_TURNS:,} turns')
     return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
 
 
-def read_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
+def read_tools(value: object, field: str) -> list[Json] | None:
     tools = []
     for index, item in enumerate(list_of(value, f'"{field}"')):
         where = f'"{field}[{index}]"'
         tool = object_of(parsed(item, where), where)
-        function = dict(object_of(tool.get("function", tool), where))
+        function = object_of(tool.get("function", tool), where)
         text_of(function.get("name"), f"the name of {where}")
         if "function" not in tool:
             function.pop("type", None)
         if isinstance(function.get("parameters"), str):
             function["parameters"] = parsed(function["parameters"], f"the parameters of {where}")
-        json_text(function, where)
+        json_text(function, where)  # raises if a template could not print it
         tools.append({"type": "function", "function": function})
     return tools or None
 
 
-def _message(value: Any, path: str) -> Message:
+def _message(value: object, path: str) -> Message:
     turn = {str(key).strip().lower(): item for key, item in object_of(value, f'"{path}"').items() if item is not None}
     role_key = "from" if "from" in turn and "role" not in turn else "role"
     content_key = next((key for key in ("content", "value", "text", "refusal") if key in turn), "content")
@@ -80,7 +93,9 @@ def _message(value: Any, path: str) -> Message:
             raise BadRowError(f'"{path}" is a {role} turn with tool calls, which only the assistant can make')
         return message
 
-    thought = next((text_of(turn[key], f'"{path}.{key}"') for key in REASONING_FIELDS if turn.get(key)), thought)
+    reasoning_key = next((key for key in REASONING_FIELDS if turn.get(key)), None)
+    if reasoning_key:
+        thought = text_of(turn[reasoning_key], f'"{path}.{reasoning_key}"')
     if thought:
         message["reasoning_content"] = thought
     if calls:
@@ -94,15 +109,13 @@ def _message(value: Any, path: str) -> Message:
     return message
 
 
-def _is_parts(content: Any) -> bool:
-    return (
-        isinstance(content, list)
-        and bool(content)
-        and all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url") for part in content)
-    )
+def _is_parts(content: object) -> bool:
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url") for part in content)
 
 
-def _content(content: Any, where: str) -> tuple[str, str]:
+def _content(content: object, where: str) -> tuple[str, str]:
     """The text and the reasoning of a turn's content, which may be a list of parts."""
     if not isinstance(content, list | tuple):
         return "" if content is None else text_of(content, where), ""
@@ -119,25 +132,28 @@ def _content(content: Any, where: str) -> tuple[str, str]:
     return text, thought
 
 
-def _calls(turn: Mapping[str, Any], path: str) -> list[dict[str, Any]]:
+def _calls(turn: Json, path: str) -> list[Json]:
     key = "tool_calls" if turn.get("tool_calls") else "function_call"
     if not turn.get(key):
         return []
-    given = parsed(turn[key], f'"{path}.{key}"')
-    calls = []
-    for index, item in enumerate([given] if isinstance(given, Mapping) else list_of(given, f'"{path}.{key}"')):
-        where = f"{path}.{key}" if isinstance(given, Mapping) else f"{path}.{key}[{index}]"
-        call = object_of(item, f'"{where}"')
-        function = object_of(call.get("function", call), f'"{where}.function"')
-        name = text_of(function.get("name"), f'"{where}.name"')
-        if not name.strip():
-            raise BadRowError(f'"{where}.name" is empty')
-        spelled = next((function[key] for key in ("arguments", "parameters", "args") if key in function), None)
-        field = f'"{where}.arguments"'
-        arguments = {} if is_absent(spelled) else parsed(spelled, field)
-        if not isinstance(arguments, Mapping):
-            raise BadRowError(f"{field} is {kind_of(arguments)} once parsed, not an object")
-        json_text(arguments, field)
-        identity = {} if call.get("id") is None else {"id": text_of(str(call["id"]), f'"{where}.id"')}
-        calls.append({**identity, "type": "function", "function": {"name": name, "arguments": dict(arguments)}})
-    return calls
+    path = f"{path}.{key}"
+    calls = parsed(turn[key], f'"{path}"')
+    if isinstance(calls, Mapping):
+        return [_call(calls, path)]
+    return [_call(call, f"{path}[{index}]") for index, call in enumerate(list_of(calls, f'"{path}"'))]
+
+
+def _call(value: object, path: str) -> Json:
+    call = object_of(value, f'"{path}"')
+    function = object_of(call.get("function", call), f'"{path}.function"')
+    name = text_of(function.get("name"), f'"{path}.name"')
+    if not name.strip():
+        raise BadRowError(f'"{path}.name" is empty')
+    given = next((function[key] for key in ("arguments", "parameters", "args") if key in function), None)
+    where = f'"{path}.arguments"'
+    arguments = {} if is_empty(given) else parsed(given, where)
+    if not isinstance(arguments, Mapping):
+        raise BadRowError(f"{where} is {kind_of(arguments)} once parsed, not an object")
+    json_text(arguments, where)  # raises if a template could not print it
+    identity = {} if call.get("id") is None else {"id": text_of(str(call["id"]), f'"{path}.id"')}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": dict(arguments)}}

@@ -1,97 +1,100 @@
-"""From a prompt to the token ids that a model was trained to go on from, and from its answer back to text."""
+"""Encoding a prompt as the model was trained to see it, and decoding its answer."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any
 
-from lightning_lora._chat.prompt import PromptRenderer
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import get_json_schema
+
+from lightning_lora._chat.messages import Message, read_tools, user_turn
+from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._chat.tokenizer import byte_tokenizer
+from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
-Prompt = str | Sequence[Mapping[str, Any]]
-
-_END_OF_TEXT = 3  # what ends an answer in training on bytes
+Prompt = str | Sequence[Mapping[str, object]]
 
 
 class Prompter:
-    """Without a tokenizer, tokens are UTF-8 bytes and a chat takes the plain template's form."""
+    """Without a tokenizer, tokens are UTF-8 bytes. With `raw`, or no chat template, a prompt is text to continue."""
 
     def __init__(
         self,
-        tokenizer: Any,
-        template_kwargs: Mapping[str, Any] | None = None,
+        tokenizer: PreTrainedTokenizerBase | None,
+        template_kwargs: Mapping[str, object] | None = None,
         stop_token_ids: Sequence[int] = (),
         *,
         date: str | None = None,
         raw: bool = False,
     ) -> None:
-        """`date` is the template's today. With `raw`, or without a template, a prompt is text to go on with."""
-        self.tokenizer = tokenizer
-        self._can_chat = tokenizer is None or bool(getattr(tokenizer, "chat_template", None))
-        self.raw = raw or not self._can_chat
-        self._arguments = dict(template_kwargs or {})
+        self.on_bytes = tokenizer is None
+        self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
+        self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
+        self._template_kwargs = template_kwargs
         self._day = (datetime.now() if date is None else datetime.fromisoformat(date)).date()
-        own = _END_OF_TEXT if tokenizer is None else tokenizer.eos_token_id
-        self.stops = {token for token in (*stop_token_ids, own) if token is not None}
+        self.raw = raw or not self._can_chat
+        self.stops = {token for token in (*stop_token_ids, self._tokenizer.eos_token_id) if token is not None}
 
     @classmethod
-    def as_trained(cls, tokenizer: Any, data: Mapping[str, Any], *, raw: bool | None = None) -> "Prompter":
-        """`data` is a data module's description."""
-        stops, raw = data.get("stop_token_ids", ()), data.get("format") == "text" if raw is None else raw
+    def as_trained(
+        cls, tokenizer: PreTrainedTokenizerBase | None, data: Json, *, raw: bool | None = None
+    ) -> "Prompter":
+        """`data` is what the data module's `describe` returned."""
+        if raw is None:
+            raw = data.get("format") == "text"
+        stops = data.get("stop_token_ids", ())
         return cls(tokenizer, data.get("chat_template_kwargs"), stops, date=data.get("template_date"), raw=raw)
 
-    def encode(self, prompt: Prompt, *, system: str | None = None, tools: Any = None) -> list[int]:
+    def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
-        if self.raw:
-            if not isinstance(prompt, str) or system is not None or tools:
-                why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
-                raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
-            return self._ids(prompt, special=True)
-        messages = _messages(prompt)
-        if system is not None:
-            if messages[0]["role"] == "system":
-                raise UserError("The messages begin with a system turn, and another system prompt is given too.")
-            messages.insert(0, {"role": "system", "content": system})
-        return self._ids(self._render(messages, tools), special=False)
+        if not self.raw:
+            return self._ids(self._render(_messages(prompt, system), tools))
+        if not isinstance(prompt, str) or system is not None or tools:
+            why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
+            raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
+        ids, bos = self._ids(prompt), self._tokenizer.bos_token_id
+        adds_bos = self._tokenizer.encode("a")[:1] == [bos]
+        return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """In raw text, a token's leading space can depend on those that it comes `after`."""
-        if self.tokenizer is None:
-            return bytes(token if token < 256 else 0xFF for token in ids).decode(errors="replace")
+        """In raw text, a token's leading space can depend on the tokens that it comes `after`."""
+        if self.on_bytes:
+            return bytes(min(token, 0xFF) for token in ids).decode(errors="replace")
         context = list(after[-4:]) if self.raw else []
-        before, whole = (
-            self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in (context, [*context, *ids])
-        )
-        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+        before = self._tokenizer.decode(context, clean_up_tokenization_spaces=False)
+        whole = self._tokenizer.decode([*context, *ids], clean_up_tokenization_spaces=False)
+        return whole.removeprefix(before) if whole.startswith(before) else self.decode(ids)
 
-    def _ids(self, text: str, *, special: bool) -> list[int]:
+    def _ids(self, text: str) -> list[int]:
         try:
-            encoded = text.encode()
+            text.encode()
         except UnicodeError:
             raise UserError("The prompt holds bytes that are not UTF-8.") from None
-        if self.tokenizer is None:
-            return list(encoded)
-        ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        bos = self.tokenizer.bos_token_id
-        wants_bos = special and self.tokenizer.encode("a")[:1] == [bos] and ids[:1] != [bos]
-        return [bos, *ids] if wants_bos else ids
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: list[dict[str, Any]], tools: Any) -> str:
-        if self.tokenizer is None:
-            ends = {"assistant": chr(_END_OF_TEXT)}
-            turns = (f"### {m['role'].capitalize()}:\n{m['content']}{ends.get(m['role'], '')}\n\n" for m in messages)
-            return "".join(turns) + "### Assistant:\n"
-        return self._renderer.render(messages, tools)
+    def _render(self, messages: list[Message], tools: Sequence[object] | None) -> str:
+        schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
+        try:
+            return self._renderer.render_prompt(messages, read_tools(schemas, "tools"))
+        except BadRowError as error:
+            reason = str(error).partition(". Choose a template")[0]  # advice for training only
+            raise UserError(f"The prompt cannot be used: {reason}.") from None
 
     @cached_property
-    def _renderer(self) -> PromptRenderer:
-        return PromptRenderer(self.tokenizer, self._arguments, self._day)
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._tokenizer, self._day, self._template_kwargs)
 
 
-def _messages(prompt: Any) -> list[dict[str, Any]]:
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, Sequence) or not all(isinstance(turn, Mapping) and "role" in turn for turn in prompt):
+def _messages(prompt: Prompt, system: str | None) -> list[Message]:
+    turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
+    if not isinstance(turns, Sequence) or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
         raise UserError('A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}.')
-    return [dict(turn) for turn in prompt]
+    messages: list[Message] = [dict(turn) for turn in turns]
+    if system is None:
+        return messages
+    if messages[0]["role"] == "system":
+        raise UserError("The messages begin with a system turn, and another system prompt is given too.")
+    return [{"role": "system", "content": system}, *messages]

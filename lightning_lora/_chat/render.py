@@ -1,89 +1,134 @@
-"""From a chat to the texts that the model learns, with the spans that carry the loss."""
+"""The one chat renderer: training examples and prompts come from the same template and rewrites."""
 
-from functools import lru_cache, partial
+from collections.abc import Hashable, Mapping, Sequence
+from datetime import date
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from lightning_lora._chat.messages import Chat, Message
-from lightning_lora._chat.rewrites import fold_system, in_dialect, join_turns
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora._chat.messages import Chat, Message, assistant_turn, is_known_role, read_messages
+from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, join_turns
 from lightning_lora._chat.template import Template
-from lightning_lora._chat.template_check import find_dialect, rehearse_ending, shape_of
+from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
 from lightning_lora._chat.tokenizer import Encoder, Span
-from lightning_lora._chat.turns import Turn, find_turn
+from lightning_lora._chat.turns import Ending, Turn, find_turn
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import Json
 
 TrainOn = Literal["assistant", "last", "all"]
+
+_MAX_CACHED_SHAPES = 1024
 
 
 class Rendering(NamedTuple):
     text: str
-    spans: list[Span]  # of characters; each is an assistant turn, with its stop token
+    spans: list[Span]  # the characters with loss: each is an assistant turn with its stop token
 
 
-class Renderer:
-    def __init__(self, template: Template, encoder: Encoder, train_on: TrainOn, max_length: int) -> None:
-        self.ending = rehearse_ending(template, encoder)
-        self._template = template
-        self._encoder = encoder
-        self._train_on = train_on
-        self._max_length = max_length
-        self._dialect = lru_cache(maxsize=1024)(partial(find_dialect, template, ending=self.ending))
+class ChatRenderer:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        day: date,
+        arguments: Mapping[str, object] | None = None,
+        template: str | None = None,
+    ) -> None:
+        """`day` is the date that the template sees. `template` defaults to the tokenizer's own."""
+        self.encoder = Encoder(tokenizer)
+        self.template = Template(self.encoder, template, arguments or {}, day)
+        self._rewrites_by_shape: dict[Hashable, Sequence[Rewrite] | BadRowError] = {}
 
-    def render(self, given: Chat, events: set[str]) -> list[Rendering]:
-        """One text where it shows each turn as the model will meet it, else one a turn. Adds to `events`."""
-        dialect = self._dialect(shape_of(given))
-        if isinstance(dialect, BadRowError):
-            raise BadRowError(str(dialect))
-        chat = in_dialect(given, dialect)
-        events.update(name for name, change in (("folded", fold_system), ("joined", join_turns)) if change in dialect)
+    @cached_property
+    def ending(self) -> Ending:
+        return check_ending(self.template, self.encoder)
 
-        learned = [index for index, message in enumerate(chat.messages) if index and message.get("weight")]
-        if self._train_on == "assistant" and chat.messages[0].get("weight"):
+    def render_prompt(self, given: list[Message], tools: list[Json] | None = None) -> str:
+        """The text that training puts before an answer to these messages."""
+        if not all(is_known_role(message["role"]) for message in given):
+            return self.template.render(given, tools, prompt=True)  # the template may know the role
+        # With a weight of 0, an earlier answer may be empty.
+        messages = read_messages([message | {"weight": 0} for message in given], "messages")
+        rewrites = self._rewrites(Chat([*messages, assistant_turn("-")], tools))
+        return self.template.render(apply_rewrites(messages, rewrites), tools, prompt=True)
+
+    def render_examples(self, given: Chat, train_on: TrainOn, max_length: int, events: set[str]) -> list[Rendering]:
+        """One text for the chat, or one for each answer if the template shows old turns differently.
+
+        Whatever the user should be warned of is added to `events`.
+        """
+        rewrites = self._rewrites(given)
+        chat = Chat(apply_rewrites(given.messages, rewrites), given.tools)
+        if fold_system in rewrites:
+            events.add("folded")
+        if join_turns in rewrites:
+            events.add("joined")
+        if train_on == "assistant" and chat.messages[0].get("weight"):
             events.add("unprompted")
-        turns = self._turns(chat, learned if self._train_on == "assistant" else learned[-1:], events)
-        whole = turns[-1].text
-        if learned[-1] < len(chat.messages) - 1 and "cut" not in events:
-            # Nothing is learned from the closing turns, so they stay only where they leave the answers as they are.
-            longer = self._template.render(chat.messages, chat.tools)
-            whole = longer if self._train_on == "all" or longer.startswith(whole[: turns[-1].end]) else whole
-        if self._train_on == "all":
-            return [Rendering(whole, [(0, turns[-1].end)] if whole.startswith(turns[-1].text) else [])]
+
+        answers = chat.learned_turns() if train_on == "assistant" else chat.learned_turns()[-1:]
+        turns = self._find_turns(chat, answers, max_length, events)
+        last = turns[-1]
+        whole = last.text
+        if answers[-1] < len(chat.messages) - 1 and "cut" not in events:
+            # Turns after the last answer have no loss, so they stay only if they leave the answers unchanged.
+            longer = self.template.render(chat.messages, chat.tools)
+            if train_on == "all" or longer.startswith(last.text[: last.end]):
+                whole = longer
+
+        if train_on == "all":
+            return [Rendering(whole, [(0, last.end)] if whole.startswith(last.text) else [])]
         if all(whole.startswith(turn.text[: turn.end]) for turn in turns):
             return [Rendering(whole, [(turn.start, turn.end) for turn in turns])]
         events.add("split_by_turn")
         return [Rendering(turn.text, [(turn.start, turn.end)]) for turn in turns]
 
-    def _turns(self, chat: Chat, indices: list[int], events: set[str]) -> list[Turn]:
+    def _rewrites(self, chat: Chat) -> Sequence[Rewrite]:
+        shape = shape_of(chat)
+        rewrites = self._rewrites_by_shape.get(shape)
+        if rewrites is None:
+            if len(self._rewrites_by_shape) >= _MAX_CACHED_SHAPES:
+                self._rewrites_by_shape.clear()
+            rewrites = self._rewrites_by_shape[shape] = find_rewrites(self.template, chat, self.ending)
+        if isinstance(rewrites, BadRowError):
+            raise BadRowError(str(rewrites))
+        return rewrites
+
+    def _find_turns(self, chat: Chat, indices: list[int], max_length: int, events: set[str]) -> list[Turn]:
         turns: list[Turn] = []
-        measure_at = 8 * self._max_length
+        check_after = 8 * max_length  # characters
         for index in indices:
-            # Each turn renders the chat anew, so stop once the turns start beyond the cut.
-            if turns and (start := turns[-1].start) > measure_at:
-                if len(self._encoder.ids(turns[-1].text[: min(start, 8 * measure_at)])) > self._max_length:
+            # Each turn renders the whole chat again, so stop once the turns start beyond max_length.
+            if turns and turns[-1].start > check_after:
+                context = turns[-1].text[: min(turns[-1].start, 8 * check_after)]
+                if len(self.encoder.ids(context)) > max_length:
                     events.add("cut")
                     break
-                measure_at *= 2
-            turn = find_turn(self._template, chat, index, self.ending)
-            _check_words(chat.messages[index], turn.text[turn.start : turn.end], events)
-            if not turn.as_prompted:
+                check_after *= 2
+            turn = find_turn(self.template, chat, index, self.ending)
+            _check_answer(chat.messages[index], turn.text[turn.start : turn.end], events)
+            if not turn.starts_with_prompt:
                 events.add("prompt_differs")
             turns.append(turn)
         return turns
 
 
-def _check_words(message: Message, shown: str, events: set[str]) -> None:
-    """Templates edit what they are given. They may trim it or leave reasoning out, but the answer must be there."""
+def _check_answer(message: Message, rendered: str, events: set[str]) -> None:
+    """A template may trim an answer or leave out its reasoning, but the answer must be there."""
     content = message["content"] or ""
-    before, _, answer = (content if isinstance(content, str) else content[0]["text"]).rpartition("</think>")
-    if not _shows(answer, shown):
+    text = content if isinstance(content, str) else content[0]["text"]
+    thinking, _, answer = text.rpartition("</think>")
+    if not _contains(rendered, answer):
         if "tool_calls" not in message:
             raise BadRowError("the chat template would drop or alter part of an answer")
         events.add("call_text_left_out")
-    thoughts = [message.get("reasoning_content", ""), *before.replace("</think>", "<think>").split("<think>")]
-    if not all(_shows(thought, shown) for thought in thoughts):
+    thoughts = [message.get("reasoning_content", ""), *thinking.replace("</think>", "<think>").split("<think>")]
+    if not all(_contains(rendered, thought) for thought in thoughts):
         events.add("reasoning_left_out")
-    elif before.lstrip().startswith("<think>") and shown.count("</think>") > before.count("</think>") + 1:
+    elif thinking.lstrip().startswith("<think>") and rendered.count("</think>") > text.count("</think>"):
         events.add("thinks_twice")
 
 
-def _shows(words: str, shown: str) -> bool:
-    return words in shown or "".join(words.split()) in "".join(shown.split())
+def _contains(text: str, part: str) -> bool:
+    """Whitespace is ignored."""
+    return part in text or "".join(part.split()) in "".join(text.split())

@@ -1,42 +1,81 @@
-"""The chat template of a run: which one, with which arguments, on which date."""
+"""Choosing a run's chat template, and applying it with fixed arguments and a fixed date."""
 
 import inspect
 import json
 import os
 import re
+import string
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import Any
 
-from lightning_lora._chat.builtin_templates import NAMES, builtin_template
-from lightning_lora._chat.clock import stopped_clock
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
 _DATE_ARGUMENT = re.compile(r"""date_string\s*=\s*strftime_now\(\s*(["'])(.+?)\1""")
 
+# For a model that has no template, or whose own cannot show tools. Checkpoints store a digest of this text.
+# `$open` and `$close` are Jinja expressions for what surrounds a turn of the speaker `role`.
+_BUILTIN = string.Template("""\
+{%- macro opening(role) %}{{ $open }}{% endmacro -%}
+{%- macro closing(role) %}{{ $close }}{% endmacro -%}
+$start
+{%- if tools -%}
+    {{- opening('system') + 'Tools that you can call, one on each line:' -}}
+    {%- for tool in tools -%}
+        {{- '\\n' + (tool.function if tool.function is defined else tool) | tojson -}}
+    {%- endfor -%}
+    {{- closing('system') -}}
+{%- endif -%}
+{%- for message in messages -%}
+    {{- opening(message.role) -}}
+    {%- if message.reasoning_content -%}
+        {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n' -}}
+    {%- endif -%}
+    {{- message.content or '' -}}
+    {%- for call in message.tool_calls or [] -%}
+        {{- '\\n' if message.content or not loop.first else '' -}}
+        {{- '<tool_call>{"name": ' + call.function.name | tojson + ', "arguments": ' -}}
+        {{- call.function.arguments if call.function.arguments is string else call.function.arguments | tojson -}}
+        {{- '}</tool_call>' -}}
+    {%- endfor -%}
+    {{- closing(message.role) -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- opening('assistant') -}}
+{%- endif -%}
+""")
+
+_BUILTIN_STYLES = {
+    "plain": {
+        "open": "'### ' + role | capitalize + ':\\n'",
+        "close": "(eos_token if role == 'assistant' else '') + '\\n\\n'",
+    },
+    "chatml": {"open": "'<|im_start|>' + role + '\\n'", "close": "'<|im_end|>\\n'"},
+}
+
 
 class Template:
-    def __init__(self, encoder: Encoder, choice: str | None, arguments: Mapping[str, Any], day: date) -> None:
+    def __init__(self, encoder: Encoder, choice: str | None, arguments: Mapping[str, object], day: date) -> None:
         self._tokenizer = encoder.tokenizer
         self.name, self.source = _choose(encoder, choice)
         sources = self.source if isinstance(self.source, dict) else {"default": self.source}
         self.text = "\n".join(sources.values())
         reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
         if clash := reserved & arguments.keys():
-            raise UserError(f"chat_template_kwargs cannot set {min(clash)!r}, which is no variable of the template.")
+            raise UserError(f"chat_template_kwargs cannot set {min(clash)!r}, which is not a variable of the template.")
         self.arguments = dict(arguments)
         self.date = day.isoformat() if "strftime_now" in self.text else None
         if own_date := _DATE_ARGUMENT.search(self.text):
             self.arguments.setdefault("date_string", day.strftime(own_date[2]))
-        clock = stopped_clock(day) if self.date else ""
+        clock = _fixed_clock(day) if self.date else ""
         self._without_tools = clock + sources["default"]
         self._with_tools = clock + sources.get("tool_use", sources["default"])
 
-    def render(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
@@ -55,7 +94,16 @@ class Template:
             raise BadRowError(f"the chat template refuses it: {reason}") from None
 
 
+def _fixed_clock(day: date) -> str:
+    """A Jinja macro that shadows `strftime_now`. It is prepended for rendering and never exported."""
+    values = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"}
+    values |= {"%-d": str(day.day), "%-m": str(day.month)}
+    filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(text)})" for code, text in values.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
+
+
 def _choose(encoder: Encoder, choice: str | None) -> tuple[str, str | dict[str, str]]:
+    """The template's name and its source, which may be several named templates."""
     own = getattr(encoder.tokenizer, "chat_template", None)
     named = own if isinstance(own, dict) else {}
     if choice is None and own:
@@ -65,15 +113,18 @@ def _choose(encoder: Encoder, choice: str | None) -> tuple[str, str | dict[str, 
     choice = choice or "plain"
     if choice in named:
         return choice, named[choice]
-    if choice in NAMES:
+    if choice in _BUILTIN_STYLES:
         if choice == "plain" and encoder.eos is None:
             raise UserError("The tokenizer has no eos_token, which the plain chat template needs to end an answer.")
-        return choice, builtin_template(choice, bos=encoder.bos is not None)
+        return choice, _BUILTIN.substitute(
+            _BUILTIN_STYLES[choice], start="" if encoder.bos is None else "{{- bos_token -}}"
+        )
     if os.path.isfile(os.path.expanduser(choice)):
         return Path(choice).name, _read(Path(choice).expanduser())
     if "{{" in choice or "{%" in choice:
         return "given as text", choice
-    raise MissingFileError(f"chat_template {choice!r} is neither a file nor one of {', '.join([*NAMES, *named])}.")
+    names = ", ".join([*_BUILTIN_STYLES, *named])
+    raise MissingFileError(f"chat_template {choice!r} is neither a file nor one of {names}.")
 
 
 def _read(path: Path) -> str:
@@ -83,11 +134,11 @@ def _read(path: Path) -> str:
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read the chat template {path} as UTF-8 text: {error}.") from None
     try:
-        inner = json.loads(text)["chat_template"]
+        template = json.loads(text)["chat_template"]
     except json.JSONDecodeError:
-        inner = text
+        template = text
     except (KeyError, TypeError):
-        inner = None
-    if not isinstance(inner, str) or "messages" not in inner:
+        template = None
+    if not isinstance(template, str) or "messages" not in template:
         raise UserError(f"{path} holds no chat template.")
-    return inner
+    return template

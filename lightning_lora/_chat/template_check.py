@@ -1,20 +1,19 @@
-"""Trying a template on a stand-in for a chat, whose every text is a marker, to see what it would lose."""
+"""Checking a template with placeholder text, to find what it would drop from a real chat."""
 
 import re
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from lightning_lora._chat.messages import Chat, Message
-from lightning_lora._chat.rewrites import Dialect, dialects_for, in_dialect
+from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, candidate_rewrites
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.turns import Ending, find_ending, find_turn
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
-Shape = tuple[int, tuple[tuple[Any, ...], ...]]
-
-_MARKER = re.compile(r"zq([a-z]+)[0-9x]+qz")
-_LOST = {
+_PLACEHOLDER = re.compile(r"zq([a-z]+)[0-9x]+qz")  # the group is a key of _DROPPED
+_DROPPED = {
     "tools": "the row's tools",
     "call": "a tool call",
     "arguments": "the arguments of a tool call",
@@ -23,15 +22,15 @@ _LOST = {
     "assistant": "an answer",
     "tool": "a tool's result",
 }
-_WAY_OUT = "Choose a template that shows everything, such as --data.chat_template chatml or plain"
+_ADVICE = "Choose a template that shows everything, such as --data.chat_template chatml or plain"
 
 
-class _LossError(BadRowError):
-    """The template gave a text, but not all of the chat is in it."""
+class _DroppedError(BadRowError):
+    """The template rendered the chat, but left part of it out."""
 
 
-def shape_of(chat: Chat) -> Shape:
-    """All that decides how a template treats a chat, short of its words."""
+def shape_of(chat: Chat) -> Hashable:
+    """Everything but the text that decides how a template treats a chat."""
     return len(chat.tools or ()), tuple(
         (
             message["role"],
@@ -46,69 +45,67 @@ def shape_of(chat: Chat) -> Shape:
     )
 
 
-def rehearse_ending(template: Template, encoder: Encoder) -> Ending:
-    words = ["zquser0qz", "zqassistant1qz", "zquser2qz"]
-    chat = Chat(
-        [{"role": role, "content": word} for role, word in zip(("user", "assistant", "user"), words, strict=True)]
-    )
+def check_ending(template: Template, encoder: Encoder) -> Ending:
+    """Check that the template can show a question and its answer, and find how it ends the answer."""
+    question, answer, follow_up = "zquser0qz", "zqassistant1qz", "zquser2qz"
+    turns = [("user", question), ("assistant", answer), ("user", follow_up)]
+    chat = [{"role": role, "content": text} for role, text in turns]
     problem = "it leaves the turns out"
-    for dialect in dialects_for(chat):
-        messages = in_dialect(chat, dialect).messages
+    for rewrites in candidate_rewrites(chat):
+        messages = apply_rewrites(chat, rewrites)
         try:
-            asked, prompt = (template.render(messages[:1], None, prompt=flag) for flag in (False, True))
-            finished, continued = template.render(messages[:2], None), template.render(messages, None, prompt=True)
+            asked = template.render(messages[:1], None)
+            prompt = template.render(messages[:1], None, prompt=True)
+            finished = template.render(messages[:2], None)
+            continued = template.render(messages, None, prompt=True)
         except BadRowError as error:
-            problem = problem if dialect else str(error)
+            problem = problem if rewrites else str(error)
             continue
-        if words[0] in finished and words[1] in finished:
-            after_answer = [text.partition(words[1])[2].partition(words[2])[0] for text in (finished, continued)]
-            after_user = prompt.partition(words[0])[2] if asked == prompt else None
-            always_prompts = after_user and len(after_user) > 1 and finished.endswith(after_user)
-            return find_ending(after_answer[0], after_answer[1], after_user if always_prompts else None, encoder)
-    raise UserError(
-        f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {_WAY_OUT}."
-    )
+        if question in finished and answer in finished:
+            between_turns = continued.partition(answer)[2].partition(follow_up)[0]
+            after_user = prompt.partition(question)[2]
+            always_prompts = asked == prompt and len(after_user) > 1 and finished.endswith(after_user)
+            after_answer = finished.partition(answer)[2]
+            return find_ending(after_answer, between_turns, after_user if always_prompts else None, encoder)
+    raise UserError(f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {_ADVICE}.")
 
 
-def find_dialect(template: Template, shape: Shape, ending: Ending) -> Dialect | BadRowError:
-    """The least change to chats of this shape with which the template shows all of them, or why there is none."""
-    chat, problems = _stand_in(shape), []
-    for dialect in dialects_for(chat):
+def find_rewrites(template: Template, given: Chat, ending: Ending) -> Sequence[Rewrite] | BadRowError:
+    """The fewest rewrites with which the template shows all of a chat of this shape, or why there are none."""
+    chat, problems = _placeholder_chat(given), []
+    for rewrites in candidate_rewrites(chat.messages):
         try:
-            _check(template, in_dialect(chat, dialect), ending)
+            _check(template, Chat(apply_rewrites(chat.messages, rewrites), chat.tools), ending)
+            return rewrites
         except BadRowError as error:
             problems.append(error)
-        else:
-            return dialect
-    losses = [str(error) for error in problems if isinstance(error, _LossError)]
-    reason = next((loss for loss in losses if "tool" in loss), str(problems[0]))
-    return BadRowError(f"{reason}. {_WAY_OUT}")
+    dropped_tools = [error for error in problems if isinstance(error, _DroppedError) and "tool" in str(error)]
+    return BadRowError(f"{(dropped_tools or problems)[0]}. {_ADVICE}")
 
 
-def _stand_in(shape: Shape) -> Chat:
-    tool_count, turns = shape
+def _placeholder_chat(chat: Chat) -> Chat:
+    """A chat of the same shape. It must depend on nothing that `shape_of` leaves out."""
     messages: list[Message] = []
     unanswered: list[str] = []
-    for index, (role, has_content, weight, has_reasoning, call_ids, answered_id, has_name) in enumerate(turns):
-        message: Message = {"role": role, "content": f"zq{role}{index}qz" if has_content else ""}
-        if weight is not None:
-            message["weight"] = weight
-        if has_reasoning:
-            message["reasoning_content"] = "a thought"
-        if has_name:
-            message["name"] = "name"
-        if answered_id:
-            message["tool_call_id"] = unanswered.pop(0) if unanswered else "0" * answered_id
-        for number, id_length in enumerate(call_ids):
-            function = {"name": f"zqcall{index}x{number}qz", "arguments": {"key": f"zqarguments{index}x{number}qz"}}
-            identity = {"id": str(number).zfill(id_length)} if id_length else {}
-            message.setdefault("tool_calls", []).append({**identity, "type": "function", "function": function})
-            unanswered = [*(unanswered if number else []), *identity.values()]
+    for index, turn in enumerate(chat.messages):
+        message = turn | {key: "text" for key in ("reasoning_content", "name") if key in turn}
+        message["content"] = f"zq{turn['role']}{index}qz" if turn["content"] else ""
+        if answered := message.pop("tool_call_id", ""):
+            message["tool_call_id"] = unanswered.pop(0) if unanswered else "0" * len(answered)
+        if "tool_calls" in turn:
+            message["tool_calls"] = [_placeholder_call(index, *call) for call in enumerate(turn["tool_calls"])]
+            unanswered = [call["id"] for call in message["tool_calls"] if "id" in call]
         messages.append(message)
-    return Chat(messages, [_stand_in_tool(number) for number in range(tool_count)] or None)
+    return Chat(messages, [_placeholder_tool(number) for number in range(len(chat.tools or ()))] or None)
 
 
-def _stand_in_tool(number: int) -> dict[str, Any]:
+def _placeholder_call(turn: int, number: int, call: Json) -> Json:
+    function = {"name": f"zqcall{turn}x{number}qz", "arguments": {"key": f"zqarguments{turn}x{number}qz"}}
+    identity = {"id": str(number).zfill(len(call["id"]))} if call.get("id") else {}
+    return {**identity, "type": "function", "function": function}
+
+
+def _placeholder_tool(number: int) -> Json:
     key = f"zqtools{number}x0qz"
     parameters = {"type": "object", "properties": {key: {"type": "string", "description": "A key."}}, "required": [key]}
     function = {"name": f"zqtools{number}qz", "description": "A tool.", "parameters": parameters}
@@ -116,33 +113,35 @@ def _stand_in_tool(number: int) -> dict[str, Any]:
 
 
 def _check(template: Template, chat: Chat, ending: Ending) -> None:
-    """Each kind of turn must show what it answers before its start, and its own words and calls after."""
-    always = [chat.tools, *(message for message in chat.messages[:1] if message["role"] == "system")]
-    seen, asked_from = set(), 0
+    """Each answer must come after the turns that it responds to, and hold its own text and calls."""
+    system = [message for message in chat.messages[:1] if message["role"] == "system"]
+    checked, context_start = set(), 0
     for index, message in enumerate(chat.messages):
-        if message["role"] != "assistant" or not index:
+        if message["role"] != "assistant" or index == 0:
             continue
-        asked, asked_from = chat.messages[asked_from:index], index + 1
-        kind = re.sub(r"\d+", "", repr([index > len(asked), asked, message]))
-        if kind in seen:
+        context = chat.messages[context_start:index]
+        kind = re.sub(r"\d+", "", repr([context_start > 0, context, message]))
+        context_start = index + 1
+        if kind in checked:  # a long chat repeats a few kinds of exchange
             continue
-        seen.add(kind)
+        checked.add(kind)
         turn = find_turn(template, chat, index, ending)
-        own = turn.text[turn.start : turn.end]
-        _require(_markers([always, asked]), turn.text[: turn.start])
-        _require(_markers(message.get("tool_calls") or message), own)
-        if not set(_markers(own)) <= set(_markers(message)):
-            raise _LossError("the chat template puts other turns inside an answer")
-        if "{'key':" in own or '{\\"key\\"' in own or "'type': 'text'" in turn.text:
+        answer = turn.text[turn.start : turn.end]
+        _require([chat.tools, system, context], turn.text[: turn.start])
+        _require(message.get("tool_calls") or message, answer)
+        if not _placeholders(answer).keys() <= _placeholders(message).keys():
+            raise _DroppedError("the chat template puts other turns inside an answer")
+        if "{'key':" in answer or '{\\"key\\"' in answer or "'type': 'text'" in turn.text:
             raise BadRowError("the chat template garbles the arguments of a tool call")
 
 
-def _markers(value: Any) -> list[str]:
-    return [match.group() for match in _MARKER.finditer(repr(value))]
+def _placeholders(value: object) -> dict[str, str]:
+    """Each placeholder in the value, with its kind."""
+    return {match[0]: match[1] for match in _PLACEHOLDER.finditer(repr(value))}
 
 
-def _require(markers: list[str], text: str) -> None:
-    shown = set(_markers(text))
-    for marker in markers:
-        if marker not in shown:
-            raise _LossError("the chat template would drop " + _LOST[_MARKER.findall(marker)[0]])
+def _require(value: object, text: str) -> None:
+    shown = _placeholders(text)
+    for placeholder, kind in _placeholders(value).items():
+        if placeholder not in shown:
+            raise _DroppedError(f"the chat template would drop {_DROPPED[kind]}")

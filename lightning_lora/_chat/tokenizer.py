@@ -1,4 +1,4 @@
-"""Text to token ids, with the way from a span of characters to a span of tokens."""
+"""Tokenizing text, and mapping spans of characters to spans of tokens."""
 
 import hashlib
 import json
@@ -7,34 +7,33 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+
+from tokenizers import Encoding, Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from lightning_lora.errors import UserError
 
 Span = tuple[int, int]
 
 
-def byte_tokenizer() -> Any:
-    """UTF-8 bytes as the ids 0 to 255. A turn ends with 3, ASCII's end of text."""
-    import tokenizers
-    import transformers
-
+def byte_tokenizer() -> PreTrainedTokenizerBase:
+    """UTF-8 bytes as the ids 0 to 255. EOS is 3, ASCII's end of text."""
     vocabulary = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = tokenizers.decoders.ByteFallback()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="\x03")
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="\x03")
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the prefix that the two share."""
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the shared prefix."""
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 class Encoder:
-    """Reads a transformers tokenizer and leaves it as it was."""
+    """Wraps a transformers tokenizer without changing it."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if not hasattr(tokenizer, "apply_chat_template"):
             raise UserError(f"tokenizer must be a transformers tokenizer or its name, not {type(tokenizer).__name__}.")
         if type(tokenizer).__name__.startswith("MistralCommon"):
@@ -49,8 +48,9 @@ class Encoder:
             self._backend = type(self._backend).from_str(self._backend.to_str())
             self._backend.no_truncation()
             self._backend.no_padding()
-        marked = self._backend.encode("a").ids if self._backend is not None else tokenizer.encode("a")
-        self.bos: int | None = tokenizer.bos_token_id if marked[:1] == [tokenizer.bos_token_id] else None
+        sample = tokenizer.encode("a") if self._backend is None else self._backend.encode("a").ids
+        adds_bos = sample[:1] == [tokenizer.bos_token_id]
+        self.bos: int | None = tokenizer.bos_token_id if adds_bos else None
 
     @cached_property
     def control_tokens(self) -> re.Pattern[str]:
@@ -58,11 +58,14 @@ class Encoder:
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return re.compile("|".join(map(re.escape, special)) or "(?!)")
 
+    @cached_property
     def vocabulary_digest(self) -> str:
-        """Stays the same from one version of the libraries to the next."""
+        """Stable across library versions, so checkpoints store it."""
         return hashlib.sha256(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode()).hexdigest()
 
+    @cached_property
     def rules_digest(self) -> str:
+        """May change with a library's version, so only the cache key uses it."""
         rules = self._backend.to_str() if self._backend is not None else repr(self.tokenizer.init_kwargs)
         special = sorted(self.tokenizer.special_tokens_map.items())
         split = getattr(self.tokenizer, "split_special_tokens", False)
@@ -73,23 +76,24 @@ class Encoder:
             return self._backend.encode(text, add_special_tokens=False).ids
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def encode(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[tuple[list[int], list[Span]]]:
-        """Each text's ids, and for each of its spans of characters the tokens that touch it."""
+    def encode(self, texts: Sequence[str], spans: Sequence[list[Span]]) -> list[tuple[list[int], list[Span]]]:
+        """Each text's ids, and for each of its character spans the tokens that overlap it."""
         if self._backend is None:
-            return [self._encode_by_prefixes(text, wanted) for text, wanted in zip(texts, spans, strict=True)]
-        encoded = []
+            return list(map(self._encode_by_prefixes, texts, spans))
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
-        for text, wanted, encoding in zip(texts, spans, encodings, strict=True):
-            ids, offsets, found = encoding.ids, encoding.offsets, []
-            for start, end in wanted:
-                first = bisect_right(offsets, start, key=itemgetter(1))
-                if first < len(ids) and offsets[first][0] < start and ids[first] in self.added_ids:
-                    first += text[start : offsets[first][1]].isspace()  # a role marker that swallows white space
-                found.append((first, bisect_left(offsets, end, key=itemgetter(0))))
-            encoded.append((ids, found))
-        return encoded
+        return list(map(self._encode_by_offsets, texts, spans, encodings))
 
-    def _encode_by_prefixes(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+    def _encode_by_offsets(self, text: str, spans: list[Span], encoding: Encoding) -> tuple[list[int], list[Span]]:
+        ids, offsets, token_spans = encoding.ids, encoding.offsets, []
+        for start, end in spans:
+            first = bisect_right(offsets, start, key=itemgetter(1))
+            straddles = first < len(ids) and offsets[first][0] < start
+            if straddles and ids[first] in self.added_ids and text[start : offsets[first][1]].isspace():
+                first += 1  # a role marker that absorbs the whitespace after it
+            token_spans.append((first, bisect_left(offsets, end, key=itemgetter(0))))
+        return ids, token_spans
+
+    def _encode_by_prefixes(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """For tokenizers written in Python, which give no offsets."""
         ids = self.ids(text)
         return ids, [(common_length(ids, self.ids(text[:start])), len(self.ids(text[:end]))) for start, end in spans]

@@ -1,47 +1,48 @@
 """Where an assistant turn starts and ends in a template's text.
 
-A turn starts where the prompt that asks for it ends, and ends with its stop token. Both come from comparing renderings
-of the chat, never from searching it, so that no text in a row can mislead them.
+A turn starts after the generation prompt and ends with its stop token. Both positions come from
+comparing renderings, not from searching for markers, so a row's text cannot mislead them.
 """
 
 import re
 from typing import NamedTuple
 
-from lightning_lora._chat.messages import Chat, Message
+from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.tokenizer import Encoder, common_length
 from lightning_lora._chat.values import BadRowError
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_OPEN_TAG = re.compile(r"<[^<>\s]{0,40}\Z")
+_UNCLOSED_TAG = re.compile(r"<[^<>\s]{0,40}\Z")
+_UNLIKELY_TEXT = "\u2603"  # cannot match the generation prompt by chance
 
 
 class Turn(NamedTuple):
-    text: str  # the chat up to and with this turn
+    text: str  # the chat up to and including this turn
     start: int
     end: int
-    as_prompted: bool  # the text starts with the whole generation prompt
+    starts_with_prompt: bool  # the whole generation prompt is in the text
 
 
 class Ending(NamedTuple):
-    """How a template closes an answer."""
+    """How a template ends an answer."""
 
     stop: str  # empty where it has no stop token
     trailer: str = ""  # what a finished chat has after the stop token
-    borrowed: bool = False  # the stop token is the one that opens the next turn
+    opens_next_turn: bool = False  # the stop token is the next speaker's marker, as in GLM
 
 
 def find_ending(finished: str, continued: str, after_user: str | None, encoder: Encoder) -> Ending:
-    """Compare what follows an answer in a `finished` chat with what follows it where the chat is `continued`.
+    """Compare the text after an answer in a `finished` chat and in a `continued` one.
 
-    `after_user` is what follows a user's turn, for a template that always ends with its generation prompt.
+    `after_user` is the text after a user turn, if the template always adds its generation prompt.
     """
     known = sorted((token for token in encoder.added if token.strip() and token in finished + continued), key=len)
     marker = re.compile("|".join([*map(re.escape, reversed(known)), _TAG]))
     markers = list(marker.finditer(finished))
     if not markers:
         opener = marker.match(continued, len(finished)) if continued.startswith(finished) else None
-        return Ending(opener.group(), borrowed=True) if opener else Ending("")
+        return Ending(opener.group(), opens_next_turn=True) if opener else Ending("")
     if after_user is not None:
         shared = len(finished) - common_length(finished[::-1], after_user[::-1])
         markers = markers[: sum(match.start() < shared for match in markers) + 1]
@@ -55,44 +56,40 @@ def find_turn(template: Template, chat: Chat, index: int, ending: Ending) -> Tur
     history, turn = chat.messages[:index], chat.messages[index]
     prompt = template.render(history, chat.tools, prompt=True)
     text = template.render([*history, turn], chat.tools)
-    as_prompted = text.startswith(prompt)
-    start = len(prompt) if as_prompted else _start_despite(template, chat, index, prompt, text, ending)
-    if ending.borrowed:
+    starts_with_prompt = text.startswith(prompt)
+    start = len(prompt) if starts_with_prompt else _find_start(template, chat, index, prompt, text, ending)
+    if ending.opens_next_turn:
         text += _next_opener(template, chat, index, ending)
     if ending.trailer and text.endswith(ending.trailer):
         end = len(text) - len(ending.trailer)
     else:
         end = len(text.rstrip()) if ending.stop.strip() else len(text)
-    return Turn(text, start, end, as_prompted)
+    return Turn(text, start, end, starts_with_prompt)
 
 
-def _start_despite(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> int:
-    """Where the turn starts though the finished text lacks some of the prompt, such as an open <think>."""
+def _find_start(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> int:
+    """Where the turn starts if the text lacks part of the generation prompt, such as an open <think>."""
     history, turn = chat.messages[:index], chat.messages[index]
-    other = template.render([*history, _with_other_start(turn)], chat.tools)
+    other_turn = turn | {"content": _UNLIKELY_TEXT} if turn["content"] else turn
+    other = template.render([*history, other_turn], chat.tools)
     header = prompt[common_length(prompt, template.render(history, chat.tools)) :]
     start = min(common_length(prompt, text), common_length(prompt, other))
-    reopened = not header and (ending.stop + ending.trailer).endswith(prompt[start:])  # it carries on a closed turn
+    reopened = not header and (ending.stop + ending.trailer).endswith(prompt[start:])  # continues a closed turn
     if start < len(prompt) - len(header) and not reopened:
-        # The earlier turns changed too, so find the header again: the last one before the turn's own words.
+        # The earlier turns changed too, so find the header again: the last one before the answer.
         start = text.rfind(header, 0, common_length(text, other)) if header.strip() and text != other else -1
         if start < 0:
             raise BadRowError("the chat template rewrites the prompt once it is answered, so the answer has no start")
         return start + len(header)
-    half_tag = _OPEN_TAG.search(text, max(0, start - 41), start)
+    half_tag = _UNCLOSED_TAG.search(text, max(0, start - 41), start)
     return half_tag.start() if half_tag else start
 
 
-def _with_other_start(turn: Message) -> Message:
-    """The same turn with words that cannot be taken for the prompt's by chance."""
-    return turn | {"content": "\u2603"} if turn["content"] else turn
-
-
 def _next_opener(template: Template, chat: Chat, index: int, ending: Ending) -> str:
-    """The token at which a model with no end-of-turn token stops: the user's marker or, after a call, the tool's."""
+    """Where a model with no end-of-turn token stops: the user's marker or, after a call, the tool's."""
     if "tool_calls" not in chat.messages[index]:
         return ending.stop
-    result = {"role": "tool", "content": "\u2603"}
+    result = {"role": "tool", "content": _UNLIKELY_TEXT}
     before = template.render(chat.messages[: index + 1], chat.tools)
     after = template.render([*chat.messages[: index + 1], result], chat.tools)
     opener = re.compile(_TAG).match(after, len(before)) if after.startswith(before) else None

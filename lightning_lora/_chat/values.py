@@ -1,10 +1,11 @@
-"""Checks on single values of a row, whose errors name the field."""
+"""Limits on a row, and type checks on its values whose errors name the field."""
 
 import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+
+from lightning_lora._system.types import Json
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_ROW_VALUES = 1_000_000
@@ -16,14 +17,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BadRowError(Exception):
-    """One row cannot be used. The message is a clause; whoever catches it adds the place."""
+    """One row cannot be used. The message is a clause, to which the catcher adds the file and line."""
 
 
-def within_limits(value: Any) -> Any:
-    """`value`, or the BadRowError for the limit that it passes."""
+def within_limits(value: object) -> object:
+    """`value`, or the BadRowError for the limit that it exceeds."""
     level, characters, count = [value], 0, 0
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        below: list[object] = []
         for item in level:
             if isinstance(item, str):
                 characters += len(item)
@@ -40,19 +41,19 @@ def within_limits(value: Any) -> Any:
     return BadRowError(TOO_DEEP)
 
 
-def is_absent(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     """Null, an empty cell, or the NaN that pandas writes for either."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     kinds = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
     return "null" if value is None else kinds.get(type(value), f"of type {type(value).__name__}")
 
 
-def text_of(value: Any, field: str) -> str:
+def text_of(value: object, field: str) -> str:
     if not isinstance(value, str):
         raise BadRowError(f"{field} is {kind_of(value)}, not text")
     if not value.isascii() and (match := _SURROGATE.search(value)):
@@ -66,8 +67,8 @@ def text_of(value: Any, field: str) -> str:
     return value
 
 
-def parsed(value: Any, field: str) -> Any:
-    """`value`, or what it spells where it is JSON text, as in a cell of a table."""
+def parsed(value: object, field: str) -> object:
+    """Parse a string as JSON, as a CSV cell needs. Other values pass through."""
     if not isinstance(value, str):
         return value
     try:
@@ -81,20 +82,20 @@ def parsed(value: Any, field: str) -> Any:
     return value
 
 
-def list_of(value: Any, field: str) -> list[Any]:
-    value = [] if is_absent(value) else parsed(value, field)
+def list_of(value: object, field: str) -> list[object]:
+    value = [] if is_empty(value) else parsed(value, field)
     if not isinstance(value, list | tuple):
         raise BadRowError(f"{field} is {kind_of(value)}, not a list")
     return list(value)
 
 
-def object_of(value: Any, field: str) -> Mapping[str, Any]:
+def object_of(value: object, field: str) -> Json:
     if not isinstance(value, Mapping):
         raise BadRowError(f"{field} is {kind_of(value)}, not an object")
-    return value
+    return dict(value)
 
 
-def json_text(value: Any, field: str) -> str:
+def json_text(value: object, field: str) -> str:
     try:
         return text_of(json.dumps(value, ensure_ascii=False), field)
     except (TypeError, ValueError) as error:

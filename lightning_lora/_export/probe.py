@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.inject import without_adapters
-from lightning_lora._chat.clock import stopped_clock
 from lightning_lora._chat.prompting import Prompter
+from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.modes import device_of, undisturbed
@@ -157,11 +158,10 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> list[int
         return Prompter(None).encode(_CHAT)
     if not tokenizer.chat_template:
         return None
-    options = {"add_generation_prompt": True, "tokenize": False, **(data.get("chat_template_kwargs") or {})}
     try:
-        template = stopped_clock(date(2000, 1, 1)) + tokenizer.get_chat_template()
-        text = tokenizer.apply_chat_template(_CHAT, chat_template=template, **options)
-    except Exception:  # a template is a program, and can fail in any way
+        renderer = ChatRenderer(tokenizer, date(2000, 1, 1), data.get("chat_template_kwargs"))
+        text = renderer.template.render(_CHAT, None, prompt=True)
+    except (BadRowError, UserError):
         return None
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 

@@ -1,11 +1,12 @@
-"""Answers from a model, through transformers' `generate`."""
+"""Generating answers through transformers' `generate`."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
 from lightning_lora._chat.prompting import Prompt, Prompter
@@ -14,10 +15,13 @@ from lightning_lora._models.modes import device_of, undisturbed
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import stop_ids
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 
-_COLDEST = 1e-6  # a lower temperature takes the likeliest token too, or overflows on the way
-# A config may ask for these for training's sake. The router's loss fails on a cached step, and the rest cost memory.
+OnText = Callable[[str], object]
+
+_MIN_TEMPERATURE = 1e-6  # below this, sampling is greedy anyway, or overflows
+# A config may turn these on for training. The router's loss fails on a cached step, and the rest cost memory.
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
@@ -42,8 +46,8 @@ class Sampling:
         if self.seed is not None:
             check_number("seed", self.seed, at_least=0, below=2**63, whole=True)
 
-    def arguments(self) -> dict[str, Any]:
-        is_greedy = self.temperature is not None and self.temperature < _COLDEST
+    def arguments(self) -> Json:
+        is_greedy = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
         if is_greedy or (self.temperature, self.top_k, self.top_p) == (None, None, None):
             return {"do_sample": False}
         limits = {"top_k": self.top_k or 0, "top_p": float(self.top_p or 1)}
@@ -52,22 +56,22 @@ class Sampling:
 
 class Completion(NamedTuple):
     text: str
-    finished: bool  # by a stop token, and not for lack of room
+    finished: bool  # by a stop token, not by the length limit
 
 
 def answer(
-    model: Any,
-    tokenizer: Any,
-    data: Mapping[str, Any],
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    data: Json,
     prompt: Prompt,
     *,
     system: str | None = None,
-    tools: Any = None,
+    tools: Sequence[object] | None = None,
     raw: bool | None = None,
-    on_text: Callable[[str], Any] | None = None,
+    on_text: OnText | None = None,
     **options: Any,
 ) -> str:
-    """`data` describes what was trained on; `options` are `Sampling`'s. If sharded, every rank must call this."""
+    """`data` describes the training data; `options` go to `Sampling`. If sharded, every rank must call this."""
     for name in options:
         check_choice("option", name, [*(field.name for field in fields(Sampling)), "system", "tools", "raw", "on_text"])
     prompter = Prompter.as_trained(tokenizer, data, raw=raw)
@@ -76,17 +80,17 @@ def answer(
 
 
 def complete(
-    model: Any,
+    model: PreTrainedModel,
     prompter: Prompter,
     prompts: Sequence[list[int]],
     sampling: Sampling,
-    on_text: Callable[[str], Any] | None = None,
+    on_text: OnText | None = None,
 ) -> list[Completion]:
     """One batch. `on_text` gets a single prompt's answer piece by piece."""
-    room = min(room_after(model, ids, sampling.max_new_tokens) for ids in prompts)
-    if room < sampling.max_new_tokens and len(prompts) > 1:  # a long prompt must not cut its neighbours' answers
+    budget = min(answer_budget(model, ids, sampling.max_new_tokens) for ids in prompts)
+    if budget < sampling.max_new_tokens and len(prompts) > 1:  # a long prompt must not cut its neighbours' answers
         return [complete(model, prompter, [ids], sampling)[0] for ids in prompts]
-    stops = prompter.stops | (set(stop_ids(model.generation_config)) if prompter.tokenizer is not None else set())
+    stops = prompter.stops | set(() if prompter.on_bytes else stop_ids(model.generation_config))
     device, width, pad = device_of(model), max(map(len, prompts)), min(stops, default=0)
     padded = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
@@ -95,7 +99,7 @@ def complete(
         output = model.generate(
             input_ids=padded,
             attention_mask=mask,
-            max_new_tokens=room,
+            max_new_tokens=budget,
             eos_token_id=sorted(stops) or None,
             pad_token_id=pad,
             use_cache=True,
@@ -103,7 +107,7 @@ def complete(
             num_return_sequences=1,
             return_dict_in_generate=False,
             synced_gpus=is_sharded(model),
-            streamer=on_text and _Pieces(prompter, prompts[0], stops, on_text),
+            streamer=on_text and _Streamer(prompter, prompts[0], stops, on_text),
             **sampling.arguments(),
             **{name: False for name in _EXTRA_OUTPUTS if getattr(model.config.get_text_config(), name, False)},
         )
@@ -114,20 +118,18 @@ def complete(
     return completions
 
 
-def room_after(model: Any, ids: Sequence[int], wanted: int) -> int:
+def answer_budget(model: PreTrainedModel, ids: Sequence[int], wanted: int) -> int:
     """How many of the wanted tokens fit after this prompt."""
     positions, vocabulary = max_positions(model.config), model.get_input_embeddings().weight.shape[0]
     if max(ids) >= vocabulary:
         raise UserError(f"The prompt holds token id {max(ids)}, but the model's vocabulary has {vocabulary} tokens.")
     if positions is not None and len(ids) >= positions:
-        raise UserError(
-            f"The prompt has {len(ids):,} tokens, which leaves none of the model's {positions:,} to answer."
-        )
+        raise UserError(f"The prompt has {len(ids):,} tokens, and fills all of the model's {positions:,} positions.")
     return wanted if positions is None else min(wanted, positions - len(ids))
 
 
 def _seed(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would also reseed devices whose state is not put back."""
+    """`torch.manual_seed` would also reseed devices whose state is not restored."""
     state = torch.Generator(device).manual_seed(seed).get_state()
     if device.type == "cpu":
         torch.set_rng_state(state)
@@ -135,10 +137,10 @@ def _seed(device: torch.device, seed: int) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-class _Pieces(BaseStreamer):
-    """The pieces add up to the completion's text, which has no stop token and no half of a character."""
+class _Streamer(BaseStreamer):
+    """Sends pieces that add up to the completion. TextStreamer's lack the space before a continuation."""
 
-    def __init__(self, prompter: Prompter, prompt: list[int], stops: set[int], send: Callable[[str], Any]) -> None:
+    def __init__(self, prompter: Prompter, prompt: list[int], stops: set[int], send: OnText) -> None:
         self._prompter, self._prompt, self._stops, self._send = prompter, prompt, stops, send
         self._tokens: list[int] | None = None
         self._sent = 0

@@ -1,28 +1,28 @@
-"""An adapter or a model, loaded to answer as it was trained."""
+"""A saved adapter or model, loaded for generation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from lightning_lora._adapters.inject import inject, without_adapters
 from lightning_lora._chat.prompting import Prompter
 from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
-from lightning_lora._generation.generate import Sampling, complete
+from lightning_lora._generation.generate import OnText, Sampling, complete
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_base, load_skeleton
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._system.devices import best_dtype, choose_device, free_memory, parse_dtype
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
 
 
 class InferenceModel:
-    """Whatever can be wrong is checked at once. The weights load on first use."""
+    """The constructor checks everything that needs no weights. They load on first use."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class InferenceModel:
         if saved.given_base is not None and not (saved.is_adapter or compare):
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
         self._saved, self._compare, self._allow_pickle = saved, compare, allow_pickle
-        self._device = _usable(device)
+        self._device = _usable_device(device)
         self._dtype = parse_dtype(dtype) or self._trained_dtype()
         as_trained = saved.record.quantize if saved.is_adapter else None
         self._quantize = {"auto": as_trained, "nf4": "nf4", "none": None}[quantize]
@@ -51,14 +51,12 @@ class InferenceModel:
         elif compare:
             saved.base.config()
         if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
-            raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' * saved.is_adapter}.")
+            raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' if saved.is_adapter else ''}.")
         self.prompter = Prompter.as_trained(saved.tokenizer, saved.record.data, raw=raw)
 
-    def answer(
-        self, prompts: Sequence[list[int]], sampling: Sampling, on_text: Callable[[str], Any] | None = None
-    ) -> list[dict[str, Any]]:
+    def answer(self, prompts: Sequence[list[int]], sampling: Sampling, on_text: OnText | None = None) -> list[Json]:
         tuned = complete(self.model, self.prompter, prompts, sampling, on_text)
-        rows: list[dict[str, Any]] = [{"answer": text, "finished": finished} for text, finished in tuned]
+        rows: list[Json] = [{"answer": text, "finished": finished} for text, finished in tuned]
         if self._compare:
             with without_adapters(self.model):
                 plain = complete(self._base_model, self.prompter, prompts, sampling)
@@ -67,7 +65,7 @@ class InferenceModel:
         return rows
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         model = self._load(self._source)
         if self._saved.is_adapter:
             inject(model, self._sizes)
@@ -78,25 +76,25 @@ class InferenceModel:
         return model
 
     @cached_property
-    def _base_model(self) -> Any:
+    def _base_model(self) -> PreTrainedModel:
         return self.model if self._saved.is_adapter else self._load(self._saved.base)
 
-    def _load(self, source: ModelSource) -> Any:
+    def _load(self, source: ModelSource) -> PreTrainedModel:
         options = {"quantize": self._quantize, "dtype": self._dtype, "device": self._device}
         options |= {"revision": source.commit(), "trust_remote_code": source.trust_remote_code}
         model = load_base(source.name, allow_pickle=self._allow_pickle, **options)
         if self._device.type == "cpu":
-            _unpack_if_room(model, self._dtype)
+            _dequantize_if_it_fits(model, self._dtype)
         return model
 
     def _trained_dtype(self) -> torch.dtype:
-        """fp32 where it was trained in that, and else the dtype that suits the device."""
+        """fp32 if it was trained in fp32, else the best dtype for the device."""
         record, best = self._saved.record, best_dtype(self._device)
         trained = parse_dtype(record.merge.get("dtype") or record.dtype or "auto")
         return torch.float32 if trained == torch.float32 else best
 
 
-def _usable(device: str) -> torch.device:
+def _usable_device(device: str) -> torch.device:
     chosen = choose_device(device)
     try:
         torch.zeros(1, device=chosen).item()
@@ -105,8 +103,8 @@ def _usable(device: str) -> torch.device:
     return chosen
 
 
-def _unpack_if_room(model: Any, dtype: torch.dtype) -> None:
-    """Dequantizing every weight again for each token is most of a CPU's work."""
+def _dequantize_if_it_fits(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """On a CPU, dequantizing every weight again for each token would take most of the time."""
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, NF4Linear)}
     needed = sum(layer.in_features * layer.out_features for layer in layers.values()) * dtype.itemsize
     if needed > free_memory(torch.device("cpu")) / 4:

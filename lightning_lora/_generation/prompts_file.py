@@ -1,115 +1,126 @@
-"""The prompts in a file: any that `fit` reads, the same without its answers, or text with one prompt a line."""
+"""Reading prompts from a file: any that `fit` reads, with or without answers, or text with one prompt a line."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+from lightning_lora._chat.messages import Chat, assistant_turn
 from lightning_lora._chat.prompting import Prompt
-from lightning_lora._chat.values import BadRowError, is_absent, list_of, object_of, text_of
-from lightning_lora.data._formats.columns import ColumnRoles, find_layout, is_known, plain_name
-from lightning_lora.data._formats.convert import RowReader
+from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
+from lightning_lora._system.types import Json
+from lightning_lora.data._formats.detect import RowConverter, find_format, is_known
+from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._readers.file import DataFile
+from lightning_lora.data._readers.text import TextChunk
 from lightning_lora.errors import UserError
 
-# The readers want an answer, so a row that has none is lent one.
-_LENT_COLUMN, _LENT_ANSWER = "response", "-"
+_PLACEHOLDER = "-"  # the row formats need an answer, so a row without one gets this
 
 
-class Question(NamedTuple):
+class PromptRow(NamedTuple):
     prompt: Prompt
-    place: str = ""  # for a message
-    tools: Any = None
-    kept: tuple[tuple[str, Any], ...] = ()  # what its row says that goes on into the output
+    place: str = ""  # for messages
+    tools: list[Json] | None = None
+    kept: tuple[tuple[str, object], ...] = ()  # the id and the reference, which go into the output
 
 
-def read_prompts(path: Path, column: str | None = None, encoding: str | None = None) -> list[Question]:
+def read_prompts(path: Path, column: str | None = None, encoding: str | None = None) -> list[PromptRow]:
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file. Give one file of prompts.")
+    prompts: list[PromptRow] = []
     try:
-        questions = list(_questions(DataFile(path, partial(_is_known, column=column), encoding), column))
-    except UserError as error:  # the readers speak of fit's flags
-        raise type(error)(str(error).replace("--data.columns", "--column").replace("--data.", "--")) from None
-    if not questions:
+        for place, value in _values(DataFile(path, partial(_is_known, column=column), encoding), column):
+            prompts += _convert(value, column, place)
+    except BadRowError as error:
+        raise UserError(_with_own_flags(f"{place}: {error}.")) from None
+    except UserError as error:
+        raise type(error)(_with_own_flags(str(error))) from None
+    if not prompts:
         raise UserError(f"{path} holds no prompt.")
-    return questions
+    return prompts
 
 
-def _questions(file: DataFile, column: str | None) -> Iterator[Question]:
-    if file.kind == "text" and column is not None:
+def _with_own_flags(message: str) -> str:
+    """The readers name fit's flags."""
+    return message.replace("--data.columns", "--column").replace("--data.", "--")
+
+
+def _values(file: DataFile, column: str | None) -> Iterator[tuple[str, object]]:
+    if file.kind != "text":
+        return ((file.place(number), row) for number, value in file.rows() for row in _unwrap(value, column))
+    if column is not None:
         raise UserError(f"{file.name} is plain text, which has no column {column!r}.")
-    rows: Any = file.rows()
-    if file.kind == "text":
-        lines = [line.strip() for line in "".join(row.value.text for row in rows).split("\n")]
-        rows = enumerate(filter(None, lines), 1)
-    for number, value in rows:
-        place = f"{file.name}, prompt {number}" if file.kind == "text" else file.place(number)
-        try:
-            for row in _unwrapped(value, column):
-                yield from _read(row, column, place)
-        except BadRowError as error:
-            raise UserError(f"{place}: {error}.") from None
+    text = "".join(cast(TextChunk, row.value).text for row in file.rows())
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    return ((f"{file.name}, prompt {number}", line) for number, line in enumerate(lines, 1))
 
 
-def _unwrapped(value: Any, column: str | None) -> list[Any]:
-    """The rows of an object around one list, such as {"data": [...]}."""
+def _unwrap(value: object, column: str | None) -> list[object]:
+    """The rows in an object around one list, such as {"data": [...]}."""
     if not isinstance(value, dict) or _is_known(list(value), column):
         return [value]
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 and _is_known(list(lists[0][0]), column) else [value]
 
 
-def _read(value: Any, column: str | None, place: str) -> Iterator[Question]:
+def _convert(value: object, column: str | None, place: str) -> Iterator[PromptRow]:
     if isinstance(value, BadRowError):
         raise value
     if isinstance(value, str):
-        yield Question(text_of(value, "the prompt"), place)
+        yield PromptRow(text_of(value, "the prompt"), place)
         return
-    row = dict(object_of({"messages": value} if isinstance(value, list) else value, "the row"))
-    layout = _layout(list(row), column)
-    kept = tuple(("id", item) for name, item in row.items() if plain_name(name) == "id")
-    if "text" in layout.columns:
-        yield Question(text_of(row[name := layout.columns["text"][0]], f'"{name}"'), place, None, kept)
+    row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
+    format = _find_format(list(row), column)
+    name = format.required_columns[-1]  # of the text, the messages or the response
+    kept = tuple(("id", item) for key, item in row.items() if normalize_name(key) == "id")
+    if "text" in format.columns:
+        yield PromptRow(text_of(row[name], f'"{name}"'), place, None, kept)
         return
-    if "messages" in layout.columns:
-        name, lent = layout.columns["messages"][0], True
+    added_answer = _ensure_answer(row, name, is_chat="messages" in format.columns)
+    chats = RowConverter({"prompt": column, "response": name} if column else None).convert(row)
+    for messages, tools in cast(list[Chat], chats):
+        turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in messages]
+        if added_answer:
+            turns.pop()
+        reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
+        roles = [turn["role"] for turn in turns]
+        if "user" not in roles:
+            raise BadRowError("the row has no user turn, so there is no prompt")
+        yield PromptRow(turns[0]["content"] if roles == ["user"] else turns, place, tools, kept + reference)
+
+
+def _ensure_answer(row: Json, name: str, *, is_chat: bool) -> bool:
+    """Make the row end with an answer in text. Returns whether that is the placeholder."""
+    if is_chat:
         if not (turns := list_of(row[name], f'"{name}"')):
             raise BadRowError(f'"{name}" is empty')
-        row[name] = [*turns, {"role": "assistant", "content": _LENT_ANSWER}]
-    elif lent := is_absent(row.get(name := layout.columns["response"][0])):
-        row[name] = _LENT_ANSWER
-    elif isinstance(row[name], int | float):
+        row[name] = [*turns, assistant_turn(_PLACEHOLDER)]
+        return True
+    if is_empty(row.get(name)):
+        row[name] = _PLACEHOLDER
+        return True
+    if isinstance(row[name], int | float):
         row[name] = str(row[name])
-    chats: Any = RowReader({"prompt": column, "response": name} if column else None).read(row)
-    for chat in chats:
-        turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in chat.messages]
-        turns = turns[:-1] if lent else turns
-        reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
-        if all(turn["role"] != "user" for turn in turns):
-            raise BadRowError("the row has no user's turn, so there is no prompt")
-        alone = [turn["role"] for turn in turns] == ["user"]
-        yield Question(turns[0]["content"] if alone else turns, place, chat.tools, kept + reference)
+    return False
 
 
-def _layout(names: Sequence[str], column: str | None) -> ColumnRoles:
+def _find_format(names: Sequence[str], column: str | None) -> RowFormat:
+    listed = quote_names(names) or "no columns"
     if column is not None:
-        lent = f"answer to {column}"
-        if plain_name(column) not in map(plain_name, names):
-            raise BadRowError(f'there is no column "{column}". The row has {_listed(names)}')
-        return find_layout([*names, lent], {"prompt": column, "response": lent})
-    for tried in (names, [*names, _LENT_COLUMN]):
-        if is_known(tried, None):
-            return find_layout(tried, None)
-    raise BadRowError(f"it is not clear which of {_listed(names)} is the prompt. Name it with --column")
+        if normalize_name(column) not in map(normalize_name, names):
+            raise BadRowError(f'there is no column "{column}". The row has {listed}')
+        answer = f"answer to {column}"
+        return find_format([*names, answer], {"prompt": column, "response": answer})
+    for candidate in (names, [*names, "response"]):
+        if is_known(candidate):
+            return find_format(candidate)
+    raise BadRowError(f"it is not clear which of {listed} is the prompt. Name it with --column")
 
 
 def _is_known(names: Sequence[str], column: str | None) -> bool:
     try:
-        _layout(names, column)
+        _find_format(names, column)
     except BadRowError:
         return False
     return True
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f'"{str(name)[:40]}"' for name in names[:30]) or "no columns"

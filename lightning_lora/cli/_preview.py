@@ -10,7 +10,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import printable, say
 from lightning_lora.commands._preview import Preview, PreviewExample, preview
-from lightning_lora.data._tokens.tokenized import EVENTS
+from lightning_lora.data._corpus import EVENTS
 
 _SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
 _BAR_WIDTH = 40

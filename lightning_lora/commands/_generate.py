@@ -1,18 +1,19 @@
-"""Answers from an adapter or a model."""
+"""The generate command: answers from an adapter or a model."""
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from lightning_lora._chat.prompting import Prompt
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._generation.generate import Sampling, room_after
+from lightning_lora._generation.generate import OnText, Sampling, answer_budget
 from lightning_lora._generation.inference_model import InferenceModel
-from lightning_lora._generation.prompts_file import Question, read_prompts
+from lightning_lora._generation.prompts_file import PromptRow, read_prompts
 from lightning_lora._system.files import AnyPath, check_writable, to_path, write_text
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 
@@ -40,9 +41,9 @@ def generate(
     device: str = "auto",
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
-    on_text: Callable[[str], Any] | None = None,
-    on_row: Callable[[dict[str, Any], int], Any] | None = None,
-) -> list[dict[str, Any]]:
+    on_text: OnText | None = None,
+    on_row: Callable[[Json, int], object] | None = None,
+) -> list[Json]:
     """A row for each prompt, in order, with `prompt`, `answer` and `finished`. The arguments are the command's flags.
 
     Args:
@@ -50,7 +51,7 @@ def generate(
         prompt: One text, or a list of messages.
         prompts: A file of prompts, or a list of them.
         on_text: Gets the answer to `prompt` piece by piece.
-        on_row: Gets each row once it is ready, and the number of all rows.
+        on_row: Gets each row once it is ready, and the total number of rows.
     """
     if (prompt is None) == (prompts is None):
         raise UserError("Give either one prompt, or prompts.")
@@ -63,24 +64,31 @@ def generate(
     elif column is not None or encoding is not None:
         raise UserError("column and encoding are for a file of prompts.")
     elif prompt is not None:
-        questions = [Question(prompt)]
+        questions = [PromptRow(prompt)]
     else:
-        questions = [Question(given, f"prompts[{index}]") for index, given in enumerate(prompts)]  # type: ignore[arg-type]
+        given = cast(Sequence[Prompt], prompts)
+        questions = [PromptRow(item, f"prompts[{index}]") for index, item in enumerate(given)]
     saved = SavedModel(model, base, revision, trust_remote_code)
-    responder = InferenceModel(
+    loaded = InferenceModel(
         saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device, allow_pickle=allow_pickle
     )
+    encoded = [_encode(loaded, question, system, max_new_tokens) for question in questions]  # before weights load
     rows = []
-    for row in _answers(responder, questions, system, sampling, batch_size, None if prompt is None else on_text):
-        rows.append(row)
-        if on_row is not None:
-            on_row(row, len(questions))
+    for start in range(0, len(questions), batch_size):
+        batch = slice(start, start + batch_size)
+        # With one seed for all batches, a repeated prompt would repeat its answer.
+        seeded = sampling if seed is None else replace(sampling, seed=(seed + start) % 2**63)
+        answers = loaded.answer(encoded[batch], seeded, None if prompt is None else on_text)
+        for question, answer in zip(questions[batch], answers, strict=True):
+            rows.append({"prompt": question.prompt, **answer, **dict(question.kept)})
+            if on_row is not None:
+                on_row(rows[-1], len(questions))
     if target is not None:
         write_text(target, "".join(json_line(row) for row in rows))
     return rows
 
 
-def json_line(row: dict[str, Any]) -> str:
+def json_line(row: Json) -> str:
     return json.dumps(row, default=str) + "\n"
 
 
@@ -94,24 +102,10 @@ def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnyPath:
     return target
 
 
-def _answers(
-    responder: InferenceModel,
-    questions: list[Question],
-    system: str | None,
-    sampling: Sampling,
-    batch_size: int,
-    on_text: Callable[[str], Any] | None,
-) -> Iterator[dict[str, Any]]:
-    encoded = []
-    for question in questions:  # all of them, before any weights load
-        try:
-            encoded.append(responder.prompter.encode(question.prompt, system=system, tools=question.tools))
-            room_after(responder.skeleton, encoded[-1], sampling.max_new_tokens)
-        except UserError as error:
-            raise UserError(f"{question.place}: {error}" if question.place else str(error)) from None
-    for start in range(0, len(questions), batch_size):
-        # With one seed for all batches, a repeated prompt would repeat its answer.
-        seeded = sampling if sampling.seed is None else replace(sampling, seed=(sampling.seed + start) % 2**63)
-        answers = responder.answer(encoded[start : start + batch_size], seeded, on_text)
-        for question, answer in zip(questions[start : start + batch_size], answers, strict=True):
-            yield {"prompt": question.prompt, **answer, **dict(question.kept)}
+def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_tokens: int) -> list[int]:
+    try:
+        ids = loaded.prompter.encode(row.prompt, system=system, tools=row.tools)
+        answer_budget(loaded.skeleton, ids, max_new_tokens)  # raises if the prompt does not fit
+    except UserError as error:
+        raise UserError(f"{row.place}: {error}" if row.place else str(error)) from None
+    return ids

@@ -1,4 +1,4 @@
-"""What the model would learn from some data, found without its weights."""
+"""The preview command: the tokens and loss mask that a fit would use, without loading weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._corpus import EVENTS, Corpus
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Preview:
     """The examples of `train` in the order of their rows, held out or not. They are read from the cache on demand."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._tokenizer = corpus.encoder.tokenizer
+        self._tokenizer = corpus.renderer.encoder.tokenizer
         self._part = next(iter(corpus.parts.values()))
         self.description = corpus.describe()
-        # For each thing that befell some rows, such as "cut": the places of the first thousand, with any reason.
-        self.affected = {event: listed for event, (count, listed) in self._part.events().items() if count}
+        # For each event that occurred, such as "cut": the place and the reason of its first 1,000 rows.
+        self.affected = {event: self._part.listed(event) for event in EVENTS if self._part.count(event)}
 
     def __len__(self) -> int:
         return len(self._part.store)
@@ -45,7 +45,7 @@ class Preview:
         return (self[index] for index in range(len(self)))
 
     def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
-        """The example's text in stretches, each with whether it is learned."""
+        """The example's text in segments, each with whether it has loss."""
         segments, shown, end = [], "", 0
         for learned, run in groupby(label != IGNORE_INDEX for label in example.labels):
             end += len(list(run))
@@ -57,7 +57,7 @@ class Preview:
         return segments
 
     def histogram(self, bins: int = 10) -> list[tuple[int, int, int]]:
-        """The least length, the greatest length and the count of examples, for each bin."""
+        """For each bin: its shortest length, its longest length and its number of examples."""
         lengths = self._part.store.column("length")
         least = int(lengths.min())
         width = (int(lengths.max()) - least) // bins + 1
@@ -67,7 +67,7 @@ class Preview:
 
 def preview(
     base: str,
-    train: Any,
+    train: object,
     *,
     revision: str | None = None,
     trust_remote_code: bool = False,

@@ -1,4 +1,4 @@
-"""From files to packed batches."""
+"""The data module: from files to packed batches."""
 
 from lightning_lora.data._module import InstructionDataModule
 

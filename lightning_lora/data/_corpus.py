@@ -1,42 +1,125 @@
-"""A run's examples, on both sides of the split."""
+"""A run's training and validation examples: their summary, warnings and checkpoint fingerprint."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from lightning_lora._chat.template import Template
-from lightning_lora._chat.tokenizer import Encoder
-from lightning_lora.data._tokens.build import Settings
-from lightning_lora.data._tokens.store import Store
-from lightning_lora.data._tokens.tokenized import EVENTS, Prepared
+from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora.data._readers.decoding import GUESSED_ENCODING
+from lightning_lora.data._readers.sources import Sources
+from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
+from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
+from lightning_lora.errors import UserError, refuse_changes
+
+# What can happen to a row, and how it is worded after "3 of 10 rows:". The keys are JSON keys of `describe()`.
+EVENTS = {
+    "skipped": "skipped as bad",
+    "dropped": "dropped, with nothing to learn within max_length",
+    "cut": "cut at max_length",
+    "repeated": "the same as an earlier row, and kept",
+    "split_by_turn": "made into one example for each assistant turn, as the template shows old turns differently",
+    "folded": "given their system prompt inside a user turn, as the template has no place for it",
+    "joined": "given one turn where a speaker has several in a row, as the template needs",
+    "unprompted": "opened by the assistant, and that first turn is not learned",
+    "reasoning_left_out": "trained without their reasoning, which the template leaves out",
+    "thinks_twice": "given two <think> blocks, as this template takes reasoning only from a reasoning_content field",
+    "call_text_left_out": "trained without the text beside a tool call, which the template leaves out",
+    "prompt_differs": (
+        "trained without the end of the template's generation prompt, such as an open <think>, which its finished "
+        "turns lack (chat_template_kwargs such as enable_thinking may make the two agree)"
+    ),
+    "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
+    "control_tokens": "written with a special token in their text, which the model will read as that token",
+}
+
+
+class TokenizedData:
+    """The examples of the `train` or the `val` argument."""
+
+    def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
+        """Tokenizes the sources, or finds them in the cache."""
+        content = [source.digest() for source in sources.found]
+        self._encoder, template = renderer.encoder, renderer.template
+        key = [
+            content,
+            [(source.kind, source.encoding) for source in sources.found],
+            [self._encoder.vocabulary_digest, self._encoder.rules_digest],
+            [template.source, template.arguments, template.date],
+            asdict(settings),
+        ]
+        self.sources = sources
+        self.content_digest = digest_of(content)
+        self.store = cached_store(key, Builder(sources, renderer, settings).build)
+
+    def place(self, source: int, number: int) -> str:
+        return self.sources.found[source].place(number)
+
+    def count(self, event: str) -> int:
+        return len(self._repeats()) if event == "repeated" else self.store.report.counts.get(event, 0)
+
+    def listed(self, event: str) -> list[tuple[str, str]]:
+        """The place and the reason of the first rows with this event."""
+        if event != "repeated":
+            rows = self.store.report.listed.get(event, [])
+            return [(self.place(source, number), reason) for source, number, reason in rows]
+        sources, numbers = self.store.column("source"), self.store.column("number")
+        return [(self.place(sources[index], numbers[index]), "") for index in self._repeats()[:MAX_LISTED]]
+
+    def warnings(self) -> Iterator[str]:
+        for source in self.sources.found:
+            if source.encoding == GUESSED_ENCODING:
+                yield f"{source.name} is not UTF-8, and was read as Windows-1252. --data.encoding names another."
+        if left_out := self.sources.left_out:
+            yield f"Left out {len(left_out)} of the folder's files, which have no data file's suffix: {left_out[:5]}."
+        for event, wording in EVENTS.items():
+            if event == "repeated" or not self.count(event):
+                continue
+            summary = f"{self.count(event):,} of {self.store.report.rows:,} rows: {wording}."
+            listed = self.listed(event)
+            if event == "skipped":
+                lines = [f"  {place}: {reason}." for place, reason in listed[:20]]
+                yield "\n".join([summary, *lines, *(["  ..."] if len(listed) > 20 else [])])
+            else:
+                yield f"{summary} The first is {listed[0][0]}."
+        stop = self.store.report.stop
+        if stop == "":
+            yield "The chat template ends an answer with no token, so the model will not learn to stop."
+        elif stop is not None and stop not in self._encoder.added:
+            yield f"The chat template ends an answer with {stop}, which is not a special token of this tokenizer."
+
+    def _repeats(self) -> np.ndarray:
+        """The index of the first example of each row that equals an earlier row."""
+        _, firsts = np.unique(self.store.column("row"), return_index=True)
+        _, originals = np.unique(self.store.column("content")[firsts], return_index=True)
+        return np.delete(firsts, originals)
 
 
 @dataclass
 class Corpus:
-    encoder: Encoder
+    renderer: ChatRenderer
     on_bytes: bool
-    template: Template
-    settings: Settings
-    vocabulary: str  # a digest
-    parts: dict[str, Prepared]  # by argument: "train", "val" or both
+    settings: TokenSettings
+    parts: dict[str, TokenizedData]  # by argument: "train", "val" or both
     train: Store | None
     val: Store | None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         parts = list(self.parts.values())
-        reports, events = [part.store.report for part in parts], [part.events() for part in parts]
-        formats = sum((Counter(report["formats"]) for report in reports), Counter())
+        reports = [part.store.report for part in parts]
+        template = self.renderer.template
+        formats = sum((Counter(report.formats) for report in reports), Counter())
         measured = self.train or parts[0].store
         lengths = measured.column("length")
         return {
             "format": ", ".join(name for name, _ in formats.most_common()),
             "files": [{"name": source.name, "kind": source.kind} for part in parts for source in part.sources.found],
-            "unused_columns": list(dict.fromkeys(name for report in reports for name in report["unused_columns"])),
-            "rows": sum(report["rows"] for report in reports),
+            "unused_columns": list(dict.fromkeys(name for report in reports for name in [*report.unused_columns][:30])),
+            "rows": sum(report.rows for report in reports),
             "train_examples": len(self.train or ()),
             "val_examples": len(self.val or ()),
             "tokens": int(lengths.sum(dtype=np.int64)),
@@ -45,25 +128,54 @@ class Corpus:
             "median_length": int(np.median(lengths)),
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
-            **{event: sum(found[event][0] for found in events) for event in EVENTS},
-            "chat_template": self.template.name,
-            "chat_template_kwargs": dict(self.template.arguments),
-            "template_date": self.template.date,
-            "stop_token_ids": sorted({token for report in reports for token in report["stop_token_ids"]}),
+            **{event: sum(part.count(event) for part in parts) for event in EVENTS},
+            "chat_template": template.name,
+            "chat_template_kwargs": dict(template.arguments),
+            "template_date": template.date,
+            "stop_token_ids": sorted({token for report in reports for token in report.stop_token_ids}),
         }
 
     def warnings(self) -> Iterator[str]:
         for part in self.parts.values():
-            yield from part.warnings(self.encoder)
-        for name in self.template.arguments:
-            if not re.search(rf"\b{re.escape(name)}\b", self.template.text):
+            yield from part.warnings()
+        template = self.renderer.template
+        for name in template.arguments:
+            if not re.search(rf"\b{re.escape(name)}\b", template.text):
                 yield f"chat_template_kwargs sets {name!r}, which the chat template never reads."
-        if (
-            self.train
-            and self.val
-            and (shared := np.isin(self.val.column("prompt"), self.train.column("prompt")).sum())
-        ):
-            yield (
-                f"{shared:,} of {len(self.val):,} validation examples have a prompt that is also trained on, "
-                "so the validation loss will flatter the model."
+        if self.train and self.val:
+            leaked = np.isin(self.val.column("prompt"), self.train.column("prompt")).sum()
+            if leaked:
+                yield (
+                    f"{leaked:,} of {len(self.val):,} validation examples have a prompt that is also trained on, "
+                    "so the validation loss will be too optimistic."
+                )
+
+    def fingerprint(self, more_settings: Json) -> Checkpoint:
+        """Old checkpoints hold these keys, so none may change. A new key is ignored where a checkpoint lacks it."""
+        settings = {
+            **{f"the content of {name}": part.content_digest[:16] for name, part in self.parts.items()},
+            "val": "given" if "val" in self.parts else "held out",
+            "the tokenizer": self.renderer.encoder.vocabulary_digest[:16],
+            "the chat template": digest_of(self.renderer.template.source)[:16],
+            "max_length": self.settings.max_length,
+            "train_on": self.settings.train_on,
+            "columns": json.dumps(self.settings.columns, sort_keys=True),
+            "on_bad_row": self.settings.on_bad_row,
+            **more_settings,
+        }
+        tokens = digest_of([part.store.report.digest for part in self.parts.values()])[:16]
+        return json.loads(json.dumps({"settings": settings, "tokens": tokens}))  # plain types only
+
+    def check_resume(self, saved: Checkpoint, now: Checkpoint) -> None:
+        """Compare two fingerprints, and refuse a resume that would see other batches."""
+        files = {f"the content of {name}": part.sources.name for name, part in self.parts.items()}
+
+        def with_file_names(settings: Json) -> Json:
+            return {f"{key} ({files[key]})" if key in files else key: value for key, value in settings.items()}
+
+        refuse_changes(with_file_names(saved["settings"]), with_file_names(now["settings"]))
+        if saved["tokens"] != now["tokens"]:
+            raise UserError(
+                f"Cannot resume from this checkpoint: {', '.join(files.values())} now gives other tokens, because the "
+                "tokenizer's rules, the encoding or a library changed. Change it back, or start a new run."
             )

@@ -4,8 +4,9 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -13,25 +14,27 @@ from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_lora._system.pace import pace_of
+from lightning_lora._system.types import Checkpoint
+from lightning_lora.data._tokens.cache import Store
 from lightning_lora.errors import refuse_changes
 
 ROWS_KEY = "batch_size times devices"
 
+# Each example's ids, and its labels (-100 for no loss). They must pickle cheaply, for workers and spawned ranks.
+Examples = Store | Sequence[tuple[np.ndarray, np.ndarray]]
 
-class Examples(Protocol):
-    """Tokenized examples. They must pickle cheaply, for loader workers and spawned ranks."""
 
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Token ids, and labels aligned with them: -100 where there is no loss."""
+class PackedBatch(TypedDict):
+    input_ids: torch.Tensor  # (tokens,): the rows, end to end
+    labels: torch.Tensor  # (tokens,)
+    lengths: list[int]
 
 
 class PackedLoader:
-    """Gives each rank its share of every batch, as flat `input_ids` and `labels` with the rows' `lengths`.
+    """Gives each rank its share of every batch.
 
-    The ranks together see the batches that one rank would with a batch as large as all of theirs. No row is repeated
-    to even the shares out: a rank's last batch may be short, or empty.
+    Together the ranks see the batches that one rank would see with their total batch size. No row is
+    repeated to even out the shares, so a rank's last batch may be short or empty.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class PackedLoader:
         seed: int = 0,
         num_workers: int = 0,
     ) -> None:
-        """A `training` loader follows the Trainer's place in the run. Any other starts from the top each time."""
+        """A `training` loader resumes at the Trainer's position. Any other starts at its first batch."""
         self.dataset = examples
         self.batch_size = batch_size
         self._trainer = trainer if training else None
@@ -53,51 +56,50 @@ class PackedLoader:
         self._shuffle = shuffle
         self._seed = seed
         self._num_workers = num_workers
-        self._passes = 0
+        self._epochs = 0
 
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / (self.batch_size * self._world_size))
 
-    def state_dict(self) -> dict[str, Any]:
-        """What gives the Trainer's count of batches its meaning."""
+    def state_dict(self) -> Checkpoint:
+        """The settings without which the Trainer's batch count would mean other rows."""
         return {ROWS_KEY: self.batch_size * self._world_size, "shuffle": self._shuffle}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Checkpoint) -> None:
         refuse_changes(state, self.state_dict())
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[PackedBatch]:
         # A generator, so that this runs at the first next(): Lightning calls iter() before it restores its counts.
         if self._trainer is not None and self._trainer.training:
             epoch, done = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx + 1
             shift = pace_of(self._trainer).shift_in(epoch)
         else:
-            epoch, done, shift = self._passes, 0, 0
-        self._passes += 1
+            epoch, done, shift = self._epochs, 0, 0
+        self._epochs += 1
         order = np.arange(len(self.dataset))
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
-        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, self._rank, self._world_size, shift)
+        share = slice(self._rank, None, self._world_size)
+        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share)
         yield from DataLoader(
             batches,
             batch_size=None,
             sampler=range(done, len(self)),
             num_workers=self._num_workers,
-            worker_init_fn=_leave_stopping_to_the_parent,
+            worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
 
 
-class _Batches(Dataset[dict[str, Any]]):
-    def __init__(
-        self, examples: Examples, order: np.ndarray, size: int, rank: int, world_size: int, shift: int
-    ) -> None:
-        self.examples = examples
-        self.order = order
-        self.size = size
-        self.shift = shift
-        self.share = slice(rank, None, world_size)
+@dataclass
+class _Batches(Dataset[PackedBatch]):
+    examples: Examples
+    order: np.ndarray
+    size: int  # rows in a batch, over all ranks
+    shift: int  # rows by which a resume with another batch size moves the batches
+    share: slice  # this rank's rows of a batch
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> PackedBatch:
         start = index * self.size + self.shift
         rows = [self.examples[int(i)] for i in self.order[start : start + self.size][self.share]]
         return {
@@ -111,8 +113,8 @@ def _flat(rows: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64))
 
 
-def _leave_stopping_to_the_parent(_: int) -> None:
-    """A terminal's and a scheduler's signals reach the workers too, and the parent needs them to finish its window."""
+def _ignore_stop_signals(_: int) -> None:
+    """Stop signals reach the workers too, but the parent needs them alive to finish its optimizer step."""
     for name in ("SIGINT", "SIGHUP", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

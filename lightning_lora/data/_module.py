@@ -7,26 +7,25 @@ import os
 from collections.abc import Iterator
 from datetime import date
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
-from lightning import LightningDataModule
+from lightning import LightningDataModule, LightningModule
+from transformers import PreTrainedTokenizerBase
 
-from lightning_lora._chat.render import TrainOn
-from lightning_lora._chat.template import Template
-from lightning_lora._chat.tokenizer import Encoder, byte_tokenizer
+from lightning_lora._chat.render import ChatRenderer, TrainOn
+from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
-from lightning_lora.data._arguments import check_arguments
-from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._formats.columns import is_known
-from lightning_lora.data._loader import PackedLoader
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora.data._corpus import Corpus, TokenizedData
+from lightning_lora.data._formats.detect import check_columns, is_known
+from lightning_lora.data._loader import Examples, PackedLoader
 from lightning_lora.data._readers.sources import Sources, find_sources
-from lightning_lora.data._resume import check_resume, fingerprint
 from lightning_lora.data._split import held_out
-from lightning_lora.data._tokens.build import NothingFitsError, Settings
-from lightning_lora.data._tokens.tokenized import prepare
-from lightning_lora.errors import UserError
+from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
+from lightning_lora.errors import UserError, check_choice
 
+_Batch = TypeVar("_Batch")
 _log = logging.getLogger("lightning_lora")
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 
@@ -57,16 +56,16 @@ class InstructionDataModule(LightningDataModule):
         """Reads chats, instructions or plain text, and puts the loss on what the model should say.
 
         Args:
-            train: A file, folder, glob or hub data set, or a list of them; from Python, also rows or a Dataset.
+            train: A file, folder, glob or hub dataset, or a list of them; from Python, also rows or a Dataset.
             val: Validation data, given in the same way. Without it, rows of `train` are held out.
             val_fraction: The share of `train` to hold out; 0 for none.
             max_val_rows: The most rows to hold out.
-            batch_size: Examples for each device in a step.
-            max_length: Tokens in an example. A longer chat is cut, and longer plain text is split.
-            shuffle: Whether each epoch takes the examples in a new order.
+            batch_size: Examples per device in a step.
+            max_length: The most tokens in an example. A longer chat is truncated, and longer plain text is split.
+            shuffle: Whether to shuffle the examples for each epoch.
             columns: Which columns to read, as in {"prompt": "question", "response": "answer"}.
             train_on: Where the loss is: on every assistant turn, on the last one, or on all tokens.
-            chat_template: A Jinja file, "plain", "chatml" or a name of the tokenizer's. Default: the model's own.
+            chat_template: A Jinja file, "plain", "chatml" or a template's name. Default: the model's own.
             chat_template_kwargs: Variables for the chat template, as in {"enable_thinking": false}.
             tokenizer: A tokenizer, or its folder or hub id. Default: the model's.
             on_bad_row: Whether a bad row stops the run, or is listed and skipped.
@@ -91,50 +90,47 @@ class InstructionDataModule(LightningDataModule):
         self.encoding = encoding
         self.seed = seed
         self.num_workers = num_workers
-        check_arguments(self)
+        self._check_arguments()
         self._sources()  # so that a missing or empty file fails here
         self._date = date.today()
         self._corpus: Corpus | None = None
-        self._resumed: dict[str, Any] | None = None
+        self._resumed: Checkpoint | None = None
         self._warned: set[str] = set()
 
     def setup(self, stage: str | None = None) -> None:
         """Tokenize the data, or find it in the cache."""
         if stage == "fit" and self.train is None:
             raise UserError(_NO_TRAIN)
-        model = self.trainer.lightning_module if self.trainer else None
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
-        self.prepare_for(model)
+        self.prepare_for(self._module())
 
-    def prepare_for(self, model: Any) -> Corpus:
-        """`setup` for anything with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
+    def prepare_for(self, model: object) -> Corpus:
+        """`setup` for any object with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
         tokenizer = self._find_tokenizer(model)
-        encoder = Encoder(byte_tokenizer() if tokenizer is None else tokenizer)
-        template = Template(encoder, self.chat_template, self.chat_template_kwargs or {}, self._date)
+        on_bytes = tokenizer is None
+        tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
+        renderer = ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
         max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
-        settings = Settings(max_length, self.train_on, self.columns, self.on_bad_row)
-        vocabulary = encoder.vocabulary_digest()
-        key = [vocabulary, encoder.rules_digest()]
+        settings = TokenSettings(max_length, self.train_on, self.columns, self.on_bad_row)
         try:
-            parts = {name: prepare(found, encoder, template, settings, key) for name, found in self._sources().items()}
+            parts = {name: TokenizedData(sources, renderer, settings) for name, sources in self._sources().items()}
         except NothingFitsError as error:
             if max_length < self.max_length:
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
-        largest = max(part.store.report["largest_id"] for part in parts.values())
-        if largest >= (getattr(model, "vocab_size", None) or largest + 1):
+        largest = max(part.store.report.largest_id for part in parts.values())
+        vocab_size = getattr(model, "vocab_size", None)
+        if vocab_size and largest >= vocab_size:
             raise UserError(
-                f"The data holds token id {largest}, but the model's vocabulary has {model.vocab_size} tokens. "
+                f"The data holds token id {largest}, but the model's vocabulary has {vocab_size} tokens. "
                 "Is this the model's own tokenizer?"
             )
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
-            held = held_out(
-                train.column("prompt"), train.column("row"), self.val_fraction, self.max_val_rows, self.seed
-            )
-            train, val = train.where(~held), train.where(held)
-        self._corpus = corpus = Corpus(encoder, tokenizer is None, template, settings, vocabulary, parts, train, val)
+            prompts, rows = train.column("prompt"), train.column("row")
+            train, val = train.split(held_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
+        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val)
         self._check_resume()
         for warning in self._warnings(corpus):
             if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
@@ -152,50 +148,78 @@ class InstructionDataModule(LightningDataModule):
         examples = self._ready().val
         return self._loader(examples, training=False) if examples else []
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """A module that sets `takes_host_batches` plans its passes on the host, and sends the device only those."""
-        module = self.trainer.lightning_module if self.trainer else None
+    def transfer_batch_to_device(self, batch: _Batch, device: torch.device, dataloader_idx: int) -> _Batch:
+        """A module that sets `takes_host_batches` splits a batch on the CPU, and moves the parts itself."""
+        module = self._module()
         if getattr(module, "takes_host_batches", False):
             return batch
         if module is None:
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
         return module.transfer_batch_to_device(batch, device, dataloader_idx)  # Lightning skips it for this hook
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         """Counts and settings, ready for JSON. It holds no text of any row."""
         return self._ready().describe()
 
-    def export_tokenizer(self) -> Any | None:
+    def export_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""
         corpus = self._ready()
         if corpus.on_bytes:
             return None
-        tokenizer = copy.deepcopy(corpus.encoder.tokenizer)
-        tokenizer.chat_template = corpus.template.source
+        tokenizer = copy.deepcopy(corpus.renderer.encoder.tokenizer)
+        tokenizer.chat_template = corpus.renderer.template.source
         return tokenizer
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Checkpoint:
         corpus = self._ready()
-        settings = {"chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True)}
-        split = {} if "val" in corpus.parts else {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
-        return {"date": self._date.isoformat(), **fingerprint(corpus, {**settings, **split, "seed": self.seed})}
+        settings: Json = {"chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True)}
+        if "val" not in corpus.parts:
+            settings |= {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
+        return {"date": self._date.isoformat(), **corpus.fingerprint(settings | {"seed": self.seed})}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take the run's date again and, where a fit is resumed, refuse other data."""
+    def load_state_dict(self, state_dict: Checkpoint) -> None:
+        """Restore the run's date. If a fit is being resumed, refuse other data."""
         self._date = date.fromisoformat(state_dict["date"])
         self._resumed = state_dict if self.trainer is None or self.trainer.state.fn == "fit" else None
-        if self._corpus is not None and self._corpus.template.date not in (None, state_dict["date"]):
+        if self._corpus is not None and self._corpus.renderer.template.date not in (None, state_dict["date"]):
             self.setup()
         elif self._corpus is not None:
             self._check_resume()
 
+    def _check_arguments(self) -> None:
+        if self.train is None and self.val is None:
+            raise UserError("There is no data. Pass --data.train, or --data.val to validate.")
+        for name, least in {"batch_size": 1, "max_length": 2, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
+            if type(value := getattr(self, name)) is not int or value < least:
+                raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
+            raise UserError(f"val_fraction must be at least 0 and less than 1, not {self.val_fraction!r}.")
+        check_choice("train_on", self.train_on, get_args(TrainOn))
+        check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
+        check_choice("shuffle", self.shuffle, (True, False))
+        if self.columns is not None:
+            check_columns(self.columns)
+        if not isinstance(self.chat_template, str | None):
+            raise UserError(f"chat_template must be a name or a file, not {type(self.chat_template).__name__}.")
+        try:
+            json.dumps({**(self.chat_template_kwargs or {})}, sort_keys=True)
+        except (TypeError, ValueError):
+            raise UserError("chat_template_kwargs must map names to values that JSON can hold.") from None
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise UserError(f"encoding {self.encoding!r} is not a text encoding that Python knows.") from None
+
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
         if saved is not None:
-            check_resume(saved, self.state_dict(), self._ready())
+            self._ready().check_resume(saved, self.state_dict())
 
     def _ready(self) -> Corpus:
-        return self._corpus or self.prepare_for(self.trainer.lightning_module if self.trainer else None)
+        return self._corpus or self.prepare_for(self._module())
+
+    def _module(self) -> LightningModule | None:
+        return self.trainer.lightning_module if self.trainer else None
 
     def _sources(self) -> dict[str, Sources]:
         known = partial(is_known, columns=self.columns)
@@ -204,8 +228,8 @@ class InstructionDataModule(LightningDataModule):
             name: find_sources(data, name, known, self.encoding) for name, data in given.items() if data is not None
         }
 
-    def _find_tokenizer(self, model: Any) -> Any | None:
-        """None where the model opts in to bytes."""
+    def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
+        """None if the model trains on bytes."""
         if isinstance(self.tokenizer, str | os.PathLike):
             if (tokenizer := ModelSource(os.fspath(self.tokenizer)).tokenizer()) is None:
                 raise UserError(f"There is no tokenizer in {self.tokenizer}.")
@@ -222,7 +246,7 @@ class InstructionDataModule(LightningDataModule):
             )
         return None
 
-    def _loader(self, examples: Any, *, training: bool) -> PackedLoader:
+    def _loader(self, examples: Examples, *, training: bool) -> PackedLoader:
         return PackedLoader(
             examples,
             batch_size=self.batch_size,
@@ -235,8 +259,7 @@ class InstructionDataModule(LightningDataModule):
 
     def _warnings(self, corpus: Corpus) -> Iterator[str]:
         limit = corpus.settings.max_length
-        reports = [part.store.report for part in corpus.parts.values()]
-        too_long = any(report["counts"].keys() & {"cut", "dropped"} for report in reports)
+        too_long = any(part.count("cut") or part.count("dropped") for part in corpus.parts.values())
         if limit < self.max_length and (too_long or corpus.describe()["longest"] == limit):
             yield f"The model has {limit} positions, so max_length is {limit} and not {self.max_length}."
         yield from corpus.warnings()

@@ -3,12 +3,12 @@
 import numpy as np
 
 
-def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, most: int, seed: int) -> np.ndarray:
-    """Which examples validate. Those that share a prompt go together, and some are always left to train on."""
+def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, max_rows: int, seed: int) -> np.ndarray:
+    """A mask of the validation examples. Those that share a prompt stay together, and some are left to train on."""
     starts_row = np.concatenate([[True], (rows[1:] != rows[:-1]) | (prompts[1:] != prompts[:-1])])
     groups, sizes = np.unique(prompts[starts_row], return_counts=True)
     total = int(sizes.sum())
-    room = wanted = min(round(fraction * total), most, total - 1)
+    room = wanted = min(round(fraction * total), max_rows, total - 1)
     chosen = []
     for group in np.random.default_rng(seed).permutation(len(groups)):
         if not room:
@@ -16,6 +16,6 @@ def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, most: int, 
         if sizes[group] <= room:
             chosen.append(group)
             room -= sizes[group]
-    if wanted and not chosen and sizes.min() <= min(most, total / 2):
+    if wanted and not chosen and sizes.min() <= min(max_rows, total / 2):
         chosen.append(sizes.argmin())
     return np.isin(prompts, groups[chosen])

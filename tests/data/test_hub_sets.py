@@ -59,7 +59,7 @@ def test_a_config_and_a_split_give_their_rows_online_and_then_offline(hub, publi
     assert both_sides(tokenizer) == expected
 
 
-@pytest.mark.parametrize(("access", "message"), [("gated", "is a gated dataset"), ("private", "no such data set")])
+@pytest.mark.parametrize(("access", "message"), [("gated", "is a gated dataset"), ("private", "no such dataset")])
 def test_a_closed_set_needs_a_token(publish, tokenizer, monkeypatch, access, message):
     publish(access)
     with pytest.raises(MissingFileError, match=f"{message}.*hf auth login"):
@@ -70,7 +70,7 @@ def test_a_closed_set_needs_a_token(publish, tokenizer, monkeypatch, access, mes
 
 def test_what_cannot_be_loaded_says_why(hub, publish, tokenizer, monkeypatch):
     publish()
-    for name, message in {"owner/set@dev": 'Unknown split "dev"', "owner/other": "no such data set"}.items():
+    for name, message in {"owner/set@dev": 'Unknown split "dev"', "owner/other": "no such dataset"}.items():
         with pytest.raises(MissingFileError, match=message):
             prepared(name, tokenizer)
     hub.stop()

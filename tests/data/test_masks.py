@@ -299,7 +299,7 @@ def test_a_template_from_a_file_or_by_name(tmp_path, tokenizer):
 
 
 def test_a_template_whose_answers_the_model_could_not_end_is_reported(tokenizer, caplog):
-    for ending, told in {"": "will not learn to stop", "<done>": "<done>, which is no token"}.items():
+    for ending, told in {"": "will not learn to stop", "<done>": "<done>, which is not a special token"}.items():
         template = "{% for m in messages %}{{ m.content }}" + ending + "\n{% endfor %}"
         assert (
             prepared([{"messages": turns("Q", "B")}], tokenizer, chat_template=template).describe()["stop_token_ids"]

@@ -1,1 +1,1 @@
-"""From rows to chats or plain text."""
+"""Row formats: which columns a row has, and how they become chats or plain text."""

@@ -1,1 +1,1 @@
-"""From files to rows."""
+"""Reading rows from files, Python objects and hub datasets."""

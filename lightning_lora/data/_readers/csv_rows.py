@@ -1,109 +1,111 @@
-"""Rows of CSV and TSV, as spreadsheets save them. Every cell stays text."""
+"""Rows of CSV and TSV, as spreadsheets save them. Every cell stays text.
+
+The separator comes from the header line, because csv.Sniffer is misled by prose in the cells.
+"""
 
 import csv
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
-from lightning_lora.data._readers.decoding import composed, lines
+from lightning_lora.data._readers.decoding import lines, to_nfc
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
+
+IsKnown = Callable[[Sequence[str]], bool]  # whether these column names make a row format
 
 _SEPARATORS = "\t,;|"
 _ONE_COLUMN = "\x1f"  # a separator that no line has
-_TITLE_LINES = 50
+_MAX_TITLE_LINES = 50
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     names: tuple[str, ...]
     separator: str
     spaced: bool  # a space follows each separator
 
 
-def find_header(head: Sequence[str], known: Callable[[Sequence[str]], bool], *, prose: bool) -> Header | None:
-    """The line that names the columns; whatever is above it is a title. `prose` says that it is likely just text."""
-    candidates = list(_candidates(head))
-    named = [header for header in candidates if known(header.names)]
-    # One word such as "text" can be a title or a cell by chance. A prompt's name beside a response's cannot.
-    for header in named:
-        if not any(known([name]) for name in header.names):
+def find_header(head: Sequence[str], is_known: IsKnown, *, named_text: bool) -> Header | None:
+    """The line that names the columns; any above it are a title. A file named as text needs more evidence."""
+    candidates = list(header_candidates(head))
+    known = [header for header in candidates if is_known(header.names)]
+    # One word such as "text" can be a title or a cell by chance. A pair such as "question,answer" cannot.
+    for header in known:
+        if not any(is_known([name]) for name in header.names):
             return header
-    shaped = next((header for header in candidates if _heads_a_table(header, head, prose)), None)
-    if prose:
-        return shaped if shaped and shaped.line <= 4 else None
-    return shaped or next((header for header in named if header.line <= 6), None)
+    by_shape = next((header for header in candidates if _looks_like_header(header, head, named_text)), None)
+    if named_text:
+        return by_shape if by_shape and by_shape.line <= 4 else None
+    return by_shape or next((header for header in known if header.line <= 6), None)
 
 
-def first_line_as_header(head: Sequence[str]) -> Header | None:
-    return next(_candidates(head), None)
-
-
-def _heads_a_table(header: Header, head: Sequence[str], prose: bool) -> bool:
-    """By its shape alone: short names, and rows as wide below them."""
-    names = [name for name in header.names if name]
-    words = 2 if prose else 4
-    if len(names) < 2 or any(len(name) > 40 or len(name.split()) > words or name[-1] in ".!?" for name in names):
-        return False
-    below = csv.reader(head[header.line :], delimiter=header.separator, skipinitialspace=header.spaced)
-    try:
-        widths = [len(cells) for cells in itertools.islice((cells for cells in below if "".join(cells).strip()), 8)]
-    except csv.Error:
-        return False
-    return set(widths) == {len(header.names)} and (not prose or not header.spaced or len(widths) == 8)
-
-
-def _candidates(head: Sequence[str]) -> Iterator[Header]:
-    for number, line in enumerate(head[:_TITLE_LINES], 1):
+def header_candidates(head: Sequence[str]) -> Iterator[Header]:
+    for number, line in enumerate(head[:_MAX_TITLE_LINES], 1):
         if not line.strip(_SEPARATORS + " \n") or len(line) > 100_000 or line.startswith(("|", "sep=", "```")):
             continue
         present = sorted((mark for mark in _SEPARATORS if mark in line), key=line.count, reverse=True)
         for separator in present or [_ONE_COLUMN]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             spaced = 0 < line.count(separator) == line.count(separator + " ")
-            yield Header(number, tuple(composed(cell.strip()) for cell in cells), separator, spaced)
+            yield Header(number, tuple(to_nfc(cell.strip()) for cell in cells), separator, spaced)
+
+
+def _looks_like_header(header: Header, head: Sequence[str], named_text: bool) -> bool:
+    """Several short names, above rows of the same width."""
+    names = [name for name in header.names if name]
+    max_words = 2 if named_text else 4
+    if len(names) < 2 or any(len(name) > 40 or len(name.split()) > max_words or name[-1] in ".!?" for name in names):
+        return False
+    below = csv.reader(head[header.line :], delimiter=header.separator, skipinitialspace=header.spaced)
+    try:
+        widths = list(itertools.islice((len(cells) for cells in below if "".join(cells).strip()), 8))
+    except csv.Error:
+        return False
+    may_be_prose = named_text and header.spaced and len(widths) < 8
+    return set(widths) == {len(header.names)} and not may_be_prose
 
 
 def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
-    names = [name or f"column {index}" for index, name in enumerate(header.names, 1)]
-    # Spaces keep columns of one name apart, so that reading either is refused as ambiguous.
-    names = [name + " " * names[: index + 1].count(name) * (names.count(name) > 1) for index, name in enumerate(names)]
     width = max(index for index, name in enumerate(header.names, 1) if name)
+    names = _unique([name or f"column {index}" for index, name in enumerate(header.names, 1)])[:width]
     for number, cells in _records(itertools.islice(lines(text), header.line, None), header):
         if isinstance(cells, BadRowError):
             yield RawRow(number, cells)
             continue
-        bare = tuple(cell.strip() for cell in cells)
-        if not any(bare) or bare == header.names or bare == ("```",):
+        stripped = tuple(cell.strip() for cell in cells)
+        if not any(stripped) or stripped in (header.names, ("```",)):
             continue
-        fields = {name: _unpadded(composed(cell)) for name, cell in zip(names[:width], cells, strict=False)}
-        if any(bare[width:]):
-            reason = (
-                f"the row has {len(cells)} cells and the header names {width}. "
-                f"A cell that holds {header.separator!r} must be in double quotes"
-            )
-            yield RawRow(number, BadRowError(reason))
+        if any(stripped[width:]):
+            advice = f"A cell that holds {header.separator!r} must be in double quotes"
+            yield RawRow(number, BadRowError(f"the row has {len(cells)} cells and the header names {width}. {advice}"))
         else:
-            yield RawRow(number, dict.fromkeys(names[:width]) | fields)
+            yield RawRow(number, dict(itertools.zip_longest(names, map(_clean_cell, cells[:width]))))
 
 
-def _unpadded(cell: str) -> str:
-    """Spaces around a cell are padding. Spaces before it alone are indentation."""
+def _unique(names: list[str]) -> list[str]:
+    """Trailing spaces keep columns of one name apart, so that reading either is refused as ambiguous."""
+    return [
+        name if names.count(name) == 1 else name + " " * names[:end].count(name) for end, name in enumerate(names, 1)
+    ]
+
+
+def _clean_cell(cell: str) -> str:
+    """Spaces around a cell are padding. Spaces only before it are indentation."""
+    cell = to_nfc(cell)
     return cell.strip(" ") if cell.endswith(" ") else cell
 
 
 def _records(source: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | BadRowError]]:
     """Each record with its first line. After a stray quote, reading goes on from the next line."""
     number = header.line + 1
-    taken: list[str] = []
-    again: deque[str] = deque()
+    taken: list[str] = []  # the lines of the current record
+    reread: deque[str] = deque()
 
     def feed() -> Iterator[str]:
         size = 0
-        while line := again.popleft() if again else next(source, ""):
+        while line := reread.popleft() if reread else next(source, ""):
             size = len(line) + (size if taken else 0)
             if size > MAX_ROW_CHARACTERS:
                 raise UnreadableError(f"{TOO_LONG}. Is a quote never closed?", number)
@@ -125,6 +127,6 @@ def _records(source: Iterator[str], header: Header) -> Iterator[tuple[int, list[
             else:
                 reason = 'a quoted cell is not closed, or has text after its closing quote. Inside one, write " as ""'
                 yield number, BadRowError(reason)
-            again.extendleft(reversed(taken[1:]))
+            reread.extendleft(reversed(taken[1:]))
             number += 1
             taken.clear()

@@ -1,41 +1,65 @@
-"""Rows of JSON: one a line, in an array, or one after another. None is held longer than it is needed."""
+"""Streaming rows of JSON: one a line, in an array, or one after another.
+
+This uses the json module because ijson refuses NaN, raw line breaks in strings, a trailing comma and code fences.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 from lightning_lora._chat.values import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, within_limits
-from lightning_lora.data._readers.decoding import composed, lines
+from lightning_lora.data._readers.decoding import lines, to_nfc
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
 
-# White space, and whole lines of comment or code fence.
-FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|#|```)[^\n]*(?:\n|\Z))*+")
+# Whitespace, and whole lines of comment or code fence.
+_FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|#|```)[^\n]*(?:\n|\Z))*+")
+# An object's first key in any kind of quotes, an empty object, or an empty array.
+_JSON_START = re.compile(r"""(\[\s*)*\{\s*(["'\u201c][^\n]*?:|\})|\[\s*\]\s*\Z""")
 _CHUNK = 1 << 18
+
+
+def json_kind(head: str, *, named_json: bool) -> str | None:
+    """Returns "JSONL" if each row has its own line, so that a broken one can be skipped, else "JSON" or None."""
+    body = head[_skip_filler(head, 0) :]
+    if not (_JSON_START.match(body[:10_000]) or (named_json and body.startswith(("[", "{")))):
+        return None
+    first, *rest = [line for line in body.split("\n", 50) if line.strip()][:3]
+    try:
+        value = json.loads(first)
+    except (ValueError, RecursionError):
+        one_a_line = all(line.startswith("{") for line in (first, *rest)) and not first.rstrip().endswith(("[", "{"))
+        return "JSONL" if one_a_line else "JSON"
+    if isinstance(value, list) and not (value and all(map(_is_turn, value))):
+        return "JSON"  # a list of rows; a list of turns is one row
+    return "JSONL"
+
+
+def _is_turn(value: object) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value) and "messages" not in value
 
 
 class _Parser:
     def __init__(self) -> None:
         self._decoder = json.JSONDecoder(object_pairs_hook=self._object, strict=False)
-        self._repeated: str | None = None
+        self._duplicate_key: str | None = None
 
-    def parse(self, text: str, start: int) -> tuple[Any, int]:
+    def parse(self, text: str, start: int) -> tuple[object, int]:
         """The value at `start`, or a BadRowError in its place, and where it ends."""
-        self._repeated = None
+        self._duplicate_key = None
         value, end = self._decoder.raw_decode(text, start)
         source = text[start:end]
-        if (joined := composed(source)) != source:
-            value = self._decoder.decode(joined)
-        if self._repeated is not None:
-            return BadRowError(f'the key "{self._repeated[:80]}" appears twice in one object'), end
-        if len(source) > _CHUNK or source.count("{") + source.count("[") > MAX_DEPTH:
-            return within_limits(value), end
-        return value, end
+        if (normalized := to_nfc(source)) != source:
+            value = self._decoder.decode(normalized)
+        if self._duplicate_key is not None:
+            return BadRowError(f'the key "{self._duplicate_key[:80]}" appears twice in one object'), end
+        may_exceed_limits = len(source) > _CHUNK or source.count("{") + source.count("[") > MAX_DEPTH
+        return within_limits(value) if may_exceed_limits else value, end
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def _object(self, pairs: list[tuple[str, object]]) -> dict[str, object]:
         fields = dict(pairs)
         if len(fields) < len(pairs):
-            self._repeated = next((key for key, value in pairs if fields[key] != value), self._repeated)
+            self._duplicate_key = next((key for key, value in pairs if fields[key] != value), self._duplicate_key)
         return fields
 
 
@@ -50,29 +74,29 @@ def read_json_lines(text: IO[str]) -> Iterator[RawRow]:
                 yield RawRow(number, BadRowError(_explain(error)))
                 break
             yield RawRow(number, value)
-            position = _skip_filler(line, position + line.startswith(",", position))
+            position = _skip_filler(line, position + 1 if line.startswith(",", position) else position)
 
 
 def read_json(text: IO[str]) -> Iterator[RawRow]:
-    """The items of each top-level array, and each top-level object. There is no way past a syntax error here."""
-    window = _Window(text)
-    while opener := window.peek():
+    """The items of each top-level array, and each top-level object. A syntax error ends the reading."""
+    scanner = _Scanner(text)
+    while opener := scanner.peek():
         if opener != "[":
-            yield window.row()
-            window.take(",")
+            yield scanner.row()
+            scanner.take(",")
             continue
-        window.take("[")
-        while not window.take("]"):
-            if window.peek():
-                yield window.row()
-            if not window.peek():
-                raise UnreadableError("the JSON array is never closed. Was the file cut short?", window.line)
-            if not window.take(",") and window.peek() != "]":
-                raise UnreadableError("this is not valid JSON: a comma is missing between two rows", window.line)
+        scanner.take("[")
+        while not scanner.take("]"):
+            if scanner.peek():
+                yield scanner.row()
+            if not scanner.peek():
+                raise UnreadableError("the JSON array is never closed. Was the file cut short?", scanner.line)
+            if not scanner.take(",") and scanner.peek() != "]":
+                raise UnreadableError("this is not valid JSON: a comma is missing between two rows", scanner.line)
 
 
-class _Window:
-    """The unread text, from a row's start to at least its end."""
+class _Scanner:
+    """Buffers the unread text, from a row's start to at least its end."""
 
     def __init__(self, text: IO[str]) -> None:
         self.line = 1
@@ -82,14 +106,16 @@ class _Window:
         self._position = 0
 
     def peek(self) -> str:
-        while (end := _skip_filler(self._buffer, self._position)) + 3 > len(self._buffer) and self._extend():
-            pass
+        end = _skip_filler(self._buffer, self._position)
+        while end + len("```") > len(self._buffer) and self._extend():
+            end = _skip_filler(self._buffer, self._position)
         self._move_to(end)
         return self._buffer[end : end + 1]
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def row(self) -> RawRow:
@@ -113,17 +139,17 @@ class _Window:
         self._position = position
 
     def _extend(self) -> bool:
-        held = len(self._buffer) - self._position
-        if held > MAX_ROW_CHARACTERS:
+        unread = len(self._buffer) - self._position
+        if unread > MAX_ROW_CHARACTERS:
             raise UnreadableError(f"{TOO_LONG}. A large file must be an array of rows, or one row a line", self.line)
-        more = self._text.read(max(_CHUNK, held))
+        more = self._text.read(max(_CHUNK, unread))
         if more:
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
 
 
 def _skip_filler(text: str, position: int) -> int:
-    filler = FILLER.match(text, position)
+    filler = _FILLER.match(text, position)
     return filler.end() if filler else position
 
 
@@ -138,6 +164,5 @@ def _explain(error: Exception) -> str:
     if found and found in "'\u2018\u201c\u201d":
         return f"this is not valid JSON: it has the quote {found} where JSON takes a straight double quote"
     what = error.msg.removesuffix(" at").removesuffix(" starting")
-    return f"this is not valid JSON: {what[0].lower()}{what[1:]} at {'character' if found else 'the end,'} " + (
-        f"{error.colno}" if found else "as if it were cut short"
-    )
+    where = f"character {error.colno}" if found else "the end, as if it were cut short"
+    return f"this is not valid JSON: {what[0].lower()}{what[1:]} at {where}"

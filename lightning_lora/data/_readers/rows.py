@@ -1,6 +1,6 @@
-"""What a reader yields."""
+"""What a reader yields, and what it raises."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_lora._chat.values import MAX_DEPTH
 
@@ -13,25 +13,17 @@ class UnreadableError(Exception):
         self.line = line
 
 
-class Passage(NamedTuple):
-    """A document of plain text, or a piece of one that is too large to hold whole."""
-
-    text: str
-    first: bool = True
-    last: bool = True
-
-
 class RawRow(NamedTuple):
-    number: int  # its line, or its position where the source has no lines
-    value: Any  # its fields, a Passage, or the BadRowError that says why it could not be read
+    number: int  # its line, or its index where the source has no lines
+    value: object  # its fields, a TextChunk, or the BadRowError that says why it could not be read
 
 
-def without_nulls(value: Any, depth: int = 0) -> Any:
-    """Arrow gives each nested object the keys of all the others, as nulls. They must not reach a tool call."""
+def without_nulls(value: object, depth: int = 0) -> object:
+    """Arrow pads each nested object with null for its siblings' keys, which must not reach a tool call."""
     if depth > MAX_DEPTH:
         return value
     if isinstance(value, dict):
-        return {key: without_nulls(item, depth + 1) for key, item in value.items() if item is not None or not depth}
+        return {key: without_nulls(item, depth + 1) for key, item in value.items() if item is not None or depth == 0}
     if isinstance(value, list):
         return [without_nulls(item, depth + 1) for item in value]
     return value

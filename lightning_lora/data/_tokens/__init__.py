@@ -1,1 +1,1 @@
-"""From chats and text to cached token ids."""
+"""Tokenizing chats and text, and caching the result."""

@@ -1,32 +1,27 @@
-"""The one pass over the sources that checks, renders and tokenizes every row."""
+"""The single pass over the sources that checks, renders and tokenizes every row."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from rich.console import Console
-from rich.progress import Progress, TextColumn
+from rich.progress import Progress
 
 from lightning_lora._chat.messages import Chat
-from lightning_lora._chat.render import Renderer, Rendering, TrainOn
-from lightning_lora._chat.template import Template
-from lightning_lora._chat.tokenizer import Encoder
+from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
 from lightning_lora._chat.values import BadRowError, text_of
-from lightning_lora.data._formats.columns import Columns
-from lightning_lora.data._formats.convert import RowReader
-from lightning_lora.data._readers.rows import Passage, RawRow
+from lightning_lora.data._formats.detect import Columns, RowConverter
 from lightning_lora.data._readers.sources import Sources
-from lightning_lora.data._readers.text import pieces_of
-from lightning_lora.data._tokens.examples import Example, Windows, chat_examples
-from lightning_lora.data._tokens.store import StoreWriter, short_hash
+from lightning_lora.data._readers.text import TextChunk, split_text
+from lightning_lora.data._tokens.cache import Report, StoreWriter, short_hash
+from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples
 from lightning_lora.errors import UserError
 
+MAX_LISTED = 1000  # rows whose place is kept, for each event
 _BATCH_CHARACTERS = 1 << 18
-_LISTED = 1000  # rows kept by name for each kind of event
 
 
 class NothingFitsError(UserError):
@@ -34,8 +29,8 @@ class NothingFitsError(UserError):
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that decides the tokens of a source, beside the tokenizer and the template."""
+class TokenSettings:
+    """What decides a source's tokens, apart from the tokenizer and the template."""
 
     max_length: int
     train_on: TrainOn
@@ -44,163 +39,140 @@ class Settings:
 
 
 @dataclass
-class _Ready:
-    """A row whose text waits to be tokenized with others."""
+class _RenderedRow:
+    """A row's text, waiting to be tokenized in a batch."""
 
     row: int
     source: int
     number: int
-    prompt: int | None = None  # None for a text file, whose windows are split one by one
-    content: int = 0
+    prompt_hash: int | None = None  # None for a text file, which is split for validation by window
+    content_hash: int = 0
     renderings: list[Rendering] = field(default_factory=list)
-    passages: list[Passage] = field(default_factory=list)
+    chunks: list[TextChunk] = field(default_factory=list)
     events: set[str] = field(default_factory=set)
 
 
 class Builder:
-    def __init__(self, sources: Sources, encoder: Encoder, template: Template, settings: Settings) -> None:
+    def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         self._sources = sources
-        self._encoder = encoder
-        self._template = template
+        self._renderer = renderer
+        self._encoder = renderer.encoder
         self._settings = settings
-        self._windows = Windows(encoder, settings.max_length)
-        self._rows = 0
-        self._formats: Counter[str] = Counter()
-        self._unused: dict[str, None] = {}
-        self._counts: Counter[str] = Counter()
-        self._listed: dict[str, list[tuple[int, int, str]]] = {}
-        self._stops: set[int] = set()
-        self._largest_id = 0
-        self._needs: list[int] = []
-
-    @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self._template, self._encoder, self._settings.train_on, self._settings.max_length)
+        self._windows = TextWindows(self._encoder, settings.max_length)
+        self._report = Report()
+        self._needed_length = 0  # with which no row would be dropped
 
     def build(self, folder: Path) -> None:
         console = Console(stderr=True)
-        label = TextColumn("{task.description}", markup=False)
-        progress = Progress(
-            label,
-            *Progress.get_default_columns()[1:],
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not console.is_terminal,
-        )
+        progress = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
         with StoreWriter(folder) as writer, progress:
             task = progress.add_task("Preparing the data", total=len(self._sources.found))
-            for batch in self._batches():
+            for batch in _batches(self._rendered_rows()):
                 self._write(batch, writer)
-                progress.update(task, completed=sum(source.done for source in self._sources.found))
-            if not writer.examples:
-                raise (NothingFitsError if self._counts["dropped"] else UserError)(self._why_empty())
-            writer.finish(self._report())
+                progress.update(task, completed=sum(source.progress for source in self._sources.found))
+            if not writer.tokens:
+                raise self._no_examples_error()
+            writer.finish(self._report)
 
-    def _batches(self) -> Iterator[list[_Ready]]:
-        batch, size = [], 0
+    def _rendered_rows(self) -> Iterator[_RenderedRow]:
+        report = self._report
         for index, source in enumerate(self._sources.found):
-            reader, rows_before = RowReader(self._settings.columns), self._rows
-            for row in reader.unwrapped(source.rows()):
-                self._rows += row.value.first if isinstance(row.value, Passage) else 1
-                ready = _Ready(self._rows - 1, index, row.number)
+            converter, rows_before = RowConverter(self._settings.columns), report.rows
+            for number, value in converter.unwrap(source.rows()):
+                if not isinstance(value, TextChunk) or value.first:
+                    report.rows += 1
+                row = _RenderedRow(report.rows - 1, index, number)
                 try:
-                    self._fill(ready, row, reader)
+                    self._render(row, value, converter)
+                    yield row
                 except BadRowError as error:
-                    if self._settings.on_bad_row == "error" or isinstance(row.value, Passage):
-                        way_out = "" if source.kind == "text" else "\nFix the row, or pass --data.on_bad_row skip."
-                        raise UserError(f"{source.place(row.number)}: {error}.{way_out}") from None
-                    self._note("skipped", ready, str(error))
-                    continue
-                batch.append(ready)
-                size += sum(len(text) for text, _ in ready.renderings) + sum(
-                    len(piece.text) for piece in ready.passages
-                )
-                if size > _BATCH_CHARACTERS:
-                    yield batch
-                    batch, size = [], 0
-            if self._rows == rows_before:
+                    problem = f"{source.place(number)}: {error}."
+                    if source.kind == "text":
+                        raise UserError(problem) from None
+                    if self._settings.on_bad_row == "error":
+                        raise UserError(f"{problem}\nFix the row, or pass --data.on_bad_row skip.") from None
+                    self._record("skipped", row, str(error))
+            if report.rows == rows_before:
                 raise UserError(f"{source.name} has no rows.")
-            self._formats += reader.formats
-            self._unused |= reader.unused
-        yield batch
+            report.formats = Counter(report.formats) + converter.format_counts
+            report.unused_columns |= converter.unused_columns
 
-    def _fill(self, ready: _Ready, row: RawRow, reader: RowReader) -> None:
-        if isinstance(row.value, Passage):
-            if self._settings.columns:
+    def _render(self, row: _RenderedRow, value: object, converter: RowConverter) -> None:
+        settings = self._settings
+        if isinstance(value, TextChunk):
+            if settings.columns:
                 raise BadRowError("this is plain text, with no header that has the columns of --data.columns")
-            text_of(row.value.text, "the text from here on")
-            ready.passages = [row.value]
-            self._formats["text"] += row.value.first
+            text_of(value.text, "the text from here on")  # raises for an undecodable byte
+            row.chunks = [value]
+            converter.format_counts["text"] = 1
             return
-        content = reader.read(row.value)
-        ready.content = short_hash(ascii(content).encode())
+        content = converter.convert(value)
+        row.content_hash = short_hash(ascii(content))
         if isinstance(content, str):
-            _check_spelling(content, ready.events)
-            ready.prompt, ready.passages = ready.content, list(pieces_of(content))
+            _check_spelling(content, row.events)
+            row.prompt_hash, row.chunks = row.content_hash, list(split_text(content))
             return
-        ready.prompt = _prompt_hash(content[0])
+        row.prompt_hash = _prompt_hash(content[0])
+        self._report.stop = self._renderer.ending.stop
         for chat in content:
-            words = "\n".join(message["content"] for message in chat.messages)
-            _check_spelling(words, ready.events)
-            if self._encoder.control_tokens.search(words):
-                ready.events.add("control_tokens")
-            ready.renderings += self._renderer.render(chat, ready.events)
+            text = "\n".join(message["content"] for message in chat.messages)
+            _check_spelling(text, row.events)
+            if self._encoder.control_tokens.search(text):
+                row.events.add("control_tokens")
+            row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
 
-    def _write(self, batch: list[_Ready], writer: StoreWriter) -> None:
-        renderings = [rendering for ready in batch for rendering in ready.renderings]
-        everything = self._settings.train_on == "all"
-        chats = iter(chat_examples(self._encoder, renderings, self._settings.max_length, everything))
-        for ready in batch:
-            examples = [next(chats) for _ in ready.renderings]
-            for passage in ready.passages:
-                examples += self._windows.add(passage, self._encoder.ids(passage.text))
+    def _write(self, batch: list[_RenderedRow], writer: StoreWriter) -> None:
+        renderings = [rendering for row in batch for rendering in row.renderings]
+        chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
+        for row in batch:
+            examples = [next(chats) for _ in row.renderings]
+            for chunk in row.chunks:
+                examples += self._windows.add(chunk)
             kept = [example for example in examples if example.spans]
-            if not kept and ready.prompt is not None:
-                ready.events = {"dropped"}
-                self._needs = sorted([*self._needs, *(example.needs for example in examples[:1])])[-1:]
+            if not kept and row.prompt_hash is not None:
+                row.events = {"dropped"}
+                self._needed_length = max(self._needed_length, examples[0].needed_length if examples else 0)
             elif any(example.cut for example in examples):
-                ready.events.add("cut")
-            for event in ready.events:
-                self._note(event, ready)
+                row.events.add("cut")
+            for event in row.events:
+                self._record(event, row)
             for example in kept:
-                self._add(example, ready, writer)
+                self._add(example, row, writer)
 
-    def _add(self, example: Example, ready: _Ready, writer: StoreWriter) -> None:
-        prompt = short_hash(ascii(example.ids).encode()) if ready.prompt is None else ready.prompt
-        writer.add(example.ids, example.spans, (ready.row, ready.source, ready.number, prompt, ready.content or prompt))
-        self._stops.update(self._encoder.added_ids.intersection(example.stops))
-        self._largest_id = max(self._largest_id, max(example.ids))
+    def _add(self, example: Example, row: _RenderedRow, writer: StoreWriter) -> None:
+        prompt = short_hash(ascii(example.ids)) if row.prompt_hash is None else row.prompt_hash
+        writer.add(example.ids, example.spans, (row.row, row.source, row.number, prompt, row.content_hash or prompt))
+        report = self._report
+        report.stop_token_ids += self._encoder.added_ids.intersection(example.stops).difference(report.stop_token_ids)
+        report.largest_id = max(report.largest_id, max(example.ids))
 
-    def _note(self, event: str, ready: _Ready, reason: str = "") -> None:
-        self._counts[event] += 1
-        if self._counts[event] <= _LISTED:
-            self._listed.setdefault(event, []).append((ready.source, ready.number, reason))
+    def _record(self, event: str, row: _RenderedRow, reason: str = "") -> None:
+        self._report.counts[event] += 1
+        if self._report.counts[event] <= MAX_LISTED:
+            self._report.listed.setdefault(event, []).append((row.source, row.number, reason))
 
-    def _why_empty(self) -> str:
-        if self._counts["dropped"]:
-            return (
+    def _no_examples_error(self) -> UserError:
+        if self._report.counts["dropped"]:
+            target = f" to {self._needed_length} or more" if self._needed_length else ""
+            return NothingFitsError(
                 f"Nothing is left to learn from {self._sources.name}: in every row the answer starts beyond "
-                f"max_length ({self._settings.max_length} tokens). Raise --data.max_length"
-                + (f" to {self._needs[0]} or more." if self._needs else ".")
+                f"max_length ({self._settings.max_length} tokens). Raise --data.max_length{target}."
             )
-        if not self._counts["skipped"]:
-            return f"{self._sources.name} has too little text to learn from."
-        source, number, reason = self._listed["skipped"][0]
-        return f"Every row is bad. The first is {self._sources.found[source].place(number)}: {reason}."
+        if not self._report.counts["skipped"]:
+            return UserError(f"{self._sources.name} has too little text to learn from.")
+        source, number, reason = self._report.listed["skipped"][0]
+        return UserError(f"Every row is bad. The first is {self._sources.found[source].place(number)}: {reason}.")
 
-    def _report(self) -> dict[str, Any]:
-        has_chats = self._formats.keys() != {"text"} and "text" not in (self._settings.columns or {})
-        return {
-            "rows": self._rows,
-            "formats": dict(self._formats.most_common()),
-            "unused_columns": list(self._unused)[:30],
-            "counts": self._counts,
-            "listed": self._listed,
-            "stop": self._renderer.ending.stop if has_chats else None,
-            "stop_token_ids": sorted(self._stops),
-            "largest_id": self._largest_id,
-        }
+
+def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(len(part.text) for part in row.renderings or row.chunks)
+        if size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _check_spelling(text: str, events: set[str]) -> None:
@@ -209,8 +181,8 @@ def _check_spelling(text: str, events: set[str]) -> None:
 
 
 def _prompt_hash(chat: Chat) -> int:
-    """Of the user's words before the first learned answer, whatever their case and spacing."""
-    first = next(index for index, message in enumerate(chat.messages) if index and message.get("weight"))
-    before = chat.messages[:first]
-    said = [message for message in before if message["role"] == "user"] or before
-    return short_hash(" ".join(" ".join(message["content"] for message in said).casefold().split()).encode())
+    """A hash of the user's text before the first answer with loss, ignoring case and spacing."""
+    context = chat.messages[: chat.learned_turns()[0]]
+    turns = [message for message in context if message["role"] == "user"] or context
+    words = " ".join(message["content"] for message in turns).casefold().split()
+    return short_hash(" ".join(words))

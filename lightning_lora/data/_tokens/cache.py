@@ -1,49 +1,166 @@
-"""The folder of finished stores. One process builds each, while the others wait for it."""
+"""The token cache: examples on disk, written as a stream and read through memory maps."""
 
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from filelock import FileLock
+from platformdirs.unix import Unix
 
+from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._system.files import atomic_folder
-from lightning_lora.data._tokens.store import Store
 from lightning_lora.errors import UserError
 
+_PACKAGE = Path(__file__).parents[2]
 _KEEP_SECONDS = 30 * 24 * 3600
+_ENTRY = np.dtype(
+    [
+        ("start", "<i8"),  # in the file of tokens
+        ("length", "<i4"),
+        ("supervised", "<i4"),
+        ("row", "<i8"),  # counted from 0 over all sources
+        ("source", "<i4"),
+        ("number", "<i8"),  # the row's line or position in its source
+        ("prompt", "<u8"),  # a hash; examples that share it stay on one side of the split
+        ("content", "<u8"),  # a hash of the whole row
+    ]
+)
+_TOKEN = np.dtype("<i4")  # the id if the token has loss, else its complement
 
 
-def cache_folder() -> Path:
-    if given := os.environ.get("LIGHTNING_LORA_CACHE"):
-        return Path(given).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lightning-lora"
+@dataclass
+class Report:
+    """What building an entry found. It is stored with the entry, so that a cached run warns of the same."""
+
+    rows: int = 0
+    formats: dict[str, int] = field(default_factory=Counter)
+    unused_columns: dict[str, None] = field(default_factory=dict)  # an ordered set
+    counts: dict[str, int] = field(default_factory=Counter)  # of rows, by event
+    listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, number and reason, by event
+    stop: str | None = None  # what ends an answer; None if there are no chats
+    stop_token_ids: list[int] = field(default_factory=list)
+    largest_id: int = 0
+    digest: str = ""  # of the tokens
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def cached_store(key: Any, build: Callable[[Path], None]) -> Store:
+def short_hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def _checksum(folder: Path) -> bytes:
+    digests = b""
+    for name in ("tokens.bin", "index.bin", "report.json"):
+        with (folder / name).open("rb") as file:
+            digests += hashlib.file_digest(file, "sha256").digest()
+    return digests
+
+
+class StoreWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._tokens = self.enter_context((folder / "tokens.bin").open("wb"))
+        self._index = self.enter_context((folder / "index.bin").open("wb"))
+        self._digest = hashlib.sha256()
+        self.tokens = 0
+
+    def add(self, ids: Sequence[int], spans: Sequence[tuple[int, int]], origin: tuple[int, ...]) -> None:
+        """`spans` are the tokens with loss. `origin` is the entry's row, source, number, prompt and content."""
+        plain = np.array(ids, _TOKEN)
+        coded = ~plain
+        for start, end in spans:
+            coded[start:end] = plain[start:end]
+        self._tokens.write(coded.data)
+        self._digest.update(coded.data)
+        self._index.write(np.array((self.tokens, len(ids), np.count_nonzero(coded >= 0), *origin), _ENTRY).tobytes())
+        self.tokens += len(ids)
+
+    def finish(self, report: Report) -> None:
+        report.digest = self._digest.hexdigest()
+        (self._folder / "report.json").write_text(json.dumps(vars(report)), encoding="utf-8")
+        self._tokens.flush()
+        self._index.flush()
+        (self._folder / "checksum").write_bytes(_checksum(self._folder))
+
+
+class Store:
+    """A cache entry's examples, or the `chosen` ones. It pickles without its tokens."""
+
+    def __init__(self, folder: Path, chosen: np.ndarray | None = None) -> None:
+        self.folder = folder
+        self._chosen = chosen
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.folder, self._chosen)
+
+    def __len__(self) -> int:
+        return len(self._index if self._chosen is None else self._chosen)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        entry = self._index[index if self._chosen is None else self._chosen[index]]
+        coded = np.array(self._tokens[entry["start"] : entry["start"] + entry["length"]], np.int64)
+        return np.where(coded < 0, ~coded, coded), np.where(coded < 0, IGNORE_INDEX, coded)
+
+    def column(self, name: str) -> np.ndarray:
+        values = np.asarray(self._index[name])
+        return values if self._chosen is None else values[self._chosen]
+
+    def split(self, mask: np.ndarray) -> tuple["Store", "Store"]:
+        """The examples where `mask` is false, and those where it is true."""
+        return Store(self.folder, np.flatnonzero(~mask)), Store(self.folder, np.flatnonzero(mask))
+
+    def is_complete(self) -> bool:
+        try:
+            return (self.folder / "checksum").read_bytes() == _checksum(self.folder)
+        except OSError:
+            return False
+
+    @cached_property
+    def report(self) -> Report:
+        return Report(**json.loads((self.folder / "report.json").read_text(encoding="utf-8")))
+
+    @cached_property
+    def _index(self) -> np.ndarray:
+        return np.memmap(self.folder / "index.bin", _ENTRY, mode="r")
+
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return np.memmap(self.folder / "tokens.bin", _TOKEN, mode="r")
+
+
+def cache_folder() -> Path:
+    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
+    return Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
+
+
+def cached_store(key: object, build: Callable[[Path], None]) -> Store:
+    """One process builds a missing entry, while the others wait for it."""
     root = cache_folder()
-    folder = root / f"tokens-{digest_of([key, _code_digest()])[:32]}"
+    folder = root / f"tokens-{digest_of([key, _code_digest(_PACKAGE)])[:32]}"
     try:
-        if not Store(folder).is_whole():
+        if not Store(folder).is_complete():
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
-                if not Store(folder).is_whole():
+                if not Store(folder).is_complete():
                     shutil.rmtree(folder, ignore_errors=True)
                     _remove_unused(root)
                     with atomic_folder(folder) as scratch:
                         build(scratch)
-    except UserError:
+    except UserError:  # a MissingFileError is an OSError too
         raise
     except OSError as error:
         raise UserError(
@@ -56,9 +173,8 @@ def cached_store(key: Any, build: Callable[[Path], None]) -> Store:
 
 
 @cache
-def _code_digest() -> str:
-    """Other code may give other tokens."""
-    package = Path(__file__).parents[2]
+def _code_digest(package: Path) -> str:
+    """A digest of all the code that decides the tokens."""
     code = b"".join(path.read_bytes() for part in ("data", "_chat") for path in sorted((package / part).rglob("*.py")))
     return hashlib.sha256(code + metadata.version("transformers").encode()).hexdigest()
 

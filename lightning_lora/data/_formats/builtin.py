@@ -1,0 +1,109 @@
+"""The built-in row formats: lists of messages, prompt and response pairs, and plain text."""
+
+from collections.abc import Mapping, Set
+
+from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message, assistant_turn, user_turn
+from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
+from lightning_lora.data._formats.row import CHAT_EXTRAS, Row, RowFormat, normalize_name
+
+NAMED_PAIRS = {
+    ("instruction", "instances"): "self-instruct",
+    ("instruction", "output"): "alpaca",
+    ("prompt", "completion"): "prompt/completion",
+    ("question", "answer"): "question/answer",
+}
+_CHAT_COLUMNS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
+_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user")
+_RESPONSES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
+_PAIR_EXTRAS = {**CHAT_EXTRAS, "reasoning": REASONING_FIELDS, "history": ("history",)}
+# Next to one of these, "text" is more likely half of a pair than a document.
+_NOT_WITH_TEXT = {*_PROMPTS, *_RESPONSES, "input", "label", "summary", "translation", "chosen"}
+
+
+def detect_messages(names: Set[str]) -> RowFormat | None:
+    for column, name in _CHAT_COLUMNS.items():
+        if column in names:
+            return RowFormat(name, {"messages": [column]}, convert_messages)
+    return None
+
+
+def convert_messages(row: Row) -> list[Chat]:
+    return [row.chat(row.messages("messages"))]
+
+
+def detect_text(names: Set[str]) -> RowFormat | None:
+    if "text" in names and names.isdisjoint(_NOT_WITH_TEXT):
+        return RowFormat("text", {"text": ["text"]}, convert_text, optional={})
+    return None
+
+
+def convert_text(row: Row) -> str:
+    return row.text("text", required=True)
+
+
+def possible_pairs(names: Set[str]) -> list[tuple[str, str]]:
+    prompts = [name for name in _PROMPTS if name in names] or list(names & {"input"})
+    named = [pair for pair in NAMED_PAIRS if set(pair) <= names]
+    return named or [(prompt, response) for prompt in prompts for response in _RESPONSES if response in names]
+
+
+def detect_pair(names: Set[str]) -> RowFormat | None:
+    pairs = possible_pairs(names)
+    if len(pairs) != 1:
+        return None
+    prompt, response = pairs[0]
+    context = [name for name in ("input", "context") if name in names and name != prompt]
+    name = NAMED_PAIRS.get(pairs[0], f"{prompt}/{response}")
+    convert = _convert_instances if name == "self-instruct" else convert_pair
+    return RowFormat(name, {"prompt": [prompt, *context], "response": [response]}, convert, _PAIR_EXTRAS)
+
+
+def convert_pair(row: Row) -> list[Chat]:
+    return [row.chat(_history(row) + _prompt(row) + _response(row))]
+
+
+def _history(row: Row) -> list[Message]:
+    messages = []
+    for name, value in row.cells("history"):
+        for index, pair in enumerate(list_of(value, f'"{name}"')):
+            where = f'"{name}[{index}]"'
+            if not isinstance(pair, list | tuple) or len(pair) != 2 or is_empty(pair[1]):
+                raise BadRowError(f"{where} is not a pair of a prompt and its answer")
+            messages += [user_turn(text_of(pair[0], where)), assistant_turn(text_of(pair[1], where))]
+    return messages
+
+
+def _prompt(row: Row) -> list[Message]:
+    if _holds_messages(row, "prompt"):
+        return [turn | {"weight": 0} if "weight" in turn else turn for turn in row.messages("prompt")]
+    return [user_turn(row.text("prompt", required=True))]
+
+
+def _response(row: Row) -> list[Message]:
+    if _holds_messages(row, "response"):
+        return row.messages("response")
+    answer = assistant_turn(row.text("response", required=True))
+    if reasoning := row.text("reasoning"):
+        answer["reasoning_content"] = reasoning
+    return [answer]
+
+
+def _holds_messages(row: Row, role: str) -> bool:
+    value = row.values.get(row.column(role))
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
+
+
+def _convert_instances(row: Row) -> list[Chat]:
+    name, instruction, chats = row.column("response"), row.text("prompt", required=True), []
+    for index, item in enumerate(list_of(row.values.get(name), f'"{name}"')):
+        where = f"{name}[{index}]"
+        instance = {normalize_name(key): value for key, value in object_of(item, f'"{where}"').items()}
+        if is_empty(instance.get("output")):
+            raise BadRowError(f'"{where}.output" is empty')
+        given = "" if is_empty(instance.get("input")) else "\n\n" + text_of(instance["input"], f'"{where}.input"')
+        answer = text_of(instance["output"], f'"{where}.output"')
+        chats.append(row.chat([user_turn(instruction + given), assistant_turn(answer)]))
+    if not chats:
+        raise BadRowError(f'"{name}" is empty')
+    return chats
