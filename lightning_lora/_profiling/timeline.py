@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 Layer: TypeAlias = tuple[str, str]  # its name, and "forward" or "backward"
-Timestamp: TypeAlias = Any  # seconds or a CUDA event, which only its own clock reads
 
 OTHER = "other"
 _SAMPLE_SIZE = 1024
@@ -30,7 +29,7 @@ class HostClock:
 
 
 class CudaClock:
-    """Records events on the stream, and reads them once the GPU has passed them, so the host need not wait."""
+    """Its events are read once the GPU has passed them, so the host need not wait."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -68,7 +67,7 @@ class Durations:
 
 
 class _Change(NamedTuple):
-    at: Timestamp
+    at: Any  # seconds or a CUDA event, by the clock
     phase: str
     layer: Layer | None
 

@@ -40,7 +40,13 @@ _OWN_FLAGS: dict[str, Arguments] = {
     "memory_gb": {"type": float | None},
     "help-all": {"action": "help"},
 }
-_TRAINER_DEFAULTS = {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False}
+_DEFAULTS = {
+    "trainer.gradient_clip_val": 1.0,
+    "trainer.log_every_n_steps": 1,
+    "trainer.enable_model_summary": False,
+    "profile.report_interval": 0,
+    "samples.each_validation": False,
+}
 # jsonargparse lists every type that a value is not. Only the class's own error is of use.
 _TYPE_MISMATCH = re.compile(r"[ -]*(Does not validate|Subtypes:|Errors:|Expected a|Given value)")
 
@@ -81,9 +87,9 @@ class RunCLI(LightningCLI):
 
     def __init__(self, command: str, args: list[str], *own_flags: str) -> None:
         quiet_libraries()
-        self.args = args
         self._own_flags = own_flags
         self._shows_help = "--help-all" in args
+        self.args = ["--help-all"] if self._shows_help else args
         super().__init__(
             LoRAModule,
             InstructionDataModule,
@@ -93,7 +99,7 @@ class RunCLI(LightningCLI):
             parser_kwargs={
                 "prog": f"lightning-lora {command}",
                 "description": COMMANDS[command],
-                "usage": "%(prog)s --model.base MODEL [--FLAG VALUE ...]" if self._shows_help else None,
+                "usage": "%(prog)s [--FLAG VALUE ...]" if self._shows_help else None,
                 "allow_abbrev": False,
             },
             run=False,
@@ -102,11 +108,10 @@ class RunCLI(LightningCLI):
         )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        """config.yaml lists the Trainer first, and the help lists it after the model and the data."""
+        """The Trainer comes first in config.yaml, and last in the help."""
         sections = [(Trainer, "trainer"), (LoRAModule, "model"), (InstructionDataModule, "data")]
         for kind, section in [*sections[1:], sections[0]] if self._shows_help else sections:
             parser.add_lightning_class_args(kind, section)
-        parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for flag in ("help-all", "out", "ckpt_path", *self._own_flags):
@@ -115,7 +120,7 @@ class RunCLI(LightningCLI):
             parser.add_class_arguments(callback, section, instantiate=False, skip={"dirpath", *skipped})
         for section, folder in (("profile", "profile"), ("export", "adapter")):
             parser.add_argument(f"--{section}.dirpath", type=str | None, help=f"Its folder. Default: OUT/{folder}.")
-        parser.set_defaults({"profile.report_interval": 0, "samples.each_validation": False})
+        parser.set_defaults(_DEFAULTS)
 
     def parse_arguments(self, *_: object) -> None:
         self.config = self.parse(self.args)
@@ -125,7 +130,7 @@ class RunCLI(LightningCLI):
 
     def parse(self, args: list[str]) -> Namespace:
         placeholders = self.parser.placeholders
-        config = self.parser.parse_args(placeholders.hide_in_arguments(_with_local_configs(args)))
+        config = self.parser.parse_args(placeholders.hide_in_arguments(_download_configs(args)))
         for key in TEXT_KEYS:
             config[key] = placeholders.restore(config[key])
         return config
@@ -160,8 +165,7 @@ def _without_metadata(section: Arguments) -> Arguments:
     return {name: value for name, value in section.items() if not name.startswith("__")}
 
 
-def _with_local_configs(args: list[str]) -> list[str]:
-    """Download any config that is given as a URL."""
+def _download_configs(args: list[str]) -> list[str]:
     local: list[str] = []
     for arg in args:
         local += arg.split("=", 1) if arg.startswith("--config=") else [arg]

@@ -7,7 +7,6 @@ import sys
 from lightning_lora import commands
 from lightning_lora.cli._console import plural, say, size
 from lightning_lora.cli._parser import command_parser, export_parser
-from lightning_lora.cli._process import quiet_libraries
 
 _WARN_ABOVE_ROUNDING = 0.5
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
@@ -20,9 +19,7 @@ def run_merge(args: list[str]) -> None:
     add("--into", default="auto", help="Which weights: dequantized or original. Default: as trained.")
     add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained.")
     add("--shard_mb", type=float, default=2000, help="The shard size, which bounds memory. Default: 2000.")
-    options = vars(parser.parse_args(args))
-    as_json = options.pop("json")
-    quiet_libraries()
+    options, as_json = parser.parse_options(args)
     result = commands.merge(**options)
     if as_json:
         print(json.dumps(result))
@@ -43,9 +40,7 @@ def run_merge(args: list[str]) -> None:
 def run_verify(args: list[str]) -> None:
     parser = export_parser("verify", "export", "ADAPTER_OR_MERGED")
     parser.add_argument("--tolerance", type=float, help="The largest drift that passes. Default: by the dtypes.")
-    options = vars(parser.parse_args(args))
-    as_json = options.pop("json")
-    quiet_libraries()
+    options, as_json = parser.parse_options(args)
     result = commands.verify(**options)
     if as_json:
         print(json.dumps(result))

@@ -60,9 +60,8 @@ class _FitCLI(RunCLI):
         early.add_argument("--out", nargs="?")
         early.add_argument("--resume", action="store_true")
         typed, others = early.parse_known_args(args)
-        resumes_by_flags = typed.resume and typed.out and "--help-all" not in args
-        config = None if resumes_by_flags else self.parse(args)  # a config file may set them
-        out, resume = (typed.out, True) if config is None else (config.out, config.resume)
+        config = None if typed.resume and typed.out else self.parse(args)  # a config file may set them
+        out, resume = (config or typed).out, (config or typed).resume
         if not out:
             raise UserError("fit needs --out, a folder for the adapter and the run's records.")
         if resume and exists(RunFolder(out).config):
@@ -85,14 +84,12 @@ class _FitCLI(RunCLI):
         return self.dump(config)
 
     def _parse_over_saved(self, folder: RunFolder, args: list[str]) -> Namespace:
-        """A repeated command line must not append its `--key+` items to a list that already ends with them."""
+        """A repeated command line must not append its `--key+` items again."""
         saved_args = ["--config", str(folder.config)]
         config = self.parse([*saved_args, *args])
         flags = [arg.partition("=")[0] for arg in args if arg.startswith("--")]
-        appended_keys = {flag[2:-1] for flag in flags if flag.endswith("+")}
-        saved = self.parse(saved_args) if appended_keys else config
-        for key in appended_keys:
-            before, now = saved[key], _absolute(config[key])
+        for key in {flag[2:-1] for flag in flags if flag.endswith("+")}:
+            before, now = self.parse(saved_args)[key], _absolute(config[key])
             if isinstance(before, list) and isinstance(now, list):
                 added = now[len(before) :]
                 if added and before[-len(added) :] == added:
@@ -101,7 +98,7 @@ class _FitCLI(RunCLI):
 
 
 def _absolute(value: object) -> object:
-    """A name that matches nothing on this disk may be a hub id, and is left alone."""
+    """A name that matches nothing on this disk may be a hub id."""
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     if not isinstance(value, str | Path) or not str(value):

@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -14,30 +13,27 @@ from rich.text import Text
 from lightning_lora import commands
 from lightning_lora._system.types import Json
 from lightning_lora.cli._console import plural, printable, say
-from lightning_lora.cli._parser import export_parser
-from lightning_lora.cli._process import quiet_libraries
+from lightning_lora.cli._parser import Parser, export_parser
 from lightning_lora.errors import UserError
 
 
 def run_generate(args: list[str]) -> None:
-    options = vars(_parser().parse_args(args))
-    as_json = options.pop("json")
-    quiet_libraries()
+    options, as_json = _parser().parse_options(args)
     from lightning_lora.commands._generate import json_line
 
     if options["prompt"] is None and options["prompts"] is None:
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):
             raise UserError("--json, --out, --column and --encoding need --prompt or --prompts.")
-        _chat(**options)
+        _chat(options)
     elif options["out"] is not None:
-        _answer_to_file(**options)
+        _answer_to_file(options)
     elif as_json or options["prompts"] is not None:
         commands.generate(**options, on_row=lambda row, _: print(json_line(row), end="", flush=True))
     else:
         finish_answer(commands.generate(**options, on_text=None if options["compare"] else stream)[0])
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = export_parser("generate", "model", "ADAPTER_OR_MODEL")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--prompt", metavar="TEXT", help="One prompt, whose answer is streamed.")
@@ -49,14 +45,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
     add("--system", metavar="TEXT", help="A system prompt.")
     add("--compare", action="store_true", help="Show the base model's answer too.")
-    add("--raw", action=argparse.BooleanOptionalAction, help="Continue the text, untemplated. Default: as trained.")
+    add("--raw", action=argparse.BooleanOptionalAction, help="Use no chat template. Default: as trained.")
     add("--max_new_tokens", type=int, default=256, help="The most tokens in an answer. Default: 256.")
     add("--temperature", type=float, help="Sample at this temperature. Default: greedy decoding.")
     add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
     add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
     add("--seed", type=int, help="Makes sampling repeatable.")
     add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
-    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained, if the device suits it.")
+    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: by training and device.")
     add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")
     return parser
 
@@ -83,7 +79,7 @@ def finish_answer(row: Json) -> None:
         say(f"({whose} was cut short. See --max_new_tokens.)", "dim", stderr=True)
 
 
-def _answer_to_file(**options: Any) -> None:
+def _answer_to_file(options: Json) -> None:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -94,10 +90,10 @@ def _answer_to_file(**options: Any) -> None:
     say(f"{options['out']}: {plural(len(rows), 'answer')}{note}.", stderr=True)
 
 
-def _chat(**options: Any) -> None:
+def _chat(options: Json) -> None:
     from lightning_lora.commands._chat import Chat
 
-    chat = Chat(**options)
+    chat = Chat(options)
     for line in _input_lines():
         if line == "/new":
             chat.history = []

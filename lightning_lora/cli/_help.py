@@ -1,7 +1,4 @@
-"""The short help. It is plain text, since the real parser takes seconds to import.
-
-tests/cli/test_help.py checks its flags, defaults and examples against that parser.
-"""
+"""The short help. The real parser takes seconds to import, so a test keeps the two in step."""
 
 COMMANDS = {
     "fit": "Train an adapter.",
@@ -44,7 +41,7 @@ FLAGS = {
     "json": "Print JSON",
     "config": "A YAML file of settings; flags after it override it",
     "print_config": "Print every setting as YAML, and exit",
-    "help-all": "List every flag; fit, validate, preview and plan share most",
+    "help-all": "List every flag",
 }
 
 # For each command: the rest of its example, and its usual flags.

@@ -5,14 +5,22 @@ import difflib
 import re
 from typing import NoReturn
 
+from lightning_lora._system.types import Json
 from lightning_lora.cli._help import COMMANDS
+from lightning_lora.cli._process import quiet_libraries
 from lightning_lora.errors import UserError
 
 _UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (--[\w.-]+)|(?:[Kk]ey|[Oo]ption) '([\w.]+)' is not")
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in a few lines, with the closest flag and without the usage text."""
+    """Reports a mistake with the closest flag, and without the usage text."""
+
+    def parse_options(self, args: list[str]) -> tuple[Json, bool]:
+        """The command's arguments, and whether to print JSON."""
+        options = vars(self.parse_args(args))
+        quiet_libraries()
+        return options, options.pop("json")
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = [message.strip()]

@@ -78,7 +78,7 @@ class Placeholders:
 
 
 def _text_values(node: yaml.Node | None, key: str) -> Iterator[tuple[str, yaml.ScalarNode]]:
-    """The values of TEXT_KEYS, in the order in which they are written."""
+    """The values of TEXT_KEYS, in the text's order."""
     if isinstance(node, yaml.ScalarNode) and key in TEXT_KEYS:
         yield key, node
     elif isinstance(node, yaml.SequenceNode) and key in _LIST_KEYS:

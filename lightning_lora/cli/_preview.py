@@ -25,7 +25,6 @@ def run_preview(args: list[str]) -> None:
 
 
 def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console: Console | None = None) -> None:
-    """Every example as a line of JSON, or else the first few and statistics of all."""
     if as_json:
         for example in result:
             print(json.dumps({"row": example.row, "input_ids": example.input_ids, "labels": example.labels}))
@@ -55,7 +54,6 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
 
 
 def print_data_summary(data: Json, console: Console | None = None) -> None:
-    """`data` is from `InstructionDataModule.describe()`."""
     console = console or Console()
     files = ", ".join(f"{file['name']} ({file['kind']})" for file in data["files"][:3])
     if len(data["files"]) > 3:

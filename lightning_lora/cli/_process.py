@@ -1,4 +1,4 @@
-"""What the command line changes in its own process: logging, the allocator, signals and output streams."""
+"""Process-wide settings of the command line: logging, the allocator, signals and output."""
 
 import ctypes
 import logging

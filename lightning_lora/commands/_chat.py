@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
 
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import Sampling
@@ -11,8 +10,8 @@ from lightning_lora._system.types import Json
 
 
 class Chat:
-    def __init__(self, **options: Any) -> None:
-        """Takes the arguments of `generate`."""
+    def __init__(self, options: Json) -> None:
+        """`options` are the arguments of `generate`."""
         self.history: list[dict[str, str]] = []
         self._system = options["system"]
         self._sampling = Sampling(**{field.name: options[field.name] for field in fields(Sampling)})

@@ -71,7 +71,9 @@ def fit(
                 notice(f"Once files can be written again, resume from the last save:\n  {_resume_command(folder)}")
             raise
         finally:
-            _remove_requeue_checkpoints(trainer, folder)
+            for file in requeue_checkpoints(folder.path) if trainer.is_global_zero else ():
+                if exists(folder.last_checkpoint):  # of which it is a copy
+                    file.unlink()
         if record.needs_final_validation:  # a signal had stopped the run at its last step
             trainer.validate(module, data, verbose=False)
         if not trainer.is_global_zero:
@@ -165,13 +167,6 @@ def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:
 
 def _resume_command(folder: RunFolder) -> str:
     return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
-
-
-def _remove_requeue_checkpoints(trainer: Trainer, folder: RunFolder) -> None:
-    """They are copies of last.ckpt, and would soon be out of date."""
-    for file in requeue_checkpoints(folder.path) if trainer.is_global_zero else ():
-        if exists(folder.last_checkpoint):
-            file.unlink()
 
 
 def _write_report(folder: RunFolder) -> None:

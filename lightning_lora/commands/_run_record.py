@@ -28,7 +28,7 @@ def config_digest(config: str) -> str:
 
 @dataclass(eq=False)
 class RunRecord(Callback):  # checkpoints store its state under this name
-    """The summary is also written at each validation, so that an unfinished run has one."""
+    """It writes the summary at each validation too, so an unfinished run has one."""
 
     folder: RunFolder
     config: str
