@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from lightning_lora import LoRAModule
 from lightning_lora._hub.source import ModelSource
 from lightning_lora.callbacks import PhaseProfiler
-from lightning_lora.cli._failures import reporting_failures
+from lightning_lora.cli._console import reporting_failures
 from lightning_lora.cli._process import keep_freed_memory, quiet_libraries
 from lightning_lora.errors import check_number
 

@@ -14,9 +14,8 @@ from lightning_lora._export.writer import Export, exported_step, is_peft_model, 
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
-from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.lightning_internals import datamodule_of, phase
 from lightning_lora._system.logging import notice
-from lightning_lora._system.phases import phase
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
@@ -137,14 +136,9 @@ class AdapterExport(Callback):
         with phase(trainer, "checkpoint"):
             module, data = trainer.lightning_module, datamodule_of(trainer)
             model = _find_model(module, self.model_attr)
-            export = Export(
-                model,
-                *_base_of(module, model),
-                tokenizer=_tokenizer_of(trainer, module),
-                tokenizer_files=self._tokenizer_files,
-                step=trainer.global_step,
-                data=data.describe() if isinstance(data, InstructionDataModule) else {},
-            )
+            tokenizer, files = _tokenizer_of(trainer, module), self._tokenizer_files
+            description = data.describe() if isinstance(data, InstructionDataModule) else {}
+            export = Export(model, *_base_of(module, model), tokenizer, files, trainer.global_step, description)
             for folder in folders if trainer.is_global_zero else ():
                 export.write(folder)
             trainer.strategy.barrier()
@@ -194,8 +188,7 @@ def _adapted_models(module: nn.Module) -> list[nn.Module]:
 
 
 def _tokenizer_of(trainer: Trainer, module: nn.Module) -> PreTrainedTokenizerBase | None:
-    data = datamodule_of(trainer)
-    if isinstance(data, InstructionDataModule):
+    if isinstance(data := datamodule_of(trainer), InstructionDataModule):
         return data.export_tokenizer()
     tokenizers = (getattr(owner, "tokenizer", None) for owner in (data, module))
     return next((tokenizer for tokenizer in tokenizers if hasattr(tokenizer, "save_pretrained")), None)

@@ -11,7 +11,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_lora._system.checkpoint_io import use_whole_files
+from lightning_lora._system.checkpoint_io import use_atomic_checkpoints
 from lightning_lora._system.files import AnyPath, check_writable, to_path
 from lightning_lora._system.lightning_internals import is_requeue_handler, log_step_now, started_other_ranks
 from lightning_lora._system.logging import notice
@@ -43,7 +43,7 @@ class GracefulCheckpoint(Checkpoint):
         return self.dirpath / "last.ckpt"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        use_whole_files(trainer)
+        use_atomic_checkpoints(trainer)
         if stage == "fit" and trainer.is_global_zero:
             check_writable(self.dirpath)
         self._signal = 0

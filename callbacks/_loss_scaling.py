@@ -107,13 +107,8 @@ class LossScaling(Callback):
             )
 
     def state_dict(self) -> Checkpoint:
-        return {
-            "scale": self.scale,
-            "scaling": self._scaling,
-            "skipped_steps": self.skipped_steps,
-            "good_steps": self._good_steps,
-            "skips_in_a_row": self._skips_in_a_row,
-        }
+        streaks = {"good_steps": self._good_steps, "skips_in_a_row": self._skips_in_a_row}
+        return {"scale": self.scale, "scaling": self._scaling, "skipped_steps": self.skipped_steps, **streaks}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         if self.enabled:

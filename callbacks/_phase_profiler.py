@@ -10,9 +10,8 @@ from lightning import Callback, LightningModule, Trainer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_lora._models.structure import blocks
-from lightning_lora._profiling.hooks import PhaseListener, watch_layer
 from lightning_lora._profiling.report import summarize, table, trace
-from lightning_lora._profiling.timeline import CudaClock, HostClock, Timeline
+from lightning_lora._profiling.timeline import CudaClock, HostClock, PhaseListener, Timeline, watch_layer
 from lightning_lora._system.devices import peak_memory
 from lightning_lora._system.files import check_writable, to_path, write_text
 from lightning_lora._system.lightning_internals import profiler_of, set_profiler

@@ -1,6 +1,5 @@
 """A few answers from the model as it trains."""
 
-import json
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
@@ -11,15 +10,14 @@ import numpy as np
 from lightning import Callback, LightningModule, Trainer
 from transformers import PreTrainedModel
 
-from lightning_lora._chat.prompting import Prompter
+from lightning_lora._chat.render import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
-from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_text
-from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_json
+from lightning_lora._system.lightning_internals import datamodule_of, phase
 from lightning_lora._system.logging import notice
-from lightning_lora._system.phases import phase
 from lightning_lora._system.types import Json
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
@@ -137,7 +135,7 @@ class SampleGenerations(Callback):
             ]
             self.samples = [sample for sample in self.samples if sample["step"] != step] + new
             if self.dirpath is not None:
-                write_text(self.dirpath / SAMPLES_FILE, json.dumps({"samples": self.samples}, indent=2) + "\n")
+                write_json(self.dirpath / SAMPLES_FILE, {"samples": self.samples})
             _log(trainer, new)
         except Exception as error:  # the run matters more than its samples
             notice(f"No sample answers at step {step}: {error if isinstance(error, UserError) else repr(error)}")

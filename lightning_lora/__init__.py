@@ -4,22 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_lora._adapters.inject import apply_lora, lora_state_dict
-    from lightning_lora._export.bundle import PeftAdapterBundle
-    from lightning_lora._models.load import load_base
-    from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher
-    from lightning_lora.data import InstructionDataModule
-    from lightning_lora.module import LoRAModule
-
-__all__ = [
-    "InstructionDataModule",
-    "LoRAModule",
-    "PeftAdapterBundle",
-    "SafeTensorsTeacher",
-    "apply_lora",
-    "load_base",
-    "lora_state_dict",
-]
+    from lightning_lora._adapters.inject import apply_lora as apply_lora
+    from lightning_lora._adapters.inject import lora_state_dict as lora_state_dict
+    from lightning_lora._export.bundle import PeftAdapterBundle as PeftAdapterBundle
+    from lightning_lora._models.load import load_base as load_base
+    from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher as SafeTensorsTeacher
+    from lightning_lora.data import InstructionDataModule as InstructionDataModule
+    from lightning_lora.module import LoRAModule as LoRAModule
 
 # Imported on first use: torch, Lightning and transformers take seconds, which not every command needs to wait for.
 _HOMES = {
@@ -31,6 +22,7 @@ _HOMES = {
     "load_base": "_models.load",
     "lora_state_dict": "_adapters.inject",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

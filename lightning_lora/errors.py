@@ -1,7 +1,7 @@
 """The errors that a caller can cause, as opposed to faults of the library."""
 
-import math
 from collections.abc import Mapping, Sequence
+from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any
 
@@ -20,13 +20,9 @@ class DivergedError(RuntimeError):
 
 def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object]) -> None:
     """Stop a resume whose settings differ from the checkpoint's, naming each one."""
-    changes = [
-        f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in now if saved.get(key, now[key]) != now[key]
-    ]
-    if changes:
-        raise UserError(
-            f"Cannot resume from this checkpoint: {'; '.join(changes)}. Change it back, or start a new run."
-        )
+    changed = [key for key in now if saved.get(key, now[key]) != now[key]]
+    if changes := "; ".join(f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in changed):
+        raise UserError(f"Cannot resume from this checkpoint: {changes}. Change it back, or start a new run.")
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -35,16 +31,10 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def check_number(
-    name: str,
-    value: Any,
-    *,
-    at_least: float = -math.inf,
-    above: float = -math.inf,
-    below: float = math.inf,
-    whole: bool = False,
+    name: str, value: Any, *, at_least: float = -inf, above: float = -inf, below: float = inf, whole: bool = False
 ) -> None:
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (is_number and at_least <= value < below and value > above):
         bounds = {"at least": at_least, "above": above, "below": below}
-        wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if math.isfinite(bound))
+        wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if isfinite(bound))
         raise UserError(f"{name} must be a {'whole ' if whole else ''}number {wanted}, not {value!r}.")

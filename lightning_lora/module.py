@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._chat.prompting import Prompt
+from lightning_lora._chat.render import Prompt
 from lightning_lora._forward.batch import Batch
 from lightning_lora._forward.runner import Runner
 from lightning_lora._generation.generate import answer
@@ -27,24 +27,26 @@ from lightning_lora._models.sharding import is_sharded, shard_base
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
-from lightning_lora._objectives.distillation.config import DistillationConfig, check_tokenizers, open_teacher
-from lightning_lora._objectives.distillation.objective import Distillation
-from lightning_lora._system.checkpoint_io import checked_file, use_whole_files
+from lightning_lora._objectives.distillation.objective import (
+    Distillation,
+    DistillationConfig,
+    check_tokenizers,
+    open_teacher,
+)
+from lightning_lora._system.checkpoint_io import checked_file, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, trainer_of
 from lightning_lora._system.pace import Pace
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output
-from lightning_lora._training.accumulation import Accumulator, trained_parameters
+from lightning_lora._training.accumulation import Accumulator, ValidationTotals, trained_parameters
 from lightning_lora._training.auto_settings import MemoryConfig, MemoryPlanner, MemorySettings
-from lightning_lora._training.config import AdapterConfig
-from lightning_lora._training.model_builder import ModelBuilder
+from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
-from lightning_lora._training.validation import ValidationTotals
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
@@ -126,17 +128,13 @@ class LoRAModule(LightningModule):
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers and checkpoints; nothing here reads them
-        lightning_output.silence_idle_warnings()
+        lightning_output.silence_irrelevant_warnings()
         self.train_on_bytes = train_on_bytes
         self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay)
         self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
-        adapters = AdapterConfig(
-            LoRA(rank, alpha, dropout, rslora),
-            targets if isinstance(targets, str) else list(targets),
-            rank_pattern,
-            alpha_pattern,
-        )
+        targets = targets if isinstance(targets, str) else list(targets)
+        adapters = AdapterConfig(LoRA(rank, alpha, dropout, rslora), targets, rank_pattern, alpha_pattern)
         if adapter is not None:
             adapters = adapters.starting_from(adapter)
         source = Base(base, revision, trust_remote_code, allow_pickle)
@@ -147,8 +145,7 @@ class LoRAModule(LightningModule):
         self._objective: Objective = CrossEntropy()
         self.projection: nn.Parameter | None = None
         if teacher is not None:
-            permissions = {"trust_remote_code": trust_remote_code, "allow_pickle": allow_pickle}
-            frozen = open_teacher(teacher, teacher_quantize, student=base, revision=revision, **permissions)
+            frozen = open_teacher(teacher, teacher_quantize, base, source)
             self._objective = Distillation(frozen, distillation, given_as=teacher)
             check_tokenizers(self.tokenizer, frozen.tokenizer)
             self.projection = self._objective.new_projection(source.config, self._run_state.seed)
@@ -311,7 +308,7 @@ class LoRAModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         accept_strategy(self.trainer.strategy)
-        use_whole_files(self.trainer)
+        use_atomic_checkpoints(self.trainer)
         lightning_output.correct_model_summary(self.trainer)
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
@@ -379,8 +376,7 @@ class LoRAModule(LightningModule):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         # Lightning's own refuses a fused optimizer in mixed precision, and by value fails on a skipped step.
-        norm = clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-        if norm is not None:
+        if (norm := clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)) is not None:
             self.log("grad_norm", norm)
 
     def on_validation_epoch_start(self) -> None:

@@ -19,7 +19,7 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from lightning_lora._profiling.hooks import PHASE_OF_ACTION
+from lightning_lora._profiling.timeline import PHASE_OF_ACTION
 from lightning_lora._system import lightning_internals as internals
 from tests import runs, toy
 
@@ -110,6 +110,7 @@ class User(Events):
 
     def on_train_batch_end(self, trainer, module, output, batch, batch_idx):
         self.seen["batches"].append(internals.batches_done(trainer))
+        assert internals.batches_done_in_epoch(trainer) == batch_idx + 1, changed("batches_done_in_epoch")
         self.seen["validates"].append(internals.validates_after(trainer, batch_idx))
         self.seen["lines"].append(len(trainer.logger.lines))
         internals.log_step_now(trainer, [self.logger])

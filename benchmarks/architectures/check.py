@@ -87,6 +87,8 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     yield "peft"
     stock = _run_model_card(adapter)
     if result.nf4:  # Linear4bit is inexact on a CPU, so `verify` checks the outputs instead
+        for layer in stock.modules():  # in eval mode, a CPU with bf16 takes a kernel that refuses such narrow layers
+            layer.training = hasattr(layer, "quant_state")
         stock(input_ids=_IDS, use_cache=False)
     else:
         _assert_close(stock, module.eval().model, "PEFT's model", tolerance)

@@ -6,7 +6,7 @@ import sys
 from benchmarks.gpu_check.options import parse
 from benchmarks.gpu_check.schedule import run_check
 from benchmarks.gpu_check.summary import render
-from lightning_lora.cli._failures import reporting_failures
+from lightning_lora.cli._console import reporting_failures
 
 
 def main(args: list[str] | None = None) -> None:

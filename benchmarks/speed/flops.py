@@ -7,8 +7,7 @@ import torch
 import transformers
 
 from benchmarks.speed.job import RANK, Example, supervised
-from lightning_lora._models.linear import features
-from lightning_lora._models.structure import layer_settings, linear_layers
+from lightning_lora._models.structure import features, layer_settings, linear_layers
 
 
 def model_flops(folder: Path, examples: list[Example]) -> int:

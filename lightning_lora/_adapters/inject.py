@@ -43,11 +43,8 @@ def apply_lora(
 
 def lora_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The adapters' entries of `model.state_dict()`, which `load_state_dict(..., strict=False)` puts back."""
-    return {
-        f"{path}.{name}": tensor.detach()
-        for path, layer in adapter_layers(model).items()
-        for name, tensor in layer.tensors().items()
-    }
+    layers = adapter_layers(model).items()
+    return {f"{path}.{name}": tensor.detach() for path, layer in layers for name, tensor in layer.tensors().items()}
 
 
 def inject(model: nn.Module, adapters: Mapping[str, Adapter], generator: torch.Generator | None = None) -> None:

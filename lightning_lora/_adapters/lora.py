@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import Adapter, AdapterLayer
-from lightning_lora._models.linear import base_weight, features, is_conv1d, is_plain_linear
 from lightning_lora._models.nf4.linear import flat_input
+from lightning_lora._models.structure import base_weight, features, is_conv1d, is_plain_linear
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext, Json
 from lightning_lora.errors import check_number

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from lightning_lora._models.linear import LINEAR_TYPES
-from lightning_lora._models.structure import leaf, linear_layers, output_head, text_decoder
+from lightning_lora._models.structure import LINEAR_TYPES, leaf, linear_layers, output_head, text_decoder
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora.errors import UserError
 
@@ -48,31 +47,25 @@ def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
         left_out = left_out_of_presets(model, layers)
         layers = {path: layer for path, layer in layers.items() if path not in left_out}
     if targets == "all-linear":
-        return _some(list(layers), targets, layers)
+        return _require_any(list(layers), targets, layers)
     if targets == "attention":
-        return _some([path for path in layers if _in_attention(model, path)], targets, layers)
+        return _require_any([path for path in layers if _in_attention(model, path)], targets, layers)
     if targets == "qv":
-        return _some([path for path in layers if leaf(path) in _QUERY_OR_VALUE | _FUSED], targets, layers)
+        return _require_any([path for path in layers if leaf(path) in _QUERY_OR_VALUE | _FUSED], targets, layers)
     head = output_head(model)
     layers |= {path: m for path, m in model.named_modules() if m is head and isinstance(m, LINEAR_TYPES)}
     chosen: set[str] = set()
     for name in [targets] if isinstance(targets, str) else targets:
-        chosen.update(_some([path for path in layers if matches(path, name)], name, layers))
-    return _some([path for path in layers if path in chosen], targets, layers)
-
-
-def matches(path: str, name: str) -> bool:
-    return path == name or path.endswith(f".{name}")
+        chosen.update(_require_any([path for path in layers if f".{path}".endswith(f".{name}")], name, layers))
+    return _require_any([path for path in layers if path in chosen], targets, layers)
 
 
 def _in_attention(model: nn.Module, path: str) -> bool:
     parent = path.rpartition(".")[0]
-    return any(
-        word in f"{parent} {type(model.get_submodule(parent)).__name__}".lower() for word in ("attn", "attention")
-    )
+    return bool(re.search("attn|attention", f"{parent} {type(model.get_submodule(parent)).__name__}".lower()))
 
 
-def _some(paths: list[str], wanted: object, layers: dict[str, nn.Module]) -> list[str]:
+def _require_any(paths: list[str], wanted: object, layers: dict[str, nn.Module]) -> list[str]:
     if not paths:
         names = ", ".join(dict.fromkeys(leaf(path) for path in layers)) or "none"
         raise UserError(

@@ -31,7 +31,7 @@ def candidate_rewrites(messages: list[Message]) -> Iterator[Sequence[Rewrite]]:
 
 def fold_system(messages: list[Message]) -> list[Message]:
     """Put each system turn at the start of the next user turn."""
-    folded, waiting = [], []
+    folded, waiting = [], list[str]()
     for message in messages:
         if message["role"] == "user":
             folded.append(message | {"content": "\n\n".join([*waiting, message["content"]])})

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import string
-from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
 
@@ -59,7 +58,7 @@ _BUILTIN_STYLES = {
 
 
 class Template:
-    def __init__(self, encoder: Encoder, choice: str | None, arguments: Mapping[str, object], day: date) -> None:
+    def __init__(self, encoder: Encoder, choice: str | None, arguments: Json, day: date) -> None:
         self._tokenizer = encoder.tokenizer
         self.name, self.source = _choose(encoder, choice)
         sources = self.source if isinstance(self.source, dict) else {"default": self.source}
@@ -76,15 +75,10 @@ class Template:
         self._with_tools = clock + sources.get("tool_use", sources["default"])
 
     def render(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool = False) -> str:
+        source = self._with_tools if tools else self._without_tools
+        options: Json = {"tools": tools, "add_generation_prompt": prompt, **self.arguments}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self._with_tools if tools else self._without_tools,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self.arguments,
-            )
+            return str(self._tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options))
         except (MemoryError, ImportError):
             raise
         except Exception as error:  # a template is a program, and can fail in any way
@@ -116,9 +110,8 @@ def _choose(encoder: Encoder, choice: str | None) -> tuple[str, str | dict[str, 
     if choice in _BUILTIN_STYLES:
         if choice == "plain" and encoder.eos is None:
             raise UserError("The tokenizer has no eos_token, which the plain chat template needs to end an answer.")
-        return choice, _BUILTIN.substitute(
-            _BUILTIN_STYLES[choice], start="" if encoder.bos is None else "{{- bos_token -}}"
-        )
+        start = "" if encoder.bos is None else "{{- bos_token -}}"
+        return choice, _BUILTIN.substitute(_BUILTIN_STYLES[choice], start=start)
     if os.path.isfile(os.path.expanduser(choice)):
         return Path(choice).name, _read(Path(choice).expanduser())
     if "{{" in choice or "{%" in choice:

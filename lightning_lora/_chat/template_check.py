@@ -88,7 +88,7 @@ def _placeholder_chat(chat: Chat) -> Chat:
     messages: list[Message] = []
     unanswered: list[str] = []
     for index, turn in enumerate(chat.messages):
-        message = turn | {key: "text" for key in ("reasoning_content", "name") if key in turn}
+        message: Message = turn | {key: "text" for key in ("reasoning_content", "name") if key in turn}
         message["content"] = f"zq{turn['role']}{index}qz" if turn["content"] else ""
         if answered := message.pop("tool_call_id", ""):
             message["tool_call_id"] = unanswered.pop(0) if unanswered else "0" * len(answered)

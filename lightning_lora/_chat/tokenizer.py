@@ -24,6 +24,10 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="\x03")
 
 
+def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the shared prefix."""
     lengths = range(1, min(len(first), len(second)) + 1)
@@ -40,7 +44,7 @@ class Encoder:
             raise UserError("A mistral-common tokenizer has no chat template. Load it with mistral_format=False.")
         self.tokenizer = tokenizer
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
-        self.added |= {token: tokenizer.convert_tokens_to_ids(token) for token in tokenizer.all_special_tokens}
+        self.added |= zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
         self.added_ids = set(self.added.values())
         self.eos: int | None = tokenizer.eos_token_id
         self._backend = getattr(tokenizer, "backend_tokenizer", None)

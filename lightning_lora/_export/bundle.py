@@ -1,9 +1,10 @@
 """An adapter's weights in PEFT's folder format, and putting them into a model."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from statistics import mode
 from typing import NamedTuple
 
 import torch
@@ -16,10 +17,7 @@ from lightning_lora._adapters.base import Adapter, AdapterLayer
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import A, B, LoRA
 from lightning_lora._export import peft_config as peft
-from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
-from lightning_lora._export.peft_targets import cached_config, target_modules, wrapper_of
-from lightning_lora._models.linear import LINEAR_TYPES, is_conv1d
-from lightning_lora._models.structure import adapter_layers, plain_path
+from lightning_lora._models.structure import LINEAR_TYPES, adapter_layers, is_conv1d, plain_path
 from lightning_lora._models.wrappers import paths_in
 from lightning_lora._system.files import AnyPath, atomic_folder, is_url, local_copy, to_path, write_json
 from lightning_lora._system.types import Json
@@ -85,8 +83,8 @@ class PeftAdapterBundle:
         """Write both files, whole or not at all."""
         with atomic_folder(dir) as scratch:
             weights = save(self.peft_state_dict(), peft.weights_metadata(rslora=self.rslora))
-            (scratch / WEIGHTS_FILE).write_bytes(weights)
-            write_json(scratch / CONFIG_FILE, self.peft_config())
+            (scratch / peft.WEIGHTS_FILE).write_bytes(weights)
+            write_json(scratch / peft.CONFIG_FILE, self.peft_config())
         return to_path(dir) if is_url(dir) else Path(dir)
 
     @classmethod
@@ -99,14 +97,9 @@ class PeftAdapterBundle:
         was_rslora = peft.RSLORA_MARK in metadata and not config.get("use_rslora")
         as_trained = peft.with_rslora if was_rslora else dict
         common = LoRA.from_peft(as_trained(config))
-        bundle = cls(
-            common.rank,
-            common.alpha,
-            config.get("base_model_name_or_path") or None,
-            revision=config.get("revision"),
-            rslora=common.rslora,
-            dropout=config.get("lora_dropout") or 0.0,
-        )
+        base, dropout = config.get("base_model_name_or_path") or None, config.get("lora_dropout") or 0.0
+        bundle = cls(common.rank, common.alpha, base, rslora=common.rslora, dropout=dropout)
+        bundle.revision = config.get("revision")
         bundle._conv1d = bool(config.get("fan_in_fan_out"))
         for path, tensors in layers.items():
             bundle._add(path, kind.from_peft(as_trained(peft.layer_config(config, path))), tensors)
@@ -120,24 +113,20 @@ class PeftAdapterBundle:
         layers = adapter_layers(model)
         if not layers:
             raise UserError(f"{type(model).__name__} has no LoRA layers.")
-        commonest, _ = Counter(layer.adapter for layer in layers.values()).most_common(1)[0]
-        config = commonest.peft_config()
+        config = mode(layer.adapter for layer in layers.values()).peft_config()
         bundle = cls(config["r"], config["lora_alpha"], base_model, revision=revision)
         bundle.rslora, bundle.dropout = config["use_rslora"], config["lora_dropout"]
-        wrapper = wrapper_of(model, cached_config(base_model, revision))
+        wrapper = peft.wrapper_of(model, peft.cached_config(base_model, revision))
         published = paths_in(wrapper, layers) if wrapper else {path: path for path in layers}
         for path, layer in layers.items():
             bundle._add_layer(published[path], layer, layer.adapter.peft_config()["r"])
         # Given the bare text model, PEFT would match short names and load no weight. Full paths make it fail instead.
-        bundle._targets = None if wrapper else target_modules(model, list(bundle))
+        bundle._targets = None if wrapper else peft.target_modules(model, list(bundle))
         return bundle
 
     def peft_state_dict(self) -> dict[str, Tensor]:
-        return {
-            f"{KEY_PREFIX}{path}.{name}": tensor
-            for path, layer in self.layers.items()
-            for name, tensor in layer.tensors.items()
-        }
+        layers = self.layers.items()
+        return {f"{peft.KEY_PREFIX}{path}.{name}": t for path, layer in layers for name, t in layer.tensors.items()}
 
     def peft_config(self) -> Json:
         own = {path: layer.adapter.peft_config() for path, layer in self.layers.items()}
@@ -170,7 +159,7 @@ class PeftAdapterBundle:
         self._conv1d |= is_conv1d(layer.base_layer)
 
     def _add(self, path: str, adapter: Adapter, values: Mapping[str, ArrayLike]) -> None:
-        path = plain_path(path).removeprefix(KEY_PREFIX)
+        path = plain_path(path).removeprefix(peft.KEY_PREFIX)
         tensors = {name: gather_to_cpu(values[name]) for name in adapter.tensor_names}
         if error := adapter.shape_error(tensors):
             raise UserError(f"{path}: {error}.")
@@ -221,7 +210,7 @@ def gather_to_cpu(values: ArrayLike) -> Tensor:
 
 def _read_weights(folder: Path, kind: type[Adapter]) -> tuple[dict[str, dict[str, Tensor]], dict[str, str]]:
     """Each layer's tensors by its path, and the file's metadata."""
-    file = folder / WEIGHTS_FILE
+    file = folder / peft.WEIGHTS_FILE
     if not file.is_file():
         raise peft.missing_weights_error(folder, has_pickle=(folder / peft.PICKLE_FILE).exists())
     try:
@@ -233,9 +222,9 @@ def _read_weights(folder: Path, kind: type[Adapter]) -> tuple[dict[str, dict[str
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in stored.items():
         name = next((name for name in kind.tensor_names if key.endswith(f".{name}")), None)
-        if name is None or not key.startswith(KEY_PREFIX):
+        if name is None or not key.startswith(peft.KEY_PREFIX):
             raise UserError(f"{file} holds {key}, which is not a tensor of a {kind.__name__} adapter.")
-        layers[key.removeprefix(KEY_PREFIX).removesuffix(f".{name}")][name] = tensor
+        layers[key.removeprefix(peft.KEY_PREFIX).removesuffix(f".{name}")][name] = tensor
     for path, tensors in layers.items():
         if missing := [name for name in kind.tensor_names if name not in tensors]:
             raise UserError(f"{file} lacks {missing[0]} of {path}.")

@@ -47,14 +47,9 @@ class NF4Weight:
         """`weight` is (d_out, d_in), in the dtype that training loaded it in."""
         from bitsandbytes.functional import quantize_4bit
 
-        weight = weight.contiguous()
-        return cls(*quantize_4bit(weight, blocksize=64, compress_statistics=double_quant, quant_type="nf4"))
-
-    @classmethod
-    def from_checkpoint(cls, codes: Tensor, state: Mapping[str, Tensor]) -> "NF4Weight":
-        from bitsandbytes.functional import QuantState
-
-        return cls(codes, QuantState.from_dict(dict(state), torch.device("cpu")))
+        return cls(
+            *quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=double_quant, quant_type="nf4")
+        )
 
     def dequantize(self) -> Tensor:
         """(d_out, d_in), in fp32."""
@@ -92,11 +87,12 @@ class StoredBase:
         if key not in self.nf4_keys:
             return self._read(key)
         state = {suffix[1:]: self._read(key + suffix) for suffix in _NF4_STATE if key + suffix in self.tensors}
-        return NF4Weight.from_checkpoint(self._read(key), state).dequantize()
+        from bitsandbytes.functional import QuantState
+
+        return NF4Weight(self._read(key), QuantState.from_dict(state, torch.device("cpu"))).dequantize()
 
     def _read(self, key: str) -> Tensor:
-        file = self._fetch(self.tensors[key].file)
-        if file is None:
+        if (file := self._fetch(self.tensors[key].file)) is None:
             raise MissingFileError(f"{self.source.name} has no {self.tensors[key].file}.")
         with safe_open(file, "pt") as opened:  # anew each time, so that the pages read so far do not stay mapped
             return opened.get_tensor(key).clone()
@@ -197,32 +193,29 @@ class MergedWeights:
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
     """Holds one shard in memory, where huggingface_hub's splitting needs every tensor up front."""
-    shard_keys: list[list[str]] = []
+    shard_of: dict[str, int] = {}
     shard: dict[str, Tensor] = {}
-    total_size = shard_size = 0
+    sizes = [0]  # of each shard
 
-    def flush() -> None:
+    def save() -> None:
         try:
-            save_file(shard, folder / f"part-{len(shard_keys)}", metadata={"format": "pt"})
+            save_file(shard, folder / f"part-{len(sizes) - 1}", metadata={"format": "pt"})
         except SafetensorError as error:  # such as a full disk
             raise OSError(f"Cannot write the merged weights: {error}") from error
-        shard_keys.append(list(shard))
         shard.clear()
 
     for key, tensor in tensors:
-        if shard and shard_size + tensor.nbytes > shard_bytes:
-            flush()
-            shard_size = 0
-        shard[key] = tensor.contiguous()
-        shard_size += tensor.nbytes
-        total_size += tensor.nbytes
-    flush()
+        if shard and sizes[-1] + tensor.nbytes > shard_bytes:
+            save()
+            sizes.append(0)
+        shard[key], shard_of[key] = tensor.contiguous(), len(sizes) - 1
+        sizes[-1] += tensor.nbytes
+    save()
 
-    count, names = len(shard_keys), ["model.safetensors"]
-    if count > 1:
-        names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-        weight_map = {key: name for name, keys in zip(names, shard_keys, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    names = ["model.safetensors"]
+    if len(sizes) > 1:
+        names = [f"model-{number:05}-of-{len(sizes):05}.safetensors" for number in range(1, len(sizes) + 1)]
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": {key: names[n] for key, n in shard_of.items()}}
         write_json(folder / "model.safetensors.index.json", index)
     for number, name in enumerate(names):
         (folder / f"part-{number}").rename(folder / name)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.targets import bypassed_names
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.peft_targets import cached_config, stock_class, without_weights, wrapper_of
+from lightning_lora._export.peft_config import cached_config, stock_class, without_weights, wrapper_of
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.structure import adapter_layers, embedding_rows, leaf
 from lightning_lora._models.weight_reads import weight_reads
@@ -27,15 +27,13 @@ class Problem(NamedTuple):
 def export_problem(model: nn.Module, base: str | None, revision: str | None) -> Problem | None:
     """Why the export would not give the trained model. PEFT is tried on a base without weights."""
     cls = stock_class(model)
-    if cls is None or not isinstance(model, PreTrainedModel):
+    if cls is None or not isinstance(model, PreTrainedModel) or not cls.can_generate():
         return None
-    if not cls.can_generate() or model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder:
         return None
     config = cached_config(base, revision)
-    if config is not None and type(config) is type(model.config):
-        stock = without_weights(cls, config)
-    else:
-        stock = wrapper_of(model, config) or without_weights(cls, model.config)
+    published = config if config is not None and type(config) is type(model.config) else model.config
+    stock = wrapper_of(model, config) or without_weights(cls, published)
 
     if embedding_rows(model) != embedding_rows(stock):
         return Problem(

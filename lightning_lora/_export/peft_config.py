@@ -1,13 +1,23 @@
-"""PEFT's `adapter_config.json`: reading it, its per-layer patterns, and how rsLoRA is stored."""
+"""PEFT's `adapter_config.json`: its base and targets, its per-layer patterns, and how rsLoRA is stored."""
 
+import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import LoRA
+from lightning_lora._models.structure import has_fused_experts, leaf, plain_path
+from lightning_lora._models.wrappers import published_class_name
 from lightning_lora._system.files import read_json
+from lightning_lora._system.logging import quietly
+from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -29,6 +39,8 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base too
 }
 _Value = TypeVar("_Value")
+# The names that experts' layers had before transformers fused them. PEFT reads them as the fused weights.
+_UNFUSED_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 
 
 def read_config(folder: Path) -> Json:
@@ -96,3 +108,46 @@ def _rounded(alpha: float) -> float:
     """To 12 digits, so that saving and loading gives the very same alpha. An int where it is whole."""
     rounded = float(f"{alpha:.12g}")
     return int(rounded) if rounded.is_integer() else rounded
+
+
+def cached_config(base: str | None, revision: str | None) -> PreTrainedConfig | None:
+    """The base's config if it is on this disk. An export may name a base that does not exist."""
+    if not base:
+        return None
+    try:
+        with quietly():
+            return AutoConfig.from_pretrained(base, revision=revision, local_files_only=True, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+
+
+def wrapper_of(model: nn.Module, config: PreTrainedConfig | None) -> nn.Module | None:
+    """The multimodal model, without weights, that `config` describes and `model` is the text part of."""
+    own_type = type(getattr(model, "config", None))
+    if config is None or type(config) is own_type or type(config.get_text_config()) is not own_type:
+        return None
+    return without_weights(getattr(transformers, published_class_name(config)).from_config, config)
+
+
+def without_weights(build: Callable[[PreTrainedConfig], nn.Module], config: PreTrainedConfig) -> nn.Module:
+    with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return build(copy.deepcopy(config))
+
+
+def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
+    """The class in transformers, or in a model's remote code, that `model` is or derives from."""
+    for cls in type(model).__mro__:
+        if cls.__module__.startswith("transformers.") or is_remote_code(cls):
+            is_abstract = cls.__name__.endswith("PreTrainedModel")
+            return cls if issubclass(cls, PreTrainedModel) and not is_abstract else None
+    return None
+
+
+def target_modules(model: nn.Module, paths: Collection[str]) -> list[str]:
+    """The layers' own names where those select `paths` in `model` and nothing else; otherwise the paths."""
+    names = {leaf(path) for path in paths}
+    other_paths = {plain_path(path) for path, _ in model.named_modules()} - set(paths)
+    ambiguous = {leaf(path) for path in other_paths}
+    if has_fused_experts(model):
+        ambiguous |= _UNFUSED_EXPERT_NAMES
+    return sorted(paths if names & ambiguous else names)

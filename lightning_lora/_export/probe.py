@@ -14,15 +14,14 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.inject import without_adapters
-from lightning_lora._chat.prompting import Prompter
-from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._chat.render import ChatRenderer, Prompter
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
 from lightning_lora._hub.source import max_positions
-from lightning_lora._models.modes import device_of, undisturbed
+from lightning_lora._models.modes import device_of, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import adapter_layers, embedding_rows, has_fused_experts
-from lightning_lora._models.upcast import Widened
+from lightning_lora._models.upcast import UpcastMode
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
@@ -66,11 +65,9 @@ class Probe:
 
         with torch.autocast(device_of(model).type, enabled=False):
             try:  # 16-bit arithmetic is noisy enough to hide a damaged layer, or all of a small adapter
-                tuned, base = tuned_and_base(upcast=True)
-                dtype = torch.float32
+                (tuned, base), dtype = tuned_and_base(upcast=True), torch.float32
             except (RuntimeError, TypeError):  # the architecture has a matmul that cannot be upcast
-                tuned, base = tuned_and_base(upcast=False)
-                dtype = base_dtype(model)
+                (tuned, base), dtype = tuned_and_base(upcast=False), base_dtype(model)
         choices = tuned.topk(min(_TOP_K, tuned.shape[1])).indices
         return cls(
             input_ids=ids,
@@ -108,9 +105,9 @@ class Probe:
         """Whether a 16-bit model still rounds to 16 bits somewhere when it is run in fp32."""
         if self.arithmetic != "float32" or base_dtype(model) == torch.float32:
             return False
-        with Widened() as widened:
+        with UpcastMode() as mode:
             _log_probs(model, [token % embedding_rows(model) for token in self.input_ids[:2]], upcast=False)
-        return widened.rounded or has_fused_experts(model)
+        return mode.rounded or has_fused_experts(model)
 
 
 def drift(found: Tensor | list[list[float]], expected: Tensor | list[list[float]]) -> float:
@@ -169,7 +166,7 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> list[int
 def _log_probs(model: nn.Module, ids: list[int], *, upcast: bool) -> Tensor:
     """(positions, vocabulary). With `upcast`, a 16-bit model computes in fp32."""
     tokens = torch.tensor([ids], device=device_of(model))
-    precision = Widened() if upcast and base_dtype(model) != torch.float32 else nullcontext()
-    with undisturbed(model), quietly(), precision:
+    precision = UpcastMode() if upcast and base_dtype(model) != torch.float32 else nullcontext()
+    with evaluating(model), quietly(), precision:
         output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True)
         return output.logits[0, -len(ids) :].float().log_softmax(-1).cpu()

@@ -19,6 +19,7 @@ from lightning_lora.errors import MissingFileError, UserError
 RECORD_FILE = "lightning_lora.json"
 GENERATION_FILE = "generation_config.json"
 _VERSION = 1
+Name = str | os.PathLike[str]
 
 
 @dataclass
@@ -68,21 +69,15 @@ class ExportRecord:
 
 
 class SavedModel:
-    """A folder, a run's folder or a hub id. `base` overrides the base that it names."""
+    """A folder, a run's folder or a hub id. `base` overrides the base that it names, and `trust` lets code run."""
 
-    def __init__(
-        self,
-        name: str | os.PathLike[str],
-        base: str | os.PathLike[str] | None = None,
-        revision: str | None = None,
-        trust_remote_code: bool = False,
-    ) -> None:
+    def __init__(self, name: Name, base: Name | None = None, revision: str | None = None, trust: bool = False) -> None:
         name = os.path.expanduser(name)
         if exists(to_path(name) / "config.yaml") and exists(to_path(name) / "adapter" / CONFIG_FILE):  # a run
             name = f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
         self.name = name
         name = str(local_copy(name)) if is_url(name) else name
-        self.source = ModelSource(name, revision, trust_remote_code)
+        self.source = ModelSource(name, revision, trust)
         self.given_base = None if base is None else os.path.expanduser(base)
         self.folder = self._find_folder()
         self.is_adapter = (self.folder / CONFIG_FILE).is_file()

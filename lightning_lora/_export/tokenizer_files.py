@@ -19,6 +19,7 @@ from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora.errors import UserError
 
+AnyTokenizer = PreTrainedTokenizerBase
 Tokenizer = PreTrainedTokenizerFast | transformers.PreTrainedTokenizer
 
 _SETTINGS_FILE = "tokenizer_config.json"
@@ -30,11 +31,7 @@ _SAMPLES = ("Hello, world! It's 12345.", " two  spaces\n\n\tand a tab ", "naïve
 
 
 def save_tokenizer(
-    tokenizer: PreTrainedTokenizerBase,
-    folder: Path,
-    *,
-    config: PreTrainedConfig | None = None,
-    base: ModelSource | None = None,
+    tokenizer: AnyTokenizer, folder: Path, *, config: PreTrainedConfig | None = None, base: ModelSource | None = None
 ) -> None:
     """Write the tokenizer's files and load them back. Raises UserError if that gives another tokenizer.
 
@@ -61,9 +58,7 @@ def save_tokenizer(
         )
 
 
-def tokenizer_files(
-    tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig | None = None
-) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: AnyTokenizer | None, config: PreTrainedConfig | None = None) -> dict[str, bytes]:
     """What an adapter's folder gets, by relative path. It is made before training, which then need not load it back.
 
     Fails if that folder would tokenize differently, and warns if a merged model of `config` would.
@@ -105,14 +100,12 @@ def _lost_settings(tokenizer: Tokenizer) -> dict[str, object]:
 def _sentencepiece_settings(tokenizer: Tokenizer) -> dict[str, object]:
     """What tokenizer.model does not hold, for those who read it in place of tokenizer.json, as llama.cpp does."""
     full, bare = _ids(tokenizer, "a", special=True), _ids(tokenizer, "a", special=False)
+    added = tokenizer.added_tokens_decoder.items()
     fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
     return {
         "add_bos_token": full != bare and full[0] == tokenizer.bos_token_id,
         "add_eos_token": full != bare and full[-1] == tokenizer.eos_token_id,
-        "added_tokens_decoder": {
-            str(number): {name: getattr(token, name) for name in fields}
-            for number, token in tokenizer.added_tokens_decoder.items()
-        },
+        "added_tokens_decoder": {str(at): {name: getattr(token, name) for name in fields} for at, token in added},
     }
 
 

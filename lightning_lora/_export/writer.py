@@ -13,8 +13,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
-from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, weights_metadata, without_rslora
-from lightning_lora._export.peft_targets import cached_config, stock_class, without_weights, wrapper_of
+from lightning_lora._export.peft_config import (
+    CONFIG_FILE,
+    KEY_PREFIX,
+    WEIGHTS_FILE,
+    cached_config,
+    stock_class,
+    weights_metadata,
+    without_rslora,
+    without_weights,
+    wrapper_of,
+)
 from lightning_lora._export.probe import PROBE_FILE, Probe
 from lightning_lora._export.saved import RECORD_FILE, ExportRecord
 from lightning_lora._models.load import modules_to_skip
@@ -101,8 +110,7 @@ class Export:
 
     def _write_generation_config(self, folder: Path) -> None:
         """The base's config, which also stops at the tokens that ended the answers in training."""
-        config = copy.deepcopy(getattr(self.model, "generation_config", None))
-        if config is None:
+        if (config := copy.deepcopy(getattr(self.model, "generation_config", None))) is None:
             return
         stops = list(dict.fromkeys([*stop_ids(config), *self.data.get("stop_token_ids", [])]))
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lightning_lora._forward.kernels.attention import AttentionInputs
-from lightning_lora._forward.kernels.gather import gather_tokens
-from lightning_lora._forward.packing import Packing
+from lightning_lora._forward.packing import Packing, gather_tokens
 
 
 @dataclass

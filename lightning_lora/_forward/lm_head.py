@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lightning_lora._forward.kernels.patching import Pass, Patch
-from lightning_lora._models.linear import is_plain_linear
+from lightning_lora._models.structure import is_plain_linear
 
 _SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.capture import Capture
-from lightning_lora._forward.kernels.gather import gather_tokens
 from lightning_lora._forward.kernels.patching import Pass, Patch, inside
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
-from lightning_lora._forward.packing import Packing
+from lightning_lora._forward.packing import Packing, gather_tokens
+from lightning_lora._models.modes import device_of
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import embedding_weight
 from lightning_lora._system.devices import matmul_dtype
@@ -38,26 +38,20 @@ class Runner:
     checkpointing: bool = False
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
-    def run(
-        self,
-        model: nn.Module,
-        rows: Sequence[Row],
-        device: torch.device,
-        *,
-        share: bool,
-        capture: Capture | None = None,
-    ) -> Tensor:
+    def run(self, model: nn.Module, rows: Sequence[Row], *, share: bool, capture: Capture | None = None) -> Tensor:
         """The head's input at each supervised position, (positions, hidden); the logits where `head` is None."""
+        device = device_of(model)
         if len(rows) > 1 and (self.layout == "rows" or any(len(row.ids) > self.alone_above for row in rows)):
             if is_sharded(model):  # all ranks must call the model equally often
                 raise UserError("This model takes one row at a time, so under FSDP2 it cannot take groups of rows.")
-            return torch.cat([self.run(model, [row], device, share=False) for row in rows])
+            return torch.cat([self.run(model, [row], share=False) for row in rows])
 
-        packing = _pack(model, rows, device, share) if self.layout == "packed" else None
-        if packing is None:
-            input_ids, mask, supervised = _pad(rows, device)
+        if self.layout != "packed":
+            packing, (input_ids, mask, supervised) = None, _pad(rows, device)
             inputs = {"input_ids": input_ids, "attention_mask": mask}
         else:
+            in_cpu_bf16 = device.type == "cpu" and matmul_dtype(embedding_weight(model)) == torch.bfloat16
+            packing = Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_cpu_bf16 else 1)
             supervised = packing.supervised
             inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
             inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
@@ -111,11 +105,6 @@ class BlockPatch(Patch):
         if this_pass.after_block is not None:
             this_pass.after_block(self.index, output)
         return output
-
-
-def _pack(model: nn.Module, rows: Sequence[Row], device: torch.device, share: bool) -> Packing:
-    in_bf16 = device.type == "cpu" and matmul_dtype(embedding_weight(model)) == torch.bfloat16
-    return Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_bf16 else 1)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,10 +16,10 @@ from lightning_lora._forward.kernels.find_fusions import find_fusions
 from lightning_lora._forward.kernels.patching import remove_patches
 from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
-from lightning_lora._models.modes import device_of, undisturbed
+from lightning_lora._models.modes import device_of, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import blocks, embedding_rows, output_head, text_decoder
-from lightning_lora._models.upcast import Widened
+from lightning_lora._models.upcast import UpcastMode
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
@@ -34,7 +34,7 @@ def select_path(model: PreTrainedModel) -> Runner:
     config = model.config.get_text_config()
     has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
     remove_patches(model)  # a teacher may have been through this before
-    with undisturbed(model), quietly():
+    with evaluating(model), quietly():
         stock_attention = "eager" if has_softcap else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock_attention)
         reference = _Reference(model)
@@ -73,7 +73,9 @@ class _Reference:
         ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 2 * _LENGTH + 3)
         self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
         self.arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.tolerance = self._fp32_tolerance() if dtype == torch.float32 else 0.05
+        self.tolerance = 0.01 if dtype == torch.float32 else 0.05
+        if dtype == torch.float32 and self.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest":
+            self.tolerance = 1e-4 * max(1, len(blocks(text_decoder(model))) / 4)
         try:
             self.runner = Runner("rows", self._find_head(), _rope_limit(model.config.get_text_config()))
             self.expected = self._last_row(self.runner, [self.row])
@@ -85,7 +87,9 @@ class _Reference:
             raise UserError(f"The model's output is not finite in {dtype}. Try dtype bfloat16 or float32.")
         if dtype != torch.float32:
             self._upcast()
-        self._refuse_bidirectional()
+        changed_end = np.append(self.row.ids[:-1], self.other.ids[0])
+        if not self._matches(self._last_row(self.runner, [Row(changed_end, changed_end)])):
+            raise UserError(f"{type(model).__name__} lets a token see later ones, so it is not a causal model.")
 
     def why_not_packed(self, runner: Runner) -> str | None:
         def poison(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
@@ -114,14 +118,9 @@ class _Reference:
         except Exception:
             return False
 
-    def _fp32_tolerance(self) -> float:
-        if self.device.type != "cpu" or torch.get_float32_matmul_precision() != "highest":  # as with TF32
-            return 0.01
-        return 1e-4 * max(1, len(blocks(text_decoder(self.model))) / 4)
-
     def _last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
         with self.arithmetic():
-            return runner.run(self.model, rows, self.device, share=False)[1 - _LENGTH :].float()
+            return runner.run(self.model, rows, share=False)[1 - _LENGTH :].float()
 
     def _matches(self, found: Tensor) -> bool:
         return bool((found - self.expected).norm() <= self.tolerance * self.expected.norm())
@@ -147,18 +146,13 @@ class _Reference:
     def _upcast(self) -> None:
         """Compare in fp32 where the model can. In a trained model, 16-bit rounding alone grows to look like a fault."""
         try:
-            with Widened():
+            with UpcastMode():
                 self.expected = self._last_row(self.runner, [self.row])
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError):
             return
-        self.arithmetic, self.tolerance = Widened, 0.02
-
-    def _refuse_bidirectional(self) -> None:
-        ids = np.append(self.row.ids[:-1], self.other.ids[0])
-        if not self._matches(self._last_row(self.runner, [Row(ids, ids)])):
-            raise UserError(f"{type(self.model).__name__} lets a token see later ones, so it is not a causal model.")
+        self.arithmetic, self.tolerance = UpcastMode, 0.02
 
 
 def _rope_limit(config: PreTrainedConfig) -> float:

@@ -9,15 +9,16 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
-from lightning_lora._chat.prompting import Prompt, Prompter
+from lightning_lora._chat.render import Prompt, Prompter
 from lightning_lora._hub.source import max_positions
-from lightning_lora._models.modes import device_of, undisturbed
+from lightning_lora._models.modes import device_of, evaluating
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import stop_ids
+from lightning_lora._models.structure import embedding_rows, stop_ids
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 
+Prompts = Sequence[list[int]]
 OnText = Callable[[str], object]
 
 _MIN_TEMPERATURE = 1e-6  # below this, sampling is greedy anyway, or overflows
@@ -80,11 +81,7 @@ def answer(
 
 
 def complete(
-    model: PreTrainedModel,
-    prompter: Prompter,
-    prompts: Sequence[list[int]],
-    sampling: Sampling,
-    on_text: OnText | None = None,
+    model: PreTrainedModel, prompter: Prompter, prompts: Prompts, sampling: Sampling, on_text: OnText | None = None
 ) -> list[Completion]:
     """One batch. `on_text` gets a single prompt's answer piece by piece."""
     budget = min(answer_budget(model, ids, sampling.max_new_tokens) for ids in prompts)
@@ -94,9 +91,9 @@ def complete(
     device, width, pad = device_of(model), max(map(len, prompts)), min(stops, default=0)
     padded = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
-    with undisturbed(model), quietly():
+    with evaluating(model), quietly():
         _seed(device, secrets.randbits(63) if sampling.seed is None else sampling.seed)
-        output = model.generate(
+        output = model.generate(  # type: ignore[operator]
             input_ids=padded,
             attention_mask=mask,
             max_new_tokens=budget,
@@ -120,7 +117,7 @@ def complete(
 
 def answer_budget(model: PreTrainedModel, ids: Sequence[int], wanted: int) -> int:
     """How many of the wanted tokens fit after this prompt."""
-    positions, vocabulary = max_positions(model.config), model.get_input_embeddings().weight.shape[0]
+    positions, vocabulary = max_positions(model.config), embedding_rows(model)
     if max(ids) >= vocabulary:
         raise UserError(f"The prompt holds token id {max(ids)}, but the model's vocabulary has {vocabulary} tokens.")
     if positions is not None and len(ids) >= positions:

@@ -8,12 +8,12 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from lightning_lora._adapters.inject import inject, without_adapters
-from lightning_lora._chat.prompting import Prompter
+from lightning_lora._chat.render import Prompter
 from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._generation.generate import OnText, Sampling, complete
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.load import load_base, load_skeleton
+from lightning_lora._models.load import load_skeleton, load_weights
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._system.devices import best_dtype, choose_device, free_memory, parse_dtype
 from lightning_lora._system.logging import quietly
@@ -25,22 +25,15 @@ class InferenceModel:
     """The constructor checks everything that needs no weights. They load on first use."""
 
     def __init__(
-        self,
-        saved: SavedModel,
-        *,
-        compare: bool = False,
-        raw: bool | None = None,
-        quantize: str = "auto",
-        dtype: str = "auto",
-        device: str = "auto",
-        allow_pickle: bool = False,
+        self, saved: SavedModel, compare: bool, raw: bool | None, quantize: str, dtype: str, device: str, pickle: bool
     ) -> None:
         check_choice("quantize", quantize, ("auto", "nf4", "none"))
         if saved.given_base is not None and not (saved.is_adapter or compare):
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
-        self._saved, self._compare, self._allow_pickle = saved, compare, allow_pickle
+        self._saved, self._compare, self._allow_pickle = saved, compare, pickle
         self._device = _usable_device(device)
-        self._dtype = parse_dtype(dtype) or self._trained_dtype()
+        in_fp32 = (saved.record.merge.get("dtype") or saved.record.dtype) == "float32"
+        self._dtype = parse_dtype(dtype) or (torch.float32 if in_fp32 else best_dtype(self._device))
         as_trained = saved.record.quantize if saved.is_adapter else None
         self._quantize = {"auto": as_trained, "nf4": "nf4", "none": None}[quantize]
         self._source = saved.base if saved.is_adapter else saved.source
@@ -80,18 +73,10 @@ class InferenceModel:
         return self.model if self._saved.is_adapter else self._load(self._saved.base)
 
     def _load(self, source: ModelSource) -> PreTrainedModel:
-        options = {"quantize": self._quantize, "dtype": self._dtype, "device": self._device}
-        options |= {"revision": source.commit(), "trust_remote_code": source.trust_remote_code}
-        model = load_base(source.name, allow_pickle=self._allow_pickle, **options)
+        model = load_weights(source, self._quantize, self._dtype, self._device, allow_pickle=self._allow_pickle)
         if self._device.type == "cpu":
             _dequantize_if_it_fits(model, self._dtype)
         return model
-
-    def _trained_dtype(self) -> torch.dtype:
-        """fp32 if it was trained in fp32, else the best dtype for the device."""
-        record, best = self._saved.record, best_dtype(self._device)
-        trained = parse_dtype(record.merge.get("dtype") or record.dtype or "auto")
-        return torch.float32 if trained == torch.float32 else best
 
 
 def _usable_device(device: str) -> torch.device:

@@ -50,8 +50,7 @@ class Snapshot:
         try:
             return cls._from_hub(name, revision)
         except (UnavailableError, MissingFileError):
-            cached = cls._from_cache(name, revision)
-            if cached is None:
+            if (cached := cls._from_cache(name, revision)) is None:
                 raise
             if not hub.constants.HF_HUB_OFFLINE:
                 _log.warning(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub request failed.")

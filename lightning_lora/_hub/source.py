@@ -24,13 +24,8 @@ from lightning_lora.errors import MissingFileError, UserError
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 # A tokenizer loads without any one of these, but then behaves differently.
-_OPTIONAL_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+_OPTIONAL_TOKENIZER_FILES = ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
+_OPTIONAL_TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json"]
 _TOKENIZER_FILE = re.compile(
     r"[^/]*(token|vocab|merges|tekken|emoji|normalizer)[^/]*\.(json|txt)"
     r"|[^/]*\.(model(\.v\d+)?|tiktoken|spm|codes|jinja)|dict\.txt|additional_chat_templates/[^/]*\.jinja"
@@ -67,8 +62,7 @@ class ModelSource:
 
     def folder(self) -> str:
         """The folder that holds the config, any trusted code, and whatever else has been fetched."""
-        config = self.fetch("config.json")
-        if config is None:
+        if (config := self.fetch("config.json")) is None:
             raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
         self._fetch_code()
         return self.name if self.is_folder else str(config.parent)
@@ -94,8 +88,7 @@ class ModelSource:
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """None where the model comes without one. transformers would make up an empty tokenizer there."""
-        folder = self.tokenizer_folder()
-        if folder is None:
+        if (folder := self.tokenizer_folder()) is None:
             return None
         with self.loading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(

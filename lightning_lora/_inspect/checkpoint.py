@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from lightning_lora._inspect.reader import IS_PICKLE, FolderReader, StoredTensor
+from lightning_lora._inspect.reader import IS_PICKLE, FolderReader, HubReader, StoredTensor
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -56,8 +56,6 @@ def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[Folde
     is_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     if not is_id or name.endswith((".safetensors", ".json", ".bin")):
         raise MissingFileError(f"There is no file or folder {name!r}.")
-    from lightning_lora._inspect.hub_reader import HubReader  # the hub's client is slow to import
-
     return HubReader(name, revision), None
 
 

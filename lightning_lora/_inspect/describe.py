@@ -49,7 +49,8 @@ _NORM = re.compile(
 def describe(checkpoint: Checkpoint) -> Json:
     tensors, notes = checkpoint.tensors, list[str]()
     roles = _assign_roles(tensors, lambda: _is_tied(checkpoint, notes))
-    counts = {name: _parameter_count(tensor, roles[name]) for name, tensor in tensors.items()}
+    counts = {name: math.prod(tensor.shape) if roles[name] == "parameter" else 0 for name, tensor in tensors.items()}
+    counts |= {name: 2 * tensor.size for name, tensor in tensors.items() if roles[name] in ("nf4", "fp4")}
     linear = [name for name in tensors if not checkpoint.is_adapter and _is_linear(name, tensors[name], roles[name])]
     total = sum(counts.values())
     in_nf4 = 2 * total + sum(nf4_bytes(counts[name]) - 2 * counts[name] for name in linear)
@@ -63,7 +64,7 @@ def describe(checkpoint: Checkpoint) -> Json:
         "model_type": _setting(checkpoint, str, "model_type", outer=True),
         "parameters": None if packed else total,
         **_dimensions(checkpoint, roles, notes),
-        "targets": sorted({name.split(".")[-2] for name in linear if "." in name and not _in_tower(name)}),
+        "targets": sorted({name.split(".")[-2] for name in linear if "." in name and not _TOWER.search(name)}),
         **(_adapter(checkpoint, notes) if checkpoint.is_adapter else {}),
         "memory_bytes": dict.fromkeys(memory) if packed else memory,
         "stored_bytes": sum(tensor.size for tensor in tensors.values()),
@@ -160,12 +161,6 @@ def _token_embedding(tensors: Mapping[str, StoredTensor]) -> str | None:
     return max(embeddings, key=lambda name: (name.endswith("shared.weight"), tensors[name].size), default=None)
 
 
-def _parameter_count(tensor: StoredTensor, role: Role) -> int:
-    if role in ("nf4", "fp4"):
-        return 2 * tensor.size
-    return math.prod(tensor.shape) if role == "parameter" else 0
-
-
 def _is_linear(name: str, tensor: StoredTensor, role: Role) -> bool:
     """Whether it is the weight of a layer that LoRA and NF4 apply to. transformers fuses experts into other layers."""
     path, _, last = name.rpartition(".")
@@ -196,12 +191,8 @@ def _main_stack(tensors: Mapping[str, StoredTensor]) -> str | None:
     for name, tensor in tensors.items():
         for path in _find_stacks([name]):
             sizes[path] += tensor.size
-    return max(sizes, key=lambda path: (not _in_tower(path), "encoder" in path.split("."), sizes[path]), default=None)
-
-
-def _in_tower(name: str) -> bool:
-    """Whether it belongs to a vision or audio model beside the text model."""
-    return bool(_TOWER.search(name))
+    priority = {path: (not _TOWER.search(path), "encoder" in path.split("."), size) for path, size in sizes.items()}
+    return max(priority, key=priority.__getitem__, default=None)
 
 
 def _hidden_size(tensors: Mapping[str, StoredTensor], stack: str | None) -> int | None:
@@ -223,10 +214,9 @@ def _hidden_size(tensors: Mapping[str, StoredTensor], stack: str | None) -> int 
 
 def _role(name: str, tensors: Mapping[str, StoredTensor]) -> Role:
     tensor = tensors[name]
-    if f"{name}.quant_state.bitsandbytes__nf4" in tensors:
-        return "nf4"
-    if f"{name}.quant_state.bitsandbytes__fp4" in tensors:
-        return "fp4"
+    for kind in ("nf4", "fp4"):
+        if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
+            return kind
     if _QUANT_STATE.search(name):
         return "quantization"
     if name.endswith(_UNUSED):

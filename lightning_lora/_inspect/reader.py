@@ -1,20 +1,24 @@
-"""Reading JSON files and safetensors headers, and diagnosing damaged ones.
-
-huggingface_hub's header parser accepts truncated and inconsistent files, and `safe_open` cannot read from a stream.
-"""
+"""Reading JSON files and safetensors headers from a folder or the hub, without any weights."""
 
 import json
-import math
 import os
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+from urllib.parse import quote
 
+import huggingface_hub as hub
+from huggingface_hub.errors import SafetensorsParsingError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from safetensors import SafetensorError, safe_open
+
+from lightning_lora._hub.snapshot import TIMEOUT, Snapshot, UnavailableError, request_errors, with_retries
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
-MAX_HEADER_BYTES = 25_000_000  # the hub's own limit
+_MAX_HEADER_BYTES = 25_000_000  # the hub's own limit
 _MAX_JSON_BYTES = 64_000_000  # an index names every tensor, and some models have 200,000
 IS_PICKLE = "is a pickle, which can run code and is never opened. If you trust it, load it and save it as safetensors"
 _OTHER_FORMATS = {  # by their first bytes
@@ -50,8 +54,9 @@ class FolderReader:
         return Path(self.name, file)
 
     def header(self, file: str) -> dict[str, StoredTensor]:
-        with _open(self.local_path(file)) as stream:
-            return read_header(stream.read, os.fstat(stream.fileno()).st_size, file, self.label(file))
+        with _open(path := self.local_path(file)) as stream, self._diagnosing(file, stream.read(64)):
+            safe_open(path, "numpy")  # checks that the header fits the file
+            return _parse_header(path, file)
 
     def json(self, file: str) -> Json:
         label = self.label(file)
@@ -67,61 +72,73 @@ class FolderReader:
             raise UserError(f"{label} must hold a JSON object.")
         return content
 
-
-def read_header(read: Callable[[int], bytes], size: int | None, file: str, label: str) -> dict[str, StoredTensor]:
-    """`read` gives the next bytes of a file of `size` bytes. It is never asked for any past the header."""
-    start = read(9)
-    length = int.from_bytes(start[:8], "little")
-    if not 2 <= length <= MAX_HEADER_BYTES or start[8:] != b"{":
-        start += read(64)
-        raise UserError(f"{label} {_other_format(start) or _diagnose(start, length)}.")
-    text = start[8:] + read(length - 1)
-    if len(text) < length:
-        raise UserError(f"{label} is truncated: it ends inside its header. Download or copy it again.")
-    try:
-        entries = json.loads(text.decode())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{label} has a damaged header, which is not valid JSON: {error}") from error
-    entries.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in entries.items():
-        if not _is_consistent(entry):
-            raise UserError(f"{label} has a damaged header: the dtype, shape and offsets of {name[:200]!r} do not fit.")
-        begin, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(entry["dtype"], tuple(entry["shape"]), end - begin, file)
-    position = 0
-    for begin, end in sorted(entry["data_offsets"] for entry in entries.values()):
-        if begin != position:
-            raise UserError(f"{label} has a damaged header: its tensors overlap or leave a gap.")
-        position = end
-    expected = 8 + length + position
-    if size is not None and size != expected:
-        fault = "truncated" if size < expected else "damaged"
-        raise UserError(f"{label} is {fault}: it has {size:,} bytes, not {expected:,}. Download or copy it again.")
-    return tensors
+    @contextmanager
+    def _diagnosing(self, file: str, start: bytes) -> Iterator[None]:
+        try:
+            yield
+        except (SafetensorError, SafetensorsParsingError) as error:
+            damage = f"truncated, damaged or not a safetensors file ({error!s:.300})" if start else "empty"
+            cause = _other_format(start) or f"is {damage}. Download or copy it again"
+            raise UserError(f"{self.label(file)} {cause}.") from error
 
 
-def _is_consistent(entry: object) -> bool:
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(shape) <= 64:
-            if not all(type(number) is int and 0 <= number < 2**64 for number in (*shape, begin, end)):
-                return False
-            digits = "8" if dtype == "BOOL" else dtype.partition("_")[0].lstrip("BCFIU")  # as in BF16, F8_E4M3, U8
-            bits = int(digits) if digits.isdecimal() and len(digits) < 4 else 0
-            return bits > 0 and math.prod(shape) * bits == 8 * (end - begin)
-    return False
+class HubReader(FolderReader):
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__(name)
+        self._snapshot = Snapshot.of(name, revision)
+
+    def listing(self) -> list[str]:
+        files = self._snapshot.files
+        if self._snapshot.unlisted_folder and not any(file.endswith((".safetensors", ".bin")) for file in files):
+            raise UnavailableError(f"The hub cannot be reached, and the weights of {self.name} are not in the cache.")
+        return sorted(files)
+
+    def local_path(self, file: str) -> Path:
+        return self._snapshot.download(file)
+
+    def header(self, file: str) -> dict[str, StoredTensor]:
+        if not self._snapshot.has(file):
+            raise MissingFileError(f"{self.label(file)} is missing.")
+        if isinstance(hub.try_to_load_from_cache(self.name, file, revision=self._snapshot.commit), str):
+            return super().header(file)
+        key = quote(file, safe="")
+        if (rows := self._snapshot.load_metadata(key)) is not None:
+            return {name: StoredTensor(dtype, tuple(shape), size, file) for name, dtype, shape, size in rows}
+        with request_errors(self.name, self._snapshot.commit, file):
+            start, size = with_retries(lambda: self._download_header(file))
+        with tempfile.TemporaryDirectory() as folder, self._diagnosing(file, start):
+            Path(folder, "header").write_bytes(start)
+            header = _parse_header(Path(folder, "header"), file)
+            if size not in (None, expected := len(start) + sum(tensor.size for tensor in header.values())):
+                raise SafetensorError(f"it has {size:,} bytes, not {expected:,}")
+        self._snapshot.save_metadata(key, [(name, t.dtype, t.shape, t.size) for name, t in header.items()])
+        return header
+
+    def _download_header(self, file: str) -> tuple[bytes, int | None]:
+        """And the file's size. `parse_safetensors_file_metadata` downloads it all if a mirror ignores the range."""
+        url = hub.hf_hub_url(self.name, file, revision=self._snapshot.commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{8 + _MAX_HEADER_BYTES}", "Accept-Encoding": "identity"}
+        start, end = bytearray(), 0
+        with hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) >= (end := 8 + min(int.from_bytes(start[:8], "little"), _MAX_HEADER_BYTES)):
+                    break
+        size = response.headers.get("Content-Range", response.headers.get("Content-Length", "")).rpartition("/")[2]
+        is_known = size.isdecimal() and "Content-Encoding" not in response.headers
+        return bytes(start[:end]), int(size) if is_known else None
+
+
+def _parse_header(path: Path, file: str) -> dict[str, StoredTensor]:
+    return {
+        name: StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.data_offsets[1] - tensor.data_offsets[0], file)
+        for name, tensor in hub.parse_local_safetensors_file_metadata(path).tensors.items()
+    }
 
 
 def _other_format(start: bytes) -> str | None:
     return next((message for magic, message in _OTHER_FORMATS.items() if start.startswith(magic)), None)
-
-
-def _diagnose(start: bytes, length: int) -> str:
-    if len(start) < 9:
-        return f"is {'truncated' if start else 'empty'}. Download or copy it again"
-    if start[8:9] == b"{" and length > MAX_HEADER_BYTES:
-        return f"claims a header of {length:,} bytes, where at most {MAX_HEADER_BYTES:,} are read"
-    return "is not a safetensors file"
 
 
 @contextmanager
@@ -136,7 +153,7 @@ def _open(path: Path) -> Iterator[BinaryIO]:
     except UserError:
         raise
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def _refuse_conflicting_keys(pairs: list[tuple[str, object]]) -> Json:

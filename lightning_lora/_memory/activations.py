@@ -12,18 +12,10 @@ from lightning_lora._adapters.base import Adapter
 from lightning_lora._forward.kernels.attention import materializes_weights
 from lightning_lora._forward.kernels.fused_lora import is_gated
 from lightning_lora._memory.estimate import ActivationEstimate
-from lightning_lora._models.linear import features
-from lightning_lora._models.structure import (
-    blocks,
-    embedding_weight,
-    is_hybrid,
-    layer_settings,
-    leaf,
-    linear_layers,
-    output_head,
-    text_decoder,
-)
+from lightning_lora._models import structure
+from lightning_lora._models.structure import features, layer_settings
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.transformers_internals import attention_implementations
 
 _OUTPUTS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "fc_out", "dense_4h_to_h", "w2"}
 _ACTIVATION_STEPS = {"NewGELUActivation": 4, "FastGELUActivation": 5, "QuickGELUActivation": 2}  # each saves a tensor
@@ -49,13 +41,12 @@ def estimate_activations(
     config, on_cpu = model.config.get_text_config(), device.type == "cpu"
     itemsize = dtype.itemsize
     matmul_itemsize = matmul_dtype(torch.empty(0, dtype=dtype)).itemsize if on_cpu else itemsize
-    stack = list(blocks(text_decoder(model)).values())
+    stack = list(structure.blocks(structure.text_decoder(model)).values())
     inside = {part for block in stack for part in block.modules()}
     parts = {path: part for path, part in model.named_modules() if part in inside}
-    layers = {
-        path.removesuffix(".base_layer"): layer for path, layer in linear_layers(model).items() if layer in inside
-    }
-    vocabulary, embedded = embedding_weight(model).shape
+    linear = structure.linear_layers(model)
+    layers = {path.removesuffix(".base_layer"): layer for path, layer in linear.items() if layer in inside}
+    vocabulary, embedded = structure.embedding_weight(model).shape
     hidden, heads = _mean(config, "hidden_size") or embedded, _mean(config, "num_attention_heads") or 1
     d_head = _mean(config, "head_dim") or hidden // heads
     inner = max((features(layer)[0] for layer in layers.values()), default=hidden)
@@ -79,12 +70,12 @@ def estimate_activations(
     has_dropout = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     makes_weights = materializes_weights(device, dropout=has_dropout, softcap=has_softcap)
     eager = not has_softcap and model.get_correct_attn_implementation(None) == "eager"
-    packed = not is_hybrid(model) if packed is None else packed
+    packed = not structure.is_hybrid(model) if packed is None else packed
     saves_weights = eager or (makes_weights and not packed)  # only our own attention recomputes them
 
     upcasts = matmul_itemsize != itemsize
     largest = max((math.prod(features(layer)) for layer in layers.values()), default=0)
-    head = output_head(model)
+    head = structure.output_head(model)
     return ActivationEstimate(
         layers=len(stack),
         saved=saved / max(1, len(stack)) + 2 * (widths.queries + widths.keys) * attention_itemsize,
@@ -103,7 +94,7 @@ def estimate_activations(
 
 def _saved_by(path: str, part: nn.Module, adapted: Container[str], widths: _Widths) -> int:
     """The values per token that a norm, a dropout or an activation function saves."""
-    kind, name = type(part).__name__, leaf(path)
+    kind, name = type(part).__name__, structure.leaf(path)
     if kind.endswith("Norm"):
         return {"q": widths.queries, "k": widths.keys}.get(name.split("_")[0], widths.hidden)
     if isinstance(part, nn.Dropout):
@@ -125,3 +116,27 @@ def _mean(config: PreTrainedConfig, name: str) -> int:
     """Over the layers; 0 where it is not set."""
     values = layer_settings(config, name)
     return math.ceil(sum(values) / max(1, len(values)))
+
+
+def inference_bytes(
+    config: PreTrainedConfig, rows: int, length: int, width: int, hidden_states: bool, attentions: bool
+) -> int:
+    """What a pass without gradients holds, one layer at a time. `width` is the bytes of a value."""
+    tokens, hidden, layers = rows * length, config.hidden_size, config.num_hidden_layers
+    heads = max(layer_settings(config, "num_attention_heads"), default=0)
+    widths = (layer_settings(config, key) for key in ("intermediate_size", "n_inner", "ffn_dim"))
+    inner = max(next(filter(None, widths), [4 * hidden]))
+    queries = max(hidden, heads * max(layer_settings(config, "head_dim"), default=0))
+    pairs = rows * length**2
+
+    stream = tokens * 4 * hidden * width  # the embeddings, the layer's input, the residual and its norm
+    feed_forward = tokens * inner * width * (5 if getattr(config, "activation_function", "") == "gelu_new" else 3)
+    attention = tokens * 6 * queries * width + pairs * width  # with a padding mask
+    if attentions or attention_implementations(config)[""] == "eager":
+        attention += pairs * heads * (2 * width if width == 4 else width + 8)  # the softmax is taken in fp32
+        feed_forward += pairs * heads * width
+    rescaled = any(getattr(config, key, None) for key in ("final_logit_softcapping", "logit_scale", "logits_scaling"))
+    logits = tokens * (config.vocab_size * (2 if rescaled else 1) + hidden) * width
+    kept = hidden_states * max(0, layers - 2) * tokens * hidden * width  # those not in the last layer's stream
+    kept += attentions * layers * pairs * heads * width
+    return kept + max(stream + max(attention, feed_forward), 0 if hidden_states or attentions else logits)

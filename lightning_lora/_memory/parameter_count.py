@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 from lightning_lora._inspect.describe import nf4_bytes
-from lightning_lora._models.linear import features
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import float_weights, quantizable
-from lightning_lora._models.structure import blocks, embedding_weight, output_head, text_decoder
+from lightning_lora._models.structure import blocks, embedding_weight, features, output_head, text_decoder
 
 
 def base_size(model: nn.Module, dtype: torch.dtype, *, to_quantize: bool) -> tuple[int, int]:

@@ -1,22 +1,33 @@
-"""The base model of a run, named or given as an object, and what can be known of it before its weights load."""
+"""The base model of a run, named or given as an object, and the fingerprints by which a checkpoint knows it."""
 
 import hashlib
+import json
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 import torch
-from torch import nn
+from safetensors import safe_open
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.fingerprint import config_settings, files_fingerprint, object_fingerprint
+from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
-from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_nf4, quantize_nf4
+from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.structure import refuse_adapted
-from lightning_lora._system.devices import best_dtype
+from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.logging import notice
 from lightning_lora.errors import UserError
+
+_SAMPLES = 251  # of each tensor
+_MAX_TENSORS = 1000
+# These say how a model is stored, loaded or sampled from, and not what it computes.
+_IGNORED_SETTINGS = {"dtype", "torch_dtype", "transformers_version", "architectures", "auto_map", "quantization_config"}
+_IGNORED_SETTINGS |= {"use_cache", "return_dict", "output_attentions", "output_hidden_states", "id2label", "label2id"}
+_IGNORED_SETTINGS |= {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "transformers_weights"}
 
 
 class Base:
@@ -39,9 +50,8 @@ class Base:
         self.source = ModelSource(name, revision, trust_remote_code)
         self.path: str | None = (os.path.abspath(name) if self.source.is_folder else name) or None
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
-        self._revision = revision
         self._as_given: dict[str, str] | None = None
-        self._allow_pickle = allow_pickle
+        self.allow_pickle = allow_pickle
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -56,7 +66,7 @@ class Base:
     @cached_property
     def revision(self) -> str | None:
         """For a hub model, the commit that was loaded."""
-        return self.source.commit() if self.given is None else self._revision
+        return self.source.commit() if self.given is None else self.source.revision
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -82,7 +92,7 @@ class Base:
         self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
     ) -> PreTrainedModel:
         if self.given is None:
-            return load_weights(self.source, quantize, dtype, device, allow_pickle=self._allow_pickle, on_host=on_host)
+            return load_weights(self.source, quantize, dtype, device, allow_pickle=self.allow_pickle, on_host=on_host)
         adopt_nf4(self.given)
         self._as_given = self._as_given or object_fingerprint(self.given)
         cast_base(self.given, dtype)
@@ -95,6 +105,53 @@ class Base:
         file = self.source.fetch("config.json") if self.given is None else None
         return {
             "source": files_fingerprint(self.source) if self.given is None else self._as_given,
-            "config": config_settings(self.config),
+            "config": dict(_flat(json.loads(json.dumps(self.config.to_dict(), default=str)))),
             "config_file": file and hashlib.sha256(file.read_bytes()).hexdigest()[:16],
         }
+
+
+def fingerprint(model: nn.Module, quantized_on: torch.device | None = None) -> dict[str, str]:
+    """Of the weights as they are trained on."""
+    packed = [layer.packed for layer in model.modules() if isinstance(layer, NF4Linear)]
+    kind = dtype_name(base_dtype(model)) + (f", nf4 on {(quantized_on or packed[0].device).type}" if packed else "")
+    return {"kind": kind, "digest": _digest(map(_sample, (*float_weights(model).values(), *packed)))}
+
+
+def files_fingerprint(source: ModelSource) -> dict[str, str] | None:
+    """Of the weights as they are stored, which no dtype, quantization or device changes. None for a pickle."""
+    try:
+        tensors = read_checkpoint(source.name, source.commit()).tensors
+    except PickleOnlyError:
+        return None
+
+    def sample(name: str) -> Tensor:
+        with safe_open(str(source.fetch(tensors[name].file)), "pt") as file:  # anew, so that no pages stay mapped
+            return _sample(file.get_tensor(name)).clone()
+
+    return {"kind": "files", "digest": _digest(map(sample, sorted(tensors)[:: 1 + len(tensors) // _MAX_TENSORS]))}
+
+
+def object_fingerprint(model: nn.Module) -> dict[str, str]:
+    """Of a model as it is given. Rounded to bf16, it is the same whether the caller loaded it in that or in fp32."""
+    if base_dtype(model) == torch.float16 or any(isinstance(layer, NF4Linear) for layer in model.modules()):
+        return fingerprint(model)
+    return {"kind": "object", "digest": _digest(_sample(w).bfloat16() for w in float_weights(model).values())}
+
+
+def _flat(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """What decides the model's function besides its weights, by dotted name."""
+    for name, value in settings.items():
+        if name in _IGNORED_SETTINGS or name.startswith("_"):
+            continue
+        yield prefix + name, "set" if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLES)]
+
+
+def _digest(samples: Iterable[Tensor]) -> str:
+    digests = sorted(hashlib.sha256(sample.float().cpu().numpy().tobytes()).digest() for sample in samples)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]

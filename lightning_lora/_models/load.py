@@ -1,31 +1,33 @@
 """Loading a frozen base model from a folder or the hub."""
 
 import copy
+import ctypes
+import mmap
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.mmap_release import releasing_pages
-from lightning_lora._models.nf4.quantize import (
-    adopt_nf4,
-    base_dtype,
-    cast_base,
-    is_plain_subclass,
-    refuse_unquantized,
-)
+from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.devices import best_dtype, choose_device, parse_dtype
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
+
+_READ_AHEAD = 2**25  # bytes read between two releases
 
 
 def load_base(
@@ -79,7 +81,7 @@ def load_weights(
     if missing:
         raise UserError(
             f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
-            "which would be left random. Is it a causal language model, and whole?"
+            "which would be left random. Is it a complete causal language model?"
         )
     adopt_nf4(model)
     cast_base(model, base_dtype(model))  # a checkpoint in NF4 remembers the dtype that it was quantized from
@@ -109,11 +111,7 @@ class _QuantizingOn(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, func: Callable[..., Any], types: object, args: Sequence[object] = (), kwargs: Json | None = None
     ) -> object:
         if not str(func).startswith("bitsandbytes.quantize_"):
             return func(*args, **kwargs or {})
@@ -152,3 +150,41 @@ def _auto_class(config: transformers.PreTrainedConfig, source: ModelSource) -> A
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
     raise UserError(f"{source.name} is a {config.model_type} model, not a causal language model.")
+
+
+@contextmanager
+def releasing_pages() -> Iterator[None]:
+    """transformers keeps whole files mapped. On Linux, this frees their pages as they are read."""
+    process = psutil.Process()
+
+    def file_bytes() -> int:
+        return getattr(process.memory_info(), "shared", 0)
+
+    known = {mapping.addr for mapping in _mappings()}
+    level = file_bytes()
+
+    def release() -> None:
+        for mapping in _mappings():
+            start, end = (int(part, 16) for part in mapping.addr.split("-"))
+            # Pages that were never written to come back from the file if they are needed again.
+            idle = mapping.addr not in known and not mapping.anonymous and not mapping.swap
+            size = os.path.getsize(mapping.path) if idle and os.path.isfile(mapping.path) else None
+            if size is not None and 0 <= end - start - size < mmap.PAGESIZE:
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+    def after_each_weight(_: nn.Module, __: str, weight: nn.Parameter) -> None:
+        nonlocal level
+        if not weight.is_meta and file_bytes() > level + _READ_AHEAD:
+            release()
+            level = file_bytes()
+
+    with register_module_parameter_registration_hook(after_each_weight):
+        yield
+    release()
+
+
+def _mappings() -> list[Any]:
+    try:
+        return psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+    except (psutil.Error, OSError, AttributeError, ValueError):  # as in some sandboxes
+        return []

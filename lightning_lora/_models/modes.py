@@ -14,7 +14,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode and no gradients. Each module's mode and the random generators come back afterwards."""
     device = device_of(model)
     modes = {module: module.training for module in model.modules()}

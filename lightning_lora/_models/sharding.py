@@ -1,5 +1,7 @@
 """Spreading a frozen base over the ranks with FSDP2."""
 
+from collections import Counter
+
 import torch
 from torch import nn
 
@@ -20,10 +22,7 @@ def shard_base(model: nn.Module, device: torch.device) -> None:
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     dtype = base_dtype(model)
     stack = list(blocks(text_decoder(model)).values())
-    owners: dict[nn.Parameter, int] = {}
-    for block in stack:
-        for parameter in block.parameters():
-            owners[parameter] = owners.get(parameter, 0) + 1
+    owners = Counter(parameter for block in stack for parameter in block.parameters())
     for block in stack:
         sharded = {p for p in float_weights(block).values() if p.dtype == dtype and p.ndim > 1 and owners[p] == 1}
         for layer in block.modules():

@@ -1,4 +1,4 @@
-"""Running a 16-bit model in fp32 arithmetic, without a wider copy of its weights."""
+"""Running a 16-bit model in fp32 arithmetic, without an fp32 copy of its weights."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,39 +9,35 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# These refuse operands of two dtypes. Elementwise operations widen by themselves.
+# These refuse operands of two dtypes. Elementwise operations upcast by themselves.
 _STRICT = {F.linear, F.layer_norm, F.rms_norm, F.conv1d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
 _CASTS = {Tensor.to, Tensor.type, Tensor.type_as}
 _VALUES_AT_ONCE = 2**22
 
-_active = ContextVar("widened", default=False)
+is_upcasting = ContextVar("is_upcasting", default=False)
 
 
-def is_widened() -> bool:
-    return _active.get()
-
-
-class Widened(TorchFunctionMode):
-    """Activations are fp32 from the embedding on, and each weight is widened only while it is used."""
+class UpcastMode(TorchFunctionMode):
+    """Activations are fp32 from the embedding on, and each weight is upcast only while it is used."""
 
     rounded = False  # whether the model's own code has cast activations back to 16 bits
 
     def __enter__(self) -> Self:
-        self._token = _active.set(True)
+        self._token = is_upcasting.set(True)
         return super().__enter__()
 
     def __exit__(self, *error: object) -> None:
-        _active.reset(self._token)
+        is_upcasting.reset(self._token)
         super().__exit__(*error)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.embedding:
             return func(*args, **kwargs).float()
         if func is F.linear and not kwargs and _is_half(args[1]):
             return _linear_in_parts(*args)
         if func in _STRICT:
-            return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+            return func(*map(_upcast, args), **{name: _upcast(value) for name, value in kwargs.items()})
         result = func(*args, **kwargs)
         if func in _CASTS and _is_half(result) and args[0].dtype == torch.float32 and result.ndim > 2:
             self.rounded = True
@@ -55,9 +51,9 @@ def _linear_in_parts(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     return out if bias is None else out + bias
 
 
-def _is_half(value: Any) -> bool:
+def _is_half(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
-def _widen(value: Any) -> Any:
-    return value.float() if _is_half(value) else value
+def _upcast(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and _is_half(value) else value

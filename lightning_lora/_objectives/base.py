@@ -15,8 +15,7 @@ from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Runner
 from lightning_lora._memory.estimate import Footprint
 from lightning_lora._objectives.chunked import TokenScores, token_scores
-from lightning_lora._system.lightning_internals import trainer_of
-from lightning_lora._system.phases import phase
+from lightning_lora._system.lightning_internals import phase, trainer_of
 from lightning_lora._system.types import Json
 
 Sums = dict[str, Tensor]  # scalars, each summed over the units of some rows
@@ -46,7 +45,7 @@ class Forward:
 
     def hidden_states(self, rows: Sequence[Row], capture: Capture | None = None) -> Tensor:
         """(supervised tokens, hidden), in the rows' order. These are the logits where `runner.head` is None."""
-        return self.runner.run(self.model, rows, self.device, share=self.shares_prefixes, capture=capture)
+        return self.runner.run(self.model, rows, share=self.shares_prefixes, capture=capture)
 
     def scores(self, rows: Sequence[Row]) -> TokenScores:
         """Any function of these log-probabilities has the right gradient, and no full logits are made."""

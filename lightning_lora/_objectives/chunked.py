@@ -14,9 +14,9 @@ from lightning_lora._system.types import AutogradContext
 
 _FP16_SCALE = 1024.0  # keeps small probabilities from underflowing on their way back through an fp16 head
 
-# Takes a chunk's positions, its fp32 logits, and whether a gradient is wanted. Returns values for each position by
-# name, "loss" among them. Where the gradient of that loss is wanted, it overwrites the logits with it.
-ChunkLoss = Callable[[slice, Tensor, bool], dict[str, Tensor]]
+Values = dict[str, Tensor]  # each (positions,), "loss" among them
+# Takes a chunk's positions, its fp32 logits, and whether to overwrite those with the gradient of the loss.
+ChunkLoss = Callable[[slice, Tensor, bool], Values]
 
 
 class TokenScores(NamedTuple):
@@ -29,7 +29,7 @@ def token_scores(states: Tensor, head: LMHead | None, targets: Tensor) -> TokenS
     return TokenScores(-values["loss"], values.get("correct"))
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> dict[str, Tensor]:
+def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> Values:
     """Overwrites the (chunk, vocabulary) logits: `with_grad`, by the gradient."""
     values = {} if with_grad else {"correct": logits.argmax(-1) == targets}
     picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets[:, None])
@@ -39,9 +39,9 @@ def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> dict[str
     return values | {"loss": (total.log() - picked)[:, 0]}
 
 
-def chunked_loss(states: Tensor, head: LMHead | None, chunk_loss: ChunkLoss) -> dict[str, Tensor]:
+def chunked_loss(states: Tensor, head: LMHead | None, chunk_loss: ChunkLoss) -> Values:
     """The values for all positions. Only "loss" has a gradient."""
-    others: dict[str, Tensor] = {}
+    others: Values = {}
     with_grad = torch.is_grad_enabled() and states.requires_grad
     loss = _ChunkedLoss.apply(states, head, chunk_loss, others, with_grad)
     return others | {"loss": loss}
@@ -73,12 +73,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: AutogradContext,
-        states: Tensor,
-        head: LMHead | None,
-        chunk_loss: ChunkLoss,
-        others: dict[str, Tensor],
-        with_grad: bool,
+        ctx: AutogradContext, states: Tensor, head: LMHead | None, loss_of: ChunkLoss, others: Values, with_grad: bool
     ) -> Tensor:
         source = Logits(states, head)
         scale = _FP16_SCALE if source.dtype == torch.float16 else 1.0
@@ -90,15 +85,14 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk = slice(start, start + size)
             logits = source[chunk]
             cap_slope = (logits / cap).square_().neg_().add_(1) if cap else None
-            values.append(chunk_loss(chunk, logits, with_grad))
+            values.append(loss_of(chunk, logits, with_grad))
             if cap_slope is not None:
                 logits.mul_(cap_slope)
             if grad is not None and head is None:
                 grad[chunk] = logits
             elif grad is not None:
-                torch.mm(
-                    (logits if scale == 1 else logits.mul_(scale)).to(source.dtype), source.weight, out=grad[chunk]
-                )
+                logits = logits if scale == 1 else logits.mul_(scale)
+                torch.mm(logits.to(source.dtype), source.weight, out=grad[chunk])
             del logits, cap_slope
         others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})
         ctx.save_for_backward(grad)

@@ -1,20 +1,40 @@
-"""Turning timestamps into the time of each phase and each layer."""
+"""The time of each phase and each layer of a step."""
 
 import random
 import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from lightning.pytorch.profilers import Profiler
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lightning_lora._system.lightning_internals import PHASE_PREFIX
 
 Layer: TypeAlias = tuple[str, str]  # its name, and "forward" or "backward"
 
 OTHER = "other"
 _SAMPLE_SIZE = 1024
 _TRACED_SPANS = 20_000
+# The last part of the names that Lightning gives its profiler.
+PHASE_OF_ACTION = {
+    "train_dataloader_next": "data_wait",
+    "on_before_batch_transfer": "transfer",
+    "transfer_batch_to_device": "transfer",
+    "batch_to_device": "transfer",
+    "on_after_batch_transfer": "transfer",
+    "training_step": "forward",
+    "backward": "backward",
+    "configure_gradient_clipping": "unscale_clip",
+    "optimizer_step": "optimizer",
+    "optimizer_zero_grad": "optimizer",
+    "save_checkpoint": "checkpoint",
+}
 
 
 class HostClock:
@@ -28,11 +48,10 @@ class HostClock:
         return end - start
 
 
-class CudaClock:
+class CudaClock(NamedTuple):
     """Its events are read once the GPU has passed them, so the host need not wait."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    device: torch.device
 
     def now(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
@@ -142,3 +161,68 @@ class Timeline:
         for key, seconds in step.items():
             self.durations[key].add(seconds)
         return sum(seconds for key, seconds in step.items() if isinstance(key, str))
+
+
+@cache
+def _phase_of(action: str) -> str | None:
+    if action.startswith(PHASE_PREFIX):
+        return action.removeprefix(PHASE_PREFIX)
+    if action == "[Callback]LossScaling.on_before_optimizer_step":
+        return "unscale_clip"
+    if action.startswith("[Callback]"):
+        return "callbacks"
+    return PHASE_OF_ACTION.get(action.rpartition(".")[2])
+
+
+class PhaseListener(Profiler):
+    """Wraps the Trainer's profiler. Unlike hooks, its actions enclose the work whatever the callbacks' order."""
+
+    def __init__(self, timeline: Timeline, inner: Profiler) -> None:
+        super().__init__()
+        self.timeline, self.inner = timeline, inner
+        self.validating = False
+        self._actions: list[str] = []
+
+    def start(self, action_name: str) -> None:
+        self.inner.start(action_name)
+        phase = _phase_of(action_name)
+        is_part_of_another = self.validating or "checkpoint" in self.timeline.open_phases
+        if phase == "checkpoint" or (phase and not is_part_of_another):
+            self._actions.append(action_name)
+            self.timeline.enter(phase)
+
+    def stop(self, action_name: str) -> None:
+        if self._actions and self._actions[-1] == action_name:
+            self._actions.pop()
+            self.timeline.leave()
+        self.inner.stop(action_name)
+
+    def set_validating(self, validating: bool) -> None:
+        """This is called inside a callback's action, so the phase goes below the open ones."""
+        self.validating = validating
+        if validating:
+            self.timeline.open_phases.insert(0, "validation")
+        else:
+            self.timeline.open_phases.remove("validation")
+
+
+def watch_layer(name: str, layer: nn.Module, timeline: Timeline) -> list[RemovableHandle]:
+    """Recomputation under activation checkpointing counts as backward."""
+
+    def direction() -> str | None:
+        return next((phase for phase in reversed(timeline.open_phases) if phase in ("forward", "backward")), None)
+
+    def enter(*_: object) -> None:
+        if current := direction():
+            timeline.switch_layer((name, current))
+
+    def leave(_: nn.Module, __: object, output: object) -> None:
+        if direction() != "forward":
+            return
+        timeline.switch_layer(None)
+        # A module's own backward hook fires too early when its inputs are frozen.
+        first = output[0] if isinstance(output, tuple | list) and output else output
+        if isinstance(first, Tensor) and first.requires_grad:
+            first.register_hook(lambda _: enter() if direction() == "backward" else None)
+
+    return [layer.register_forward_pre_hook(enter, prepend=True), layer.register_forward_hook(leave)]

@@ -1,6 +1,5 @@
 """The files of a run's `--out` folder, and its lock."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -8,8 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lightning_lora._system.files import PathOrUrl, check_writable, exists, to_path, write_json
-from lightning_lora._system.types import Json
+from lightning_lora._system.files import PathOrUrl, check_writable, exists, to_path
 from lightning_lora.errors import UserError
 
 SAMPLES_FILE = "samples.json"
@@ -40,10 +38,6 @@ class RunFolder:
                 way_out = "" if resuming else ", or add --resume to continue"
                 raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
             yield
-
-    def write_summary(self, summary: Json) -> None:
-        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in summary.items()}
-        write_json(self.summary, finite)
 
 
 @contextmanager

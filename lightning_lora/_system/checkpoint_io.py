@@ -10,13 +10,14 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_lora._system.files import PathOrUrl, atomic_file, local_copy
 from lightning_lora._system.remote import RemoteError
+from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import MissingFileError, UserError
 
 
-class WholeCheckpointIO(TorchCheckpointIO):
+class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own moves the file from the temp folder: across file systems, a copy that can be cut short."""
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint, path: str | Path, storage_options: object = None) -> None:
         if storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)
         try:
@@ -28,12 +29,10 @@ class WholeCheckpointIO(TorchCheckpointIO):
             cause = error if isinstance(error, OSError) else error.__context__  # torch hides a full disk
             if not isinstance(cause, OSError):
                 raise
-            raise OSError(cause.errno, f"{cause.strerror}. Any earlier checkpoint is still whole", str(path)) from error
+            raise OSError(cause.errno, f"{cause.strerror}. Any earlier checkpoint is intact", str(path)) from error
 
-    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if str(path).startswith("http"):
-            return super().load_checkpoint(path, *args, **kwargs)
-        return super().load_checkpoint(checked_file(path), *args, **kwargs)
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Checkpoint:
+        return super().load_checkpoint(path if str(path).startswith("http") else checked_file(path), *args, **kwargs)
 
 
 def checked_file(path: PathOrUrl) -> Path:
@@ -55,7 +54,7 @@ def checked_file(path: PathOrUrl) -> Path:
     return file
 
 
-def use_whole_files(trainer: Trainer) -> None:
+def use_atomic_checkpoints(trainer: Trainer) -> None:
     """Unless the caller chose a plugin of their own."""
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = WholeCheckpointIO()
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()

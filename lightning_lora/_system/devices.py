@@ -53,9 +53,7 @@ def has_bf16(device: torch.device) -> bool:
 @functools.cache
 def cpu_has_bf16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
-        return (
-            any(torch.cpu.get_capabilities().get(flag) for flag in _BF16_FLAGS) and torch.backends.mkldnn.is_available()
-        )
+        return any(map(torch.cpu.get_capabilities().get, _BF16_FLAGS)) and torch.backends.mkldnn.is_available()
     info = Path("/proc/cpuinfo")
     return info.exists() and not _BF16_FLAGS.isdisjoint(info.read_text().split())
 

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.types import Checkpoint
 
+PHASE_PREFIX = "[lightning_lora]"
 C = TypeVar("C", bound=Callback)
 
 
@@ -42,6 +44,11 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 def datamodule_of(trainer: Trainer | None) -> LightningDataModule | None:
     return getattr(trainer, "datamodule", None)
+
+
+def phase(trainer: Trainer | None, name: str) -> AbstractContextManager[object]:
+    """Names a phase of a step for whichever profiler the Trainer has."""
+    return nullcontext() if trainer is None else profiler_of(trainer).profile(PHASE_PREFIX + name)
 
 
 def profiler_of(trainer: Trainer) -> Profiler:
@@ -107,6 +114,10 @@ def change_class(strategy: Strategy, subclass: type[Strategy]) -> None:
 def batches_done(trainer: Trainer) -> int:
     """Over all epochs, counting the batch in progress."""
     return trainer.fit_loop.total_batch_idx + 1
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    return trainer.fit_loop.batch_idx + 1
 
 
 def validates_after(trainer: Trainer, batch_idx: int) -> bool:

@@ -90,10 +90,10 @@ def download(source: UPath) -> Path:
     copy = scratch / (source.name or "root")
     with _as_os_error(source):
         is_present = exists(source)
-        if is_present and _is_file(source):
+        if is_present and stat.S_ISREG(source.stat().st_mode):
             source.fs.get_file(source.path, str(copy))
             return copy
-        files = {file.name: file for file in source.iterdir() if _is_file(file)} if is_present else {}
+        files = {f.name: f for f in source.iterdir() if stat.S_ISREG(f.stat().st_mode)} if is_present else {}
         if (manifest := _manifest(source)) is not None:
             files = {name: file for name, file in files.items() if name not in manifest["stale"]}
             files |= {name: _staging(source) / name for name in manifest["files"] if name == Path(name).name}
@@ -103,10 +103,6 @@ def download(source: UPath) -> Path:
         for name, file in files.items():
             source.fs.get_file(file.path, str(copy / name))
     return copy
-
-
-def _is_file(path: UPath) -> bool:
-    return stat.S_ISREG(path.stat().st_mode)
 
 
 def _staging(target: UPath) -> UPath:

@@ -1,7 +1,7 @@
-"""Gradient accumulation: the mean over all the units between two optimizer steps, on all ranks."""
+"""The mean over an objective's units: those between two optimizer steps, or of a validation, on all ranks."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ import torch
 from lightning import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_lora._adapters.inject import report_untrained_layers
 from lightning_lora._objectives.base import Sums
-from lightning_lora._system.phases import phase
+from lightning_lora._system.lightning_internals import phase
 
 _MIN_DIVISOR = 64
 
@@ -102,3 +103,23 @@ def add_sums(totals: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> Sums:
 
 def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+class ValidationTotals(Metric):
+    full_state_update = False
+    sums: Tensor
+    units: Tensor
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__()
+        self.names = names
+        self.add_state("sums", torch.zeros(len(names), dtype=torch.float32), dist_reduce_fx="sum")
+        self.add_state("units", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, sums: Mapping[str, Tensor], units: int) -> None:
+        self.sums = self.sums + torch.stack([sums[name].float() for name in self.names])
+        self.units = self.units + units
+
+    def compute(self) -> dict[str, Tensor]:
+        """The means."""
+        return dict(zip(self.names, self.sums / self.units, strict=True))

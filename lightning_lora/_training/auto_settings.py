@@ -88,8 +88,7 @@ class MemoryPlanner:
 
     def choose_now(self, max_positions: int | None) -> MemorySettings:
         """With the weights loaded, for the Trainer's data."""
-        data = datamodule_of(self.trainer)
-        if isinstance(data, InstructionDataModule):
+        if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
             return self.choose(self.free_bytes(), data.describe()["longest"])
         return self.choose(self.free_bytes(), min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH))
 

@@ -43,9 +43,7 @@ def open_checkpoint(path: PathOrUrl) -> tuple[Path, Json]:
     try:
         checkpoint = torch.load(file, map_location="meta", weights_only=True)
     except Exception as error:
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors and plain values, so it is not opened."
-        ) from error
+        raise UserError(f"{path} is damaged or holds more than tensors and plain values. It is not opened.") from error
     return file, read_entry(checkpoint if isinstance(checkpoint, dict) else {})
 
 
@@ -54,11 +52,8 @@ def read_entry(checkpoint: Checkpoint) -> Json:
     entry = checkpoint.get(KEY)
     if not isinstance(entry, dict):
         raise UserError("This checkpoint was not written by a LoRAModule.")
-    if entry["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"This checkpoint has format version {entry['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade lightning-lora."
-        )
+    if (version := entry["format_version"]) > FORMAT_VERSION:
+        raise UserError(f"This checkpoint has format version {version}, which is too new. Upgrade lightning-lora.")
     return entry
 
 
@@ -98,7 +93,8 @@ def compare(saved: Json, now: Json, *, resuming: bool) -> list[str]:
 def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     """The adapter must mean what it meant. To go on training, the optimizer and the quantization must stay too."""
     keys = ["rank", "alpha", "rslora", *(["quantize", "optimizer"] if resuming else [])]
-    before, after = ({key: entry[key] for key in keys} | {"targets": _targets(entry)} for entry in (saved, now))
+    before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
+    before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))
         name = f"the rank and alpha of {path}"
@@ -106,7 +102,8 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     if _base_changed(saved, now, resuming=resuming):
         before["base"], after["base"] = _base(saved), _base(now)
     teachers = [entry["teacher"] or {} for entry in (saved, now)]
-    if resuming and _teacher_changed(*teachers):
+    differ = _weights_differ(*teachers) if resuming and all(teachers) else None
+    if differ or (resuming and differ is None and teachers[0].get("name") != teachers[1].get("name")):
         before["teacher"], after["teacher"] = map(_teacher, teachers)
     if resuming and all(teachers):
         for key in ("distill_weight", "temperature", "hidden_weight", "attention_weight"):
@@ -126,11 +123,6 @@ def _weights_differ(saved: Json, now: Json) -> bool | None:
         if saved.get(key) and now.get(key) and saved[key]["kind"] == now[key]["kind"]:
             return saved[key]["digest"] != now[key]["digest"]
     return None
-
-
-def _teacher_changed(saved: Json, now: Json) -> bool:
-    differ = _weights_differ(saved, now) if saved and now else None
-    return saved.get("name") != now.get("name") if differ is None else differ
 
 
 def _base_changed(saved: Json, now: Json, *, resuming: bool) -> bool:
@@ -155,7 +147,3 @@ def _base(entry: Json) -> str:
 
 def _teacher(entry: Json) -> str | None:
     return f"{entry['name'] or 'a model object'} (weights {(entry['weights'] or {}).get('digest')})" if entry else None
-
-
-def _targets(entry: Json) -> list[str]:
-    return sorted({leaf(path) for path in entry["layers"]})

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelSummary
@@ -11,7 +12,7 @@ from lightning.pytorch.utilities.model_summary import get_human_readable_count
 from lightning_lora._memory.parameter_count import unpacked_parameters
 from lightning_lora._system.lightning_internals import callbacks_of, log_interval, log_last_step
 
-_IDLE_WARNINGS = (
+_IRRELEVANT_WARNINGS = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",  # about Lightning's own use of torch
     r"Starting from v1\.9\.0, `tensorboardX` has been removed",  # it logs to CSV instead
     r"The number of training batches \(\d+\) is smaller than the logging interval",  # see `log_a_short_run`
@@ -19,8 +20,8 @@ _IDLE_WARNINGS = (
 )
 
 
-def silence_idle_warnings() -> None:
-    for message in _IDLE_WARNINGS:
+def silence_irrelevant_warnings() -> None:
+    for message in _IRRELEVANT_WARNINGS:
         warnings.filterwarnings("ignore", message)
 
 
@@ -36,16 +37,8 @@ def correct_model_summary(trainer: Trainer) -> None:
         vars(callback)["summarize"] = partial(_summarize, trainer, type(callback).summarize)
 
 
-def _summarize(
-    trainer: Trainer,
-    stock: Callable[..., None],
-    columns: list[tuple[str, list[str]]],
-    total: int,
-    trainable: int,
-    megabytes: float,
-    *args: object,
-    **kwargs: object,
-) -> None:
+def _summarize(trainer: Trainer, stock: Callable[..., None], *args: Any, **kwargs: object) -> None:
+    columns, total, trainable, megabytes, *rest = args
     module, table = trainer.lightning_module, dict(columns)
     if (real_total := unpacked_parameters(module)) != total:
         layers = dict(module.named_modules())
@@ -53,4 +46,4 @@ def _summarize(
             if name in layers:
                 table["Params"][row] = get_human_readable_count(unpacked_parameters(layers[name]))
         total, megabytes = real_total, sum(parameter.nbytes for parameter in module.parameters()) / 1e6
-    stock(columns, total, trainable, megabytes, *args, **kwargs)
+    stock(columns, total, trainable, megabytes, *rest, **kwargs)

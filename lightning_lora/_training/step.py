@@ -15,9 +15,8 @@ from lightning_lora._forward.runner import Runner
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
-from lightning_lora._training.accumulation import Accumulator, add_sums
+from lightning_lora._training.accumulation import Accumulator, ValidationTotals, add_sums
 from lightning_lora._training.auto_settings import MemoryConfig, MemorySettings
-from lightning_lora._training.validation import ValidationTotals
 from lightning_lora.errors import UserError
 
 

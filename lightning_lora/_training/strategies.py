@@ -1,9 +1,5 @@
 """Which of the Trainer's strategies and precisions a LoRAModule supports."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import (
@@ -14,11 +10,9 @@ from lightning.pytorch.strategies import (
     Strategy,
     StrategyRegistry,
 )
-from torch.optim import Optimizer
 
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.lightning_internals import change_class
-from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import UserError
 
 _MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
@@ -30,35 +24,18 @@ class FSDP2Strategy(ModelParallelStrategy):
     Checkpoints are then ordinary ones. The parent class would gather the whole base to save one.
     """
 
+    restore_checkpoint_after_setup = False
+    lightning_restore_optimizer = True
+    lightning_module_state_dict = Strategy.lightning_module_state_dict
+    load_model_state_dict = Strategy.load_model_state_dict
+    optimizer_state = Strategy.optimizer_state
+    load_optimizer_state_dict = Strategy.load_optimizer_state_dict
+    save_checkpoint = Strategy.save_checkpoint
+    load_checkpoint = Strategy.load_checkpoint
+
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return False
-
-    @property
-    def lightning_restore_optimizer(self) -> bool:
-        return True
-
-    def lightning_module_state_dict(self) -> Checkpoint:
-        return Strategy.lightning_module_state_dict(self)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        Strategy.load_model_state_dict(self, checkpoint, strict)
-
-    def optimizer_state(self, optimizer: Optimizer) -> Checkpoint:
-        return Strategy.optimizer_state(self, optimizer)
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        Strategy.load_optimizer_state_dict(self, checkpoint)
-
-    def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
-        Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
-
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Checkpoint:
-        return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
 
 
 StrategyRegistry.register("fsdp2", FSDP2Strategy, description="FSDP2 for a LoRAModule's base", override=True)
@@ -89,7 +66,5 @@ def trainer_dtype(trainer: Trainer | None, asked: torch.dtype | None) -> torch.d
             "Use 'bf16-mixed' or '16-mixed', or leave precision alone and set dtype or quantize on the module."
         )
     if asked not in (None, _MIXED[precision]):
-        raise UserError(
-            f"The Trainer's precision {precision!r} clashes with dtype {dtype_name(asked)!r}. Set only one."
-        )
+        raise UserError(f"The Trainer's precision {precision!r} clashes with dtype {dtype_name(asked)!r}. Set one.")
     return _MIXED[precision]

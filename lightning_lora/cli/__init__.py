@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from lightning_lora.cli._failures import fail, reporting_failures
+from lightning_lora.cli._console import fail, reporting_failures
 from lightning_lora.cli._help import COMMANDS, SHORT_HELP, short_help
 from lightning_lora.cli._process import exiting_on_signals
 

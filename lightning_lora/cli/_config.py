@@ -90,18 +90,14 @@ class RunCLI(LightningCLI):
         self._own_flags = own_flags
         self._shows_help = "--help-all" in args
         self.args = ["--help-all"] if self._shows_help else args
+        shown = {"description": COMMANDS[command], "usage": "%(prog)s [--FLAG VALUE ...]" if self._shows_help else None}
         super().__init__(
             LoRAModule,
             InstructionDataModule,
             save_config_callback=None,
             seed_everything_default=0,
             parser_class=_ConfigParser,
-            parser_kwargs={
-                "prog": f"lightning-lora {command}",
-                "description": COMMANDS[command],
-                "usage": "%(prog)s [--FLAG VALUE ...]" if self._shows_help else None,
-                "allow_abbrev": False,
-            },
+            parser_kwargs={"prog": f"lightning-lora {command}", "allow_abbrev": False, **shown},
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

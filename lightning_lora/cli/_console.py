@@ -1,11 +1,25 @@
-"""Printing a user's text without letting it act as markup or terminal codes."""
+"""Printing results and failures. A user's text never acts as markup or terminal codes."""
 
+import os
 import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
 
 from rich.console import Console
 from rich.text import Text
 
+from lightning_lora.errors import DivergedError, UserError
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MEMORY_ADVICE = """Out of memory. Try these, from the least costly to the most:
+  --model.activation_checkpointing true
+  --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)
+  --model.quantize nf4
+  --data.max_length 1024
+`lightning-lora plan` with the same flags shows what needs the memory."""
 
 
 def say(text: str, style: str = "", *, stderr: bool = False, console: Console | None = None) -> None:
@@ -25,3 +39,40 @@ def size(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def fail(message: str, status: int) -> NoReturn:
+    say(message, stderr=True)
+    sys.exit(status)
+
+
+@contextmanager
+def reporting_failures() -> Iterator[None]:
+    """Exit with 2 for a user's mistake, and with 1 for a run that failed. A bug keeps its traceback."""
+    try:
+        yield
+    except UserError as error:
+        fail(f"Error: {error}", 2)
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (DivergedError, OSError) as error:
+        fail(f"Error: {error}", 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns it into status 1
+            sys.exit(130)
+        raise
+    except Exception as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        # Lightning checks some of the Trainer's settings only once it has the data.
+        is_bad_setting = type(error) is ValueError and modules[-1].startswith("lightning.")
+        if is_bad_setting or type(error).__name__ == "MisconfigurationException":
+            fail(f"Error: {error}", 2)
+        if any(module.startswith("fsspec.") for module in modules):  # each store has its own error types
+            fail(f"Error: {error}", 1)
+        mentions_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and mentions_memory):
+            fail(_MEMORY_ADVICE, 1)
+        raise

@@ -19,8 +19,7 @@ from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
 from lightning_lora.cli._preview import print_data_summary
 from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memory, return_freed_memory
 from lightning_lora.cli._progress import StepProgressBar
-from lightning_lora.commands._fit import fit
-from lightning_lora.commands._validate import validate
+from lightning_lora.commands._fit import fit, validate
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._readers.sources import matching
 from lightning_lora.errors import UserError
@@ -32,7 +31,7 @@ def run_fit(args: list[str]) -> None:
         cli = _FitCLI("fit", args, "resume")
         folder = RunFolder(cli.config.out)
         callbacks = [_PrintSetup(), _TuneAllocator(), StepProgressBar()]
-        outcome = fit(cli.settings(), folder, cli.config_text(), resume=cli.config.resume, callbacks=callbacks)
+        outcome = fit(cli.settings(), folder, cli.config_text(), resume=cli.config.resume, extra=callbacks)
         if outcome == "finished already":
             say(f"The run in {folder.path} has finished already.")
         elif outcome == "trained" and cli.config.profile.report_interval:

@@ -91,7 +91,7 @@ def _answer_to_file(options: Json) -> None:
 
 
 def _chat(options: Json) -> None:
-    from lightning_lora.commands._chat import Chat
+    from lightning_lora.commands._generate import Chat
 
     chat = Chat(options)
     for line in _input_lines():

@@ -34,10 +34,8 @@ def _print_plan(result: Json) -> None:
     verdict = "fits" if result["fits"] else "does not fit safely"
     say(f"\nIt {verdict} in the {size(result['available_bytes'])} available.")
     if result["advice"]:
-        flags = " ".join(
-            f"--{'data' if key == 'max_length' else 'model'}.{key} {str(value).lower()}"
-            for key, value in result["advice"].items()
-        )
+        advice = result["advice"].items()
+        flags = " ".join(f"--{'data' if key == 'max_length' else 'model'}.{key} {to}".lower() for key, to in advice)
         say(f"It would fit, in {size(result['advice_peak_memory_bytes'])}, with: {flags}")
     elif not result["fits"]:
         say("No setting makes it fit. Use a smaller model, or several GPUs with --trainer.strategy fsdp2.")

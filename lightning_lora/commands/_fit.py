@@ -1,15 +1,15 @@
-"""Assembling a training run: the module, the data, the callbacks and the Trainer."""
+"""Assembling a run of fit or validate: the module, the data, the callbacks and the Trainer."""
 
 import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Literal
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora import commands
+from lightning_lora import callbacks, commands
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, exists, read_json
@@ -18,14 +18,6 @@ from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Checkpoint
 from lightning_lora._training.checkpoint import open_checkpoint
-from lightning_lora.callbacks import (
-    AdapterExport,
-    GracefulCheckpoint,
-    LossScaling,
-    PhaseProfiler,
-    SampleGenerations,
-    WarmupCosine,
-)
 from lightning_lora.commands._run_record import RunRecord, config_digest
 from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
 from lightning_lora.commands._torchrun import use_fresh_store
@@ -37,27 +29,25 @@ _VALIDATIONS_PER_RUN = 4
 
 
 def fit(
-    settings: RunSettings, folder: RunFolder, config: str, *, resume: bool, callbacks: Sequence[Callback]
+    settings: RunSettings, folder: RunFolder, config: str, *, resume: bool, extra: Sequence[Callback]
 ) -> Literal["trained", "finished already"] | None:
     """Train into `folder`, and store `config` there as config.yaml. Ranks other than 0 get None."""
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
     checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
-    export = AdapterExport(**_with_dirpath(settings.export, folder.adapter))
+    export = callbacks.AdapterExport(**_with_dirpath(settings.export, folder.adapter))
     if resume and _is_finished(folder, config, export):
-        if not is_rank_zero():
-            return None
-        if not exists(folder.report):
+        if is_rank_zero() and not exists(folder.report):
             _write_report(folder)
-        return "finished already"
+        return "finished already" if is_rank_zero() else None
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
     module = LoRAModule(**_pinned(settings.model, saved, folder))
     data = InstructionDataModule(**settings.data)
-    profiler = PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
+    profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
     record = RunRecord(folder, config, module, data, profiler, export)
-    trainer = _make_trainer(settings, record, callbacks)
+    trainer = _make_trainer(settings, record, extra)
     use_fresh_store()
     with folder.claimed(resuming=resume) if trainer.is_global_zero else nullcontext():
         try:
@@ -76,29 +66,28 @@ def fit(
                     file.unlink()
         if record.needs_final_validation:  # a signal had stopped the run at its last step
             trainer.validate(module, data, verbose=False)
-        if not trainer.is_global_zero:
-            return None
-        _write_report(folder)
-    return "trained"
+        if trainer.is_global_zero:
+            _write_report(folder)
+    return "trained" if trainer.is_global_zero else None
 
 
 def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
     folder, arguments = record.folder, settings.trainer()
-    callbacks = [
-        LossScaling(**settings.loss_scaling),
-        WarmupCosine(**settings.schedule),
+    chosen = [
+        callbacks.LossScaling(**settings.loss_scaling),
+        callbacks.WarmupCosine(**settings.schedule),
         record.export,  # before the samples, which matter less
         record.profiler,
-        SampleGenerations(str(folder.path), **settings.samples),
+        callbacks.SampleGenerations(str(folder.path), **settings.samples),
         record,
         *extra,
     ]
     if arguments["enable_checkpointing"] is not False:
         dirpath, hint = str(folder.last_checkpoint.parent), _resume_command(folder)
-        callbacks.append(GracefulCheckpoint(dirpath, resume_hint=hint, **settings.checkpoint))
+        chosen.append(callbacks.GracefulCheckpoint(dirpath, resume_hint=hint, **settings.checkpoint))
 
     automatic = arguments["val_check_interval"] is None and arguments["check_val_every_n_epoch"] == 1
-    callbacks.append(ValidationSchedule(record.data, automatic=automatic))
+    chosen.append(ValidationSchedule(record.data, automatic=automatic))
     if automatic:
         arguments |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
     if arguments["num_sanity_val_steps"] is None:
@@ -107,7 +96,7 @@ def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Call
         arguments["max_epochs"] = 1
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
-    return make_trainer(arguments, callbacks)
+    return make_trainer(arguments, chosen)
 
 
 class ValidationSchedule(Callback):
@@ -145,7 +134,7 @@ class ValidationSchedule(Callback):
             trainer.should_stop = True  # Lightning validates before it stops early
 
 
-def _is_finished(folder: RunFolder, config: str, export: AdapterExport) -> bool:
+def _is_finished(folder: RunFolder, config: str, export: callbacks.AdapterExport) -> bool:
     """Whether the run finished with the same settings, and its adapter is still there."""
     summary = read_json(folder.summary) if exists(folder.summary) else {}
     if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
@@ -175,3 +164,17 @@ def _write_report(folder: RunFolder) -> None:
     except Exception as error:  # the run itself is saved by now
         retry = f"lightning-lora report {shlex.quote(str(folder.path))}"
         notice(f"The report could not be written ({error!r}). Try `{retry}`.")
+
+
+def validate(settings: RunSettings, extra: Sequence[Callback]) -> Mapping[str, float] | None:
+    """The metrics by their logged names, on rank 0 only."""
+    module = LoRAModule(**settings.model)
+    data = InstructionDataModule(**settings.data)
+    checkpoint = open_checkpoint(settings.ckpt_path)[0] if settings.ckpt_path else None
+    arguments = settings.trainer()
+    arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
+    trainer = make_trainer(arguments, extra)
+    results = trainer.validate(module, data, ckpt_path=checkpoint, verbose=False)
+    if not results:
+        raise UserError("There is no data to validate on. Pass --data.val.")
+    return results[0] if trainer.is_global_zero else None

@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import cast
 
-from lightning_lora._chat.prompting import Prompt
+from lightning_lora._chat.render import Prompt
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import OnText, Sampling, answer_budget
 from lightning_lora._generation.inference_model import InferenceModel
@@ -69,9 +69,7 @@ def generate(
         given = cast(Sequence[Prompt], prompts)
         questions = [PromptRow(item, f"prompts[{index}]") for index, item in enumerate(given)]
     saved = SavedModel(model, base, revision, trust_remote_code)
-    loaded = InferenceModel(
-        saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device, allow_pickle=allow_pickle
-    )
+    loaded = InferenceModel(saved, compare, raw, quantize, dtype, device, allow_pickle)
     encoded = [_encode(loaded, question, system, max_new_tokens) for question in questions]  # before weights load
     rows = []
     for start in range(0, len(questions), batch_size):
@@ -109,3 +107,22 @@ def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_
     except UserError as error:
         raise UserError(f"{row.place}: {error}" if row.place else str(error)) from None
     return ids
+
+
+class Chat:
+    def __init__(self, options: Json) -> None:
+        """`options` are the arguments of `generate`."""
+        self.history: list[dict[str, str]] = []
+        self._system = options["system"]
+        self._sampling = Sampling(**{field.name: options[field.name] for field in fields(Sampling)})
+        saved = SavedModel(options["model"], options["base"], options["revision"], options["trust_remote_code"])
+        loading = ("compare", "raw", "quantize", "dtype", "device", "allow_pickle")
+        self._model = InferenceModel(saved, *(options[name] for name in loading))
+
+    def answer(self, message: str, on_text: Callable[[str], object] | None) -> Json:
+        turns = [*self.history, {"role": "user", "content": message}]
+        prompter = self._model.prompter
+        ids = prompter.encode(message if prompter.raw else turns, system=self._system)
+        (row,) = self._model.answer([ids], self._sampling, on_text)
+        self.history = [*turns, {"role": "assistant", "content": row["answer"]}]
+        return row

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_lora._chat.tokenizer import decode
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora.data import InstructionDataModule
@@ -50,7 +51,7 @@ class Preview:
         for learned, run in groupby(label != IGNORE_INDEX for label in example.labels):
             end += len(list(run))
             # Decoded from the start, since a token's leading space can depend on what is before it.
-            text = self._tokenizer.decode(example.input_ids[:end], clean_up_tokenization_spaces=False)
+            text = decode(self._tokenizer, example.input_ids[:end])
             text = text if end == len(example.input_ids) else text.rstrip("\ufffd")
             segments.append((text[len(shown) :], learned))
             shown = text

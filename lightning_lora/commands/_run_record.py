@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from math import isfinite
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
@@ -10,7 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.metrics_file import MetricsFile
 from lightning_lora._system.devices import peak_memory
-from lightning_lora._system.files import exists, read_json, write_text
+from lightning_lora._system.files import exists, read_json, write_json, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
@@ -124,4 +125,5 @@ class RunRecord(Callback):  # checkpoints store its state under this name
             "profile": profile if profile["steps"] else earlier.get("profile", profile),
         }
         self.metrics.write()
-        self.folder.write_summary(summary)
+        summary |= {key: None for key, value in summary.items() if isinstance(value, float) and not isfinite(value)}
+        write_json(self.folder.summary, summary)

@@ -15,14 +15,9 @@ from lightning_lora.errors import UserError, check_number
 Arguments: TypeAlias = dict[str, Any]  # a constructor's keyword arguments
 
 _TRAINER_MINIMUMS = {
-    "accumulate_grad_batches": 1,
-    "check_val_every_n_epoch": 1,
-    "num_nodes": 1,
-    "log_every_n_steps": 0,
-    "limit_train_batches": 0,
-    "limit_val_batches": 0,
-    "gradient_clip_val": 0,
-    "reload_dataloaders_every_n_epochs": 0,
+    **dict.fromkeys(("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"), 1),
+    **dict.fromkeys(("limit_train_batches", "limit_val_batches", "gradient_clip_val"), 0),
+    **dict.fromkeys(("log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
     "num_sanity_val_steps": -1,
 }
 

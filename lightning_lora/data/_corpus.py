@@ -1,4 +1,4 @@
-"""A run's training and validation examples: their summary, warnings and checkpoint fingerprint."""
+"""A run's training and validation examples: their split, summary, warnings and checkpoint fingerprint."""
 
 import json
 import re
@@ -179,3 +179,21 @@ class Corpus:
                 f"Cannot resume from this checkpoint: {', '.join(files.values())} now gives other tokens, because the "
                 "tokenizer's rules, the encoding or a library changed. Change it back, or start a new run."
             )
+
+
+def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, max_rows: int, seed: int) -> np.ndarray:
+    """A mask of the validation examples. Those that share a prompt stay together, and some are left to train on."""
+    starts_row = np.concatenate([[True], (rows[1:] != rows[:-1]) | (prompts[1:] != prompts[:-1])])
+    groups, sizes = np.unique(prompts[starts_row], return_counts=True)
+    total = int(sizes.sum())
+    room = wanted = min(round(fraction * total), max_rows, total - 1)
+    chosen = []
+    for group in np.random.default_rng(seed).permutation(len(groups)):
+        if not room:
+            break
+        if sizes[group] <= room:
+            chosen.append(group)
+            room -= sizes[group]
+    if wanted and not chosen and sizes.min() <= min(max_rows, total / 2):
+        chosen.append(sizes.argmin())
+    return np.isin(prompts, groups[chosen])

@@ -13,6 +13,7 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_lora._system.lightning_internals import batches_done_in_epoch
 from lightning_lora._system.pace import pace_of
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.data._tokens.cache import Store
@@ -30,6 +31,7 @@ class PackedBatch(TypedDict):
     lengths: list[int]
 
 
+@dataclass(eq=False)
 class PackedLoader:
     """Gives each rank its share of every batch.
 
@@ -37,25 +39,16 @@ class PackedLoader:
     repeated to even out the shares, so a rank's last batch may be short or empty.
     """
 
-    def __init__(
-        self,
-        examples: Examples,
-        *,
-        batch_size: int,
-        trainer: Trainer | None,
-        training: bool,
-        shuffle: bool = False,
-        seed: int = 0,
-        num_workers: int = 0,
-    ) -> None:
-        """A `training` loader resumes at the Trainer's position. Any other starts at its first batch."""
-        self.dataset = examples
-        self.batch_size = batch_size
-        self._trainer = trainer if training else None
-        self._rank, self._world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        self._shuffle = shuffle
-        self._seed = seed
-        self._num_workers = num_workers
+    dataset: Examples
+    batch_size: int
+    trainer: Trainer | None
+    training: bool  # a training loader resumes at the Trainer's position, and any other starts at its first batch
+    shuffle: bool = False
+    seed: int = 0
+    num_workers: int = 0
+
+    def __post_init__(self) -> None:
+        self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         self._epochs = 0
 
     def __len__(self) -> int:
@@ -63,29 +56,28 @@ class PackedLoader:
 
     def state_dict(self) -> Checkpoint:
         """The settings without which the Trainer's batch count would mean other rows."""
-        return {ROWS_KEY: self.batch_size * self._world_size, "shuffle": self._shuffle}
+        return {ROWS_KEY: self.batch_size * self._world_size, "shuffle": self.shuffle}
 
     def load_state_dict(self, state: Checkpoint) -> None:
         refuse_changes(state, self.state_dict())
 
     def __iter__(self) -> Iterator[PackedBatch]:
         # A generator, so that this runs at the first next(): Lightning calls iter() before it restores its counts.
-        if self._trainer is not None and self._trainer.training:
-            epoch, done = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx + 1
-            shift = pace_of(self._trainer).shift_in(epoch)
-        else:
-            epoch, done, shift = self._epochs, 0, 0
+        epoch, done, shift = self._epochs, 0, 0
+        if self.training and self.trainer is not None and self.trainer.training:
+            epoch, done = self.trainer.current_epoch, batches_done_in_epoch(self.trainer)
+            shift = pace_of(self.trainer).shift_in(epoch)
         self._epochs += 1
         order = np.arange(len(self.dataset))
-        if self._shuffle:
-            np.random.default_rng([self._seed, epoch]).shuffle(order)
+        if self.shuffle:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
         share = slice(self._rank, None, self._world_size)
         batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share)
         yield from DataLoader(
             batches,
             batch_size=None,
             sampler=range(done, len(self)),
-            num_workers=self._num_workers,
+            num_workers=self.num_workers,
             worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
@@ -102,15 +94,9 @@ class _Batches(Dataset[PackedBatch]):
     def __getitem__(self, index: int) -> PackedBatch:
         start = index * self.size + self.shift
         rows = [self.examples[int(i)] for i in self.order[start : start + self.size][self.share]]
-        return {
-            "input_ids": _flat([ids for ids, _ in rows]),
-            "labels": _flat([labels for _, labels in rows]),
-            "lengths": [len(ids) for ids, _ in rows],
-        }
-
-
-def _flat(rows: list[np.ndarray]) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *rows], dtype=np.int64))
+        nothing = np.empty(0, np.int64)  # a rank's share may have no row
+        ids, labels = (torch.from_numpy(np.concatenate([nothing, *(row[part] for row in rows)])) for part in (0, 1))
+        return {"input_ids": ids, "labels": labels, "lengths": [len(row[0]) for row in rows]}
 
 
 def _ignore_stop_signals(_: int) -> None:

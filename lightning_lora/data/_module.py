@@ -17,11 +17,10 @@ from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.types import Checkpoint, Json
-from lightning_lora.data._corpus import Corpus, TokenizedData
+from lightning_lora.data._corpus import Corpus, TokenizedData, held_out
 from lightning_lora.data._formats.detect import check_columns, is_known
-from lightning_lora.data._loader import Examples, PackedLoader
+from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._readers.sources import Sources, find_sources
-from lightning_lora.data._split import held_out
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
 from lightning_lora.errors import UserError, check_choice
 
@@ -139,14 +138,14 @@ class InstructionDataModule(LightningDataModule):
         return corpus
 
     def train_dataloader(self) -> PackedLoader:
-        examples = self._ready().train
-        if examples is None:
+        if (examples := self._ready().train) is None:
             raise UserError(_NO_TRAIN)
-        return self._loader(examples, training=True)
+        return PackedLoader(examples, self.batch_size, self.trainer, True, self.shuffle, self.seed, self.num_workers)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
-        examples = self._ready().val
-        return self._loader(examples, training=False) if examples else []
+        if not (examples := self._ready().val):
+            return []
+        return PackedLoader(examples, self.batch_size, self.trainer, training=False, num_workers=self.num_workers)
 
     def transfer_batch_to_device(self, batch: _Batch, device: torch.device, dataloader_idx: int) -> _Batch:
         """A module that sets `takes_host_batches` splits a batch on the CPU, and moves the parts itself."""
@@ -223,10 +222,8 @@ class InstructionDataModule(LightningDataModule):
 
     def _sources(self) -> dict[str, Sources]:
         known = partial(is_known, columns=self.columns)
-        given = {"train": self.train, "val": self.val}
-        return {
-            name: find_sources(data, name, known, self.encoding) for name, data in given.items() if data is not None
-        }
+        given = {name: data for name, data in (("train", self.train), ("val", self.val)) if data is not None}
+        return {name: find_sources(data, name, known, self.encoding) for name, data in given.items()}
 
     def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""
@@ -245,17 +242,6 @@ class InstructionDataModule(LightningDataModule):
                 "UTF-8 bytes, which would ruin a pretrained model."
             )
         return None
-
-    def _loader(self, examples: Examples, *, training: bool) -> PackedLoader:
-        return PackedLoader(
-            examples,
-            batch_size=self.batch_size,
-            trainer=self.trainer,
-            training=training,
-            shuffle=training and self.shuffle,
-            seed=self.seed,
-            num_workers=self.num_workers,
-        )
 
     def _warnings(self, corpus: Corpus) -> Iterator[str]:
         limit = corpus.settings.max_length

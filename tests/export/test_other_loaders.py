@@ -54,7 +54,7 @@ def test_with_rslora_alpha_over_r_is_the_trained_scale_and_the_settings_come_bac
 def test_rslora_with_other_ranks_keeps_each_scale_and_is_warned_of(base_folder, tmp_path, caplog):
     options = {"rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"up_proj": 5}}
     module = export(base_folder, tmp_path, **options)
-    assert not config_of(tmp_path)["use_rslora"] and "take one scale" in caplog.text
+    assert not config_of(tmp_path)["use_rslora"] and "differ in rank or scale" in caplog.text
     assert_same_logits(peft.PeftModel.from_pretrained(tiny.model(), tmp_path), module)
     assert_same_logits(LoRAModule(base_folder, adapter=tmp_path, dtype="float32", **options), module)
 

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save, save_file
 
 from lightning_lora._inspect.checkpoint import read_checkpoint
-from lightning_lora._inspect.reader import read_header
 from lightning_lora.errors import UserError
 
 WHOLE = save({"w": torch.zeros(100)})
 ENTRY = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+MISFIT = "damaged.*(invalid JSON|invalid shape|overflow)"
 INDEX = "model.safetensors.index.json"
 
 
@@ -28,23 +28,23 @@ def torch_pickle():
 BROKEN = [
     (b"", "is empty"),
     (WHOLE[:5], "is truncated"),
-    (WHOLE[:20], "ends inside its header"),
-    (WHOLE[:-1], f"is truncated: it has {len(WHOLE) - 1} bytes, not {len(WHOLE)}"),
-    (WHOLE + b"x", "is damaged"),
+    (WHOLE[:20], "is truncated.*invalid header length"),
+    (WHOLE[:-1], "is truncated.*file not fully covered"),
+    (WHOLE + b"x", "damaged.*file not fully covered"),
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
     (torch_pickle(), "is a pickle"),
     (pickle.dumps({"w": 1}, 2), "is a pickle"),
     (b"GGUF\3\0\0\0" + bytes(30), "GGUF"),
     (b"<!DOCTYPE html><p>", "web page"),
     (bytes(100), "not a safetensors file"),
-    (b"\xff" * 8 + b"{}", "claims a header"),
-    (framed(b'{"a":' + b"[" * 100_000), "not valid JSON"),
-    (framed(b'{"\xff": 1}'), "not valid JSON"),
+    (b"\xff" * 8 + b"{}", "header too large"),
+    (framed(b'{"a":' + b"[" * 100_000), "invalid JSON"),
+    (framed(b'{"\xff": 1}'), "invalid UTF-8"),
     (framed({}, b""), "holds no tensors"),
-    (framed({"a": ENTRY, "b": ENTRY}), "overlap"),
-    (framed({"a": None}), "do not fit"),
-    *((framed({"a": ENTRY | {"shape": shape}}), "do not fit") for shape in ([2], [-1, -1], [1.0], "1", [9] * 9999)),
-    *((framed({"a": ENTRY | {"dtype": dtype}}), "do not fit") for dtype in ("F16", "float", 7)),
+    (framed({"a": ENTRY, "b": ENTRY}), "invalid offset"),
+    (framed({"a": None}), MISFIT),
+    *((framed({"a": ENTRY | {"shape": shape}}), MISFIT) for shape in ([2], [-1, -1], [1.0], "1", [9] * 9999)),
+    *((framed({"a": ENTRY | {"dtype": dtype}}), MISFIT) for dtype in ("F16", "float", 7)),
 ]
 
 
@@ -56,11 +56,11 @@ def test_a_broken_file_is_named_for_what_it_is(tmp_path, content, message):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.float64])
-def test_nothing_past_the_header_is_read(dtype):
+def test_a_header_gives_each_tensors_shape_and_bytes(tmp_path, dtype):
     tensor = torch.zeros(3, 5, dtype=dtype)
-    stream = io.BytesIO(content := save({"w": tensor}, {"format": "pt"}))
-    found = read_header(stream.read, len(content), "file", "file")["w"]
-    assert (found.shape, found.size, len(stream.read())) == ((3, 5), tensor.nbytes, tensor.nbytes)
+    save_file({"w": tensor}, tmp_path / "model.safetensors", {"format": "pt"})
+    found = read_checkpoint(tmp_path).tensors["w"]
+    assert (found.shape, found.size) == ((3, 5), tensor.nbytes)
 
 
 @pytest.mark.parametrize("first_bytes", [b"<\0", b"\x80\x02"])

@@ -4,7 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lora import LoRAModule
 from lightning_lora._forward.kernels import padded_attention
-from lightning_lora._forward.kernels.gather import gather_tokens
+from lightning_lora._forward.packing import gather_tokens
 from lightning_lora._memory.activations import estimate_activations
 from tests import tiny
 from tests.model.test_parity import check_one_step

@@ -235,7 +235,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_export_whole(fit, tmp_pa
     judge.stir(run.module)
     for save in (
         lambda: run.trainer.save_checkpoint(tmp_path / "last.ckpt"),
-        lambda: export._write(run.trainer, run.module, export.dirpath),
+        lambda: export._write(run.trainer, export.dirpath),
     ):
         with pytest.raises(OSError) as failure, full_disk():
             save()

@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._forward.kernels import padded_attention, varlen
-from lightning_lora._forward.kernels.gather import gather_tokens
 from lightning_lora._forward.kernels.patching import running
-from lightning_lora._forward.packing import Packing
+from lightning_lora._forward.packing import Packing, gather_tokens
 
 NAME = "lightning_lora"
 _QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks small in long rows
@@ -130,9 +129,8 @@ def _attention(
     packing.attention_kernels.add(kernel)
     if kernel == "sdpa_batched":
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-        return padded_attention.attend(query, key, value, attention_mask.batches, scaling, dropout)[None].to(
-            dtype
-        ), None
+        output = padded_attention.attend(query, key, value, attention_mask.batches, scaling, dropout)
+        return output[None].to(dtype), None
     if packing.whole_rows is not None:
         key, value = (gather_tokens(x.transpose(1, 2), 1, packing.whole_rows).transpose(1, 2) for x in (key, value))
     if kernel == "varlen":

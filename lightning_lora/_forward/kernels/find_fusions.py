@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -87,19 +88,10 @@ def _is_plain_gate(module: nn.Module) -> bool:
     x, gate, up, down = _random(4, 1, 8, 256) * 10 ** torch.linspace(-1, 4, 256)
     with ExitStack() as undo:
         for layer, value in zip(projections, (gate, up, down), strict=True):
-            _set_until(undo, layer, "forward", partial(torch.add, value))
+            undo.enter_context(mock.patch.dict(vars(layer), forward=partial(torch.add, value)))
         for part in module.modules():
-            _set_until(undo, part, "training", True)
+            undo.enter_context(mock.patch.dict(vars(part), training=True))
         return _same(module.forward(x), down + act_fn(gate + x) * (up + x))
-
-
-def _set_until(undo: ExitStack, module: nn.Module, name: str, value: object) -> None:
-    attributes = vars(module)
-    if name in attributes:
-        undo.callback(attributes.update, {name: attributes[name]})
-    else:
-        undo.callback(attributes.pop, name)
-    attributes[name] = value
 
 
 def _is_plain_rotary(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:

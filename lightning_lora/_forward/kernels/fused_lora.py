@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_lora._adapters.lora import LoRALinear, lora_linears
 from lightning_lora._forward.kernels.patching import Pass, Patch
-from lightning_lora._models.linear import is_plain_linear
+from lightning_lora._models.structure import is_plain_linear
 
 
 class SharedInput(Patch):

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import to_device
-from lightning_lora._forward.kernels.gather import gather_tokens
-from lightning_lora._forward.packing import Packing
+from lightning_lora._forward.packing import Packing, gather_tokens
 
 _MAX_PADDING = 1.5  # a padded batch's tokens, over those of its rows
 
@@ -45,11 +44,10 @@ def is_usable(query: Tensor, packing: Packing) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, batches: Batches, scaling: float | None, drop: float) -> Tensor:
     """On (tokens, heads, d_head). The padded copies are recomputed in the backward pass, and never saved."""
+    given = (query, key, value, batches, scaling, drop)
     if not torch.is_grad_enabled():
-        return _attend(query, key, value, batches, scaling, drop)
-    return checkpoint(
-        _attend, query, key, value, batches, scaling, drop, use_reentrant=False, preserve_rng_state=bool(drop)
-    )
+        return _attend(*given)
+    return checkpoint(_attend, *given, use_reentrant=False, preserve_rng_state=bool(drop))
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, batches: Batches, scaling: float | None, drop: float) -> Tensor:

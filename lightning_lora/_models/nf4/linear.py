@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._models.upcast import is_widened
+from lightning_lora._models.upcast import is_upcasting
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext
 from lightning_lora.errors import UserError
@@ -78,9 +78,7 @@ class NF4Linear(nn.Module):
                 absmax, absmax=self.nested_absmax, code=self.nested_code, blocksize=self.nested_block
             ).add_(self.offset)
         # One block a row, whatever the layer's shape: the CPU kernel is wrong where a block spans two rows.
-        state = bnb.QuantState(
-            absmax, (absmax.numel(), self.block), blocksize=self.block, quant_type="nf4", dtype=dtype
-        )
+        state = bnb.QuantState(absmax, (absmax.numel(), self.block), None, self.block, quant_type="nf4", dtype=dtype)
         blocks = bnb.dequantize_4bit(self.packed.view(torch.uint8).view(-1, 1), state)
         return blocks.view(-1)[: self.out_features * self.in_features].view(self.out_features, self.in_features)
 
@@ -98,7 +96,7 @@ class ReadableNF4Linear(NF4Linear):
 
     @property
     def weight(self) -> Tensor:
-        weight = self.dequantize(torch.float32 if is_widened() else self.dtype)
+        weight = self.dequantize(torch.float32 if is_upcasting.get() else self.dtype)
         return weight.T if self.from_conv1d else weight
 
 

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._forward.batch import Row, next_tokens
 from lightning_lora._forward.capture import Capture
@@ -17,16 +17,65 @@ from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import max_positions
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint
-from lightning_lora._models.fingerprint import fingerprint
+from lightning_lora._models.base import Base, fingerprint
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_
 from lightning_lora._objectives.cross_entropy import token_metrics
-from lightning_lora._objectives.distillation.config import DistillationConfig
 from lightning_lora._objectives.distillation.matching import attention_error, hidden_error, pair_layers
-from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher, stored_identity
+from lightning_lora._objectives.distillation.teacher import SAME_MODEL, SafeTensorsTeacher, stored_identity
+from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
-from lightning_lora.errors import UserError
+from lightning_lora.errors import UserError, check_number
+
+Teacher = str | os.PathLike[str] | PreTrainedModel | SafeTensorsTeacher
+
+
+@dataclass(frozen=True)
+class DistillationConfig:
+    """`w * T^2 * KL(teacher || student) + (1 - w) * cross-entropy`, plus the weighted matching terms."""
+
+    distill_weight: float
+    temperature: float
+    hidden_weight: float
+    attention_weight: float
+
+    def __post_init__(self) -> None:
+        for name in ("distill_weight", "hidden_weight", "attention_weight"):
+            check_number(name, getattr(self, name), at_least=0)
+        check_number("temperature", self.temperature, at_least=1e-3)
+        if self.distill_weight > 1:
+            raise UserError(f"distill_weight is the teacher's share of the loss, at most 1, not {self.distill_weight}.")
+
+
+def open_teacher(given: Teacher, quantize: str | None, base: object, student: Base) -> SafeTensorsTeacher:
+    """`base` is the student as it was given. Loads no weights."""
+    if isinstance(given, SafeTensorsTeacher):
+        if quantize:
+            raise UserError("Leave teacher_quantize out, and give quantize to the SafeTensorsTeacher.")
+        return given
+    if given is base and isinstance(given, nn.Module):
+        raise UserError(SAME_MODEL)
+    revision = student.source.revision if given == base else None
+    trust, pickle = student.source.trust_remote_code, student.allow_pickle
+    return SafeTensorsTeacher(given, revision=revision, quantize=quantize, trust_remote_code=trust, allow_pickle=pickle)
+
+
+def check_tokenizers(student: PreTrainedTokenizerBase | None, teacher: PreTrainedTokenizerBase | None) -> None:
+    if student is None or teacher is None:
+        notice("The teacher or the student has no tokenizer, so nothing shows that their token ids mean the same.")
+        return
+    ours, theirs = ({number: token for token, number in side.get_vocab().items()} for side in (student, teacher))
+    for number in sorted(ours.keys() | theirs.keys()):
+        mine, other = ours.get(number), theirs.get(number)
+        # A padding token that only one of them has is never predicted.
+        only_padding = (other is None and mine == student.pad_token) or (mine is None and other == teacher.pad_token)
+        if mine != other and not only_padding:
+            raise UserError(
+                f"The teacher has another tokenizer than the student: token {number} is {mine!r} to the student and "
+                f"{other!r} to the teacher. Their distributions cannot be compared. Take a teacher from the student's "
+                "family."
+            )
 
 
 class _Loaded(NamedTuple):
@@ -62,8 +111,7 @@ class Distillation(Objective):
         theirs = Capture({t for _, t in hidden_pairs}, {t for _, t in attention_pairs})
 
         with forward.phase("teacher"), torch.no_grad():
-            share = forward.shares_prefixes
-            teacher_states = teacher.runner.run(teacher.model, rows, forward.device, share=share, capture=theirs)
+            teacher_states = teacher.runner.run(teacher.model, rows, share=forward.shares_prefixes, capture=theirs)
         states = forward.hidden_states(rows, ours)
         targets = next_tokens(rows, forward.device)
 

@@ -17,12 +17,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from lightning_lora._forward.kernels import attention
 from lightning_lora._hub.source import max_positions
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
-from lightning_lora._memory.inference import inference_bytes
+from lightning_lora._memory.activations import inference_bytes
 from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base
-from lightning_lora._models.linear import features
 from lightning_lora._models.nf4.quantize import base_dtype
-from lightning_lora._models.structure import adapter_layers, embedding_rows, linear_layers
+from lightning_lora._models.structure import adapter_layers, embedding_rows, features, linear_layers
 from lightning_lora._system.devices import DTYPES, choose_device, parse_dtype
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.transformers_internals import attention_implementations
@@ -60,7 +59,6 @@ class SafeTensorsTeacher:
         self._base = Base(*self._arguments)
         self._dtype = parse_dtype(dtype)
         self._device = None if device == "auto" else choose_device(device)
-        self._allow_pickle = allow_pickle
         self._model: PreTrainedModel | None = None
         self._loaded_dtype: torch.dtype | None = None
         self.quantize = quantize
@@ -102,7 +100,7 @@ class SafeTensorsTeacher:
             try:
                 return sorted(read_checkpoint(self._base.source.name, self._base.source.commit()).tensors)
             except PickleOnlyError:
-                if not self._allow_pickle:
+                if not self._base.allow_pickle:
                     raise
         return sorted(self.skeleton.state_dict())
 
@@ -116,16 +114,8 @@ class SafeTensorsTeacher:
         """The peak bytes of the weights and one call: for logits, or else of the method that the flag names."""
         check_number("batch_size", batch_size, at_least=1, whole=True)
         check_number("length", length, at_least=1, whole=True)
-        width = self._choose_dtype(None).itemsize
-        work = inference_bytes(
-            self.config.get_text_config(),
-            int(batch_size),
-            int(length),
-            width,
-            eager=attention_implementations(self.skeleton.config.get_text_config())[""] == "eager",
-            hidden_states=hidden_states,
-            attentions=attentions,
-        )
+        width, config = self._choose_dtype(None).itemsize, self.skeleton.config.get_text_config()
+        work = inference_bytes(config, int(batch_size), int(length), width, hidden_states, attentions)
         if self._is_nf4:  # one layer at a time is unpacked
             work += width * max((math.prod(features(m)) for m in linear_layers(self.skeleton).values()), default=0)
         return self.weight_bytes() + work

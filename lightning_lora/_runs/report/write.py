@@ -7,16 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import jinja2
 import yaml
 
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._runs.metrics_file import read_metrics
 from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
-from lightning_lora._runs.report.page import PAGE
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
+_JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_PAGE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 _SECRET = re.compile(r"(api_?key|secret|password|[._]token)$", re.IGNORECASE)
 _LONGEST_TEXT = 4000
 
@@ -34,10 +36,13 @@ class _Run:
 def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
     names = _names([folder.path for folder in folders])
     runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
-    tables = {name: _side_by_side([run.tables[name] for run in runs]) for name in runs[0].tables}
+    tables = {
+        name: {row: [run.tables[name].get(row, "") for run in runs] for one in runs for row in one.tables[name]}
+        for name in runs[0].tables
+    }
     tables["differences"] = {name: values for name, values in tables["settings"].items() if len(set(values)) > 1}
     drawn = charts([run.metrics for run in runs], [run.profile for run in runs])
-    page = PAGE.render(title=", ".join(names), runs=runs, charts=drawn, prompts=_prompts(runs), **tables)
+    page = _PAGE.render(title=", ".join(names), runs=runs, charts=drawn, prompts=_prompts(runs), **tables)
     with atomic_file(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
@@ -147,7 +152,3 @@ def _text(value: object) -> str:
 def _shortened(text: str) -> str:
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[\u2026]\n{text[-half:]}"
-
-
-def _side_by_side(tables: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
-    return {name: [table.get(name, "") for table in tables] for one in tables for name in one}

@@ -17,11 +17,7 @@ from lightning_lora.errors import UserError
 Columns = Mapping[str, str | list[str]]
 
 # Each takes the set of a row's normalized column names, and returns a RowFormat or None. The first match wins.
-FORMATS = [
-    builtin.detect_messages,
-    builtin.detect_pair,
-    builtin.detect_text,
-]
+FORMATS = [builtin.detect_messages, builtin.detect_pair, builtin.detect_text]
 
 _ROLES = (*MAIN_ROLES, "system", "reasoning", "tools")
 

@@ -69,7 +69,9 @@ def _looks_like_header(header: Header, head: Sequence[str], named_text: bool) ->
 
 def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
     width = max(index for index, name in enumerate(header.names, 1) if name)
-    names = _unique([name or f"column {index}" for index, name in enumerate(header.names, 1)])[:width]
+    given = [name or f"column {index}" for index, name in enumerate(header.names[:width], 1)]
+    # Trailing spaces keep columns of one name apart, so that reading either is refused as ambiguous.
+    names = [name + " " * (given.count(name) > 1) * given[:end].count(name) for end, name in enumerate(given, 1)]
     for number, cells in _records(itertools.islice(lines(text), header.line, None), header):
         if isinstance(cells, BadRowError):
             yield RawRow(number, cells)
@@ -82,13 +84,6 @@ def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
             yield RawRow(number, BadRowError(f"the row has {len(cells)} cells and the header names {width}. {advice}"))
         else:
             yield RawRow(number, dict(itertools.zip_longest(names, map(_clean_cell, cells[:width]))))
-
-
-def _unique(names: list[str]) -> list[str]:
-    """Trailing spaces keep columns of one name apart, so that reading either is refused as ambiguous."""
-    return [
-        name if names.count(name) == 1 else name + " " * names[:end].count(name) for end, name in enumerate(names, 1)
-    ]
 
 
 def _clean_cell(cell: str) -> str:

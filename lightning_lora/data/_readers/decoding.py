@@ -15,7 +15,7 @@ import charset_normalizer
 from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG
 from lightning_lora.data._readers.rows import UnreadableError
 
-GUESSED_ENCODING = "Windows-1252"
+GUESSED_ENCODING = "cp1252"
 
 _CHUNK = 1 << 20
 _DECOMPRESSORS = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
@@ -26,6 +26,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# Western text has an accent here and there. Whole words of high bytes belong to another script.
+_OTHER_SCRIPT = re.compile(rb"[\x81-\x84\x86-\x90\xa1-\xaa\xac-\xba\xbc-\xff]{4}")
 _ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4}|\\.)")
 
 
@@ -43,18 +45,21 @@ def find_encoding(stream: IO[bytes], given: str | None) -> str:
     sample = stream.read(_CHUNK)
     if declared := next((name for mark, name in _BYTE_ORDER_MARKS.items() if sample.startswith(mark)), given):
         return declared
-    head = sample[:4096]
-    if len(re.findall(rb"[\x00-\x08]", head)) > 4 + len(head) / 50:  # no 8-bit text has so many control bytes
-        return _detect(sample, ["utf_16_le", "utf_16_be"])
-    for _ in range(64):
-        if sample.isascii():
-            sample = stream.read(_CHUNK)
-    sample += stream.read(_CHUNK)
-    if _is_mostly_utf8(sample):
-        return "utf-8"
-    non_ascii = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    _detect(non_ascii, ["cp1252"])  # raises for other scripts
-    return GUESSED_ENCODING
+    is_8_bit = len(re.findall(rb"[\x00-\x08]", sample[:4096])) <= 4 + len(sample[:4096]) / 50
+    if is_8_bit:
+        chunks = (stream.read(_CHUNK) if number else sample for number in range(65))
+        sample = next((chunk for chunk in chunks if not chunk.isascii()), b"") + stream.read(_CHUNK)
+        if _is_mostly_utf8(sample):
+            return "utf-8"
+    # At its default threshold, the library refuses Finnish, and text with many symbols.
+    candidates = [GUESSED_ENCODING] if is_8_bit else ["utf_16_le", "utf_16_be"]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=10).best()
+    if match and not (_OTHER_SCRIPT.search(sample) if is_8_bit else "\0" in str(match)):
+        return match.encoding
+    raise UnreadableError(
+        "it is binary, or text that is not UTF-8, UTF-16 or Windows-1252. "
+        "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
+    )
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
@@ -63,17 +68,6 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     invalid = len(text) - len(text.encode("utf-8", "ignore").decode())
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return (non_ascii - invalid) * 10 >= invalid
-
-
-def _detect(sample: bytes, encodings: list[str]) -> str:
-    # The default threshold refuses text with many symbols, such as units and fractions.
-    match = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=0.5).best()
-    if match is None:
-        raise UnreadableError(
-            "it is binary, or text that is not UTF-8, UTF-16 or Windows-1252. "
-            "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
-        )
-    return match.encoding
 
 
 def as_text(stream: IO[bytes], encoding: str) -> IO[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from io import BufferedReader
+from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
@@ -20,8 +21,7 @@ from lightning_lora.errors import MissingFileError, UserError
 
 _TextReader = Callable[[IO[str]], Iterator[RawRow]]
 
-# For each kind of binary file: its first bytes, and a function from a byte stream to rows.
-BINARY_KINDS = {"Parquet": (b"PAR1", read_parquet)}
+BINARY_KINDS = {"Parquet": (b"PAR1", read_parquet)}  # its first bytes, and a function from a byte stream to rows
 
 _BINARY_SUFFIXES = {f".{kind.lower()}" for kind in BINARY_KINDS}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
@@ -29,6 +29,7 @@ _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}
 DATA_SUFFIXES = _BINARY_SUFFIXES | _JSON_SUFFIXES | _TABLE_SUFFIXES | _TEXT_SUFFIXES | {".gz", ".bz2", ".xz"}
 
+_SIZE_AND_TIME = attrgetter("st_size", "st_mtime_ns")
 _HEAD = 1 << 20  # characters from which the kind is detected
 _UNSUPPORTED = {
     b"PK\x03\x04": "it is a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
@@ -49,7 +50,7 @@ class DataFile:
         self.kind = self.encoding = ""
         self.progress = 0.0  # of `rows`, from 0 to 1
         self._path = path
-        self._size_and_time: tuple[int, int] | None = None
+        self._status: tuple[int, int] | None = None
         self._read_text_rows: _TextReader = read_text
         with self._open() as file:
             self._detect(decompressed(file), is_known, encoding)
@@ -65,8 +66,7 @@ class DataFile:
         with self._open() as file:
             stream, size = decompressed(file), self._path.stat().st_size
             if self.kind in BINARY_KINDS:
-                _, read = BINARY_KINDS[self.kind]
-                rows = read(stream)
+                rows = BINARY_KINDS[self.kind][1](stream)
             else:
                 rows = self._read_text_rows(as_text(stream, self.encoding))
             for row in rows:
@@ -78,9 +78,9 @@ class DataFile:
         """Turns any failure to read into a UserError that names the file."""
         try:
             with self._path.open("rb") as file:
-                self._size_and_time = self._size_and_time or _size_and_time(self._path)
+                self._status = self._status or _SIZE_AND_TIME(self._path.stat())
                 yield file
-            if self._size_and_time != _size_and_time(self._path):
+            if self._status != _SIZE_AND_TIME(self._path.stat()):
                 raise UnreadableError("it changed while it was being read")  # its digest would be wrong
         except UnreadableError as error:
             where = self.place(error.line) if error.line else f"Cannot read {self.name}"
@@ -125,8 +125,3 @@ def _choose_text_reader(head: str, suffixes: set[str], is_known: IsKnown) -> tup
     if suffixes & (_BINARY_SUFFIXES | _JSON_SUFFIXES | _TABLE_SUFFIXES):
         raise UnreadableError("this is not valid JSON, Parquet or a table. If it is plain text, name it .txt", 1)
     return "text", read_text
-
-
-def _size_and_time(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -113,8 +113,7 @@ class _Scanner:
         return self._buffer[end : end + 1]
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        if found:
+        if found := self.peek() == character:
             self._position += 1
         return found
 
@@ -142,15 +141,13 @@ class _Scanner:
         unread = len(self._buffer) - self._position
         if unread > MAX_ROW_CHARACTERS:
             raise UnreadableError(f"{TOO_LONG}. A large file must be an array of rows, or one row a line", self.line)
-        more = self._text.read(max(_CHUNK, unread))
-        if more:
+        if more := self._text.read(max(_CHUNK, unread)):
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
 
 
 def _skip_filler(text: str, position: int) -> int:
-    filler = _FILLER.match(text, position)
-    return filler.end() if filler else position
+    return filler.end() if (filler := _FILLER.match(text, position)) else position
 
 
 def _explain(error: Exception) -> str:

@@ -54,10 +54,8 @@ class _RenderedRow:
 
 class Builder:
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
-        self._sources = sources
-        self._renderer = renderer
-        self._encoder = renderer.encoder
-        self._settings = settings
+        self._sources, self._settings = sources, settings
+        self._renderer, self._encoder = renderer, renderer.encoder
         self._windows = TextWindows(self._encoder, settings.max_length)
         self._report = Report()
         self._needed_length = 0  # with which no row would be dropped
