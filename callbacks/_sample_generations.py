@@ -75,7 +75,7 @@ class SampleGenerations(Callback):
             return
         data, tokenizer = datamodule_of(trainer), getattr(pl_module, "tokenizer", None)
         if isinstance(data, InstructionDataModule):
-            self._prompter = Prompter.as_trained(data.export_tokenizer(), data.describe())
+            self._prompter = Prompter(data.export_tokenizer(), data.describe())
             if not self.prompts:
                 examples = getattr(data.val_dataloader(), "dataset", ())
                 self._questions = list(islice(_questions(examples, self._prompter), self.count))

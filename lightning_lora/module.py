@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._chat.render import Prompt
+from lightning_lora._chat.render import Prompt, Prompter
 from lightning_lora._forward.batch import Batch
 from lightning_lora._forward.runner import Runner
 from lightning_lora._generation.generate import answer
@@ -27,12 +27,7 @@ from lightning_lora._models.sharding import is_sharded, shard_base
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
-from lightning_lora._objectives.distillation.objective import (
-    Distillation,
-    DistillationConfig,
-    check_tokenizers,
-    open_teacher,
-)
+from lightning_lora._objectives.distillation.objective import Distillation, DistillationConfig, open_teacher
 from lightning_lora._system.checkpoint_io import checked_file, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, trainer_of
@@ -145,9 +140,8 @@ class LoRAModule(LightningModule):
         self._objective: Objective = CrossEntropy()
         self.projection: nn.Parameter | None = None
         if teacher is not None:
-            frozen = open_teacher(teacher, teacher_quantize, base, source)
-            self._objective = Distillation(frozen, distillation, given_as=teacher)
-            check_tokenizers(self.tokenizer, frozen.tokenizer)
+            self._objective = Distillation(open_teacher(teacher, teacher_quantize, base, source), distillation, teacher)
+            self._objective.check_tokenizer(self.tokenizer)
             self.projection = self._objective.new_projection(source.config, self._run_state.seed)
         elif hidden_weight or attention_weight or teacher_quantize:
             raise UserError("hidden_weight, attention_weight and teacher_quantize need a teacher.")
@@ -177,12 +171,13 @@ class LoRAModule(LightningModule):
 
         `options`: max_new_tokens, temperature, top_k, top_p, seed, system, tools, raw, and on_text for streaming.
         """
-        data = datamodule_of(self._attached)
-        if isinstance(data, InstructionDataModule):
-            return answer(self.model, data.export_tokenizer(), data.describe(), prompt, **options)
-        if self.tokenizer is None and not self.train_on_bytes:
+        if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
+            prompter = Prompter(data.export_tokenizer(), data.describe(), raw=options.get("raw"))
+        elif self.tokenizer is None and not self.train_on_bytes:
             raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
-        return answer(self.model, self.tokenizer, self._builder.config.record.data, prompt, **options)
+        else:
+            prompter = Prompter(self.tokenizer, self._builder.config.record.data, raw=options.get("raw"))
+        return answer(self.model, prompter, prompt, options)
 
     def summary(self) -> Json:
         """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""

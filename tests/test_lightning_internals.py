@@ -16,11 +16,11 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEn
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
-from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
 from lightning_lora._profiling.timeline import PHASE_OF_ACTION
 from lightning_lora._system import lightning_internals as internals
+from lightning_lora._system.pace import Position
 from tests import runs, toy
 
 BATCHES = 4  # in an epoch
@@ -175,8 +175,8 @@ def test_a_run_resumes_from_the_loop_state_that_it_is_given(step, run, tmp_path)
 
     trainer, data = make_trainer(events := Events(), logger=Lines(tmp_path)), Data()
     epoch, batch_idx = divmod(step - 1, BATCHES)
-    place = {"epoch": epoch, "batches": batch_idx + 1, "total_batches": step}
-    internals.set_loop_state(checkpoint, trainer, **place, epoch_done=step == BATCHES, validation_due=step % 3 == 0)
+    position = Position(epoch, batch_idx + 1, step, epoch_done=step == BATCHES, validation_due=step % 3 == 0)
+    internals.set_loop_state(checkpoint, trainer, position)
     assert {name: set(state) for name, state in loop.items()} == keys, changed("set_loop_state")
     torch.save(checkpoint, tmp_path / "changed.ckpt")
     trainer.fit(Model(), data, ckpt_path=tmp_path / "changed.ckpt")
@@ -187,7 +187,7 @@ def test_a_run_resumes_from_the_loop_state_that_it_is_given(step, run, tmp_path)
     assert events.events[:2] == rest[:2] and trainer.logger.lines[0][0] == step, changed("set_loop_state")
 
 
-def test_ranks_and_overrides_are_recognised(run, monkeypatch):
+def test_ranks_and_overrides_are_recognised(run):
     class Clipping(toy.Toy):
         def configure_gradient_clipping(self, *_):
             pass
@@ -200,10 +200,6 @@ def test_ranks_and_overrides_are_recognised(run, monkeypatch):
     assert getattr(launcher, "procs", None) == [], changed("started_other_ranks")
     launcher.procs.append("a process")
     assert internals.started_other_ranks(launching) and not internals.started_other_ranks(run.trainer)
-
-    assert internals.is_rank_zero(), changed("is_rank_zero")
-    monkeypatch.setattr(rank_zero_only, "rank", 1)
-    assert not internals.is_rank_zero() and rank_zero_only(lambda: "ran")() is None, changed("is_rank_zero")
 
 
 def test_slurms_requeue_handler_and_its_checkpoint_are_recognised(tmp_path, monkeypatch):

@@ -1,13 +1,12 @@
 """Putting adapters into a model, and working on all of them at once."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from lightning_lora._adapters.base import Adapter, AdapterLayer
+from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.targets import select_layers
 from lightning_lora._models.nf4.quantize import adopt_nf4
@@ -53,12 +52,6 @@ def inject(model: nn.Module, adapters: Mapping[str, Adapter], generator: torch.G
         model.set_submodule(path, adapter.build(model.get_submodule(path), generator))
 
 
-def adapter_parameters(model: nn.Module, adapters: Mapping[str, Adapter]) -> int:
-    """How many parameters `inject` adds. The model may be on the meta device, or have the adapters already."""
-    shapes = (adapter.shapes(model.get_submodule(path)) for path, adapter in adapters.items())
-    return sum(math.prod(shape) for layer in shapes for shape in layer.values())
-
-
 @contextmanager
 def without_adapters(model: nn.Module) -> Iterator[None]:
     """The model answers as its base does, whether the adapters are ours or PEFT's."""
@@ -74,11 +67,8 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
 
 def report_untrained_layers(model: nn.Module) -> None:
     """Call it after a backward pass. Experts are left out, since one may simply have been routed no token."""
-
-    def is_idle(layer: AdapterLayer) -> bool:
-        return any(tensor.requires_grad and tensor.grad is None for tensor in layer.tensors().values())
-
-    idle = [path for path, layer in adapter_layers(model).items() if ".experts." not in path and is_idle(layer)]
+    layers = {path: one.tensors().values() for path, one in adapter_layers(model).items() if ".experts." not in path}
+    idle = [path for path, tensors in layers.items() if any(t.requires_grad and t.grad is None for t in tensors)]
     if idle:
         notice(
             f"{len(idle)} adapted layers get no gradient, such as {idle[0]}: the model does not call them here. "

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_lora._adapters.base import Adapter, AdapterLayer
 from lightning_lora._models.nf4.linear import flat_input
-from lightning_lora._models.structure import base_weight, features, is_conv1d, is_plain_linear
+from lightning_lora._models.structure import base_weight, features, is_plain_linear
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext, Json
 from lightning_lora.errors import check_number
@@ -97,10 +97,6 @@ class LoRALinear(AdapterLayer):
     @property
     def bias(self) -> Tensor | None:
         return self.base_layer.bias  # type: ignore[return-value]
-
-    @property
-    def is_conv1d(self) -> bool:
-        return is_conv1d(self.base_layer)
 
     @property
     def active_dropout(self) -> float:

@@ -9,7 +9,7 @@ from lightning_lora._system.types import Json
 Message: TypeAlias = Json
 
 MAX_TURNS = 2_000
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
@@ -36,10 +36,6 @@ def user_turn(text: str) -> Message:
 
 def assistant_turn(text: str) -> Message:
     return {"role": "assistant", "content": text, "weight": 1}
-
-
-def is_known_role(role: object) -> bool:
-    return isinstance(role, str) and role.strip().lower() in _ROLES
 
 
 def read_messages(value: object, field: str) -> list[Message]:
@@ -72,9 +68,9 @@ def _message(value: object, path: str) -> Message:
     if role_key not in turn:
         raise BadRowError(f'"{path}" has no "role"')
     speaker = text_of(turn[role_key], f'"{path}.{role_key}"').strip().lower()
-    if speaker not in _ROLES:
+    if speaker not in ROLES:
         raise BadRowError(f'"{path}.{role_key}" is {speaker[:40]!r}, not system, user, assistant or tool')
-    role, content, where = _ROLES[speaker], turn.get(content_key), f'"{path}.{content_key}"'
+    role, content, where = ROLES[speaker], turn.get(content_key), f'"{path}.{content_key}"'
 
     if speaker in ("function_call", "tool_call"):
         turn["tool_calls"], content = parsed(content, where), None
@@ -93,8 +89,7 @@ def _message(value: object, path: str) -> Message:
             raise BadRowError(f'"{path}" is a {role} turn with tool calls, which only the assistant can make')
         return message
 
-    reasoning_key = next((key for key in REASONING_FIELDS if turn.get(key)), None)
-    if reasoning_key:
+    if reasoning_key := next((key for key in REASONING_FIELDS if turn.get(key)), None):
         thought = text_of(turn[reasoning_key], f'"{path}.{reasoning_key}"')
     if thought:
         message["reasoning_content"] = thought
@@ -110,9 +105,8 @@ def _message(value: object, path: str) -> Message:
 
 
 def _is_parts(content: object) -> bool:
-    if not isinstance(content, list) or not content:
-        return False
-    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url") for part in content)
+    parts = content if isinstance(content, list) and content else [None]
+    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url") for part in parts)
 
 
 def _content(content: object, where: str) -> tuple[str, str]:

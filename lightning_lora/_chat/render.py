@@ -1,22 +1,14 @@
 """The one chat renderer: training examples and prompts come from the same template and rewrites."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from datetime import date, datetime
+from datetime import date
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
-from lightning_lora._chat.messages import (
-    Chat,
-    Message,
-    assistant_turn,
-    is_known_role,
-    read_messages,
-    read_tools,
-    user_turn,
-)
+from lightning_lora._chat.messages import ROLES, Chat, Message, assistant_turn, read_messages, read_tools, user_turn
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, join_turns
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
@@ -52,7 +44,7 @@ class ChatRenderer:
 
     def render_prompt(self, given: list[Message], tools: list[Json] | None = None) -> str:
         """The text that training puts before an answer to these messages."""
-        if not all(is_known_role(message["role"]) for message in given):
+        if not all(str(message["role"]).strip().lower() in ROLES for message in given):
             return self.template.render(given, tools, prompt=True)  # the template may know the role
         # With a weight of 0, an earlier answer may be empty.
         messages = read_messages([message | {"weight": 0} for message in given], "messages")
@@ -92,8 +84,7 @@ class ChatRenderer:
 
     def _rewrites(self, chat: Chat) -> Sequence[Rewrite]:
         shape = shape_of(chat)
-        rewrites = self._rewrites_by_shape.get(shape)
-        if rewrites is None:
+        if (rewrites := self._rewrites_by_shape.get(shape)) is None:
             if len(self._rewrites_by_shape) >= _MAX_CACHED_SHAPES:
                 self._rewrites_by_shape.clear()
             rewrites = self._rewrites_by_shape[shape] = find_rewrites(self.template, chat, self.ending)
@@ -145,31 +136,15 @@ class Prompter:
     """Without a tokenizer, tokens are UTF-8 bytes. With `raw`, or no chat template, a prompt is text to continue."""
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase | None,
-        template_kwargs: Json | None = None,
-        stop_token_ids: Sequence[int] = (),
-        *,
-        date: str | None = None,
-        raw: bool = False,
+        self, tokenizer: PreTrainedTokenizerBase | None, data: Json | None = None, *, raw: bool | None = None
     ) -> None:
+        """`data` is what the data module's `describe` returned in training."""
+        self._data = data = data or {}
         self.on_bytes = tokenizer is None
         self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
-        self._template_kwargs = template_kwargs
-        self._day = (datetime.now() if date is None else datetime.fromisoformat(date)).date()
-        self.raw = raw or not self._can_chat
-        self.stops = {token for token in (*stop_token_ids, self._tokenizer.eos_token_id) if token is not None}
-
-    @classmethod
-    def as_trained(
-        cls, tokenizer: PreTrainedTokenizerBase | None, data: Json, *, raw: bool | None = None
-    ) -> "Prompter":
-        """`data` is what the data module's `describe` returned."""
-        if raw is None:
-            raw = data.get("format") == "text"
-        stops = data.get("stop_token_ids", ())
-        return cls(tokenizer, data.get("chat_template_kwargs"), stops, date=data.get("template_date"), raw=raw)
+        self.raw = (data.get("format") == "text" if raw is None else raw) or not self._can_chat
+        self.stops = {*data.get("stop_token_ids", ()), self._tokenizer.eos_token_id} - {None}
 
     def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
@@ -208,7 +183,8 @@ class Prompter:
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer, self._day, self._template_kwargs)
+        day = date.fromisoformat(self._data.get("template_date") or date.today().isoformat())
+        return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
 
 
 def _messages(prompt: Prompt, system: str | None) -> list[Message]:

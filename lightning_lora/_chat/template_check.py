@@ -31,18 +31,12 @@ class _DroppedError(BadRowError):
 
 def shape_of(chat: Chat) -> Hashable:
     """Everything but the text that decides how a template treats a chat."""
-    return len(chat.tools or ()), tuple(
-        (
-            message["role"],
-            bool(message["content"]),
-            message.get("weight"),
-            "reasoning_content" in message,
-            tuple(len(call.get("id", "")) for call in message.get("tool_calls", ())),
-            len(message.get("tool_call_id", "")),
-            "name" in message,
-        )
-        for message in chat.messages
-    )
+    shape: list[Hashable] = [len(chat.tools or ())]
+    for turn in chat.messages:
+        ids = (*(len(call.get("id", "")) for call in turn.get("tool_calls", ())), len(turn.get("tool_call_id", "")))
+        has = (bool(turn["content"]), "reasoning_content" in turn, "name" in turn)
+        shape.append((turn["role"], turn.get("weight"), has, ids))
+    return tuple(shape)
 
 
 def check_ending(template: Template, encoder: Encoder) -> Ending:

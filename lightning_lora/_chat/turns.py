@@ -39,8 +39,7 @@ def find_ending(finished: str, continued: str, after_user: str | None, encoder: 
     """
     known = sorted((token for token in encoder.added if token.strip() and token in finished + continued), key=len)
     marker = re.compile("|".join([*map(re.escape, reversed(known)), _TAG]))
-    markers = list(marker.finditer(finished))
-    if not markers:
+    if not (markers := list(marker.finditer(finished))):
         opener = marker.match(continued, len(finished)) if continued.startswith(finished) else None
         return Ending(opener.group(), opens_next_turn=True) if opener else Ending("")
     if after_user is not None:

@@ -17,8 +17,7 @@ from lightning_lora._adapters.base import Adapter, AdapterLayer
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import A, B, LoRA
 from lightning_lora._export import peft_config as peft
-from lightning_lora._models.structure import LINEAR_TYPES, adapter_layers, is_conv1d, plain_path
-from lightning_lora._models.wrappers import paths_in
+from lightning_lora._models.structure import LINEAR_TYPES, adapter_layers, is_conv1d, paths_in, plain_path
 from lightning_lora._system.files import AnyPath, atomic_folder, is_url, local_copy, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -110,8 +109,7 @@ class PeftAdapterBundle:
         cls, model: nn.Module, base_model: str | None = None, *, revision: str | None = None
     ) -> "PeftAdapterBundle":
         """All the layers that `apply_lora` put into `model`, under the paths that they have in `base_model`."""
-        layers = adapter_layers(model)
-        if not layers:
+        if not (layers := adapter_layers(model)):
             raise UserError(f"{type(model).__name__} has no LoRA layers.")
         config = mode(layer.adapter for layer in layers.values()).peft_config()
         bundle = cls(config["r"], config["lora_alpha"], base_model, revision=revision)
@@ -179,8 +177,7 @@ def layers_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, LayerWe
 
 def saved_adapters(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Adapter]:
     """The adapter of each layer, in the model's order. Raises UserError if one does not fit the model."""
-    saved = layers_for(bundle, model)
-    if not saved:
+    if not (saved := layers_for(bundle, model)):
         raise UserError("The adapter has no layers.")
     linear = {path: layer for path, layer in model.named_modules() if isinstance(layer, LINEAR_TYPES)}
     for path, (adapter, tensors) in saved.items():

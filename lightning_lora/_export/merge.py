@@ -1,7 +1,6 @@
 """Merging an adapter into its base, one tensor at a time."""
 
 import functools
-import hashlib
 import math
 import shutil
 from collections import Counter
@@ -47,9 +46,8 @@ class NF4Weight:
         """`weight` is (d_out, d_in), in the dtype that training loaded it in."""
         from bitsandbytes.functional import quantize_4bit
 
-        return cls(
-            *quantize_4bit(weight.contiguous(), blocksize=64, compress_statistics=double_quant, quant_type="nf4")
-        )
+        weight = weight.contiguous()
+        return cls(*quantize_4bit(weight, blocksize=64, compress_statistics=double_quant, quant_type="nf4"))
 
     def dequantize(self) -> Tensor:
         """(d_out, d_in), in fp32."""
@@ -221,8 +219,3 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         (folder / f"part-{number}").rename(folder / name)
         shutil.copymode(folder / "config.json", folder / name)  # safetensors makes files that only their owner can read
     return [folder / name for name in names]
-
-
-def sha256(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()

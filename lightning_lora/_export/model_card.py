@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
 from lightning_lora._export.saved import ExportRecord
-from lightning_lora._models.wrappers import published_class_name
+from lightning_lora._models.structure import published_class_name
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json

@@ -13,8 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._models.structure import has_fused_experts, leaf, plain_path
-from lightning_lora._models.wrappers import published_class_name
+from lightning_lora._models.structure import has_fused_experts, leaf, plain_path, published_class_name
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.transformers_internals import is_remote_code

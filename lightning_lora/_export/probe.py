@@ -18,10 +18,9 @@ from lightning_lora._chat.render import ChatRenderer, Prompter
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
 from lightning_lora._hub.source import max_positions
-from lightning_lora._models.modes import device_of, evaluating
+from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
-from lightning_lora._models.structure import adapter_layers, embedding_rows, has_fused_experts
-from lightning_lora._models.upcast import UpcastMode
+from lightning_lora._models.structure import adapter_layers, device_of, embedding_rows, has_fused_experts
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly

@@ -1,7 +1,7 @@
 """A saved adapter or model that a user has named, its base, and its `lightning_lora.json`."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -69,15 +69,15 @@ class ExportRecord:
 
 
 class SavedModel:
-    """A folder, a run's folder or a hub id. `base` overrides the base that it names, and `trust` lets code run."""
+    """A folder, a run's folder or a hub id. `base` overrides the base that it names. The rest is as for ModelSource."""
 
-    def __init__(self, name: Name, base: Name | None = None, revision: str | None = None, trust: bool = False) -> None:
+    def __init__(self, name: Name, base: Name | None, revision: str | None, trust: bool, pickle: bool = False) -> None:
         name = os.path.expanduser(name)
         if exists(to_path(name) / "config.yaml") and exists(to_path(name) / "adapter" / CONFIG_FILE):  # a run
             name = f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
         self.name = name
         name = str(local_copy(name)) if is_url(name) else name
-        self.source = ModelSource(name, revision, trust)
+        self.source = ModelSource(name, revision, trust, pickle)
         self.given_base = None if base is None else os.path.expanduser(base)
         self.folder = self._find_folder()
         self.is_adapter = (self.folder / CONFIG_FILE).is_file()
@@ -85,19 +85,18 @@ class SavedModel:
 
     @cached_property
     def base(self) -> ModelSource:
-        trust = self.source.trust_remote_code
         if self.is_adapter:
             config = read_json(self.folder / CONFIG_FILE)
             name, revision = config.get("base_model_name_or_path"), config.get("revision")
         else:
             name, revision = self.record.merge.get("base"), self.record.merge.get("revision")
         if self.given_base not in (None, name):
-            return ModelSource(str(self.given_base), None, trust)
+            return replace(self.source, name=str(self.given_base), revision=None)
         if not name or not isinstance(name, str):
             raise UserError(f"{self.source.name} does not name its base. Give it with --base.")
         if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):
             raise MissingFileError(f"The base of {self.source.name} was in {name}, which is gone. Give it with --base.")
-        return ModelSource(name, revision, trust)
+        return replace(self.source, name=name, revision=revision)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:

@@ -14,14 +14,13 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.inject import adapter_kind
-from lightning_lora._export.merge import NF4Weight, sha256
+from lightning_lora._export.merge import NF4Weight
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.structure import embedding_rows
-from lightning_lora._models.wrappers import is_wrapped, paths_in, published_class_name
-from lightning_lora._system.files import read_json
+from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_in, published_class_name
+from lightning_lora._system.files import read_json, sha256
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
@@ -34,15 +33,13 @@ class Check(NamedTuple):
     detail: str
 
 
-def load_model(
-    source: ModelSource, dtype: torch.dtype, *, allow_pickle: bool, text_only: bool = False
-) -> tuple[PreTrainedModel, list[str]]:
+def load_model(source: ModelSource, dtype: torch.dtype, text_only: bool = False) -> tuple[PreTrainedModel, list[str]]:
     """The model on the CPU, and what is wrong with its keys. `text_only` leaves out a multimodal wrapper."""
     config = source.config()
     bare = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
     with quietly():
-        model, missing = source.model(auto_class, allow_pickle=allow_pickle, dtype=dtype, device_map={"": "cpu"})
+        model, missing = source.model(auto_class, dtype=dtype, device_map={"": "cpu"})
     return model, [f"{key} is missing" for key in missing]
 
 

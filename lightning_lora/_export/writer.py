@@ -11,19 +11,10 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.lora import A, LoRA
+from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
-from lightning_lora._export.peft_config import (
-    CONFIG_FILE,
-    KEY_PREFIX,
-    WEIGHTS_FILE,
-    cached_config,
-    stock_class,
-    weights_metadata,
-    without_rslora,
-    without_weights,
-    wrapper_of,
-)
+from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe
 from lightning_lora._export.saved import RECORD_FILE, ExportRecord
 from lightning_lora._models.load import modules_to_skip
@@ -94,15 +85,15 @@ class Export:
     def _load_options(self) -> LoadOptions:
         has_tokenizer = self.tokenizer is not None
         model = self.model.get_base_model() if is_peft_model(self.model) else self.model
-        cls = stock_class(model)
+        cls = peft_config.stock_class(model)
         if cls is None or not isinstance(model, PreTrainedModel):
             return LoadOptions(has_tokenizer)
         if is_peft_model(self.model):
             return LoadOptions.of(model.config, has_tokenizer)
-        config = cached_config(self.base_model, self.revision)
+        config = peft_config.cached_config(self.base_model, self.revision)
         options = LoadOptions.of(config or model.config, has_tokenizer)
         if is_nf4(model):
-            stock = wrapper_of(model, config) or without_weights(cls, model.config)
+            stock = peft_config.wrapper_of(model, config) or peft_config.without_weights(cls, model.config)
             reads = weight_reads(stock)  # in bitsandbytes' layers, these reads would find packed bytes
             options.skip_modules = modules_to_skip(stock, reads.never_called | reads.dtype_read)
             options.can_quantize = not any(is_plain_subclass(layer) for layer in stock.modules())
@@ -152,9 +143,9 @@ class _PeftModelWeights:
             if rescale:
                 ends = (f".{A}", ".lora_embedding_A")
                 paths = {key.removesuffix(end) for key in tensors for end in ends if key.endswith(end)}
-                config = without_rslora(config, [path.removeprefix(KEY_PREFIX) for path in sorted(paths)])
+                config = peft_config.without_rslora(config, [path.removeprefix(KEY_PREFIX) for path in sorted(paths)])
                 file.with_name(CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
-            content = save(tensors, metadata=weights_metadata(rslora=rescale))
+            content = save(tensors, metadata=peft_config.weights_metadata(rslora=rescale))
             del tensors  # they map the file
             file.write_bytes(content)
 

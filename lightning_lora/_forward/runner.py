@@ -1,7 +1,7 @@
-"""Running the model on the rows of one pass, up to its LM head."""
+"""Running the model on the rows of one pass, up to its LM head, and reading its inner states."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,19 +10,44 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import Row, to_device
-from lightning_lora._forward.capture import Capture
+from lightning_lora._forward.kernels.attention import AttentionInputs
 from lightning_lora._forward.kernels.patching import Pass, Patch, inside
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
 from lightning_lora._forward.packing import Packing, gather_tokens
-from lightning_lora._models.modes import device_of
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import embedding_weight
+from lightning_lora._models.structure import device_of, embedding_weight
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _BF16_MULTIPLE = 32  # a CPU compiles its bf16 matmuls anew for each shape, so token counts are rounded up to this
+
+
+@dataclass
+class Capture:
+    """Names the blocks to read, counted from 0, and receives their states, which stay attached to the graph."""
+
+    hidden_layers: Collection[int] = ()
+    attention_layers: Collection[int] = ()
+    hidden: dict[int, Tensor] = field(default_factory=dict)  # a block's output at the supervised positions
+    attention: dict[int, AttentionInputs] = field(default_factory=dict)  # absent for a block that has no attention
+
+    def listen(self, supervised: Tensor, packing: Packing | None) -> Callable[[int, object], None]:
+        """Returns what to call after each block of the pass."""
+        log: list[AttentionInputs] = []
+        if packing is not None:
+            packing.attention_log = log
+
+        def after_block(index: int, output: object) -> None:
+            states = output[0] if isinstance(output, tuple | list) else output
+            if index in self.hidden_layers and isinstance(states, Tensor):
+                self.hidden[index] = gather_tokens(states.flatten(0, -2), 0, supervised)
+            if index in self.attention_layers and log:
+                self.attention[index] = log[-1]
+            log.clear()
+
+        return after_block
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,10 +16,9 @@ from lightning_lora._forward.kernels.find_fusions import find_fusions
 from lightning_lora._forward.kernels.patching import remove_patches
 from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
-from lightning_lora._models.modes import device_of, evaluating
+from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
-from lightning_lora._models.structure import blocks, embedding_rows, output_head, text_decoder
-from lightning_lora._models.upcast import UpcastMode
+from lightning_lora._models.structure import blocks, device_of, embedding_rows, output_head, text_decoder
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
@@ -43,13 +42,13 @@ def select_path(model: PreTrainedModel) -> Runner:
         # Where a model has no SDPA form, its own attention may do more than it passes on to ours.
         why = "it has no standard attention" if stock_attention == "eager" and not has_softcap else None
         why = why or next((f"it sets {key}" for key in _LONG_RANGE if getattr(config, key, None)), None)
-        why = why or reference.why_not_packed(replace(runner, layout="packed"))
+        why = why or reference.why_not(replace(runner, layout="packed"))
         if why is None:
             why = None if runner.head else "its LM head is not a plain frozen linear layer"
             return replace(runner, layout="packed", slower_because=why, attention_kernels=set())
         model.set_attn_implementation(stock_attention)
         padded = replace(runner, layout="padded", slower_because=why)
-        return padded if reference.agrees_with(padded) else replace(runner, slower_because=why)
+        return replace(runner, slower_because=why) if reference.why_not(padded) else padded
 
 
 def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
@@ -91,14 +90,15 @@ class _Reference:
         if not self._matches(self._last_row(self.runner, [Row(changed_end, changed_end)])):
             raise UserError(f"{type(model).__name__} lets a token see later ones, so it is not a causal model.")
 
-    def why_not_packed(self, runner: Runner) -> str | None:
+    def why_not(self, runner: Runner) -> str | None:
         def poison(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
             return embedded.index_fill(1, torch.arange(len(self.other.ids), device=embedded.device), torch.nan)
 
         try:
-            self.model.set_attn_implementation(attention.NAME)
-            # NaN spreads along every path from one row to the next, however faint, in any dtype.
-            with self.model.get_input_embeddings().register_forward_hook(poison):
+            with ExitStack() as hooks:
+                if runner.layout == "packed":  # NaN spreads along every path between rows, however faint
+                    self.model.set_attn_implementation(attention.NAME)
+                    hooks.enter_context(self.model.get_input_embeddings().register_forward_hook(poison))
                 found = self._last_row(runner, [self.other, self.row])
         except attention.Unsupported as reason:
             return str(reason)
@@ -109,14 +109,6 @@ class _Reference:
         if found.isnan().any():
             return _LEAKS
         return None if self._matches(found) else "its result depends on a row's place in the batch"
-
-    def agrees_with(self, runner: Runner) -> bool:
-        try:
-            return self._matches(self._last_row(runner, [self.other, self.row]))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            return False
 
     def _last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
         with self.arithmetic():

@@ -3,17 +3,17 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
 from lightning_lora._chat.render import Prompt, Prompter
 from lightning_lora._hub.source import max_positions
-from lightning_lora._models.modes import device_of, evaluating
+from lightning_lora._models.modes import evaluating
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import embedding_rows, stop_ids
+from lightning_lora._models.structure import device_of, embedding_rows, stop_ids
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
@@ -21,6 +21,7 @@ from lightning_lora.errors import UserError, check_choice, check_number
 Prompts = Sequence[list[int]]
 OnText = Callable[[str], object]
 
+_ONE_ANSWER = {"use_cache": True, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 _MIN_TEMPERATURE = 1e-6  # below this, sampling is greedy anyway, or overflows
 # A config may turn these on for training. The router's loss fails on a cached step, and the rest cost memory.
 _EXTRA_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
@@ -60,24 +61,14 @@ class Completion(NamedTuple):
     finished: bool  # by a stop token, not by the length limit
 
 
-def answer(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase | None,
-    data: Json,
-    prompt: Prompt,
-    *,
-    system: str | None = None,
-    tools: Sequence[object] | None = None,
-    raw: bool | None = None,
-    on_text: OnText | None = None,
-    **options: Any,
-) -> str:
-    """`data` describes the training data; `options` go to `Sampling`. If sharded, every rank must call this."""
+def answer(model: PreTrainedModel, prompter: Prompter, prompt: Prompt, options: Json) -> str:
+    """`options` are those of `LoRAModule.generate`. If the model is sharded, every rank must call this."""
+    sampling = [field.name for field in fields(Sampling)]
     for name in options:
-        check_choice("option", name, [*(field.name for field in fields(Sampling)), "system", "tools", "raw", "on_text"])
-    prompter = Prompter.as_trained(tokenizer, data, raw=raw)
-    ids = prompter.encode(prompt, system=system, tools=tools)
-    return complete(model, prompter, [ids], Sampling(**options), on_text)[0].text
+        check_choice("option", name, [*sampling, "system", "tools", "raw", "on_text"])
+    ids = prompter.encode(prompt, system=options.get("system"), tools=options.get("tools"))
+    given = Sampling(**{name: value for name, value in options.items() if name in sampling})
+    return complete(model, prompter, [ids], given, options.get("on_text"))[0].text
 
 
 def complete(
@@ -99,13 +90,9 @@ def complete(
             max_new_tokens=budget,
             eos_token_id=sorted(stops) or None,
             pad_token_id=pad,
-            use_cache=True,
-            num_beams=1,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
             synced_gpus=is_sharded(model),
             streamer=on_text and _Streamer(prompter, prompts[0], stops, on_text),
-            **sampling.arguments(),
+            **_ONE_ANSWER | sampling.arguments(),
             **{name: False for name in _EXTRA_OUTPUTS if getattr(model.config.get_text_config(), name, False)},
         )
     completions = []

@@ -25,12 +25,12 @@ class InferenceModel:
     """The constructor checks everything that needs no weights. They load on first use."""
 
     def __init__(
-        self, saved: SavedModel, compare: bool, raw: bool | None, quantize: str, dtype: str, device: str, pickle: bool
+        self, saved: SavedModel, *, compare: bool, raw: bool | None, quantize: str, dtype: str, device: str
     ) -> None:
         check_choice("quantize", quantize, ("auto", "nf4", "none"))
         if saved.given_base is not None and not (saved.is_adapter or compare):
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
-        self._saved, self._compare, self._allow_pickle = saved, compare, pickle
+        self._saved, self._compare = saved, compare
         self._device = _usable_device(device)
         in_fp32 = (saved.record.merge.get("dtype") or saved.record.dtype) == "float32"
         self._dtype = parse_dtype(dtype) or (torch.float32 if in_fp32 else best_dtype(self._device))
@@ -45,7 +45,7 @@ class InferenceModel:
             saved.base.config()
         if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
             raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' if saved.is_adapter else ''}.")
-        self.prompter = Prompter.as_trained(saved.tokenizer, saved.record.data, raw=raw)
+        self.prompter = Prompter(saved.tokenizer, saved.record.data, raw=raw)
 
     def answer(self, prompts: Sequence[list[int]], sampling: Sampling, on_text: OnText | None = None) -> list[Json]:
         tuned = complete(self.model, self.prompter, prompts, sampling, on_text)
@@ -73,7 +73,7 @@ class InferenceModel:
         return self.model if self._saved.is_adapter else self._load(self._saved.base)
 
     def _load(self, source: ModelSource) -> PreTrainedModel:
-        model = load_weights(source, self._quantize, self._dtype, self._device, allow_pickle=self._allow_pickle)
+        model = load_weights(source, self._quantize, self._dtype, self._device)
         if self._device.type == "cpu":
             _dequantize_if_it_fits(model, self._dtype)
         return model

@@ -32,18 +32,12 @@ def read_prompts(path: Path, column: str | None = None, encoding: str | None = N
     try:
         for place, value in _values(DataFile(path, partial(_is_known, column=column), encoding), column):
             prompts += _convert(value, column, place)
-    except BadRowError as error:
-        raise UserError(_with_own_flags(f"{place}: {error}.")) from None
-    except UserError as error:
-        raise type(error)(_with_own_flags(str(error))) from None
+    except (BadRowError, UserError) as error:  # the readers name fit's flags
+        message = str(error).replace("--data.columns", "--column").replace("--data.", "--")
+        raise (type(error)(message) if isinstance(error, UserError) else UserError(f"{place}: {message}.")) from None
     if not prompts:
         raise UserError(f"{path} holds no prompt.")
     return prompts
-
-
-def _with_own_flags(message: str) -> str:
-    """The readers name fit's flags."""
-    return message.replace("--data.columns", "--column").replace("--data.", "--")
 
 
 def _values(file: DataFile, column: str | None) -> Iterator[tuple[str, object]]:

@@ -158,9 +158,8 @@ def request_errors(name: str, revision: str | None, file: str | None = None) -> 
         unknown = isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError)
         # To someone without a token, the hub answers 401 for a repository that does not exist.
         if file is None and (unknown or (_status(error) == 401 and hub.get_token() is None)):
-            raise MissingFileError(
-                f"{name} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
-            ) from error
+            advice = "If it is private, run `hf auth login`."
+            raise MissingFileError(f"{name} is neither a folder nor a model on the hub. {advice}") from error
         subject = f"{file} of {name} is not in the cache" if file else f"{name} is not a folder and is not in the cache"
         raise UnavailableError(f"{subject}, and {_failure_reason(error)}") from error
 

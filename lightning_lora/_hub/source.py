@@ -42,6 +42,7 @@ class ModelSource:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    allow_pickle: bool = False
 
     @property
     def is_folder(self) -> bool:
@@ -99,21 +100,14 @@ class ModelSource:
         tokenizer.name_or_path = self.name
         return tokenizer
 
-    def model(
-        self, auto_class: type[transformers.AutoModel], *, allow_pickle: bool, **options: Any
-    ) -> tuple[PreTrainedModel, list[str]]:
+    def model(self, auto_class: type[transformers.AutoModel], **options: Any) -> tuple[PreTrainedModel, list[str]]:
         """What `from_pretrained` gives with `options`, and the weights that it found missing."""
         folder = self.folder()
-        self._fetch_weights(allow_pickle)
+        self._fetch_weights()
         self.fetch_companions()
+        options |= {"trust_remote_code": self.trust_remote_code, "use_safetensors": None if self.allow_pickle else True}
         with self.loading("weights"):
-            model, report = auto_class.from_pretrained(
-                folder,
-                trust_remote_code=self.trust_remote_code,
-                use_safetensors=None if allow_pickle else True,
-                output_loading_info=True,
-                **options,
-            )
+            model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options)
         model.name_or_path = model.config.name_or_path = self.name
         return model, sorted(report["missing_keys"])
 
@@ -159,13 +153,11 @@ class ModelSource:
         except UserError:  # a tokenizer is useful even where its model cannot be loaded
             return None
 
-    def _fetch_weights(self, allow_pickle: bool) -> None:
+    def _fetch_weights(self) -> None:
         named = getattr(self.config(), "transformers_weights", None)
         first = next(filter(self.has, [named] if named else [*_SAFETENSORS, *_PICKLES]), None)
-        if first and first.removesuffix(".index.json").endswith(".bin") and not allow_pickle:
-            raise UserError(
-                f"{self.name} holds its weights only as a pickle. If you trust it, set allow_pickle to true."
-            )
+        if first and first.removesuffix(".index.json").endswith(".bin") and not self.allow_pickle:
+            raise UserError(f"{self.name} has weights only as a pickle. If you trust it, set allow_pickle to true.")
         if first is None:
             raise MissingFileError(f"Cannot load the weights of {self.name}: it has no {named or _SAFETENSORS[0]}.")
         if self.is_folder:

@@ -20,7 +20,7 @@ class PickleOnlyError(UserError):
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class StoredWeights:
     tensors: dict[str, StoredTensor]
     config: Json  # empty where there is none
     config_label: str
@@ -28,7 +28,7 @@ class Checkpoint:
     is_complete: bool  # false for one shard of several
 
 
-def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> StoredWeights:
     """`source` is a safetensors file, an index of shards, a folder or a hub id."""
     folder, file = _locate(source, revision)
     files = [file] if file else _weight_files(folder)
@@ -42,7 +42,7 @@ def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     config = folder.json(config_file) if has_usual_name and config_file in folder.listing() else {}
     shard = _SHARD.fullmatch(file or "")
     is_complete = not shard or int(shard[3]) == 1
-    return Checkpoint(tensors, config, folder.label(config_file), is_adapter, is_complete)
+    return StoredWeights(tensors, config, folder.label(config_file), is_adapter, is_complete)
 
 
 def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[FolderReader, str | None]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Literal, TypeVar
 
-from lightning_lora._inspect.checkpoint import Checkpoint
+from lightning_lora._inspect.checkpoint import StoredWeights
 from lightning_lora._inspect.reader import StoredTensor
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -46,7 +46,7 @@ _NORM = re.compile(
 )
 
 
-def describe(checkpoint: Checkpoint) -> Json:
+def describe(checkpoint: StoredWeights) -> Json:
     tensors, notes = checkpoint.tensors, list[str]()
     roles = _assign_roles(tensors, lambda: _is_tied(checkpoint, notes))
     counts = {name: math.prod(tensor.shape) if roles[name] == "parameter" else 0 for name, tensor in tensors.items()}
@@ -77,7 +77,7 @@ def describe(checkpoint: Checkpoint) -> Json:
     }
 
 
-def _is_tied(checkpoint: Checkpoint, notes: list[str]) -> bool:
+def _is_tied(checkpoint: StoredWeights, notes: list[str]) -> bool:
     for outer in (True, False):
         if (tied := _setting(checkpoint, bool, "tie_word_embeddings", outer=outer)) is not None:
             return tied
@@ -90,7 +90,7 @@ def _is_tied(checkpoint: Checkpoint, notes: list[str]) -> bool:
     return False
 
 
-def _dimensions(checkpoint: Checkpoint, roles: dict[str, Role], notes: list[str]) -> Json:
+def _dimensions(checkpoint: StoredWeights, roles: dict[str, Role], notes: list[str]) -> Json:
     stacks, stack = _find_stacks(checkpoint.tensors), _main_stack(checkpoint.tensors)
     numbers = stacks[stack] if stack else set()
     has_all_layers = checkpoint.is_adapter or (checkpoint.is_complete and numbers == set(range(len(numbers))))
@@ -108,7 +108,7 @@ def _dimensions(checkpoint: Checkpoint, roles: dict[str, Role], notes: list[str]
     return found | {"stacks": {path: len(stacks[path]) for path in sorted(stacks)}}
 
 
-def _adapter(checkpoint: Checkpoint, notes: list[str]) -> Json:
+def _adapter(checkpoint: StoredWeights, notes: list[str]) -> Json:
     """The tensors say what is adapted, and at which rank: a config may give only a pattern."""
     matrices = {name: tensor for name, tensor in checkpoint.tensors.items() if _LORA.search(name) and tensor.shape}
     ranks = Counter(tensor.shape[0] for tensor in matrices.values())
@@ -123,7 +123,7 @@ def _adapter(checkpoint: Checkpoint, notes: list[str]) -> Json:
     }
 
 
-def _setting(checkpoint: Checkpoint, kind: type[_Value], *keys: str, outer: bool = False) -> _Value | None:
+def _setting(checkpoint: StoredWeights, kind: type[_Value], *keys: str, outer: bool = False) -> _Value | None:
     """The first of `keys` that is set: in the nested config of a text model if there is one, unless `outer`."""
     nested = None if outer else _setting(checkpoint, dict, "text_config", "llm_config", outer=True)
     config = nested or checkpoint.config
@@ -143,8 +143,7 @@ def _setting(checkpoint: Checkpoint, kind: type[_Value], *keys: str, outer: bool
 def _assign_roles(tensors: Mapping[str, StoredTensor], is_tied: Callable[[], bool]) -> dict[str, Role]:
     """`is_tied` is asked only where the output head is stored beside an embedding of its shape."""
     roles = {name: _role(name, tensors) for name in tensors}
-    embedding = _token_embedding(tensors)
-    if embedding is None:
+    if (embedding := _token_embedding(tensors)) is None:
         return roles
     alike = [name for name, tensor in tensors.items() if tensor.shape == tensors[embedding].shape and name != embedding]
     copies = [name for name in alike if _TOKENS.search(name) and embedding.endswith("shared.weight")]

@@ -19,6 +19,7 @@ from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.structure import refuse_adapted
 from lightning_lora._system.devices import best_dtype, dtype_name
+from lightning_lora._system.files import sha256
 from lightning_lora._system.logging import notice
 from lightning_lora.errors import UserError
 
@@ -47,11 +48,10 @@ class Base:
                 "A checkpoint of a model object needs it again: load_from_checkpoint(..., base=model)."
             )
         name = os.path.expanduser(base)
-        self.source = ModelSource(name, revision, trust_remote_code)
+        self.source = ModelSource(name, revision, trust_remote_code, allow_pickle)
         self.path: str | None = (os.path.abspath(name) if self.source.is_folder else name) or None
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
         self._as_given: dict[str, str] | None = None
-        self.allow_pickle = allow_pickle
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -92,7 +92,7 @@ class Base:
         self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
     ) -> PreTrainedModel:
         if self.given is None:
-            return load_weights(self.source, quantize, dtype, device, allow_pickle=self.allow_pickle, on_host=on_host)
+            return load_weights(self.source, quantize, dtype, device, on_host=on_host)
         adopt_nf4(self.given)
         self._as_given = self._as_given or object_fingerprint(self.given)
         cast_base(self.given, dtype)
@@ -106,7 +106,7 @@ class Base:
         return {
             "source": files_fingerprint(self.source) if self.given is None else self._as_given,
             "config": dict(_flat(json.loads(json.dumps(self.config.to_dict(), default=str)))),
-            "config_file": file and hashlib.sha256(file.read_bytes()).hexdigest()[:16],
+            "config_file": file and sha256(file)[:16],
         }
 
 

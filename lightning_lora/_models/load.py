@@ -12,10 +12,7 @@ import psutil
 import torch
 import transformers
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
+from torch.nn.modules import module as torch_hooks
 from torch.overrides import TorchFunctionMode
 
 from lightning_lora._hub.source import ModelSource
@@ -43,18 +40,12 @@ def load_base(
     """A frozen causal language model in training mode, ready for `apply_lora`."""
     check_choice("quantize", quantize, (None, "nf4"))
     place = choose_device(device)
-    source = ModelSource(os.fspath(base), revision, trust_remote_code)
-    return load_weights(source, quantize, parse_dtype(dtype) or best_dtype(place), place, allow_pickle=allow_pickle)
+    source = ModelSource(os.fspath(base), revision, trust_remote_code, allow_pickle)
+    return load_weights(source, quantize, parse_dtype(dtype) or best_dtype(place), place)
 
 
 def load_weights(
-    source: ModelSource,
-    quantize: str | None,
-    dtype: torch.dtype,
-    device: torch.device,
-    *,
-    allow_pickle: bool = False,
-    on_host: bool = False,
+    source: ModelSource, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
 ) -> transformers.PreTrainedModel:
     """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time."""
     config = source.config()
@@ -74,10 +65,10 @@ def load_weights(
         options["use_kernels"] = False
     with quietly(), releasing_pages(), ExitStack() as hooks:
         if quantizing:
-            hooks.enter_context(register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
+            hooks.enter_context(torch_hooks.register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
         if quantizing and device != home:
             hooks.enter_context(_QuantizingOn(device))
-        model, missing = source.model(_auto_class(config, source), allow_pickle=allow_pickle, **options)
+        model, missing = source.model(_auto_class(config, source), **options)
     if missing:
         raise UserError(
             f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
@@ -129,8 +120,7 @@ def load_skeleton(source: ModelSource, config: transformers.PreTrainedConfig) ->
 
 def stored_as_nf4(config: transformers.PreTrainedConfig) -> bool:
     """Whether the checkpoint is already NF4. Any other quantization is refused."""
-    stored = getattr(config, "quantization_config", None)
-    if not stored:
+    if not (stored := getattr(config, "quantization_config", None)):
         return False
     stored = stored if isinstance(stored, dict) else stored.to_dict()
     method = stored.get("quant_method", "bitsandbytes")
@@ -178,7 +168,7 @@ def releasing_pages() -> Iterator[None]:
             release()
             level = file_bytes()
 
-    with register_module_parameter_registration_hook(after_each_weight):
+    with torch_hooks.register_module_parameter_registration_hook(after_each_weight):
         yield
     release()
 

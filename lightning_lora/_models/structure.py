@@ -1,6 +1,9 @@
 """Finding the parts of a model: its text decoder, its blocks and its kinds of linear layer."""
 
+from collections.abc import Iterable
+
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
@@ -11,6 +14,9 @@ from lightning_lora.errors import UserError
 
 LINEAR_TYPES = (nn.Linear, Conv1D, NF4Linear)
 _PLAIN_FORWARDS = tuple(kind.forward for kind in LINEAR_TYPES)
+# Some text models, such as Qwen3.5, are published inside a multimodal wrapper. We train them without it where
+# transformers can, but servers load the wrapper, in which the same layer has another path.
+_WRAPPERS = ("model", "language_model", "text_model")
 
 
 def plain_path(path: str) -> str:
@@ -37,6 +43,10 @@ def output_head(model: nn.Module) -> nn.Module | None:
 
 def embedding_weight(model: nn.Module) -> Tensor:
     return model.get_input_embeddings().weight  # type: ignore[operator]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return embedding_weight(model).device
 
 
 def embedding_rows(model: nn.Module) -> int:
@@ -83,9 +93,7 @@ def adapter_layers(model: nn.Module) -> dict[str, AdapterLayer]:
 def refuse_adapted(model: nn.Module) -> None:
     """Whether the adapters are ours or PEFT's."""
     if any(isinstance(layer, AdapterLayer) or hasattr(layer, "lora_A") for layer in model.modules()):
-        raise UserError(
-            "This model already has LoRA layers. Give a fresh base; to train a saved adapter further, set `adapter`."
-        )
+        raise UserError("This model already has LoRA layers. Give a fresh base, and any saved adapter as `adapter`.")
 
 
 def blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -145,3 +153,30 @@ def base_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
         return layer.dequantize(dtype)
     weight: Tensor = layer.weight  # type: ignore[assignment]
     return weight.to(dtype).T if isinstance(layer, Conv1D) else weight.to(dtype)
+
+
+def published_class_name(config: PreTrainedConfig) -> str:
+    """The auto class that loads the whole of the checkpoint, as servers do."""
+    wrapper = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    text_model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    saved_bare = getattr(text_model, "__name__", None) in (config.architectures or ())
+    if wrapper is None or wrapper is text_model or saved_bare:
+        return "AutoModelForCausalLM"
+    return "AutoModelForImageTextToText"
+
+
+def unwrapped(path: str) -> str:
+    """A layer's path from the decoder on, which is the same with and without a wrapper."""
+    first, _, rest = path.partition(".")
+    return unwrapped(rest) if rest and first in _WRAPPERS else path
+
+
+def is_wrapped(path: str) -> bool:
+    return any(part in _WRAPPERS[1:] for part in path.split("."))
+
+
+def paths_in(model: nn.Module, paths: Iterable[str]) -> dict[str, str]:
+    """What `model` calls each of the layers. One that it does not have keeps its path."""
+    present = [path for path, _ in model.named_modules()]
+    own = {unwrapped(path): path for path in present} | {path: path for path in present}
+    return {path: own.get(path) or own.get(unwrapped(path), path) for path in paths}

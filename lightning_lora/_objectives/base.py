@@ -10,9 +10,8 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from lightning_lora._forward.batch import Row, next_tokens, supervised_tokens
-from lightning_lora._forward.capture import Capture
 from lightning_lora._forward.microbatches import Splitter
-from lightning_lora._forward.runner import Runner
+from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._memory.estimate import Footprint
 from lightning_lora._objectives.chunked import TokenScores, token_scores
 from lightning_lora._system.lightning_internals import phase, trainer_of

@@ -24,15 +24,12 @@ _TRACED_SPANS = 20_000
 # The last part of the names that Lightning gives its profiler.
 PHASE_OF_ACTION = {
     "train_dataloader_next": "data_wait",
-    "on_before_batch_transfer": "transfer",
-    "transfer_batch_to_device": "transfer",
-    "batch_to_device": "transfer",
-    "on_after_batch_transfer": "transfer",
+    **dict.fromkeys(("on_before_batch_transfer", "on_after_batch_transfer"), "transfer"),
+    **dict.fromkeys(("transfer_batch_to_device", "batch_to_device"), "transfer"),
     "training_step": "forward",
     "backward": "backward",
     "configure_gradient_clipping": "unscale_clip",
-    "optimizer_step": "optimizer",
-    "optimizer_zero_grad": "optimizer",
+    **dict.fromkeys(("optimizer_step", "optimizer_zero_grad"), "optimizer"),
     "save_checkpoint": "checkpoint",
 }
 

@@ -1,16 +1,24 @@
-"""The files of a run's `--out` folder, and its lock."""
+"""The files of a run's `--out` folder: their names, their lock, and `metrics.csv`."""
 
+import csv
+import io
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import SupportsFloat
 
 from filelock import FileLock, Timeout
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lora._system.files import PathOrUrl, check_writable, exists, to_path
+from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, to_path, write_text
 from lightning_lora.errors import UserError
 
 SAMPLES_FILE = "samples.json"
+_SECONDS_BETWEEN_SAVES = 10
+_FORMULA_STARTS = tuple("=+-@\t\r")  # a spreadsheet would run such a name
 
 
 class RunFolder:
@@ -57,3 +65,69 @@ def _locked(folder: Path) -> Iterator[None]:
             Path(lock.lock_file).unlink(missing_ok=True)
             if is_new:
                 folder.rmdir()
+
+
+class MetricsFile(Logger):
+    """Unlike CSVLogger, it keeps what came before a resume. `step` counts the steps done; 0 is before training."""
+
+    name = version = ""
+
+    def __init__(self, path: AnyPath) -> None:
+        super().__init__()
+        self.path = path
+        self.rows: dict[int, dict[str, float]] = {}
+        self._unsaved = False
+        self._save_at = 0.0
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.path.parent)
+
+    def log_hyperparams(self, *args: object, **kwargs: object) -> None:
+        """They are in config.yaml."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        # Lightning numbers steps from 0. Validations come through `add`, since its step for them can be off by one.
+        self.add((step or 0) + 1, {name: value for name, value in metrics.items() if not name.startswith("val/")})
+
+    def add(self, step: int, metrics: Mapping[str, SupportsFloat]) -> None:
+        if metrics.keys() - {"epoch"}:
+            self.rows.setdefault(step, {}).update({name: float(value) for name, value in metrics.items()})
+            self._unsaved = True
+
+    def continue_from(self, step: int) -> None:
+        """Keep the file's lines up to `step`. The later ones will be logged again."""
+        self.rows = {at: row for at, row in read_metrics(self.path).items() if at <= step} if exists(self.path) else {}
+
+    def save(self) -> None:
+        if time.monotonic() >= self._save_at:
+            self.write()
+
+    def finalize(self, status: str) -> None:
+        self.write()
+
+    @rank_zero_only
+    def write(self) -> None:
+        if not self._unsaved:
+            return
+        began, text = time.monotonic(), io.StringIO()
+        names = list(dict.fromkeys(name for row in self.rows.values() for name in row))
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(["step", *(f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in names)])
+        for step, row in sorted(self.rows.items()):
+            writer.writerow([step, *(f"{row[name]:.9g}" if name in row else "" for name in names)])
+        write_text(self.path, text.getvalue())
+        self._unsaved = False
+        # The file is written whole, so a long one is written less often.
+        self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 200 * (time.monotonic() - began))
+
+
+def read_metrics(path: AnyPath) -> dict[int, dict[str, float]]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return {
+                int(row.pop("step")): {name.removeprefix("'"): float(value) for name, value in row.items() if value}
+                for row in csv.DictReader(file)
+            }
+    except (KeyError, ValueError, TypeError, AttributeError, csv.Error) as error:
+        raise UserError(f"{path} is not as fit wrote it ({error!r}). Restore it, or delete it.") from error

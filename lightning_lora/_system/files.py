@@ -1,6 +1,7 @@
 """Files and folders on this disk or at an fsspec URL. They are written whole or not at all."""
 
 import ctypes
+import hashlib
 import json
 import os
 import re
@@ -82,6 +83,11 @@ def read_json(file: AnyPath) -> Json:
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold a JSON object.")
     return content
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 def write_json(path: PathOrUrl, content: Json) -> None:

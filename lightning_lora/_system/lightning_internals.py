@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple
 from typing import TypeVar
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
@@ -11,10 +12,10 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_lora._system.files import AnyPath
+from lightning_lora._system.pace import Position
 from lightning_lora._system.types import Checkpoint
 
 PHASE_PREFIX = "[lightning_lora]"
@@ -67,11 +68,6 @@ def validate_every(trainer: Trainer, batches: int) -> None:
 def started_other_ranks(trainer: Trainer) -> bool:
     """Whether this process launched the others, as opposed to torchrun or SLURM."""
     return bool(getattr(trainer.strategy.launcher, "procs", None))
-
-
-def is_rank_zero() -> bool:
-    """Before there is a Trainer to ask."""
-    return vars(rank_zero_only)["rank"] == 0
 
 
 def turn_off_scaler(trainer: Trainer) -> None:
@@ -136,22 +132,14 @@ def loader_states(checkpoint: Checkpoint) -> list[Checkpoint]:
     return [state for state in states if isinstance(state, dict)]
 
 
-def set_loop_state(
-    checkpoint: Checkpoint,
-    trainer: Trainer,
-    *,
-    epoch: int,
-    batches: int,
-    total_batches: int,
-    epoch_done: bool,
-    validation_due: bool,
-) -> None:
-    """Rewrite the loop counters of a checkpoint that is being loaded, to go on after `batches` of `epoch`.
+def set_loop_state(checkpoint: Checkpoint, trainer: Trainer, position: Position) -> None:
+    """Rewrite the loop counters of a checkpoint that is being loaded, to go on from `position`.
 
     Lightning's own depend on the hook that saved them. From some it resumes inside an accumulation window, takes a
     stopped epoch for a finished one, or leaves out a validation.
     """
     loop = checkpoint["loops"]["fit_loop"]
+    epoch, batches, total_batches, epoch_done, validation_due = astuple(position)
     between_epochs = batches == 0 or (epoch_done and not validation_due)
     finished = epoch + (between_epochs and batches > 0)
     begun = finished + (not between_epochs)

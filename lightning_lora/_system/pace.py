@@ -1,9 +1,20 @@
-"""How a run's steps relate to its epochs, once it has been resumed with another batch size or accumulation."""
+"""A run's position, and how its steps relate to its epochs after a resume with another batch size."""
 
 import math
 from dataclasses import dataclass
 
 from lightning import Trainer
+
+
+@dataclass
+class Position:
+    """The end of the last optimizer step. The weights have not changed since, whenever a checkpoint is taken."""
+
+    epoch: int = 0
+    batches: int = 0  # of that epoch
+    total_batches: int = 0
+    epoch_done: bool = False
+    validation_due: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Building the adapted model, with the adapters that the arguments describe or with a saved one's."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.inject import adapter_parameters, inject
+from lightning_lora._adapters.inject import inject
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.targets import PRESETS, left_out_of_presets, select_layers
 from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
@@ -47,7 +48,7 @@ class AdapterConfig:
         """`adapter` is a folder, or a hub id as owner/name."""
         given = os.path.expanduser(adapter)
         is_hub_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
-        folder = SavedModel(given).folder if is_hub_id else local_copy(given)
+        folder = SavedModel(given, None, None, trust=False).folder if is_hub_id else local_copy(given)
         if is_hub_id and not (folder / CONFIG_FILE).is_file():
             raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
         saved = PeftAdapterBundle.load(folder)
@@ -61,14 +62,10 @@ class AdapterConfig:
 
     def adapters(self, model: nn.Module) -> dict[str, Adapter]:
         """By each layer's path, for a model that has no adapters yet."""
-        asked: dict[str, Adapter] = {
-            path: replace(
-                self.lora,
-                rank=per_layer(self.rank_pattern, path, self.lora.rank),
-                alpha=per_layer(self.alpha_pattern, path, self.lora.alpha),
-            )
-            for path in select_layers(model, self.targets)
-        }
+        asked: dict[str, Adapter] = {}
+        for path in select_layers(model, self.targets):
+            rank = per_layer(self.rank_pattern, path, self.lora.rank)
+            asked[path] = replace(self.lora, rank=rank, alpha=per_layer(self.alpha_pattern, path, self.lora.alpha))
         if self.saved is None:
             return asked
         own = saved_adapters(self.saved, model)
@@ -113,7 +110,8 @@ class ModelBuilder:
 
     @property
     def adapter_parameters(self) -> int:
-        return adapter_parameters(self.base.skeleton, self.adapters)
+        shapes = (adapter.shapes(self.base.skeleton.get_submodule(path)) for path, adapter in self.adapters.items())
+        return sum(math.prod(shape) for layer in shapes for shape in layer.values())
 
     @property
     def is_nf4(self) -> bool:
@@ -178,17 +176,13 @@ class ModelBuilder:
         }
 
     def checkpoint_entry(self, dtype: torch.dtype) -> Json:
-        lora = self.config.lora
         return {
             "base": self.base.path,
             "revision": self.base.revision,
             **self.identity,
             "dtype": dtype_name(dtype),
             "quantize": "nf4" if self.is_nf4 else None,
-            "rank": lora.rank,
-            "alpha": lora.alpha,
-            "dropout": lora.dropout,
-            "rslora": lora.rslora,
+            **asdict(self.config.lora),
             "layers": {path: list(adapter.rank_and_alpha) for path, adapter in self.adapters.items()},
         }
 

@@ -44,8 +44,7 @@ class OptimizerConfig:
 
 def clip_gradients(optimizer: Optimizer, limit: float | None, algorithm: str | None) -> Tensor | None:
     """Returns the norm before clipping, or None on a skipped step."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    if not parameters:
+    if not (parameters := [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]):
         return None
     norm = torch.nn.utils.get_total_norm([p.grad for p in parameters])
     if limit and algorithm == "value":

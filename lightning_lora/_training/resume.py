@@ -6,15 +6,9 @@ from dataclasses import asdict, dataclass, field, replace
 
 from lightning import Trainer
 
-from lightning_lora._system.lightning_internals import (
-    batches_done,
-    datamodule_of,
-    loader_states,
-    set_loop_state,
-    validates_after,
-)
+from lightning_lora._system import lightning_internals as internals
 from lightning_lora._system.logging import notice
-from lightning_lora._system.pace import Pace
+from lightning_lora._system.pace import Pace, Position
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training.auto_settings import MemorySettings
 from lightning_lora._training.optimizers import ParamGroup, take_new_settings
@@ -23,17 +17,6 @@ from lightning_lora.data._loader import ROWS_KEY, PackedLoader
 from lightning_lora.errors import UserError, refuse_changes
 
 _WORDS = {"rows": ROWS_KEY, "accumulate": "accumulate_grad_batches", "limit": "limit_train_batches"}
-
-
-@dataclass
-class Position:
-    """The end of the last optimizer step. The weights have not changed since, whenever a checkpoint is taken."""
-
-    epoch: int = 0
-    batches: int = 0  # of that epoch
-    total_batches: int = 0
-    epoch_done: bool = False
-    validation_due: bool = False
 
 
 @dataclass
@@ -49,7 +32,7 @@ class Batching:
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Batching":
-        data = datamodule_of(trainer)
+        data = internals.datamodule_of(trainer)
         loader = data.train_dataloader() if isinstance(data, InstructionDataModule) else None
         settings = (trainer.accumulate_grad_batches, trainer.world_size, trainer.limit_train_batches)
         if not isinstance(loader, PackedLoader):
@@ -83,7 +66,7 @@ def saved_batching(checkpoint: Checkpoint, entry: Json, now: Batching) -> Batchi
     """Where our `entry` does not hold it, it follows from the loader's state and the counts of batches and steps."""
     if entry.get("batching"):
         return Batching(**entry["batching"])
-    rows = next((state[ROWS_KEY] for state in loader_states(checkpoint) if ROWS_KEY in state), None)
+    rows = next((state[ROWS_KEY] for state in internals.loader_states(checkpoint) if ROWS_KEY in state), None)
     position = Position(**entry["position"])
     if rows is None or now.rows is None or not position.batches:
         return now
@@ -99,7 +82,7 @@ def rebatch(
 ) -> tuple[Position, Pace]:
     """The same place in the data, counted in the current batches."""
     changes = before.changes_to(now)
-    for state in loader_states(checkpoint):
+    for state in internals.loader_states(checkpoint):
         if now.rows is not None and ROWS_KEY in state:
             state[ROWS_KEY] = now.rows
     if not changes or not checkpoint["global_step"]:
@@ -166,7 +149,7 @@ class RunState:
         if self.batching is not None:
             before = self._saved_batching = saved_batching(checkpoint, entry, self.batching)
             self.position, self.pace = rebatch(checkpoint, trainer, before, self.batching, self.position, self.pace)
-        set_loop_state(checkpoint, trainer, **asdict(self.position))
+        internals.set_loop_state(checkpoint, trainer, self.position)
 
     def apply_changed_settings(self, trainer: Trainer) -> None:
         """Once the optimizers exist, and before Lightning loads the checkpoint's groups into them."""
@@ -184,8 +167,8 @@ class RunState:
                 refuse_changes({name: before.batches}, {name: now.batches})
 
     def add_step(self, trainer: Trainer, batch_idx: int, tokens: int, seconds: float) -> None:
-        epoch, due = trainer.current_epoch, validates_after(trainer, batch_idx)
-        self.position = Position(epoch, batch_idx + 1, batches_done(trainer), trainer.is_last_batch, due)
+        epoch, due = trainer.current_epoch, internals.validates_after(trainer, batch_idx)
+        self.position = Position(epoch, batch_idx + 1, internals.batches_done(trainer), trainer.is_last_batch, due)
         self.tokens += tokens
         self.seconds += seconds
 
@@ -195,14 +178,5 @@ class RunState:
             self.best_val_loss = loss
 
     def checkpoint_entry(self) -> Json:
-        return {
-            "peak_lr": self.peak_lr,
-            "seed": self.seed,
-            "memory": self.memory or {},
-            "position": asdict(self.position),
-            "pace": asdict(self.pace),
-            "batching": self.batching and asdict(self.batching),
-            "tokens": self.tokens,
-            "seconds": self.seconds,
-            "best_val_loss": self.best_val_loss,
-        }
+        saved = ("peak_lr", "seed", "position", "pace", "batching", "tokens", "seconds", "best_val_loss")
+        return {name: value for name, value in asdict(self).items() if name in saved} | {"memory": self.memory or {}}

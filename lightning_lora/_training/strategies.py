@@ -2,14 +2,8 @@
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.strategies import (
-    DDPStrategy,
-    DeepSpeedStrategy,
-    ModelParallelStrategy,
-    SingleDeviceStrategy,
-    Strategy,
-    StrategyRegistry,
-)
+from lightning.pytorch import strategies
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.lightning_internals import change_class
@@ -38,7 +32,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
 
-StrategyRegistry.register("fsdp2", FSDP2Strategy, description="FSDP2 for a LoRAModule's base", override=True)
+strategies.StrategyRegistry.register("fsdp2", FSDP2Strategy, description="FSDP2 for a LoRAModule", override=True)
 
 
 def shards(strategy: Strategy) -> bool:
@@ -50,8 +44,8 @@ def accept_strategy(strategy: Strategy) -> None:
         if strategy.device_mesh["tensor_parallel"].size() > 1:
             raise UserError("Tensor parallelism is not supported. Use strategy 'fsdp2', or set tensor_parallel_size=1.")
         change_class(strategy, FSDP2Strategy)
-    supported = isinstance(strategy, SingleDeviceStrategy | DDPStrategy | FSDP2Strategy)
-    if not supported or isinstance(strategy, DeepSpeedStrategy) or strategy.root_device.type == "xla":
+    supported = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy | FSDP2Strategy)
+    if not supported or isinstance(strategy, strategies.DeepSpeedStrategy) or strategy.root_device.type == "xla":
         raise UserError(f"{type(strategy).__name__} is not supported. Use one device, or strategy 'ddp' or 'fsdp2'.")
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from lightning_lora.cli._console import fail, reporting_failures
-from lightning_lora.cli._help import COMMANDS, SHORT_HELP, short_help
+from lightning_lora.cli._parser import COMMANDS, SHORT_HELP, short_help
 from lightning_lora.cli._process import exiting_on_signals
 
 __all__ = ["main"]
 
 # The commands with no module of their own name. A module is imported only when it is needed.
-_MODULES = {"validate": "fit", "merge": "exports", "verify": "exports", "report": "exports"}
+_MODULES = {"validate": "fit", "plan": "preview", "merge": "exports", "verify": "exports", "report": "exports"}
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -12,8 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lightning_lora import callbacks
 from lightning_lora._system.files import is_url, local_copy
-from lightning_lora.cli._help import COMMANDS, FLAGS
-from lightning_lora.cli._parser import Parser
+from lightning_lora.cli._parser import COMMANDS, FLAGS, Parser
 from lightning_lora.cli._placeholders import TEXT_KEYS, Placeholders
 from lightning_lora.cli._process import quiet_libraries
 from lightning_lora.commands._run_settings import Arguments, RunSettings
@@ -32,10 +31,8 @@ _CALLBACKS = {
 }
 _SECTIONS = ("model", "data", *_CALLBACKS)
 _OWN_FLAGS: dict[str, Arguments] = {
-    "out": {"type": str | None},
-    "ckpt_path": {"type": str | None},
-    "resume": {"action": "store_true"},
-    "json": {"action": "store_true"},
+    **{flag: {"type": str | None} for flag in ("out", "ckpt_path")},
+    **{flag: {"action": "store_true"} for flag in ("resume", "json")},
     "examples": {"type": int, "default": 3},
     "memory_gb": {"type": float | None},
     "help-all": {"action": "help"},

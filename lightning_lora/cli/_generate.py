@@ -91,9 +91,9 @@ def _answer_to_file(options: Json) -> None:
 
 
 def _chat(options: Json) -> None:
-    from lightning_lora.commands._generate import Chat
+    from lightning_lora.commands._generate import ChatSession
 
-    chat = Chat(options)
+    chat = ChatSession(options)
     for line in _input_lines():
         if line == "/new":
             chat.history = []

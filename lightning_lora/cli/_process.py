@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO, cast
 
@@ -76,18 +76,15 @@ class _DiscardOnError:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._discarding_on_error():
-            self._stream.write(text)
+        self._attempt(self._stream.write, text)
         return len(text)
 
     def flush(self) -> None:
-        with self._discarding_on_error():
-            self._stream.flush()
+        self._attempt(self._stream.flush)
 
-    @contextmanager
-    def _discarding_on_error(self) -> Iterator[None]:
+    def _attempt(self, method: Callable[..., object], *args: str) -> None:
         try:
-            yield
+            method(*args)
         except OSError:
             with open(os.devnull, "wb") as null:
                 os.dup2(null.fileno(), self._stream.fileno())

@@ -4,16 +4,16 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Literal
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora import callbacks, commands
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, exists, read_json
-from lightning_lora._system.lightning_internals import is_rank_zero, requeue_checkpoints, validate_every
+from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Checkpoint
@@ -28,18 +28,16 @@ from lightning_lora.module import LoRAModule
 _VALIDATIONS_PER_RUN = 4
 
 
-def fit(
-    settings: RunSettings, folder: RunFolder, config: str, *, resume: bool, extra: Sequence[Callback]
-) -> Literal["trained", "finished already"] | None:
-    """Train into `folder`, and store `config` there as config.yaml. Ranks other than 0 get None."""
+def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, extra: Sequence[Callback]) -> str | None:
+    """Train into `folder`, with `config` as its config.yaml. Rank 0 gets "trained" or "finished already"."""
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
     checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
     export = callbacks.AdapterExport(**_with_dirpath(settings.export, folder.adapter))
     if resume and _is_finished(folder, config, export):
-        if is_rank_zero() and not exists(folder.report):
+        if not exists(folder.report):
             _write_report(folder)
-        return "finished already" if is_rank_zero() else None
+        return rank_zero_only(lambda: "finished already")()
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
@@ -53,8 +51,7 @@ def fit(
         try:
             trainer.fit(module, data, ckpt_path=checkpoint, weights_only=True)
         except DivergedError:
-            if trainer.is_global_zero:
-                _write_report(folder)  # it shows how the run diverged
+            _write_report(folder)  # it shows how the run diverged
             raise
         except OSError:
             if trainer.global_step and trainer.checkpoint_callback is not None:
@@ -66,8 +63,7 @@ def fit(
                     file.unlink()
         if record.needs_final_validation:  # a signal had stopped the run at its last step
             trainer.validate(module, data, verbose=False)
-        if trainer.is_global_zero:
-            _write_report(folder)
+        _write_report(folder)
     return "trained" if trainer.is_global_zero else None
 
 
@@ -158,6 +154,7 @@ def _resume_command(folder: RunFolder) -> str:
     return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
 
 
+@rank_zero_only
 def _write_report(folder: RunFolder) -> None:
     try:
         commands.report(str(folder.path))
@@ -174,7 +171,6 @@ def validate(settings: RunSettings, extra: Sequence[Callback]) -> Mapping[str, f
     arguments = settings.trainer()
     arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
     trainer = make_trainer(arguments, extra)
-    results = trainer.validate(module, data, ckpt_path=checkpoint, verbose=False)
-    if not results:
+    if not (results := trainer.validate(module, data, ckpt_path=checkpoint, verbose=False)):
         raise UserError("There is no data to validate on. Pass --data.val.")
     return results[0] if trainer.is_global_zero else None

@@ -68,8 +68,8 @@ def generate(
     else:
         given = cast(Sequence[Prompt], prompts)
         questions = [PromptRow(item, f"prompts[{index}]") for index, item in enumerate(given)]
-    saved = SavedModel(model, base, revision, trust_remote_code)
-    loaded = InferenceModel(saved, compare, raw, quantize, dtype, device, allow_pickle)
+    saved = SavedModel(model, base, revision, trust_remote_code, allow_pickle)
+    loaded = InferenceModel(saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device)
     encoded = [_encode(loaded, question, system, max_new_tokens) for question in questions]  # before weights load
     rows = []
     for start in range(0, len(questions), batch_size):
@@ -109,15 +109,16 @@ def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_
     return ids
 
 
-class Chat:
+class ChatSession:
     def __init__(self, options: Json) -> None:
         """`options` are the arguments of `generate`."""
         self.history: list[dict[str, str]] = []
         self._system = options["system"]
         self._sampling = Sampling(**{field.name: options[field.name] for field in fields(Sampling)})
-        saved = SavedModel(options["model"], options["base"], options["revision"], options["trust_remote_code"])
-        loading = ("compare", "raw", "quantize", "dtype", "device", "allow_pickle")
-        self._model = InferenceModel(saved, *(options[name] for name in loading))
+        finding = ("model", "base", "revision", "trust_remote_code", "allow_pickle")
+        saved = SavedModel(*(options[name] for name in finding))
+        loading = ("compare", "raw", "quantize", "dtype", "device")
+        self._model = InferenceModel(saved, **{name: options[name] for name in loading})
 
     def answer(self, message: str, on_text: Callable[[str], object] | None) -> Json:
         turns = [*self.history, {"role": "user", "content": message}]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, saved_adapters
-from lightning_lora._export.merge import MergedWeights, StoredBase, sha256, write_shards
+from lightning_lora._export.merge import MergedWeights, StoredBase, write_shards
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.probe import PROBE_FILE
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
@@ -16,7 +16,7 @@ from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._system.devices import dtype_name, parse_dtype
-from lightning_lora._system.files import atomic_folder, check_writable, exists, read_json, to_path, write_json
+from lightning_lora._system.files import atomic_folder, check_writable, exists, read_json, sha256, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice, check_number
 

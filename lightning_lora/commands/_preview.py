@@ -1,6 +1,6 @@
 """The preview command: the tokens and loss mask that a fit would use, without loading weights."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ class PreviewExample:
     labels: list[int]  # aligned with the ids; -100 where there is no loss
 
 
-class Preview:
+class Preview(Sequence[PreviewExample]):
     """The examples of `train` in the order of their rows, held out or not. They are read from the cache on demand."""
 
     def __init__(self, corpus: Corpus) -> None:
@@ -36,14 +36,11 @@ class Preview:
     def __len__(self) -> int:
         return len(self._part.store)
 
-    def __getitem__(self, index: int) -> PreviewExample:
+    def __getitem__(self, index: int) -> PreviewExample:  # type: ignore[override]
         store = self._part.store
         ids, labels = store[index]
         row, source, number = (int(store.column(name)[index]) for name in ("row", "source", "number"))
         return PreviewExample(row, self._part.place(source, number), ids.tolist(), labels.tolist())
-
-    def __iter__(self) -> Iterator[PreviewExample]:
-        return (self[index] for index in range(len(self)))
 
     def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
         """The example's text in segments, each with whether it has loss."""

@@ -8,8 +8,7 @@ from math import isfinite
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
-from lightning_lora._runs.folder import RunFolder
-from lightning_lora._runs.metrics_file import MetricsFile
+from lightning_lora._runs.folder import MetricsFile, RunFolder
 from lightning_lora._system.devices import peak_memory
 from lightning_lora._system.files import exists, read_json, write_json, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now

@@ -46,13 +46,13 @@ def verify(
     """
     if tolerance is not None:
         check_number("tolerance", tolerance, above=0)
-    saved = SavedModel(export, base, revision, trust_remote_code)
+    saved = SavedModel(export, base, revision, trust_remote_code, allow_pickle)
     if not saved.is_adapter and not saved.record.merge:
         raise UserError(f"{saved.source.name} is not an adapter or the output of merge: there is nothing to check.")
     if not saved.is_adapter and base is not None:
         raise UserError(f"{saved.source.name} is a merged model, which is checked without its base. Leave --base out.")
     verifier = _Verifier(saved, tolerance)
-    results = list(verifier.run(allow_pickle))
+    results = list(verifier.run())
     figures = {"drift": verifier.drift, "tolerance": verifier.tolerance, "effect": verifier.effect}
     return {
         "export": saved.name,
@@ -71,7 +71,7 @@ class _Verifier:
         self.drift = self.effect = math.nan
         self.tolerance = tolerance or math.nan
 
-    def run(self, allow_pickle: bool) -> Iterator[Check]:
+    def run(self) -> Iterator[Check]:
         saved, probe = self._saved, None
         if self._record.probe or (saved.folder / PROBE_FILE).exists():
             try:
@@ -79,17 +79,17 @@ class _Verifier:
                 self.tolerance = self._given_tolerance or self._default_tolerance(probe)
             except UserError as error:
                 yield Check("probe", False, str(error))
-        yield from self._adapter(probe, allow_pickle) if saved.is_adapter else self._merged(probe)
+        yield from self._adapter(probe) if saved.is_adapter else self._merged(probe)
         yield from checks.tokenizer_and_template(saved, probe)
         yield checks.stop_token(saved)
 
-    def _adapter(self, probe: Probe | None, allow_pickle: bool) -> Iterator[Check]:
+    def _adapter(self, probe: Probe | None) -> Iterator[Check]:
         saved, record = self._saved, self._record
         if not (saved.folder / WEIGHTS_FILE).is_file():  # PEFT would fall back to a pickle
             yield Check("keys", False, f"there is no {WEIGHTS_FILE}")
             return
         dtype, text_only = record.dtype or "float32", not checks.has_wrapper_paths(saved.folder)
-        base, problems = checks.load_model(saved.base, DTYPES[dtype], allow_pickle=allow_pickle, text_only=text_only)
+        base, problems = checks.load_model(saved.base, DTYPES[dtype], text_only=text_only)
         problems += checks.embedding_problems(saved, base)
         compute_dtype = DTYPES.get(probe.arithmetic, torch.float32) if probe else torch.float32
         checks.hold_in_nf4(base, record.nf4_layers, compute_dtype, double_quant=record.double_quant)
@@ -126,7 +126,7 @@ class _Verifier:
         files = checks.merged_files(saved)
         yield files
         try:
-            model, problems = checks.load_model(saved.source, DTYPES[merge["dtype"]], allow_pickle=False)
+            model, problems = checks.load_model(replace(saved.source, allow_pickle=False), DTYPES[merge["dtype"]])
         except UserError as error:
             if files.passed and "trust_remote_code" in str(error):
                 raise

@@ -10,8 +10,8 @@ import numpy as np
 
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._system.types import Checkpoint, Json
-from lightning_lora.data._readers.decoding import GUESSED_ENCODING
 from lightning_lora.data._readers.sources import Sources
+from lightning_lora.data._readers.text import GUESSED_ENCODING
 from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
 from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
 from lightning_lora.errors import UserError, refuse_changes
@@ -45,13 +45,9 @@ class TokenizedData:
         """Tokenizes the sources, or finds them in the cache."""
         content = [source.digest() for source in sources.found]
         self._encoder, template = renderer.encoder, renderer.template
-        key = [
-            content,
-            [(source.kind, source.encoding) for source in sources.found],
-            [self._encoder.vocabulary_digest, self._encoder.rules_digest],
-            [template.source, template.arguments, template.date],
-            asdict(settings),
-        ]
+        readers = [(source.kind, source.encoding) for source in sources.found]
+        tokenizer = [self._encoder.vocabulary_digest, self._encoder.rules_digest]
+        key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
         self.sources = sources
         self.content_digest = digest_of(content)
         self.store = cached_store(key, Builder(sources, renderer, settings).build)
@@ -142,13 +138,12 @@ class Corpus:
         for name in template.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template.text):
                 yield f"chat_template_kwargs sets {name!r}, which the chat template never reads."
-        if self.train and self.val:
-            leaked = np.isin(self.val.column("prompt"), self.train.column("prompt")).sum()
-            if leaked:
-                yield (
-                    f"{leaked:,} of {len(self.val):,} validation examples have a prompt that is also trained on, "
-                    "so the validation loss will be too optimistic."
-                )
+        train, val = self.train, self.val
+        if train and val and (leaked := np.isin(val.column("prompt"), train.column("prompt")).sum()):
+            yield (
+                f"{leaked:,} of {len(val):,} validation examples have a prompt that is also trained on, "
+                "so the validation loss will be too optimistic."
+            )
 
     def fingerprint(self, more_settings: Json) -> Checkpoint:
         """Old checkpoints hold these keys, so none may change. A new key is ignored where a checkpoint lacks it."""

@@ -73,22 +73,12 @@ class InstructionDataModule(LightningDataModule):
             num_workers: Processes that load batches. They are tokenized already, so 0 is usually best.
         """
         super().__init__()
-        self.train = train
-        self.val = val
-        self.val_fraction = val_fraction
-        self.max_val_rows = max_val_rows
-        self.batch_size = batch_size
-        self.max_length = max_length
-        self.shuffle = shuffle
-        self.columns = columns
-        self.train_on = train_on
+        self.train, self.val, self.val_fraction, self.max_val_rows = train, val, val_fraction, max_val_rows
+        self.encoding, self.columns, self.on_bad_row = encoding, columns, on_bad_row
+        self.tokenizer, self.train_on, self.max_length = tokenizer, train_on, max_length
         self.chat_template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
         self.chat_template_kwargs = chat_template_kwargs
-        self.tokenizer = tokenizer
-        self.on_bad_row = on_bad_row
-        self.encoding = encoding
-        self.seed = seed
-        self.num_workers = num_workers
+        self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
         self._check_arguments()
         self._sources()  # so that a missing or empty file fails here
         self._date = date.today()

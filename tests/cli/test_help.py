@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from lightning_lora.cli import main
-from lightning_lora.cli._help import COMMANDS, SHORT_HELP
+from lightning_lora.cli._parser import COMMANDS, SHORT_HELP
 
 
 def printed(capsys, *args):

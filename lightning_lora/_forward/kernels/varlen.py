@@ -53,7 +53,8 @@ def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
     shapes = [(8, 4, d_head), (14, 2, d_head), (14, 2, d_head), (8, 4, d_head)]
     try:
         # Apart from the pass that asks, whose own saved tensors an activation checkpoint may be counting.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_as_is, _as_is):
+        own_graph = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
+        with torch.inference_mode(False), torch.enable_grad(), own_graph:
             *inputs, grad = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
             found = attend(inputs[0], inputs[1], inputs[2], Spans.of(queries, keys, device), 0.1)
             rows = zip(inputs[0].split(queries), inputs[1].split(keys), inputs[2].split(keys), strict=True)
@@ -76,10 +77,6 @@ def _plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(len(key) - len(query))
     query, key, value = (x.transpose(0, 1).float() for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, seen, scale=0.1, enable_gqa=True).transpose(0, 1)
-
-
-def _as_is(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 @cache

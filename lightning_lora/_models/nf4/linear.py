@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._models.upcast import is_upcasting
+from lightning_lora._models.modes import is_upcasting
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext
 from lightning_lora.errors import UserError

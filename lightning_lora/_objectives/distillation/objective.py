@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._forward.batch import Row, next_tokens
-from lightning_lora._forward.capture import Capture
 from lightning_lora._forward.microbatches import LAYOUTS, Splitter
-from lightning_lora._forward.runner import Runner
+from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import max_positions
 from lightning_lora._memory.activations import estimate_activations
@@ -57,25 +56,8 @@ def open_teacher(given: Teacher, quantize: str | None, base: object, student: Ba
     if given is base and isinstance(given, nn.Module):
         raise UserError(SAME_MODEL)
     revision = student.source.revision if given == base else None
-    trust, pickle = student.source.trust_remote_code, student.allow_pickle
+    trust, pickle = student.source.trust_remote_code, student.source.allow_pickle
     return SafeTensorsTeacher(given, revision=revision, quantize=quantize, trust_remote_code=trust, allow_pickle=pickle)
-
-
-def check_tokenizers(student: PreTrainedTokenizerBase | None, teacher: PreTrainedTokenizerBase | None) -> None:
-    if student is None or teacher is None:
-        notice("The teacher or the student has no tokenizer, so nothing shows that their token ids mean the same.")
-        return
-    ours, theirs = ({number: token for token, number in side.get_vocab().items()} for side in (student, teacher))
-    for number in sorted(ours.keys() | theirs.keys()):
-        mine, other = ours.get(number), theirs.get(number)
-        # A padding token that only one of them has is never predicted.
-        only_padding = (other is None and mine == student.pad_token) or (mine is None and other == teacher.pad_token)
-        if mine != other and not only_padding:
-            raise UserError(
-                f"The teacher has another tokenizer than the student: token {number} is {mine!r} to the student and "
-                f"{other!r} to the teacher. Their distributions cannot be compared. Take a teacher from the student's "
-                "family."
-            )
 
 
 class _Loaded(NamedTuple):
@@ -136,6 +118,20 @@ class Distillation(Objective):
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`val/loss` stays the cross-entropy, so that it compares with a run that has no teacher."""
         return token_metrics(means["cross_entropy"], means["correct"]) | {"kl": means["kl"]}
+
+    def check_tokenizer(self, student: PreTrainedTokenizerBase | None) -> None:
+        if student is None or (teacher := self.teacher.tokenizer) is None:
+            notice("The teacher or the student has no tokenizer, so nothing shows that their token ids agree.")
+            return
+        ours, theirs = ({number: token for token, number in side.get_vocab().items()} for side in (student, teacher))
+        for number in sorted(ours.keys() | theirs.keys()):
+            mine, other = ours.get(number), theirs.get(number)
+            is_padding = (other is None and mine == student.pad_token) or (mine is None and other == teacher.pad_token)
+            if mine != other and not is_padding:  # a padding token that only one has is never predicted
+                raise UserError(
+                    f"The teacher has another tokenizer than the student: token {number} is {mine!r} to the student "
+                    f"and {other!r} to the teacher. Take a teacher from the student's family."
+                )
 
     def new_projection(self, student: PreTrainedConfig, seed: int) -> nn.Parameter | None:
         """From the student's hidden states to the teacher's, where they are matched."""

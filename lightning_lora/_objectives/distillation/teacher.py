@@ -100,7 +100,7 @@ class SafeTensorsTeacher:
             try:
                 return sorted(read_checkpoint(self._base.source.name, self._base.source.commit()).tensors)
             except PickleOnlyError:
-                if not self._base.allow_pickle:
+                if not self._base.source.allow_pickle:
                     raise
         return sorted(self.skeleton.state_dict())
 

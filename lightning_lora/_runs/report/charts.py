@@ -23,13 +23,9 @@ _STYLE: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 9,
-    "text.parse_math": False,
-    "text.usetex": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "axes.grid": True,
+    **dict.fromkeys(("text.parse_math", "text.usetex"), False),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.formatter.useoffset"), False),
+    **dict.fromkeys(("axes.axisbelow", "axes.grid"), True),
     "grid.color": "#e8e8e8",
 }
 _SMOOTHED_FROM = 40  # points

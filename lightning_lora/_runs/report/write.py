@@ -10,8 +10,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from lightning_lora._runs.folder import RunFolder
-from lightning_lora._runs.metrics_file import read_metrics
+from lightning_lora._runs.folder import RunFolder, read_metrics
 from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json

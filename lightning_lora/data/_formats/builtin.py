@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message, assistant_turn, user_turn
 from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
-from lightning_lora.data._formats.row import CHAT_EXTRAS, Row, RowFormat, normalize_name
+from lightning_lora.data._formats.row import CHAT_EXTRAS, RowFormat, RowView, normalize_name
 
 NAMED_PAIRS = {
     ("instruction", "instances"): "self-instruct",
@@ -27,7 +27,7 @@ def detect_messages(names: Set[str]) -> RowFormat | None:
     return None
 
 
-def convert_messages(row: Row) -> list[Chat]:
+def convert_messages(row: RowView) -> list[Chat]:
     return [row.chat(row.messages("messages"))]
 
 
@@ -37,7 +37,7 @@ def detect_text(names: Set[str]) -> RowFormat | None:
     return None
 
 
-def convert_text(row: Row) -> str:
+def convert_text(row: RowView) -> str:
     return row.text("text", required=True)
 
 
@@ -58,11 +58,11 @@ def detect_pair(names: Set[str]) -> RowFormat | None:
     return RowFormat(name, {"prompt": [prompt, *context], "response": [response]}, convert, _PAIR_EXTRAS)
 
 
-def convert_pair(row: Row) -> list[Chat]:
+def convert_pair(row: RowView) -> list[Chat]:
     return [row.chat(_history(row) + _prompt(row) + _response(row))]
 
 
-def _history(row: Row) -> list[Message]:
+def _history(row: RowView) -> list[Message]:
     messages = []
     for name, value in row.cells("history"):
         for index, pair in enumerate(list_of(value, f'"{name}"')):
@@ -73,13 +73,13 @@ def _history(row: Row) -> list[Message]:
     return messages
 
 
-def _prompt(row: Row) -> list[Message]:
+def _prompt(row: RowView) -> list[Message]:
     if _holds_messages(row, "prompt"):
         return [turn | {"weight": 0} if "weight" in turn else turn for turn in row.messages("prompt")]
     return [user_turn(row.text("prompt", required=True))]
 
 
-def _response(row: Row) -> list[Message]:
+def _response(row: RowView) -> list[Message]:
     if _holds_messages(row, "response"):
         return row.messages("response")
     answer = assistant_turn(row.text("response", required=True))
@@ -88,13 +88,13 @@ def _response(row: Row) -> list[Message]:
     return [answer]
 
 
-def _holds_messages(row: Row, role: str) -> bool:
+def _holds_messages(row: RowView, role: str) -> bool:
     value = row.values.get(row.column(role))
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 
 
-def _convert_instances(row: Row) -> list[Chat]:
+def _convert_instances(row: RowView) -> list[Chat]:
     name, instruction, chats = row.column("response"), row.text("prompt", required=True), []
     for index, item in enumerate(list_of(row.values.get(name), f'"{name}"')):
         where = f"{name}[{index}]"

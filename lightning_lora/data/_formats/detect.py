@@ -4,13 +4,14 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, islice
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.values import BadRowError, is_empty, object_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import builtin
-from lightning_lora.data._formats.row import MAIN_ROLES, Row, RowFormat, normalize_name, quote_names
+from lightning_lora.data._formats.row import MAIN_ROLES, RowFormat, RowView, normalize_name, quote_names
 from lightning_lora.data._readers.rows import RawRow
 from lightning_lora.errors import UserError
 
@@ -102,7 +103,7 @@ class RowConverter:
         self.format_counts: Counter[str] = Counter()
         self.unused_columns: dict[str, None] = {}  # an ordered set
         self._columns = columns
-        self._formats: dict[tuple[str, ...], RowFormat] = {}
+        self._find = lru_cache(1000)(self._find_uncached)
         self._previous: RowFormat | None = None
 
     def unwrap(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
@@ -124,7 +125,7 @@ class RowConverter:
             value = {"messages": value}
         row = object_of(value, "the row")
         format = self._previous = self._format_of(row)
-        content = format.convert(Row(row, format))
+        content = format.convert(RowView(row, format))
         self.format_counts[format.name] += 1
         return content
 
@@ -137,24 +138,19 @@ class RowConverter:
         previous = self._previous
         if previous and all(is_empty(row.get(name)) for name in previous.required_columns):
             previous = None
-        filled = [name for name, value in row.items() if value is not None]
-        if not filled:
+        if not (filled := tuple(name for name, value in row.items() if value is not None)):
             raise BadRowError("the row is empty")
         try:
             format = self._find(filled)
         except BadRowError:
-            return previous or self._find(list(row))
+            return previous or self._find(tuple(row))
         if previous:
             return previous if format.name == "text" or format.main_columns < previous.main_columns else format
-        return self._find(list(row)) if format.name == "text" else format
+        return self._find(tuple(row)) if format.name == "text" else format
 
-    def _find(self, names: Sequence[str]) -> RowFormat:
-        key = tuple(names)
-        if key not in self._formats:
-            if len(self._formats) > 1000:
-                self._formats.clear()
-            format = self._formats[key] = find_format(names, self._columns)
-            used = {name for chosen in format.columns.values() for name in chosen}
-            if len(self.unused_columns) < 30:
-                self.unused_columns |= dict.fromkeys(str(name)[:40] for name in names[:30] if name not in used)
-        return self._formats[key]
+    def _find_uncached(self, names: Sequence[str]) -> RowFormat:
+        format = find_format(names, self._columns)
+        used = {name for chosen in format.columns.values() for name in chosen}
+        if len(self.unused_columns) < 30:
+            self.unused_columns |= dict.fromkeys(str(name)[:40] for name in names[:30] if name not in used)
+        return format

@@ -17,7 +17,7 @@ CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functi
 class RowFormat:
     name: str
     columns: Mapping[str, Sequence[str]]  # by role: prompt and response, or messages, or text
-    convert: Callable[["Row"], list[Chat] | str]
+    convert: Callable[["RowView"], list[Chat] | str]
     optional: Mapping[str, Sequence[str]] = field(default_factory=CHAT_EXTRAS.copy)  # read where a row has them
 
     @cached_property
@@ -30,7 +30,7 @@ class RowFormat:
 
 
 @dataclass
-class Row:
+class RowView:
     """A row's values, read by role. Errors name the row's own columns."""
 
     values: Json

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
-from lightning_lora.data._readers.decoding import lines, to_nfc
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
+from lightning_lora.data._readers.text import lines, to_nfc
 
 IsKnown = Callable[[Sequence[str]], bool]  # whether these column names make a row format
 

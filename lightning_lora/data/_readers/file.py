@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import IO
 
 from lightning_lora.data._readers.csv_rows import IsKnown, find_header, header_candidates, read_table
-from lightning_lora.data._readers.decoding import as_text, decompressed, find_encoding
 from lightning_lora.data._readers.json_rows import json_kind, read_json, read_json_lines
 from lightning_lora.data._readers.parquet import read_parquet
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
-from lightning_lora.data._readers.text import read_text
+from lightning_lora.data._readers.text import as_text, decompressed, find_encoding, read_text
 from lightning_lora.errors import MissingFileError, UserError
 
 _TextReader = Callable[[IO[str]], Iterator[RawRow]]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from lightning_lora._chat.values import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRowError, within_limits
-from lightning_lora.data._readers.decoding import lines, to_nfc
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
+from lightning_lora.data._readers.text import lines, to_nfc
 
 # Whitespace, and whole lines of comment or code fence.
 _FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|#|```)[^\n]*(?:\n|\Z))*+")

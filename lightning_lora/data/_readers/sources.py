@@ -103,9 +103,8 @@ class _Rows:
     encoding = ""
 
     def __init__(self, name: str, rows: Sequence[object]) -> None:
-        self.name = name
+        self.name, self._rows = name, rows
         self.progress = 0.0
-        self._rows = rows
 
     def place(self, number: int) -> str:
         return f"{self.name}[{number}]"

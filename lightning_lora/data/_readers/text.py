@@ -1,15 +1,92 @@
-"""Plain text, in chunks small enough to tokenize."""
+"""From a file's bytes to text, in lines or in chunks small enough to tokenize."""
 
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
-from lightning_lora.data._readers.decoding import to_nfc
-from lightning_lora.data._readers.rows import RawRow
+import charset_normalizer
 
-_CHUNK = 1 << 17
+from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG
+from lightning_lora.data._readers.rows import RawRow, UnreadableError
+
+GUESSED_ENCODING = "cp1252"
+
+_SAMPLE = 1 << 20  # bytes
+_DECOMPRESSORS = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
+# Western text has an accent here and there. Whole words of high bytes belong to another script.
+_OTHER_SCRIPT = re.compile(rb"[\x81-\x84\x86-\x90\xa1-\xaa\xac-\xba\xbc-\xff]{4}")
+_ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4}|\\.)")
+_CHUNK = 1 << 17  # characters
 # Where tokenizers start a new token anyway: at a line's first word, or else at the space before a word.
 _BREAKS = (re.compile(r".*\S\n(?=\w)", re.DOTALL), re.compile(r".*\S(?= \w)", re.DOTALL))
+
+
+def decompressed(file: IO[bytes]) -> IO[bytes]:
+    magic = file.read(10)
+    file.seek(0)
+    for pattern, open_compressed in _DECOMPRESSORS.items():
+        if re.match(pattern, magic):
+            return cast(IO[bytes], open_compressed(file))  # type: ignore[operator]
+    return file
+
+
+def find_encoding(stream: IO[bytes], given: str | None) -> str:
+    """A byte-order mark decides, then the caller, then the first part of the file that is not ASCII."""
+    sample = stream.read(_SAMPLE)
+    marked = json.detect_encoding(sample)
+    if declared := marked if marked in ("utf-8-sig", "utf-16", "utf-32") else given:
+        return declared
+    is_8_bit = len(re.findall(rb"[\x00-\x08]", sample[:4096])) <= 4 + len(sample[:4096]) / 50
+    if is_8_bit:
+        chunks = (stream.read(_SAMPLE) if number else sample for number in range(65))
+        sample = next((chunk for chunk in chunks if not chunk.isascii()), b"") + stream.read(_SAMPLE)
+        if _is_mostly_utf8(sample):
+            return "utf-8"
+    # At its default threshold, the library refuses Finnish, and text with many symbols.
+    candidates = [GUESSED_ENCODING] if is_8_bit else ["utf_16_le", "utf_16_be"]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=10).best()
+    if match and not (_OTHER_SCRIPT.search(sample) if is_8_bit else "\0" in str(match)):
+        return match.encoding
+    raise UnreadableError(
+        "it is binary, or text that is not UTF-8, UTF-16 or Windows-1252. "
+        "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
+    )
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """One damaged byte must make one bad row. A detector would read the whole file as another encoding."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
+    invalid = len(text) - len(text.encode("utf-8", "ignore").decode())
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return (non_ascii - invalid) * 10 >= invalid
+
+
+def as_text(stream: IO[bytes], encoding: str) -> IO[str]:
+    """Every kind of line end reads as a newline, and an undecodable byte as a lone surrogate."""
+    stream.seek(0)
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+
+
+def lines(text: IO[str]) -> Iterator[str]:
+    """The lines, without the byte-order marks of concatenated files or the end-of-file mark of DOS."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise UnreadableError(TOO_LONG, number)
+        yield line.removeprefix("\ufeff").removesuffix("\x1a")
+
+
+def to_nfc(text: str) -> str:
+    """Join accents to their letters, as tokenizers expect, but not to a backslash escape."""
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    return "".join(unicodedata.normalize("NFC", piece) for piece in _ESCAPE.split(text))
 
 
 class TextChunk(NamedTuple):

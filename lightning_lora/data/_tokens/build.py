@@ -2,26 +2,83 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
+from lightning_lora._chat.tokenizer import Encoder, Span
 from lightning_lora._chat.values import BadRowError, text_of
 from lightning_lora.data._formats.detect import Columns, RowConverter
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
-from lightning_lora.data._tokens.cache import Report, StoreWriter, short_hash
-from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples
+from lightning_lora.data._tokens.cache import BuildStats, StoreWriter, short_hash
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
 _BATCH_CHARACTERS = 1 << 18
+
+
+class Example(NamedTuple):
+    ids: list[int]
+    spans: list[Span]  # the tokens with loss; empty if truncation left none
+    cut: bool = False
+    needed_length: int = 0  # to hold its first answer, as far as that was tokenized
+    stops: Sequence[int] = ()  # the last token of each whole turn
+
+
+def chat_examples(
+    encoder: Encoder, renderings: Sequence[Rendering], max_length: int, train_on: TrainOn
+) -> Iterator[Example]:
+    """Labels are built before truncation, so a cut answer keeps its loss and gains no stop token."""
+    enough = max(32 * max_length, 1 << 16)  # characters; the rest of a huge row need not be tokenized
+    encoded = encoder.encode([text[:enough] for text, _ in renderings], [spans for _, spans in renderings])
+    for (text, character_spans), (ids, spans) in zip(renderings, encoded, strict=True):
+        characters = enough
+        while characters < len(text) and len(ids) < 2 * max_length:
+            characters *= 4
+            [(ids, spans)] = encoder.encode([text[:characters]], [character_spans])
+        stops = [ids[end - 1] for start, end in spans if start < end <= max_length]
+        needed_length = spans[0][1] if spans else len(ids)
+        if train_on == "all":
+            spans = [(0, len(ids))]
+        cut = any(end > max_length for _, end in spans)
+        clipped = [(max(start, 1), min(end, max_length)) for start, end in spans]  # nothing predicts token 0
+        kept = [(start, end) for start, end in clipped if start < end]
+        yield Example(ids[:max_length], kept, cut, needed_length, stops)
+
+
+class TextWindows:
+    """Splits documents so that every token after the first has loss exactly once.
+
+    A window starts with BOS or, if the tokenizer adds none, with the last token of the window before.
+    """
+
+    def __init__(self, encoder: Encoder, max_length: int) -> None:
+        self._encoder = encoder
+        self._step = max_length - 1
+        self._pending: list[int] = []  # the start of a window that the next chunk will fill
+
+    def add(self, chunk: TextChunk) -> Iterator[Example]:
+        bos, eos, ids = self._encoder.bos, self._encoder.eos, self._encoder.ids(chunk.text)
+        if chunk.first:
+            self._pending = [] if bos is None or ids[:1] == [bos] else [bos]
+        ids = self._pending + ids
+        if chunk.last and eos is not None and ids[-1:] != [eos]:
+            ids.append(eos)
+        lead, start = ids[:1], 1
+        while len(ids) - start >= self._step or (chunk.last and start < len(ids)):
+            window = lead + ids[start : start + self._step]
+            start += self._step
+            ends_with_eos = chunk.last and start >= len(ids) and eos is not None
+            yield Example(window, [(1, len(window))], stops=window[-1:] if ends_with_eos else [])
+            lead = window[-1:] if bos is None else [bos]
+        self._pending = lead + ids[start:]
 
 
 class NothingFitsError(UserError):
@@ -57,7 +114,7 @@ class Builder:
         self._sources, self._settings = sources, settings
         self._renderer, self._encoder = renderer, renderer.encoder
         self._windows = TextWindows(self._encoder, settings.max_length)
-        self._report = Report()
+        self._report = BuildStats()
         self._needed_length = 0  # with which no row would be dropped
 
     def build(self, folder: Path) -> None:

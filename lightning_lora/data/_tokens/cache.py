@@ -18,7 +18,7 @@ from filelock import FileLock
 from platformdirs.unix import Unix
 
 from lightning_lora._forward.batch import IGNORE_INDEX
-from lightning_lora._system.files import atomic_folder
+from lightning_lora._system.files import atomic_folder, sha256
 from lightning_lora.errors import UserError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ _TOKEN = np.dtype("<i4")  # the id if the token has loss, else its complement
 
 
 @dataclass
-class Report:
+class BuildStats:
     """What building an entry found. It is stored with the entry, so that a cached run warns of the same."""
 
     rows: int = 0
@@ -62,11 +62,7 @@ def short_hash(text: str) -> int:
 
 
 def _checksum(folder: Path) -> bytes:
-    digests = b""
-    for name in ("tokens.bin", "index.bin", "report.json"):
-        with (folder / name).open("rb") as file:
-            digests += hashlib.file_digest(file, "sha256").digest()
-    return digests
+    return "".join(sha256(folder / name) for name in ("tokens.bin", "index.bin", "report.json")).encode()
 
 
 class StoreWriter(ExitStack):
@@ -89,11 +85,10 @@ class StoreWriter(ExitStack):
         self._index.write(np.array((self.tokens, len(ids), np.count_nonzero(coded >= 0), *origin), _ENTRY).tobytes())
         self.tokens += len(ids)
 
-    def finish(self, report: Report) -> None:
+    def finish(self, report: BuildStats) -> None:
         report.digest = self._digest.hexdigest()
         (self._folder / "report.json").write_text(json.dumps(vars(report)), encoding="utf-8")
-        self._tokens.flush()
-        self._index.flush()
+        self.close()
         (self._folder / "checksum").write_bytes(_checksum(self._folder))
 
 
@@ -130,8 +125,8 @@ class Store:
             return False
 
     @cached_property
-    def report(self) -> Report:
-        return Report(**json.loads((self.folder / "report.json").read_text(encoding="utf-8")))
+    def report(self) -> BuildStats:
+        return BuildStats(**json.loads((self.folder / "report.json").read_text(encoding="utf-8")))
 
     @cached_property
     def _index(self) -> np.ndarray:
@@ -142,14 +137,10 @@ class Store:
         return np.memmap(self.folder / "tokens.bin", _TOKEN, mode="r")
 
 
-def cache_folder() -> Path:
-    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
-    return Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
-
-
 def cached_store(key: object, build: Callable[[Path], None]) -> Store:
     """One process builds a missing entry, while the others wait for it."""
-    root = cache_folder()
+    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
+    root = Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
     folder = root / f"tokens-{digest_of([key, _code_digest(_PACKAGE)])[:32]}"
     try:
         if not Store(folder).is_complete():
