@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from types import CellType, FunctionType
 
 import torch
@@ -79,9 +80,10 @@ def stock_rotary(attention: type[nn.Module]) -> Callable[..., tuple[Tensor, Tens
     return inspect.unwrap(attention.forward).__globals__.get(_ROTARY)
 
 
+@cache
 def with_rotary(attention: type[nn.Module], rotary: Callable[..., object]) -> Callable[..., object]:
-    """A copy of the class's `forward` that calls `rotary`. transformers has no registry for it, only a global name."""
-    return _with_global(attention.forward, _ROTARY, rotary) or attention.forward
+    """A copy of the class's `forward` that calls `rotary(stock, ...)`. transformers has no registry for rotations."""
+    return _with_global(attention.forward, _ROTARY, partial(rotary, stock_rotary(attention))) or attention.forward
 
 
 def _with_global(function: object, name: str, value: object) -> FunctionType | None:
@@ -96,8 +98,10 @@ def _with_global(function: object, name: str, value: object) -> FunctionType | N
         closure = tuple(CellType(inner_copy) if cell == CellType(inner) else cell for cell in closure)
     elif name in function.__code__.co_names:
         namespace = namespace | {name: value}
+        del namespace["__name__"]  # or torch.compile would look for the global in the module of that name
     else:
         return None
-    duplicate = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    code = function.__code__.replace()  # torch.compile takes one code object to have one namespace
+    duplicate = FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
     duplicate.__kwdefaults__ = function.__kwdefaults__
     return duplicate

@@ -1,9 +1,11 @@
 import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lightning_lora.data._tokens import cache as cache_file
 from lightning_lora.data._tokens.build import Builder
 from lightning_lora.errors import UserError
 from tests.data.samples import CHATML, examples, make_tokenizer, pairs, prepared, write_jsonl
@@ -33,6 +35,17 @@ def test_the_key_is_the_content_the_tokenizer_the_template_and_the_settings(buil
     prepared(path, tokenizer, max_length=99)
     prepared(path, tokenizer, train_on="all")
     assert len(builds) == 7
+
+
+@pytest.mark.parametrize("file", ["_chat/turns.py", "data/_formats/builtin.py", "data/_readers/text.py"])
+def test_the_key_follows_the_code_that_makes_the_tokens(builds, tmp_path, tokenizer, monkeypatch, file):
+    prepared(pairs(3), tokenizer)
+    for folder, change, expected in (("moved", "", 1), ("changed", "\n", 2)):
+        copy = shutil.copytree(cache_file._PACKAGE, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        (copy / file).write_text((copy / file).read_text() + change)
+        monkeypatch.setattr(cache_file, "_PACKAGE", copy)
+        prepared(pairs(3), tokenizer)
+        assert len(builds) == expected
 
 
 def test_warnings_come_from_the_cache_too_and_name_the_file_at_hand(builds, tmp_path, tokenizer, caplog):

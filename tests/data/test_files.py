@@ -147,6 +147,21 @@ def test_a_huge_parquet_row_is_refused_before_it_is_unpacked(tmp_path, tokenizer
         prepared(path, tokenizer)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("answer", ["Hyvää päivää", "£3 ± 2°", "It’s “fine”…", "Não há ação"])
+def test_western_text_is_read_however_many_accents_and_symbols_it_has(tmp_path, tokenizer, answer, encoding):
+    path = saved(tmp_path, "rows.csv", f"question,answer\nQ,{answer}\n".encode(encoding))
+    assert learned(prepared(path, tokenizer), tokenizer) == [[f"{answer}<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    "content", [(JSONL * 50).encode() + '{"prompt": "Привет", "completion": "мир"}'.encode("cp1251"), b"A\0\0\0" * 99]
+)
+def test_one_row_in_another_script_and_an_array_of_numbers_are_not_guessed_at(tmp_path, tokenizer, content):
+    with pytest.raises(UserError, match=r"--data\.encoding"):
+        prepared(saved(tmp_path, "rows", content), tokenizer)
+
+
 def test_an_encoding_can_be_named_and_a_guessed_one_is_reported(tmp_path, tokenizer, caplog):
     path = saved(tmp_path, "ru.csv", "question,answer\nПривет,Здравствуйте\n".encode("cp1251"))
     assert learned(prepared(path, tokenizer, encoding="cp1251"), tokenizer) == [["Здравствуйте<|im_end|>"]]

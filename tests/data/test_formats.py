@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import transformers
 
+from lightning_lora._chat.messages import assistant_turn, user_turn
+from lightning_lora.data._formats import detect
+from lightning_lora.data._formats.row import RowFormat
 from lightning_lora.errors import UserError
 from tests.data.samples import TOOLS, call, examples, learned, own_ids, prepared, turns
 
@@ -138,3 +141,21 @@ def test_public_files_train_as_they_are(name, rows, arguments):
 
     assert val
     assert not prompts(train) & prompts(val)
+
+
+def test_a_new_format_is_one_function_in_the_list(tokenizer, monkeypatch, tmp_path):
+    def convert(row):
+        question = user_turn("Translate into French: " + row.text("prompt", required=True))
+        return [row.chat([question, assistant_turn(row.text("response", required=True))])]
+
+    def detect_translation(names):
+        if {"english", "french"} <= names:
+            return RowFormat("translation", {"prompt": ["english"], "response": ["french"]}, convert)
+
+    monkeypatch.setattr(detect, "FORMATS", [*detect.FORMATS, detect_translation])
+    (file := tmp_path / "rows.csv").write_text("Words\nEnglish;French;System\ntide;flot;S\n")
+    data = prepared(file, tokenizer)
+    assert data.describe()["format"] == "translation"
+    assert examples(data)[0][0] == own_ids(tokenizer, turns("Translate into French: tide", "flot", system="S"))
+    with pytest.raises(UserError, match='"french" is empty'):
+        prepared([{"english": "tide", "french": ""}], tokenizer)

@@ -129,6 +129,17 @@ def test_the_fused_rotation_is_the_one_that_runs(monkeypatch):
     assert len(calls) == 2, "transformers' attention no longer rotates as _system/transformers_internals.py expects"
 
 
+def test_compiled_blocks_give_the_same_gradients():
+    plain, batch = LoRAModule(tiny.model()), tiny.padded(tiny.rows((9,)))
+    judge.stir(plain.model)
+    compiled = copy.deepcopy(plain)
+    for block in compiled.model.model.layers:
+        block.self_attn.compile(backend="eager")
+    for module in (plain, compiled):
+        module.training_step(batch).backward()
+    judge.assert_same(judge.gradients(compiled.model), judge.gradients(plain.model))
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_after_a_run_trains_its_own_weights(duplicate):
     module = LoRAModule(tiny.model(), activation_checkpointing=True)

@@ -1,14 +1,12 @@
 """Fused rotary position embedding."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lora._forward.kernels.patching import Pass, Patch
-from lightning_lora._system.transformers_internals import stock_rotary, with_rotary
+from lightning_lora._system.transformers_internals import with_rotary
 from lightning_lora._system.types import AutogradContext
 
 
@@ -22,17 +20,15 @@ class FusedRotary(Patch):
 
     name = "rotary"
 
-    @cached_property
-    def _forward(self) -> Callable[..., Any]:
-        stock = stock_rotary(type(self.module))
-        assert stock is not None
-        return with_rotary(type(self.module), partial(_rotate, stock))
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.forward = with_rotary(type(module), _rotate)  # type: ignore[arg-type]
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_forward"}  # which cannot be pickled
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.module,)  # the copied function cannot be pickled
 
-    def patched(self, _: Pass, /, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(self.module, *args, **kwargs)
+    def patched(self, _: Pass, /, *args: object, **kwargs: object) -> object:
+        return self.forward(self.module, *args, **kwargs)
 
 
 def _rotate(stock: Callable[..., object], *args: Tensor, **kwargs: object) -> object:
