@@ -158,17 +158,19 @@ class _LoRAMatmul(torch.autograd.Function):
         a_list, b_list = matrices[: len(layers)], matrices[len(layers) :]
         dtype, dropout = matmul_dtype(x), layers[0].active_dropout
         scales = [layer.scale / (1 - dropout) for layer in layers]
+        down_scale = scales.pop() if len(layers) == 1 else 1.0  # several layers fold their scales into A instead
         outputs = []
         with torch.autocast(x.device.type, enabled=False):
             inputs = (x if gate is None else activation(gate) * x).to(dtype)
             keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
             down = (inputs if keep is None else inputs * keep) @ _stack(a_list, scales, dtype).T  # (tokens, ranks)
+            down = down if scales else down.mul_(down_scale)
             for layer, part, b in zip(layers, down.split([len(a) for a in a_list], 1), b_list, strict=True):
                 out = F.linear(part, b.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
                 out.addmm_(inputs, base_weight(layer.base_layer, dtype).T)  # in this order, bf16 rounds the sum once
                 outputs.append(out.to(x.dtype))
         ctx.save_for_backward(x, gate, down, keep, *matrices)
-        ctx.activation, ctx.layers, ctx.scales = activation, layers, scales
+        ctx.activation, ctx.layers, ctx.scales, ctx.down_scale = activation, layers, scales, down_scale
         return tuple(outputs)
 
     @staticmethod
@@ -184,9 +186,10 @@ class _LoRAMatmul(torch.autograd.Function):
                     activated = ctx.activation(gate := gate.detach().requires_grad_())
                 inputs = activated * x
             grads = [grad.to(dtype) for grad in grad_outputs]  # each (tokens, d_out)
-            grad_down = _cat([grad @ b.to(dtype) for grad, b in zip(grads, b_list, strict=True)], dim=1)
+            parts = [grad @ b.to(dtype) for grad, b in zip(grads, b_list, strict=True)]
+            grad_down = torch.cat(parts, dim=1) if ctx.scales else parts[0].mul_(ctx.down_scale)
             grad_stack = (grad_down.T @ (inputs if keep is None else inputs * keep).to(dtype)).float()
-            grad_a = [part * scale for part, scale in zip(grad_stack.split(ranks), ctx.scales, strict=True)]
+            grad_a = list(map(torch.mul, grad_stack.split(ranks), ctx.scales)) or [grad_stack]
             grad_b = [(part.T @ grad).T.float() for part, grad in zip(down.split(ranks, 1), grads, strict=True)]
             del inputs
             if any(ctx.needs_input_grad[:2]):
@@ -203,9 +206,5 @@ class _LoRAMatmul(torch.autograd.Function):
 
 
 def _stack(a_list: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype) -> Tensor:
-    """The A matrices times their scales, (ranks, d_in)."""
-    return _cat([a * scale for a, scale in zip(a_list, scales, strict=True)], dim=0).to(dtype)
-
-
-def _cat(tensors: list[Tensor], dim: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)  # torch would copy a single one
+    """The A matrices, (ranks, d_in), times their scales if there are several."""
+    return (torch.cat(list(map(torch.mul, a_list, scales))) if scales else a_list[0]).to(dtype)

@@ -76,9 +76,10 @@ class FolderReader:
     def _diagnosing(self, file: str, start: bytes) -> Iterator[None]:
         try:
             yield
-        except (SafetensorError, SafetensorsParsingError) as error:
+        except (SafetensorError, SafetensorsParsingError, AttributeError, TypeError, RecursionError) as error:
             damage = f"truncated, damaged or not a safetensors file ({error!s:.300})" if start else "empty"
-            cause = _other_format(start) or f"is {damage}. Download or copy it again"
+            other = _other_format(start) if start[8:9] != b"{" else None  # a header's length may look like a signature
+            cause = other or f"is {damage}. Download or copy it again"
             raise UserError(f"{self.label(file)} {cause}.") from error
 
 
@@ -131,10 +132,8 @@ class HubReader(FolderReader):
 
 
 def _parse_header(path: Path, file: str) -> dict[str, StoredTensor]:
-    return {
-        name: StoredTensor(tensor.dtype, tuple(tensor.shape), tensor.data_offsets[1] - tensor.data_offsets[0], file)
-        for name, tensor in hub.parse_local_safetensors_file_metadata(path).tensors.items()
-    }
+    found = hub.parse_local_safetensors_file_metadata(path).tensors.items()
+    return {key: StoredTensor(t.dtype, tuple(t.shape), t.data_offsets[1] - t.data_offsets[0], file) for key, t in found}
 
 
 def _other_format(start: bytes) -> str | None:

@@ -154,12 +154,25 @@ def test_western_text_is_read_however_many_accents_and_symbols_it_has(tmp_path, 
     assert learned(prepared(path, tokenizer), tokenizer) == [[f"{answer}<|im_end|>"]]
 
 
-@pytest.mark.parametrize(
-    "content", [(JSONL * 50).encode() + '{"prompt": "Привет", "completion": "мир"}'.encode("cp1251"), b"A\0\0\0" * 99]
-)
-def test_one_row_in_another_script_and_an_array_of_numbers_are_not_guessed_at(tmp_path, tokenizer, content):
+NOT_WESTERN = {
+    "one row": (JSONL * 50).encode("cp1252") + '{"prompt": "Привет", "completion": "мир"}'.encode("cp1251"),
+    "polish": "question,answer\nDzień dobry,Jak się masz? Proszę o pomoc z książką.\n".encode("cp1250"),
+    "korean": "question,answer\n안녕하세요,네\n".encode("euc_kr"),
+    "numbers": b"A\0\0\0" * 99,
+    "backspaces": b"N\bNA\bAM\bME\bE\n ls - list a folder\n" * 100,
+}
+
+
+@pytest.mark.parametrize("name", NOT_WESTERN)
+def test_other_encodings_and_binary_files_are_not_guessed_at(tmp_path, tokenizer, name):
     with pytest.raises(UserError, match=r"--data\.encoding"):
-        prepared(saved(tmp_path, "rows", content), tokenizer)
+        prepared(saved(tmp_path, "rows", NOT_WESTERN[name]), tokenizer)
+
+
+def test_a_byte_that_windows_1252_lacks_makes_one_bad_row(tmp_path, tokenizer):
+    content = '{"prompt": "Q", "completion": "café"}\n'.encode("cp1252") + b'{"prompt": "Q", "completion": "\x9d"}\n'
+    data = prepared(saved(tmp_path, "rows.jsonl", content), tokenizer, on_bad_row="skip")
+    assert learned(data, tokenizer) == [["café<|im_end|>"]] and data.describe()["skipped"] == 1
 
 
 def test_an_encoding_can_be_named_and_a_guessed_one_is_reported(tmp_path, tokenizer, caplog):

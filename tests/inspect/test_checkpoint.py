@@ -40,6 +40,8 @@ BROKEN = [
     (b"\xff" * 8 + b"{}", "header too large"),
     (framed(b'{"a":' + b"[" * 100_000), "invalid JSON"),
     (framed(b'{"\xff": 1}'), "invalid UTF-8"),
+    (framed({"a": list(ENTRY.values())}), "damaged"),
+    (framed(json.dumps({"a": ENTRY}).encode().ljust(640))[:-1], "is truncated"),  # its length starts as a pickle does
     (framed({}, b""), "holds no tensors"),
     (framed({"a": ENTRY, "b": ENTRY}), "invalid offset"),
     (framed({"a": None}), MISFIT),

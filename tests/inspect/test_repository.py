@@ -41,3 +41,11 @@ def test_a_header_that_is_cut_on_the_way_is_not_blamed_on_the_file_or_kept(hub, 
     with pytest.raises(UserError, match=r"model\.safetensors of some/model .* try again"):
         inspect("some/model")
     assert inspect("some/model")["parameters"] == 1
+
+
+@pytest.mark.parametrize("header", [b"[]", b'{"a": ["F32", [1], [0, 4]]}', b'{"\xff": 1}', b"{"])
+def test_a_damaged_header_on_the_hub_is_named(hub, tmp_path, header):
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    hub.publish("some/model", tmp_path)
+    with pytest.raises(UserError, match=r"some/model/model\.safetensors is truncated, damaged"):
+        inspect("some/model")

@@ -11,16 +11,17 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple, cast
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG
 from lightning_lora.data._readers.rows import RawRow, UnreadableError
 
-GUESSED_ENCODING = "cp1252"
+GUESSED_ENCODING = "Windows-1252"
 
 _SAMPLE = 1 << 20  # bytes
 _DECOMPRESSORS = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
-# Western text has an accent here and there. Whole words of high bytes belong to another script.
+_ADVICE = "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
+# A word of high bytes is in another script. charset_normalizer reads only excerpts, and would miss one such row.
 _OTHER_SCRIPT = re.compile(rb"[\x81-\x84\x86-\x90\xa1-\xaa\xac-\xba\xbc-\xff]{4}")
 _ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4}|\\.)")
 _CHUNK = 1 << 17  # characters
@@ -43,21 +44,20 @@ def find_encoding(stream: IO[bytes], given: str | None) -> str:
     marked = json.detect_encoding(sample)
     if declared := marked if marked in ("utf-8-sig", "utf-16", "utf-32") else given:
         return declared
-    is_8_bit = len(re.findall(rb"[\x00-\x08]", sample[:4096])) <= 4 + len(sample[:4096]) / 50
-    if is_8_bit:
-        chunks = (stream.read(_SAMPLE) if number else sample for number in range(65))
-        sample = next((chunk for chunk in chunks if not chunk.isascii()), b"") + stream.read(_SAMPLE)
-        if _is_mostly_utf8(sample):
-            return "utf-8"
-    # At its default threshold, the library refuses Finnish, and text with many symbols.
-    candidates = [GUESSED_ENCODING] if is_8_bit else ["utf_16_le", "utf_16_be"]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=candidates, threshold=10).best()
-    if match and not (_OTHER_SCRIPT.search(sample) if is_8_bit else "\0" in str(match)):
-        return match.encoding
-    raise UnreadableError(
-        "it is binary, or text that is not UTF-8, UTF-16 or Windows-1252. "
-        "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
-    )
+    even, odd = sample[0:400:2], sample[1:400:2]  # charset_normalizer can get the byte order wrong
+    for high, low, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if high.count(0) > len(high) / 4 and low.count(0) < len(low) / 10:
+            return name
+    if len(re.findall(rb"[\x00-\x08]", sample[:4096])) > 4 + len(sample[:4096]) / 50:
+        raise UnreadableError(f"it is binary, or text that is not UTF-8. {_ADVICE}")
+    chunks = (stream.read(_SAMPLE) if number else sample for number in range(65))
+    sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
+    if _is_mostly_utf8(sample + stream.read(_SAMPLE)):
+        return "utf-8"
+    defined = sample.translate(None, b"\x81\x8d\x8f\x90\x9d")  # any of these makes one bad row
+    if _OTHER_SCRIPT.search(sample) or not from_bytes(defined, cp_isolation=["cp1252"], threshold=0.5):
+        raise UnreadableError(f"it is not UTF-8, and does not look like Windows-1252. {_ADVICE}")
+    return GUESSED_ENCODING
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
