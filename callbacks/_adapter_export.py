@@ -152,8 +152,8 @@ def _check_loadable(trainer: Trainer, module: LightningModule, model: nn.Module)
             raise UserError(f"{name} is trained, but an adapter holds only LoRA matrices and would lose it. Freeze it.")
     if problem := export_problem(model, *_base_of(module, model)):
         if not (trainer.ckpt_path or module.hparams.get("adapter")):
-            raise UserError(f"{problem.cause} {problem.way_out}")
-        notice(f"{problem.cause} This run starts from saved weights, so it keeps them. `merge` needs no PEFT.")
+            raise UserError(" ".join(problem))
+        notice(f"{problem[0]} This run starts from saved weights, so it keeps them. `merge` needs no PEFT.")
     if differing_scales(model):
         notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
 

@@ -1,1 +1,0 @@
-"""The trained layers that are added to a frozen base."""

@@ -1,1 +1,0 @@
-"""Chat messages and templates, for training, generation and the export alike."""

@@ -1,1 +1,0 @@
-"""Writing and reading adapters in PEFT's format."""

@@ -207,8 +207,7 @@ def gather_to_cpu(values: ArrayLike) -> Tensor:
 
 def _read_weights(folder: Path, kind: type[Adapter]) -> tuple[dict[str, dict[str, Tensor]], dict[str, str]]:
     """Each layer's tensors by its path, and the file's metadata."""
-    file = folder / peft.WEIGHTS_FILE
-    if not file.is_file():
+    if not (file := folder / peft.WEIGHTS_FILE).is_file():
         raise peft.missing_weights_error(folder, has_pickle=(folder / peft.PICKLE_FILE).exists())
     try:
         with safe_open(file, "pt") as opened:

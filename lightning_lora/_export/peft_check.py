@@ -1,7 +1,6 @@
 """Checking before training that stock PEFT will load the adapter onto the base that it names."""
 
 import json
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -17,15 +16,11 @@ from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.logging import quietly
 
 _MAX_LAYERS = 2000  # PEFT's time grows with their square. Only models with unfused experts have more
+_OTHER_TARGETS = "Choose other targets."
 
 
-class Problem(NamedTuple):
-    cause: str
-    way_out: str = "Choose other targets."
-
-
-def export_problem(model: nn.Module, base: str | None, revision: str | None) -> Problem | None:
-    """Why the export would not give the trained model. PEFT is tried on a base without weights."""
+def export_problem(model: nn.Module, base: str | None, revision: str | None) -> tuple[str, str] | None:
+    """Why the export would not give the trained model, and the way out. PEFT is tried on a base without weights."""
     cls = stock_class(model)
     if cls is None or not isinstance(model, PreTrainedModel) or not cls.can_generate():
         return None
@@ -36,7 +31,7 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
     stock = wrapper_of(model, config) or without_weights(cls, published)
 
     if embedding_rows(model) != embedding_rows(stock):
-        return Problem(
+        return (
             f"The model's embeddings have {embedding_rows(model):,} rows, and those of {base} have "
             f"{embedding_rows(stock):,}. An adapter holds only LoRA matrices, so the change would be lost.",
             "Load the model again, resize it, and save it and its tokenizer with save_pretrained before it gets "
@@ -46,11 +41,11 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
     sometimes_called = bypassed_names(model) & weight_reads(model).called
     for path, layer in layers.items():
         if leaf(path) in sometimes_called and isinstance(layer.base_layer, NF4Linear):
-            return Problem(f"PEFT would ignore an adapter on {path}, whose weight the model reads directly.")
+            return f"PEFT would ignore an adapter on {path}, whose weight the model reads directly.", _OTHER_TARGETS
     if len(layers) > _MAX_LAYERS:
         return None
     error = _peft_load_error(stock, PeftAdapterBundle.from_model(model, base, revision=revision))
-    return Problem(f"PEFT could not load this adapter: {error.rstrip('.')}.") if error else None
+    return (f"PEFT could not load this adapter: {error.rstrip('.')}.", _OTHER_TARGETS) if error else None
 
 
 def differing_scales(model: nn.Module) -> bool:

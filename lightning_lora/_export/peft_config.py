@@ -44,8 +44,7 @@ _UNFUSED_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", 
 
 def read_config(folder: Path) -> Json:
     """Refuses any setting that is turned on and that we would not apply."""
-    file = folder / CONFIG_FILE
-    if not file.is_file():
+    if not (file := folder / CONFIG_FILE).is_file():
         raise MissingFileError(f"{folder} is not an adapter folder: it has no {CONFIG_FILE}.")
     config = read_json(file)
     known = {*_READ, *_TARGETING, *_NO_EFFECT, *adapter_kind(config).peft_flags}

@@ -1,1 +1,0 @@
-"""Running a batch through the model."""

@@ -1,1 +1,0 @@
-"""Models in a folder or on the Hugging Face hub."""

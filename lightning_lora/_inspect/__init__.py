@@ -1,1 +1,0 @@
-"""Describing a checkpoint from its safetensors headers."""

@@ -1,1 +1,0 @@
-"""Estimating a run's memory."""

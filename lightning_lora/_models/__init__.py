@@ -1,1 +1,0 @@
-"""Loading a base model and finding its parts."""

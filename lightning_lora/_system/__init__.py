@@ -1,1 +1,0 @@
-"""Devices, atomic files and logging."""

@@ -37,8 +37,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 def checked_file(path: PathOrUrl) -> Path:
     """The checkpoint on this disk. It is a zip file with a checksum for each tensor, which `torch.load` ignores."""
-    file = local_copy(path)
-    if not file.is_file():
+    if not (file := local_copy(path)).is_file():
         raise MissingFileError(f"There is no checkpoint {path}.")
     try:
         with zipfile.ZipFile(file) as archive:

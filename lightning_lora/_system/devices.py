@@ -65,6 +65,15 @@ def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` would also reseed the other devices."""
+    state = torch.Generator(device).manual_seed(seed).get_state()
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that this process can still take on the device."""
     if device.type == "cuda":

@@ -49,8 +49,7 @@ def open_checkpoint(path: PathOrUrl) -> tuple[Path, Json]:
 
 def read_entry(checkpoint: Checkpoint) -> Json:
     """A later format version adds its migration here."""
-    entry = checkpoint.get(KEY)
-    if not isinstance(entry, dict):
+    if not isinstance(entry := checkpoint.get(KEY), dict):
         raise UserError("This checkpoint was not written by a LoRAModule.")
     if (version := entry["format_version"]) > FORMAT_VERSION:
         raise UserError(f"This checkpoint has format version {version}, which is too new. Upgrade lightning-lora.")

@@ -127,8 +127,7 @@ class ModelBuilder:
             given = folder  # it has the chat template that the adapter was trained with
         if not isinstance(given, str | os.PathLike):
             return self.base.tokenizer if given is None else given
-        tokenizer = ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()
-        if tokenizer is None:
+        if (tokenizer := ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()) is None:
             raise UserError(f"{given} holds no tokenizer.")
         return tokenizer
 

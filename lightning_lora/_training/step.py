@@ -15,6 +15,7 @@ from lightning_lora._forward.runner import Runner
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
+from lightning_lora._system.devices import seed_device
 from lightning_lora._training.accumulation import Accumulator, ValidationTotals, add_sums
 from lightning_lora._training.auto_settings import MemoryConfig, MemorySettings
 from lightning_lora.errors import UserError
@@ -91,8 +92,6 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        elif device.type == "mps":
-            torch.mps.manual_seed(seed)
+        if device.type in ("cuda", "mps"):
+            seed_device(device, seed)
         yield

@@ -9,8 +9,7 @@ from typing import cast
 
 from lightning_lora._chat.render import Prompt
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._generation.generate import OnText, Sampling, answer_budget
-from lightning_lora._generation.inference_model import InferenceModel
+from lightning_lora._generation.generate import InferenceModel, OnText, Sampling, answer_budget
 from lightning_lora._generation.prompts_file import PromptRow, read_prompts
 from lightning_lora._system.files import AnyPath, check_writable, to_path, write_text
 from lightning_lora._system.types import Json

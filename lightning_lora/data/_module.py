@@ -109,8 +109,7 @@ class InstructionDataModule(LightningDataModule):
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
         largest = max(part.store.report.largest_id for part in parts.values())
-        vocab_size = getattr(model, "vocab_size", None)
-        if vocab_size and largest >= vocab_size:
+        if (vocab_size := getattr(model, "vocab_size", None)) and largest >= vocab_size:
             raise UserError(
                 f"The data holds token id {largest}, but the model's vocabulary has {vocab_size} tokens. "
                 "Is this the model's own tokenizer?"
@@ -221,8 +220,7 @@ class InstructionDataModule(LightningDataModule):
             if (tokenizer := ModelSource(os.fspath(self.tokenizer)).tokenizer()) is None:
                 raise UserError(f"There is no tokenizer in {self.tokenizer}.")
             return tokenizer
-        tokenizer = getattr(model, "tokenizer", None) if self.tokenizer is None else self.tokenizer
-        if tokenizer is not None:
+        if (tokenizer := getattr(model, "tokenizer", None) if self.tokenizer is None else self.tokenizer) is not None:
             return tokenizer
         if model is None:
             raise UserError("With no Trainer to take it from, InstructionDataModule needs tokenizer=.")

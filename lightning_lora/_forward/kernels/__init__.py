@@ -1,1 +1,0 @@
-"""Packed attention and fused operations."""

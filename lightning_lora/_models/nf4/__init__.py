@@ -1,1 +1,0 @@
-"""4-bit NF4 weights."""

@@ -1,1 +1,0 @@
-"""Reading rows from files, Python objects and hub datasets."""

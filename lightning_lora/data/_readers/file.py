@@ -13,8 +13,7 @@ from typing import IO
 
 from lightning_lora.data._readers.csv_rows import IsKnown, find_header, header_candidates, read_table
 from lightning_lora.data._readers.json_rows import json_kind, read_json, read_json_lines
-from lightning_lora.data._readers.parquet import read_parquet
-from lightning_lora.data._readers.rows import RawRow, UnreadableError
+from lightning_lora.data._readers.rows import RawRow, UnreadableError, read_parquet
 from lightning_lora.data._readers.text import as_text, decompressed, find_encoding, read_text
 from lightning_lora.errors import MissingFileError, UserError
 

@@ -1,8 +1,9 @@
-"""What a reader yields, and what it raises."""
+"""What a reader yields and raises, and the rows of Arrow and Parquet."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import IO, NamedTuple
 
-from lightning_lora._chat.values import MAX_DEPTH
+from lightning_lora._chat.values import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, within_limits
 
 
 class UnreadableError(Exception):
@@ -27,3 +28,19 @@ def without_nulls(value: object, depth: int = 0) -> object:
     if isinstance(value, list):
         return [without_nulls(item, depth + 1) for item in value]
     return value
+
+
+def read_parquet(stream: IO[bytes]) -> Iterator[RawRow]:
+    import pyarrow.parquet  # slow to import
+
+    try:
+        table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        for group in map(table.metadata.row_group, range(table.num_row_groups)):
+            if group.total_byte_size > 4 * MAX_ROW_CHARACTERS * max(group.num_rows, 1):  # 4 bytes a character
+                raise UnreadableError(TOO_LONG.replace("the row", "a row"))
+        batches = table.iter_batches(batch_size=64, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, 1):
+            yield RawRow(number, within_limits(without_nulls(row)))
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise UnreadableError(f"it is damaged Parquet: {error}") from None

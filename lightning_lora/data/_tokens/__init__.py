@@ -1,1 +1,0 @@
-"""Tokenizing chats and text, and caching the result."""
