@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
@@ -20,6 +21,8 @@ from lightning_lora._system.types import Checkpoint
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
 
+_RISING = re.compile(r"(val|test)/accuracy(/.+)?|tokens_per_second")  # of the metrics that LoRAModule logs
+
 
 class AdapterExport(Callback):
     """Writes the adapter, its tokenizer and its chat template as a folder that PEFT loads.
@@ -27,7 +30,7 @@ class AdapterExport(Callback):
     Args:
         dirpath: The folder.
         monitor: Keep the adapter that is best by this logged metric, such as val/loss.
-        mode: Whether the best value is the min or the max.
+        mode: Whether the best value is the min or the max. Default: max for token accuracy and speed, or else min.
         every_n_train_steps: Also keep an adapter every this many steps, in `dirpath/step-N`.
         model_attr: The attribute that holds your own module's model, if there are several.
     """
@@ -37,11 +40,15 @@ class AdapterExport(Callback):
         dirpath: str | Path,
         *,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         every_n_train_steps: int | None = None,
         model_attr: str | None = None,
     ) -> None:
+        should_rise = bool(_RISING.fullmatch(monitor or ""))
+        mode = ("max" if should_rise else "min") if mode is None else mode
         check_choice("mode", mode, ("min", "max"))
+        if should_rise and mode == "min":
+            notice(f"AdapterExport keeps the adapter with the lowest {monitor}. For the highest, set its mode to max.")
         if every_n_train_steps is not None:
             check_number("every_n_train_steps", every_n_train_steps, at_least=1, whole=True)
         self.dirpath = to_path(dirpath)

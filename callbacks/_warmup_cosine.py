@@ -28,7 +28,7 @@ class WarmupCosine(Callback):
     Args:
         warmup_steps: Updates until the peak. Default: a tenth of the run.
         decay_steps: Updates until `min_lr`, warmup included. Default: the whole run.
-        min_lr: The final rate. Default: a tenth of the peak.
+        min_lr: The final rate. Default: a tenth of the peak. Several parameter groups keep their ratios.
     """
 
     def __init__(
@@ -95,8 +95,10 @@ class WarmupCosine(Callback):
 
     def _set_rates(self, trainer: Trainer) -> None:
         step = max(0, self._updates - pace_of(trainer).step_offset)
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                peak = group.setdefault("initial_lr", group["lr"])
-                floor = 0.1 if self.min_lr is None or not peak else min(1.0, self.min_lr / peak)
-                group["lr"] = peak * warmup_cosine(step, self._warmup, self._decay, floor)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        peaks = [group.setdefault("initial_lr", group["lr"]) for group in groups]
+        own_rate = getattr(trainer.lightning_module, "learning_rate", None)
+        reference = own_rate if own_rate in peaks else max(peaks)  # the peak of the group that ends at min_lr
+        floor = 0.1 if self.min_lr is None or not reference else min(1.0, self.min_lr / reference)
+        for group, peak in zip(groups, peaks, strict=True):
+            group["lr"] = peak * warmup_cosine(step, self._warmup, self._decay, floor)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_lora._adapters.inject import lora_state_dict as lora_state_dict
     from lightning_lora._export.bundle import PeftAdapterBundle as PeftAdapterBundle
     from lightning_lora._models.load import load_base as load_base
+    from lightning_lora._objectives.custom import Scores as Scores
     from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher as SafeTensorsTeacher
     from lightning_lora.data import InstructionDataModule as InstructionDataModule
     from lightning_lora.module import LoRAModule as LoRAModule
@@ -18,6 +19,7 @@ _HOMES = {
     "LoRAModule": "module",
     "PeftAdapterBundle": "_export.bundle",
     "SafeTensorsTeacher": "_objectives.distillation.teacher",
+    "Scores": "_objectives.custom",
     "apply_lora": "_adapters.inject",
     "load_base": "_models.load",
     "lora_state_dict": "_adapters.inject",

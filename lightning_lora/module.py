@@ -1,10 +1,11 @@
 """LoRAModule: the public attributes and the Lightning hooks. The work is done in `_training`."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -27,18 +28,22 @@ from lightning_lora._models.sharding import is_sharded, shard_base
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
+from lightning_lora._objectives.custom import CustomLoss, Scores, TokenLosses
 from lightning_lora._objectives.distillation.objective import Distillation, DistillationConfig, open_teacher
 from lightning_lora._system.checkpoint_io import checked_file, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
-from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, trainer_of
+from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, scaler_of, trainer_of
+from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output
-from lightning_lora._training.accumulation import Accumulator, ValidationTotals, trained_parameters
+from lightning_lora._training.accumulation import Accumulator, trained_parameters
 from lightning_lora._training.auto_settings import MemoryConfig, MemoryPlanner, MemorySettings
+from lightning_lora._training.evaluation import Evaluation
+from lightning_lora._training.hooks import Hook, always, around, keep_hooks
 from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
-from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak
+from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak, restore_ratios
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
@@ -47,6 +52,8 @@ from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
 
 __all__ = ["LoRAModule"]
+
+Closure = Callable[[], Tensor] | None
 
 
 class LoRAModule(LightningModule):
@@ -68,6 +75,7 @@ class LoRAModule(LightningModule):
         lr: The learning rate; under a schedule, its peak.
         weight_decay: AdamW's weight decay.
         optimizer: adamw, adamw_8bit or paged_adamw_8bit.
+        lora_plus_ratio: LoRA+: the B matrices get this many times the learning rate.
         activation_checkpointing: Save memory by recomputing each block; auto does so where memory is short.
         micro_batch_tokens: A batch of more tokens runs in several passes. Without dropout, the gradient is the same.
         share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
@@ -105,6 +113,7 @@ class LoRAModule(LightningModule):
         lr: float = 2e-4,
         weight_decay: float = 0.0,
         optimizer: str = "adamw",
+        lora_plus_ratio: float = 1,
         activation_checkpointing: bool | Literal["auto"] = "auto",
         micro_batch_tokens: int | Literal["auto"] = "auto",
         share_prefixes: bool = True,
@@ -122,10 +131,10 @@ class LoRAModule(LightningModule):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers and checkpoints; nothing here reads them
+        self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers, checkpoints and the Tuner
         lightning_output.silence_irrelevant_warnings()
         self.train_on_bytes = train_on_bytes
-        self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay)
+        self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio)
         self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
         targets = targets if isinstance(targets, str) else list(targets)
@@ -146,12 +155,24 @@ class LoRAModule(LightningModule):
         elif hidden_weight or attention_weight or teacher_quantize:
             raise UserError("hidden_weight, attention_weight and teacher_quantize need a teacher.")
 
-        self._metrics = ValidationTotals(self._objective.validation_sums)
+        self._evaluation = Evaluation()
+        self._tuned_lr: float | None = None
         self._accumulator = Accumulator()
         self._built_step: Step | None = None
         self._profiler: PhaseProfiler | None = None
         if source.given is not None:
             self._load(source.given.device)
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_hooks(cls, LoRAModule)
+
+    def compute_loss(self, scores: Scores) -> TokenLosses:
+        """Override this for a loss of your own: one value for each supervised token. The module takes their mean.
+
+        A dict holds those values as "loss", beside other values for each token whose means are logged.
+        """
+        return -scores.log_probs
 
     # The model
 
@@ -268,14 +289,27 @@ class LoRAModule(LightningModule):
     @property
     def learning_rate(self) -> float:
         """Under a schedule, the peak. The rate of each step is logged as `lr`."""
+        self._take_tuned_lr()
         return self._run_state.peak_lr
+
+    @learning_rate.setter
+    def learning_rate(self, lr: float) -> None:
+        self.set_learning_rate(lr)
 
     def set_learning_rate(self, lr: float) -> None:
         """Before or during a run. It lasts, through a schedule and through a resume."""
         check_number("lr", lr, at_least=0)
-        for optimizer in self._attached.optimizers if self._attached else []:
-            move_peak(optimizer.param_groups, self._run_state.peak_lr, float(lr))
+        self._tuned_lr = self.hparams.get("lr")
+        if self._attached is not None:
+            move_peak(self._attached, self._run_state.peak_lr, float(lr))
         self._run_state.peak_lr = float(lr)
+
+    def _take_tuned_lr(self) -> None:
+        """Lightning's learning rate finder leaves its result in the hyperparameters."""
+        if self._tuned_lr is None:
+            self._tuned_lr = self.hparams_initial.get("lr")
+        if (lr := self.hparams.get("lr", self._tuned_lr)) != self._tuned_lr:
+            self.set_learning_rate(lr)
 
     @property
     def tokens_trained(self) -> int:
@@ -292,7 +326,7 @@ class LoRAModule(LightningModule):
         self._profiler = PhaseProfiler(report_interval=report_interval)
         return self._profiler
 
-    # Lightning's hooks, in the order of a run
+    # Lightning's hooks, in the order of a run. Those marked `always` or `around` need no `super()` in a subclass.
 
     def configure_callbacks(self) -> list[Callback]:
         # Lightning would drop the user's own callback for one of the same type.
@@ -301,16 +335,19 @@ class LoRAModule(LightningModule):
             added.append(self._profiler)
         return added
 
+    @always
     def setup(self, stage: str) -> None:
         accept_strategy(self.trainer.strategy)
         use_atomic_checkpoints(self.trainer)
         lightning_output.correct_model_summary(self.trainer)
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
+        self._take_tuned_lr()
         self._built_step = None
         if stage == "fit":
             self._run_state.begin_fit(self.trainer)
 
+    @always
     def configure_model(self) -> None:
         device = self._planned_device
         shard = self._attached is not None and shards(self.trainer.strategy)
@@ -327,38 +364,55 @@ class LoRAModule(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None) if self._attached else None
-        return self._optimizer_config.build(trained_parameters(self), self.learning_rate, fused=scaler is None)
+        return self._optimizer_config.build(self, self.learning_rate, fused=scaler_of(self._attached) is None)
 
+    @always
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         self._load_with_objective()
+        self._take_tuned_lr()
         state = self._run_state
         state.memory = self.trainer.strategy.broadcast(state.memory or self.memory_settings)  # one for all ranks
         state.apply_changed_settings(self.trainer)
         self._built_step = None
+        if not callbacks_of(self.trainer, LossScaling):
+            notice("configure_callbacks has left LossScaling out, so nothing skips a step whose gradients overflow.")
 
+    @always
     def on_train_start(self) -> None:
         self._run_state.begin_training(self.trainer)
         self._accumulator = Accumulator()
 
+    @always
+    def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
+        self._accumulator.begin_batch(batch_idx, self.trainer.accumulate_grad_batches)
+        restore_ratios(self.trainer)
+
     def training_step(self, batch: Mapping[str, Any], batch_idx: int = 0) -> Tensor:
-        """Returns the batch's mean loss."""
-        step, trainer = self._step(), self._attached
-        if trainer is None or not trainer.training:
+        """The batch's mean loss. Any function of it has the right gradient."""
+        return self._training_loss(batch)
+
+    @torch.compiler.disable
+    def _training_loss(self, batch: Mapping[str, Any]) -> Tensor:
+        step, trainer, accumulator = self._step(), self._attached, self._accumulator
+        if trainer is None or not trainer.training or not torch.is_grad_enabled():
             return step.loss(Batch(batch))
-        with seeded(self.device, self._run_state.seed, self.current_epoch, batch_idx, self.global_rank):
-            return step.train(Batch(batch), trainer, self._accumulator)
+        key = [self._run_state.seed, self.current_epoch, accumulator.batch_idx, self.global_rank]
+        if accumulator.calls:  # a second call on one batch gets other dropout masks
+            key.append(len(accumulator.calls))
+        with seeded(self.device, *key):
+            return step.train(Batch(batch), trainer, accumulator)
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        # Lightning calls this after training_step, when a batch's earlier passes have left their gradients already.
-        if not self._accumulator.is_open:
-            optimizer.zero_grad()
+    @always
+    def on_before_backward(self, loss: Tensor) -> None:
+        if self.automatic_optimization:
+            self._accumulator.weigh(loss)
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Tensor] | None = None
+    def _step_on_the_mean(
+        self, step: Hook, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Closure = None
     ) -> None:
-        optimizer.step(closure=lambda: self._accumulator.backward_and_average(self, optimizer_closure))
+        closure = partial(self._accumulator.backward_and_average, self, optimizer_closure)
+        step(self, epoch, batch_idx, optimizer, closure)
         window = self._accumulator.close()
         self._run_state.add_step(self.trainer, batch_idx, window.tokens, window.seconds)
         self.log("lr", optimizer.param_groups[0]["lr"])
@@ -367,6 +421,10 @@ class LoRAModule(LightningModule):
         if window.means:
             self.log("tokens_per_second", window.tokens / window.seconds, prog_bar=True)
 
+    @around(_step_on_the_mean)
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Closure = None) -> None:
+        optimizer.step(closure=optimizer_closure)
+
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
@@ -374,22 +432,43 @@ class LoRAModule(LightningModule):
         if (norm := clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)) is not None:
             self.log("grad_norm", norm)
 
+    @always
     def on_validation_epoch_start(self) -> None:
-        self._metrics.reset()
-        self._validation_began = time.perf_counter()
+        self._evaluation = Evaluation()
 
-    def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> None:
-        self._step().validate(Batch(batch), self._metrics)
+    @always
+    def on_validation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._evaluation.loader = dataloader_idx
 
+    def validation_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """The batch's mean loss. The metrics are logged once all batches have run."""
+        return self._evaluate(batch)
+
+    @torch.compiler.disable
+    def _evaluate(self, batch: Mapping[str, Any]) -> Tensor:
+        totals = self._step().evaluate(Batch(batch))
+        self._evaluation.add(totals)
+        return totals.sums["loss"] / max(1, totals.units)
+
+    @always
     def on_validation_epoch_end(self) -> None:
-        metrics = self._objective.validation_metrics(self._metrics.compute())
-        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, sync_dist=True)
-        self._accumulator.began += time.perf_counter() - self._validation_began  # it is no training time
+        metrics = self._evaluation.metrics(self.trainer, self._objective)
+        self.log_dict(metrics, sync_dist=True)
+        self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._run_state.add_validation(float(metrics["loss"]))
+            self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))
 
+    @always
     def on_train_end(self) -> None:
         lightning_output.log_a_short_run(self.trainer)
+
+    def test_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """As `validation_step`, with the metrics under `test/`."""
+        return self._evaluate(batch)
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end
 
     # Checkpoints
 
@@ -411,13 +490,17 @@ class LoRAModule(LightningModule):
         state, missing = checkpoints.match_keys(state_dict, super().state_dict(), self.state_dict(), strict=strict)
         return super().load_state_dict(state, strict=False, assign=assign)._replace(missing_keys=missing)
 
+    @always
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         checkpoint[checkpoints.KEY] = self._checkpoint_entry()
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         pinned = self._builder.hyperparameters() | self._objective.hyperparameters()
         saved.update({name: value for name, value in pinned.items() if name in saved})
 
+    @always
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if checkpoints.KEY not in checkpoint and type(self).on_save_checkpoint is not LoRAModule.on_save_checkpoint:
+            return  # a subclass's hook has written it in place of ours
         resuming = self._attached is not None and self.trainer.state.fn == "fit"
         saved = checkpoints.read_entry(checkpoint)
         if resuming:
@@ -444,6 +527,7 @@ class LoRAModule(LightningModule):
             "optimizer": optimizer.name,
             "lr": optimizer.lr,
             "weight_decay": optimizer.weight_decay,
+            "lora_plus_ratio": optimizer.lora_plus_ratio,
             "hardware": self.gpu_name or self._planned_device.type,
             "teacher": None,
         }
@@ -497,7 +581,9 @@ class LoRAModule(LightningModule):
     def _step(self) -> Step:
         if self._built_step is None:
             runner = self._load_with_objective()
-            self._built_step = Step.build(self, runner, self._objective, self._memory_config, self.memory_settings)
+            is_stock = getattr(self.compute_loss, "__func__", None) is LoRAModule.compute_loss
+            losses = self._objective, None if is_stock else CustomLoss(self.compute_loss)
+            self._built_step = Step.build(self, runner, *losses, self._memory_config, self.memory_settings)
         return self._built_step
 
 

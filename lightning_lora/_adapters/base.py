@@ -20,6 +20,7 @@ class Adapter(ABC):
     """
 
     tensor_names: ClassVar[tuple[str, ...]]
+    lora_plus_names: ClassVar[tuple[str, ...]] = ()  # those whose learning rate `lora_plus_ratio` multiplies
     peft_flags: ClassVar[tuple[str, ...]] = ()  # the config entries that ask for this kind, such as `use_dora`
 
     @classmethod

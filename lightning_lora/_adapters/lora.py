@@ -30,6 +30,7 @@ class LoRA(Adapter):
     rslora: bool = False
 
     tensor_names = (A, B)
+    lora_plus_names = (B,)
 
     def __post_init__(self) -> None:
         check_number("rank", self.rank, at_least=1, whole=True)

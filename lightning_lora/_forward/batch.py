@@ -18,6 +18,7 @@ class Row:
     ids: np.ndarray
     labels: np.ndarray  # aligned with the ids
     group: int | None = None  # the rows of a group, such as a preference pair, run in one pass and in their order
+    index: int = 0  # in its batch
 
     @cached_property
     def supervised(self) -> np.ndarray:
@@ -36,7 +37,7 @@ class Batch:
     def __init__(self, inputs: object) -> None:
         if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
             raise UserError("A batch must be a dict with `input_ids`, and as needed `attention_mask` and `labels`.")
-        rows = _read_rows(inputs)
+        self.inputs, rows = inputs, read_rows(inputs)
         if (groups := inputs.get("row_groups")) is not None:
             rows = [replace(row, group=int(group)) for row, group in zip(rows, groups, strict=True)]
         self.tokens = sum(len(row.ids) for row in rows)
@@ -57,7 +58,7 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def _read_rows(inputs: Mapping[str, Tensor]) -> list[Row]:
+def read_rows(inputs: Mapping[str, Tensor]) -> list[Row]:
     keys = [key for key in ("input_ids", "labels", "attention_mask", "position_ids") if inputs.get(key) is not None]
     arrays = {key: torch.as_tensor(inputs[key]).cpu().long().numpy() for key in keys}
     ids = arrays["input_ids"]
@@ -66,15 +67,16 @@ def _read_rows(inputs: Mapping[str, Tensor]) -> list[Row]:
             raise UserError(f"The batch's `{key}` has shape {values.shape}, but its `input_ids` has {ids.shape}.")
     labels = arrays.get("labels", ids)
     if ids.ndim == 1:
-        return _cut(ids, labels, np.cumsum(inputs.get("lengths", [len(ids)]), dtype=np.int64))[:-1]
-    rows = []
-    for line in range(len(ids)):
-        # Padding is known by its position, never by its id, which is often the stop token's too.
-        real = arrays["attention_mask"][line] != 0 if "attention_mask" in arrays else slice(None)
-        positions = arrays["position_ids"][line][real] if "position_ids" in arrays else np.empty(0)
-        rows += _cut(ids[line][real], labels[line][real], np.flatnonzero(positions[1:] == 0) + 1)
-    return rows
+        pairs = _cut(ids, labels, np.cumsum(inputs.get("lengths", [len(ids)]), dtype=np.int64))[:-1]
+    else:
+        pairs = []
+        for line in range(len(ids)):
+            # Padding is known by its position, never by its id, which is often the stop token's too.
+            real = arrays["attention_mask"][line] != 0 if "attention_mask" in arrays else slice(None)
+            positions = arrays["position_ids"][line][real] if "position_ids" in arrays else np.empty(0)
+            pairs += _cut(ids[line][real], labels[line][real], np.flatnonzero(positions[1:] == 0) + 1)
+    return [Row(*pair, index=index) for index, pair in enumerate(pairs)]
 
 
-def _cut(ids: np.ndarray, labels: np.ndarray, places: np.ndarray) -> list[Row]:
-    return [Row(*pair) for pair in zip(np.split(ids, places), np.split(labels, places), strict=True)]
+def _cut(ids: np.ndarray, labels: np.ndarray, places: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    return list(zip(np.split(ids, places), np.split(labels, places), strict=True))

@@ -14,6 +14,7 @@ from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._memory.estimate import Footprint
 from lightning_lora._objectives.chunked import TokenScores, token_scores
+from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._system.lightning_internals import phase, trainer_of
 from lightning_lora._system.types import Json
 
@@ -28,6 +29,7 @@ class Forward:
     runner: Runner
     may_share_prefixes: bool
     has_dropout: bool
+    custom_loss: CustomLoss | None  # takes the place of the cross-entropy
 
     @property
     def model(self) -> nn.Module:
@@ -59,8 +61,6 @@ class Forward:
 class Objective(ABC):
     """The loss is a mean over the objective's units, taken over all passes, accumulated batches and ranks."""
 
-    validation_sums: Sequence[str] = ("loss",)  # those that `validation_metrics` needs
-
     @abstractmethod
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
         """Sums over one pass. "loss" is minimised. In training, each one's mean is logged as `train/<name>`.
@@ -73,7 +73,7 @@ class Objective(ABC):
         return supervised_tokens(rows)
 
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What is logged as `val/<name>`, "loss" among it."""
+        """What is logged as `val/<name>` or `test/<name>`, "loss" among it."""
         return dict(means)
 
     # The rest is for an objective that brings a model of its own.

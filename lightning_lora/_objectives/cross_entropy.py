@@ -1,4 +1,4 @@
-"""Next-token cross-entropy."""
+"""Next-token cross-entropy, or a subclass's own loss for each token."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,20 +7,23 @@ from torch import Tensor
 from lightning_lora._forward.batch import Row
 from lightning_lora._objectives.base import Forward, Objective, Sums
 
+# Sums of a validation pass, named so that no metric of a subclass takes their place.
+CORRECT, CROSS_ENTROPY = "_correct", "_cross_entropy"
+
 
 class CrossEntropy(Objective):
-    validation_sums: Sequence[str] = ("loss", "correct")
-
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
         scores = forward.scores(rows)
-        sums = {"loss": -scores.log_probs.sum()}
+        cross_entropy = -scores.log_probs.sum()
+        sums = forward.custom_loss(scores.log_probs, rows) if forward.custom_loss else {"loss": cross_entropy}
         if scores.correct is not None:
-            sums["correct"] = scores.correct.sum()
+            sums |= {CORRECT: scores.correct.sum(), CROSS_ENTROPY: cross_entropy}
         return sums
 
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return token_metrics(means["loss"], means["correct"])
+        return token_metrics(means)
 
 
-def token_metrics(cross_entropy: Tensor, token_accuracy: Tensor) -> dict[str, Tensor]:
-    return {"loss": cross_entropy, "perplexity": cross_entropy.exp(), "accuracy": token_accuracy}
+def token_metrics(means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    usual = {"loss": means["loss"], "perplexity": means[CROSS_ENTROPY].exp(), "accuracy": means[CORRECT]}
+    return usual | {name: mean for name, mean in means.items() if name not in (CORRECT, CROSS_ENTROPY)}

@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.amp import GradScaler
 
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.pace import Position
@@ -68,6 +69,10 @@ def validate_every(trainer: Trainer, batches: int) -> None:
 def started_other_ranks(trainer: Trainer) -> bool:
     """Whether this process launched the others, as opposed to torchrun or SLURM."""
     return bool(getattr(trainer.strategy.launcher, "procs", None))
+
+
+def scaler_of(trainer: Trainer | None) -> GradScaler | None:
+    return None if trainer is None else getattr(trainer.precision_plugin, "scaler", None)
 
 
 def turn_off_scaler(trainer: Trainer) -> None:

@@ -1,21 +1,35 @@
-"""The mean over an objective's units: those between two optimizer steps, or of a validation, on all ranks."""
+"""The mean over an objective's units between two optimizer steps, on all ranks."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_lora._adapters.inject import report_untrained_layers
 from lightning_lora._objectives.base import Sums
-from lightning_lora._system.lightning_internals import phase
+from lightning_lora._system.lightning_internals import callbacks_of, phase, scaler_of
+from lightning_lora.callbacks import LossScaling
 
 _MIN_DIVISOR = 64
+
+
+@dataclass
+class Totals:
+    sums: Sums = field(default_factory=dict)
+    units: int = 0
+    tokens: int = 0
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(add_sums(self.sums, other.sums), self.units + other.units, self.tokens + other.tokens)
+
+    def means(self) -> dict[str, Tensor]:
+        return {name: total / self.units for name, total in self.sums.items()}
 
 
 class Window(NamedTuple):
@@ -27,29 +41,43 @@ class Window(NamedTuple):
 
 
 class Accumulator:
-    """Lightning would average the batches' means, which overweights a batch with few units.
+    """Lightning would average the batches' losses, which overweights a batch with few units.
 
-    Here each batch's summed loss is divided by one constant, and `backward_and_average` then replaces that constant
-    with the true count.
+    Here whatever `training_step` returns is weighted by its batch's units over one constant, and
+    `backward_and_average` then replaces that constant with the true count.
     """
 
     def __init__(self) -> None:
-        self.is_open = False
         self.began = time.perf_counter()
-        self._sums: Sums = {}
-        self._units = self._tokens = 0
+        self.batch_idx = 0
+        self.calls: list[Totals] = []  # of our training step in this batch. A subclass may make none, or several
         self._has_checked_gradients = False
+        self._clear()
 
-    def open(self, first_units: int, batches: int) -> None:
-        # Near a batch's own count, so that fp16 gradients have the size of a mean's.
-        self.batch_divisor = max(first_units, 1 if batches == 1 else _MIN_DIVISOR)
-        self.divisor = self.batch_divisor * batches
-        self.is_open = True
+    def begin_batch(self, batch_idx: int, batches: int) -> None:
+        self.batch_idx, self.calls = batch_idx, []
+        if batch_idx % batches == 0:  # Lightning zeroes the gradients there, even if no step has used them
+            self._clear()
 
-    def add(self, sums: Sums, units: int, tokens: int) -> None:
-        self._sums = add_sums(self._sums, sums)
-        self._units += units
-        self._tokens += tokens
+    def expected_gradient(self, units: int, trainer: Trainer) -> float:
+        """What the summed loss of a batch will get in backward, unless a subclass changes the loss."""
+        batches = trainer.accumulate_grad_batches
+        if not self._batch_divisor:
+            # Near a batch's own count, so that fp16 gradients have the size of a mean's.
+            self._batch_divisor = max(units, 1 if batches == 1 else _MIN_DIVISOR)
+            if trainer.lightning_module.automatic_optimization and not self._other_batches:
+                trainer.optimizers[0].zero_grad()  # Lightning would hold the last step's through the forward pass
+        return _loss_scale(trainer) / (self._batch_divisor * batches)
+
+    def weigh(self, loss: Tensor) -> None:
+        """Before Lightning calls backward on `loss`. A batch that a subclass skips never gets here."""
+        if not self.calls:
+            self._other_batches += 1
+            return
+        batch, self.calls = sum(self.calls, Totals()), []
+        self._totals += batch
+        if (weight := batch.units / self._batch_divisor) != 1:
+            loss.register_hook(lambda grad: grad * weight)
 
     def backward_and_average(self, module: LightningModule, last_batch: Callable[[], Tensor] | None) -> Tensor | None:
         """The optimizer's closure. It leaves the gradient of the mean in the parameters, the same on every rank."""
@@ -57,69 +85,64 @@ class Accumulator:
         parallel = trainer.strategy if isinstance(trainer.strategy, ParallelStrategy) else None
         with parallel.block_backward_sync() if parallel else nullcontext():  # we sum over the ranks ourselves
             loss = last_batch() if last_batch else None
-        if not self.is_open:  # a subclass's `training_step` has not called ours
-            return loss
-        if self._units and not self._has_checked_gradients:
+        if self._totals.units and not self._has_checked_gradients:
             self._has_checked_gradients = True
             report_untrained_layers(module.get_submodule("model"))
+
+        divisor = self._batch_divisor * trainer.accumulate_grad_batches
+        weight = self._totals.units + self._other_batches * self._batch_divisor
+        if not divisor:  # only a subclass's own losses, which keep Lightning's average
+            divisor = weight = 1
         parameters = trained_parameters(module)
         with phase(trainer, "sync" if trainer.world_size > 1 else "unscale_clip"):
             if trainer.world_size > 1:
-                self._average_over_ranks(parameters)
-            elif self._units not in (0, self.divisor):
+                weight = self._average_over_ranks(parameters, divisor, weight)
+            elif weight not in (0, divisor):
                 for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
-                    grad.mul_(self.divisor / self._units)
-            if not self._units:
+                    grad.mul_(divisor / weight)
+            if not weight:
                 module.zero_grad()  # to None, or momentum and weight decay would still move the weights
         return loss
 
     def close(self) -> Window:
         """After the optimizer's step."""
-        now = time.perf_counter()
-        means = {name: total / self._units for name, total in self._sums.items()} if self._units else {}
-        window = Window(means, self._tokens, now - self.began)
-        self.is_open, self.began = False, now
-        self._sums, self._units, self._tokens = {}, 0, 0
+        now, totals = time.perf_counter(), self._totals
+        window = Window(totals.means() if totals.units else {}, totals.tokens, now - self.began)
+        self.began = now
+        self._clear()
         return window
 
-    def _average_over_ranks(self, parameters: list[nn.Parameter]) -> None:
+    def _clear(self) -> None:
+        self._totals = Totals()
+        self._batch_divisor = 0
+        self._other_batches = 0  # whose loss did not come from our training step
+
+    def _average_over_ranks(self, parameters: list[nn.Parameter], divisor: int, weight: int) -> int:
         """In one message, which every rank sends whatever it saw, and alike under DDP and FSDP2."""
+        totals = self._totals
         grads = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-        counts = torch.tensor([self._units, self._tokens], dtype=torch.float32, device=grads[0].device)
-        flat = torch.cat([*grads, torch.stack(list(self._sums.values())), counts])
-        gradient, sums, counts = flat.split([len(flat) - len(self._sums) - 2, len(self._sums), 2])
-        gradient.mul_(self.divisor)
+        counts = torch.tensor([weight, totals.units, totals.tokens], dtype=torch.float32, device=grads[0].device)
+        flat = torch.cat([*grads, *(total[None] for total in totals.sums.values()), counts])
+        gradient, sums, counts = flat.split([len(flat) - len(totals.sums) - 3, len(totals.sums), 3])
+        gradient.mul_(divisor)
         torch.distributed.all_reduce(flat)
-        self._sums = dict(zip(self._sums, sums.clone(), strict=True))
-        self._units, self._tokens = map(round, counts.tolist())
-        means = gradient.div_(max(1, self._units)).split([p.numel() for p in parameters])
+        weight, units, tokens = map(round, counts.tolist())
+        self._totals = Totals(dict(zip(totals.sums, sums.clone(), strict=True)), units, tokens)
+        means = gradient.div_(max(1, weight)).split([p.numel() for p in parameters])
         for parameter, mean in zip(parameters, means, strict=True):
             parameter.grad = mean.view_as(parameter).to(parameter.dtype)
+        return weight
 
 
 def add_sums(totals: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> Sums:
-    return {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
+    return {**totals, **{name: totals.get(name, 0) + value.detach() for name, value in sums.items()}}
 
 
 def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-class ValidationTotals(Metric):
-    full_state_update = False
-    sums: Tensor
-    units: Tensor
-
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__()
-        self.names = names
-        self.add_state("sums", torch.zeros(len(names), dtype=torch.float32), dist_reduce_fx="sum")
-        self.add_state("units", torch.tensor(0), dist_reduce_fx="sum")
-
-    def update(self, sums: Mapping[str, Tensor], units: int) -> None:
-        self.sums = self.sums + torch.stack([sums[name].float() for name in self.names])
-        self.units = self.units + units
-
-    def compute(self) -> dict[str, Tensor]:
-        """The means."""
-        return dict(zip(self.names, self.sums / self.units, strict=True))
+def _loss_scale(trainer: Trainer) -> float:
+    if (scaler := scaler_of(trainer)) is not None:
+        return scaler.get_scale()
+    return next((scaling.scale for scaling in callbacks_of(trainer, LossScaling) if scaling.enabled), 1.0)

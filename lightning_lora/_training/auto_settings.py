@@ -77,7 +77,8 @@ class MemoryPlanner:
         base = base_size(model, self.dtype, to_quantize=nf4)[1]
         if trainer is not None and shards(trainer.strategy):
             base = sharded_size(model, self.dtype, base, ranks)
-        gradient_copies = 1 if ranks == 1 else 3  # ranks sum their gradients in a flat copy, and DDP has its buckets
+        # A batch's early passes keep theirs apart. Ranks sum theirs in a flat copy, and DDP has its buckets.
+        gradient_copies = (1 if trainer is None or trainer.accumulate_grad_batches == 1 else 2) + 2 * (ranks > 1)
         state = {"gradients": 4 * trained * gradient_copies, "optimizer": trained * self.optimizer.state_bytes}
         footprint = Footprint(self.device, {"base": base, "adapters": 4 * trained}, state, activations)
         return self.objective.add_memory(footprint, self.dtype)

@@ -93,6 +93,8 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     """The adapter must mean what it meant. To go on training, the optimizer and the quantization must stay too."""
     keys = ["rank", "alpha", "rslora", *(["quantize", "optimizer"] if resuming else [])]
     before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
+    if resuming:
+        before["lora_plus_ratio"], after["lora_plus_ratio"] = (e.get("lora_plus_ratio", 1) for e in (saved, now))
     before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))

@@ -11,7 +11,7 @@ from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace, Position
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training.auto_settings import MemorySettings
-from lightning_lora._training.optimizers import ParamGroup, take_new_settings
+from lightning_lora._training.optimizers import ParamGroup, take_new_settings, update_schedulers
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._loader import ROWS_KEY, PackedLoader
 from lightning_lora.errors import UserError, refuse_changes
@@ -159,6 +159,8 @@ class RunState:
 
     def begin_training(self, trainer: Trainer) -> None:
         """In a loader that is not ours, a count of batches no longer marks the place once their number has changed."""
+        if "lr" in self._changed:
+            update_schedulers(trainer)
         before, now = self._saved_batching, self.batching
         in_epoch = self.position.batches and not self.position.epoch_done
         if now is not None:

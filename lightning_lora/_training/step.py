@@ -15,9 +15,11 @@ from lightning_lora._forward.runner import Runner
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
+from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._system.devices import seed_device
-from lightning_lora._training.accumulation import Accumulator, ValidationTotals, add_sums
+from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
 from lightning_lora._training.auto_settings import MemoryConfig, MemorySettings
+from lightning_lora._training.deferred import DeferredGradient
 from lightning_lora.errors import UserError
 
 
@@ -31,45 +33,53 @@ class Step:
 
     @classmethod
     def build(
-        cls, module: LightningModule, runner: Runner, objective: Objective, config: MemoryConfig, memory: MemorySettings
+        cls,
+        module: LightningModule,
+        runner: Runner,
+        objective: Objective,
+        custom_loss: CustomLoss | None,
+        config: MemoryConfig,
+        memory: MemorySettings,
     ) -> "Step":
         runner.checkpointing = memory["activation_checkpointing"]
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(splitter)
         may_share = config.share_prefixes and splitter.layout == "packed"
-        return cls(Forward(module, runner, may_share, has_dropout(module.get_submodule("model"))), splitter, objective)
+        forward = Forward(module, runner, may_share, has_dropout(module.get_submodule("model")), custom_loss)
+        return cls(forward, splitter, objective)
 
     def train(self, batch: Batch, trainer: Trainer, accumulator: Accumulator) -> Tensor:
-        """Returns the batch's mean loss, on which Lightning calls backward for the last pass."""
-        optimizer = trainer.optimizers[0]
+        """The batch's mean loss. It has the gradient of all passes, though only the last keeps its activations."""
         units = self.objective.count(batch.rows)
-        if not accumulator.is_open:
-            optimizer.zero_grad()
-            accumulator.open(units, trainer.accumulate_grad_batches)
+        scale = accumulator.expected_gradient(units, trainer)
+        *early_passes, last_pass = self._split(batch)
 
         totals: Sums = {}
-        passes = self._split(batch)
-        for number, rows in enumerate(passes, 1):
-            sums = self._run(rows)
-            if torch.is_grad_enabled() and not sums["loss"].requires_grad:
-                raise UserError(f"{type(self.forward.model).__name__} passes no gradient to any of the adapted layers.")
-            totals = add_sums(totals, sums)
-            if number < len(passes):  # free its activations before the next pass
+        early_gradient: Tensor | int = 0
+        if early_passes:
+            deferred = DeferredGradient(trained_parameters(self.forward.module), scale)
+            for rows in early_passes:
+                sums = self._run(batch, rows)
+                totals = add_sums(totals, sums)
                 with self.forward.phase("backward"):
-                    trainer.strategy.backward(sums["loss"] / accumulator.divisor, optimizer)
-        accumulator.add(totals, units, batch.tokens)
+                    deferred.add(sums["loss"])
+            early_gradient = deferred.as_loss()  # made first, so that backward reaches it after the activations
 
-        # The value is the whole batch's. The gradient is the last pass's, which Lightning divides by the batches.
-        last_gradient = (sums["loss"] - sums["loss"].detach()) / accumulator.batch_divisor
-        return totals["loss"] / max(1, units) + last_gradient
+        sums = self._run(batch, last_pass)
+        totals = add_sums(totals, sums)
+        accumulator.calls.append(Totals(totals, units, batch.tokens))
+        last_gradient = sums["loss"] - sums["loss"].detach()
+        return (totals["loss"] + early_gradient + last_gradient) / max(1, units)
 
-    def validate(self, batch: Batch, totals: ValidationTotals) -> None:
+    def evaluate(self, batch: Batch) -> Totals:
+        totals: Sums = {}
         for rows in self._split(batch):
-            totals.update(self._run(rows), self.objective.count(rows))
+            totals = add_sums(totals, self._run(batch, rows))
+        return Totals(totals, self.objective.count(batch.rows), batch.tokens)
 
     def loss(self, batch: Batch) -> Tensor:
-        """The batch's mean loss with the graph of all its passes, for a caller with no Trainer."""
-        losses = [self._run(rows)["loss"] for rows in self._split(batch)]
+        """The batch's mean loss with the graph of all its passes, for a caller outside the training loop."""
+        losses = [self._run(batch, rows)["loss"] for rows in self._split(batch)]
         return torch.stack(losses).sum() / max(1, self.objective.count(batch.rows))
 
     def _split(self, batch: Batch) -> list[list[Row]]:
@@ -80,10 +90,15 @@ class Step:
             passes += [EMPTY_PASS] * (int(most) - len(passes))
         return passes
 
-    def _run(self, rows: list[Row]) -> Sums:
+    def _run(self, batch: Batch, rows: list[Row]) -> Sums:
+        if self.forward.custom_loss is not None:
+            self.forward.custom_loss.batch = batch.inputs
         # The weights are in the compute dtype already. Autocast would only make the Trainer's precision a second path.
         with torch.autocast(self.forward.device.type, enabled=False):
-            return self.objective(self.forward, rows)
+            sums = self.objective(self.forward, rows)
+        if self.forward.module.training and torch.is_grad_enabled() and not sums["loss"].requires_grad:
+            raise UserError(f"{type(self.forward.model).__name__} passes no gradient to any of the adapted layers.")
+        return sums
 
 
 @contextmanager

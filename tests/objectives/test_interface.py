@@ -13,8 +13,6 @@ from tests import judge, runs, tiny
 class Pairwise(Objective):
     """-log sigmoid of the first answer's log-probability minus the second's, as a mean over pairs."""
 
-    validation_sums = ("loss", "margin")
-
     def __call__(self, forward, rows):
         log_probs = forward.scores(rows).log_probs.split([len(row.supervised) for row in rows])
         chosen, rejected = torch.stack([row.sum() for row in log_probs]).view(-1, 2).T

@@ -19,8 +19,8 @@ from lightning_lora._memory.estimate import Footprint
 from lightning_lora._models.base import Base, fingerprint
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Forward, Objective, Sums
-from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_
-from lightning_lora._objectives.cross_entropy import token_metrics
+from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_, token_scores
+from lightning_lora._objectives.cross_entropy import CORRECT, CROSS_ENTROPY, token_metrics
 from lightning_lora._objectives.distillation.matching import attention_error, hidden_error, pair_layers
 from lightning_lora._objectives.distillation.teacher import SAME_MODEL, SafeTensorsTeacher, stored_identity
 from lightning_lora._system.logging import notice
@@ -69,8 +69,6 @@ class _Loaded(NamedTuple):
 class Distillation(Objective):
     """It is no `nn.Module`, so the teacher stays out of checkpoints, exports and the optimizer."""
 
-    validation_sums = ("cross_entropy", "correct", "kl")
-
     def __init__(self, teacher: SafeTensorsTeacher, config: DistillationConfig, given_as: object) -> None:
         self.teacher, self.config = teacher, config
         self._vocabulary = embedding_rows(teacher.skeleton)  # fails on what is no causal model
@@ -99,11 +97,19 @@ class Distillation(Objective):
 
         with forward.phase("loss"):
             teacher_logits = Logits(teacher_states, teacher.runner.head)
+            label_weight = 1 - self.config.distill_weight
+            cross_entropy_weight = 0.0 if forward.custom_loss else label_weight
 
             def chunk_loss(chunk: slice, logits: Tensor, with_grad: bool) -> dict[str, Tensor]:
-                return distillation_loss_(logits, teacher_logits[chunk], targets[chunk], self.config, with_grad)
+                pair = logits, teacher_logits[chunk]
+                return distillation_loss_(*pair, targets[chunk], self.config, cross_entropy_weight, with_grad)
 
             sums = {name: each.sum() for name, each in chunked_loss(states, forward.runner.head, chunk_loss).items()}
+            if "correct" in sums:
+                sums[CORRECT], sums[CROSS_ENTROPY] = sums.pop("correct"), sums.pop("cross_entropy")
+            if forward.custom_loss:  # it needs a gradient of its own, and so a second pass over the head
+                own = forward.custom_loss(token_scores(states, forward.runner.head, targets).log_probs, rows)
+                sums |= own | {"loss": sums["loss"] + label_weight * own["loss"]}
             if hidden_pairs:
                 projection = forward.module.get_parameter("projection")
                 errors = [hidden_error(ours.hidden[s], theirs.hidden[t], projection) for s, t in hidden_pairs]
@@ -117,7 +123,7 @@ class Distillation(Objective):
 
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`val/loss` stays the cross-entropy, so that it compares with a run that has no teacher."""
-        return token_metrics(means["cross_entropy"], means["correct"]) | {"kl": means["kl"]}
+        return token_metrics(means) | {"loss": means[CROSS_ENTROPY]}
 
     def check_tokenizer(self, student: PreTrainedTokenizerBase | None) -> None:
         if student is None or (teacher := self.teacher.tokenizer) is None:
@@ -200,7 +206,12 @@ class Distillation(Objective):
 
 
 def distillation_loss_(
-    logits: Tensor, teacher_logits: Tensor, targets: Tensor, config: DistillationConfig, with_grad: bool
+    logits: Tensor,
+    teacher_logits: Tensor,
+    targets: Tensor,
+    config: DistillationConfig,
+    label_weight: float,
+    with_grad: bool,
 ) -> dict[str, Tensor]:
     """Overwrites both (chunk, vocabulary) logits: `with_grad`, the student's by the gradient."""
     weight, temperature = config.distill_weight, config.temperature
@@ -213,8 +224,8 @@ def distillation_loss_(
     kl = log_ratio.mul_(p).masked_fill_(p == 0, 0).sum(-1)
     values = cross_entropy_(logits, targets, with_grad)
     if with_grad:
-        logits.mul_(1 - weight)[:, :common].add_(log_q.exp_().sub_(p), alpha=weight * temperature)
-    loss = weight * temperature**2 * kl + (1 - weight) * values["loss"]
+        logits.mul_(label_weight)[:, :common].add_(log_q.exp_().sub_(p), alpha=weight * temperature)
+    loss = weight * temperature**2 * kl + label_weight * values["loss"]
     return values | {"loss": loss, "cross_entropy": values["loss"], "kl": kl}
 
 
