@@ -9,10 +9,10 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._export.peft_check import differing_scales, export_problem
+from lightning_lora._adapters.inject import lora_state_dict
+from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.tokenizer_files import tokenizer_files
 from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
-from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.lightning_internals import datamodule_of, phase
@@ -73,9 +73,12 @@ class AdapterExport(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = _find_model(pl_module, self.model_attr)
         if not is_peft_model(model):
-            _check_loadable(trainer, pl_module, model)
+            is_trained = bool(trainer.ckpt_path or pl_module.hparams.get("adapter"))
+            check_exportable(model, *_base_of(pl_module, model), is_trained=is_trained)
         elif extra := non_lora_weights(model):
             notice(f"The adapter will hold {extra[0]}, which is no LoRA matrix. vLLM and GGUF may need a merged model.")
+        if outside := _trained_outside(pl_module, model):
+            notice(f"{outside[0]} is trained, but is no part of the exported model. Only checkpoints will hold it.")
         self._tokenizer_files = tokenizer_files(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1
 
@@ -153,16 +156,10 @@ class AdapterExport(Callback):
             self._written_step = trainer.global_step
 
 
-def _check_loadable(trainer: Trainer, module: LightningModule, model: nn.Module) -> None:
-    for name, weight in float_weights(model).items():
-        if weight.requires_grad:
-            raise UserError(f"{name} is trained, but an adapter holds only LoRA matrices and would lose it. Freeze it.")
-    if problem := export_problem(model, *_base_of(module, model)):
-        if not (trainer.ckpt_path or module.hparams.get("adapter")):
-            raise UserError(" ".join(problem))
-        notice(f"{problem[0]} This run starts from saved weights, so it keeps them. `merge` needs no PEFT.")
-    if differing_scales(model):
-        notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
+def _trained_outside(module: nn.Module, model: nn.Module) -> list[str]:
+    exported = set(model.parameters())
+    trained = (name for name, p in module.named_parameters() if p.requires_grad and p not in exported)
+    return [name for name in trained if name != "projection"]  # distillation needs that one only in training
 
 
 def _find_model(module: nn.Module, attribute: str | None) -> nn.Module:
@@ -171,7 +168,11 @@ def _find_model(module: nn.Module, attribute: str | None) -> nn.Module:
         root = operator.attrgetter(attribute)(module) if attribute else module
     except AttributeError as error:
         raise UserError(f"model_attr is {attribute!r}, but {error}.") from error
-    models = _adapted_models(root)
+    models: list[nn.Module] = []
+    for owner in [root] if attribute else root.children():
+        inner = _adapted_models(owner)
+        has_own_layers = sum(len(lora_state_dict(model)) for model in inner) < len(lora_state_dict(owner))
+        models += [owner] if inner and has_own_layers else inner  # as where a plain torch model wraps a backbone
     if not models and adapter_layers(root):  # a plain torch model
         models = [root] if attribute else [child for child in root.children() if adapter_layers(child)]
     if len(models) != 1:

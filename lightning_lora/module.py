@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,12 +13,16 @@ from typing import Any, Literal, Self
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._chat.render import Prompt, Prompter
+from lightning_lora._export.from_checkpoint import PROMPTING_KEY
+from lightning_lora._export.writer import save_adapter
 from lightning_lora._forward.batch import Batch
 from lightning_lora._forward.runner import Runner
 from lightning_lora._generation.generate import answer
@@ -30,9 +35,15 @@ from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
 from lightning_lora._objectives.custom import CustomLoss, Scores, TokenLosses
 from lightning_lora._objectives.distillation.objective import Distillation, DistillationConfig, open_teacher
-from lightning_lora._system.checkpoint_io import checked_file, use_atomic_checkpoints
+from lightning_lora._system.checkpoint_io import FORMAT_VERSION, KEY, checked_file, read_entry, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
-from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, scaler_of, trainer_of
+from lightning_lora._system.lightning_internals import (
+    callbacks_of,
+    datamodule_of,
+    returns_predictions,
+    scaler_of,
+    trainer_of,
+)
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
 from lightning_lora._system.types import Checkpoint, Json
@@ -44,6 +55,8 @@ from lightning_lora._training.evaluation import Evaluation
 from lightning_lora._training.hooks import Hook, always, around, keep_hooks
 from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak, restore_ratios
+from lightning_lora._training.prediction import gather_answers, predict
+from lightning_lora._training.prompting import Prompting, stored_tokenizer
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
@@ -66,7 +79,8 @@ class LoRAModule(LightningModule):
         rank: The adapters' rank.
         alpha: The adapters' output is scaled by alpha / rank.
         dropout: Dropout on the adapters' input.
-        targets: all-linear, attention, qv, or a list of layer names.
+        targets: all-linear, attention, qv or layer names; one, or several in a list or between commas.
+        modules_to_save: Names of modules to train and save whole, such as lm_head or embed_tokens.
         rslora: Scale by alpha / sqrt(rank) instead.
         rank_pattern: Other ranks for the layers whose path ends in a match of these regular expressions.
         alpha_pattern: The same for alpha.
@@ -79,7 +93,7 @@ class LoRAModule(LightningModule):
         activation_checkpointing: Save memory by recomputing each block; auto does so where memory is short.
         micro_batch_tokens: A batch of more tokens runs in several passes. Without dropout, the gradient is the same.
         share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
-        adapter: A PEFT folder or hub id to start from. It sets the rank, alpha and targets.
+        adapter: A PEFT folder, hub id, run or checkpoint to start from. It sets the rank, alpha and targets.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
         distill_weight: The weight of the KL term in the loss; the cross-entropy has the rest.
@@ -105,6 +119,7 @@ class LoRAModule(LightningModule):
         alpha: float = 32,
         dropout: float = 0.0,
         targets: str | list[str] = "all-linear",
+        modules_to_save: str | list[str] | None = None,
         rslora: bool = False,
         rank_pattern: dict[str, int] | None = None,
         alpha_pattern: dict[str, float] | None = None,
@@ -134,11 +149,13 @@ class LoRAModule(LightningModule):
         self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers, checkpoints and the Tuner
         lightning_output.silence_irrelevant_warnings()
         self.train_on_bytes = train_on_bytes
+        self.generation_options: Json = {}  # for `predict_step`; they are those of `generate`
         self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio)
         self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
         targets = targets if isinstance(targets, str) else list(targets)
-        adapters = AdapterConfig(LoRA(rank, alpha, dropout, rslora), targets, rank_pattern, alpha_pattern)
+        lora = LoRA(rank, alpha, dropout, rslora)
+        adapters = AdapterConfig(lora, targets, rank_pattern, alpha_pattern, modules_to_save)
         if adapter is not None:
             adapters = adapters.starting_from(adapter)
         source = Base(base, revision, trust_remote_code, allow_pickle)
@@ -156,6 +173,11 @@ class LoRAModule(LightningModule):
             raise UserError("hidden_weight, attention_weight and teacher_quantize need a teacher.")
 
         self._evaluation = Evaluation()
+        self._trained_with: Prompting | None = None  # of the last fit, or of a checkpoint
+        self._trained_steps = adapters.record.step or 0
+        self._prompting_entry: Json | None = None
+        self._prompter: Prompter | None = None
+        self._is_adapter_on = True
         self._tuned_lr: float | None = None
         self._accumulator = Accumulator()
         self._built_step: Step | None = None
@@ -192,13 +214,26 @@ class LoRAModule(LightningModule):
 
         `options`: max_new_tokens, temperature, top_k, top_p, seed, system, tools, raw, and on_text for streaming.
         """
-        if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
-            prompter = Prompter(data.export_tokenizer(), data.describe(), raw=options.get("raw"))
-        elif self.tokenizer is None and not self.train_on_bytes:
-            raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
-        else:
-            prompter = Prompter(self.tokenizer, self._builder.config.record.data, raw=options.get("raw"))
+        prompter = self._prompting().prompter(on_bytes=self.train_on_bytes, raw=options.get("raw"))
         return answer(self.model, prompter, prompt, options)
+
+    def save_adapter(self, dirpath: str | os.PathLike[str]) -> None:
+        """Write the folder that AdapterExport would, now. Rank 0 writes it; under FSDP2, every rank must call this."""
+        self._refuse_while_disabled("save_adapter")
+        prompting, trainer = self._trained_with or self._prompting(), self._attached
+        step = self.global_step if self._is_fitting else self._trained_steps
+        folder = dirpath if trainer is None or trainer.is_global_zero else None
+        save_adapter(self.model, self.base_path, self.base_revision, prompting.tokenizer, step, prompting.data, folder)
+
+    @contextmanager
+    def adapter_disabled(self) -> Iterator[None]:
+        """Inside, the module computes what its base does."""
+        was_on, self._is_adapter_on = self._is_adapter_on, False
+        try:
+            with without_adapters(self.model):
+                yield
+        finally:
+            self._is_adapter_on = was_on
 
     def summary(self) -> Json:
         """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""
@@ -343,8 +378,11 @@ class LoRAModule(LightningModule):
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
         self._take_tuned_lr()
-        self._built_step = None
+        self._built_step = self._prompting_entry = self._prompter = None
+        if stage == "predict" and shards(self.trainer.strategy):
+            raise UserError("predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP.")
         if stage == "fit":
+            self._trained_with = None
             self._run_state.begin_fit(self.trainer)
 
     @always
@@ -362,9 +400,12 @@ class LoRAModule(LightningModule):
             for parameter in trained_parameters(self):
                 torch.distributed.broadcast(parameter.data, src=0)
 
-    def configure_optimizers(self) -> Optimizer:
+    def configure_optimizers(self) -> Optimizer | OptimizerLRSchedulerConfig:
         # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
-        return self._optimizer_config.build(self, self.learning_rate, fused=scaler_of(self._attached) is None)
+        optimizer = self._optimizer_config.build(self, self.learning_rate, fused=scaler_of(self._attached) is None)
+        if (schedule := self._optimizer_config.schedule) is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": schedule(optimizer)}
 
     @always
     def on_fit_start(self) -> None:
@@ -461,6 +502,7 @@ class LoRAModule(LightningModule):
     @always
     def on_train_end(self) -> None:
         lightning_output.log_a_short_run(self.trainer)
+        self._trained_with, self._trained_steps = self._prompting(), self.global_step
 
     def test_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """As `validation_step`, with the metrics under `test/`."""
@@ -469,6 +511,21 @@ class LoRAModule(LightningModule):
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_epoch_end = on_validation_epoch_end
+
+    @torch.compiler.disable
+    def predict_step(self, batch: object, batch_idx: int = 0, dataloader_idx: int = 0) -> str | list[str]:
+        """The answer to a prompt, or the answers to a batch of prompts or of tokenized rows."""
+        options = self.generation_options
+        self._prompter = self._prompter or self._prompting().prompter(
+            on_bytes=self.train_on_bytes, raw=options.get("raw")
+        )
+        return predict(self.model, self._prompter, batch, options)
+
+    @always
+    def on_predict_epoch_end(self) -> None:
+        is_stock = type(self).predict_step is LoRAModule.predict_step
+        if is_stock and self.trainer.world_size > 1 and returns_predictions(self.trainer):
+            gather_answers(self.trainer)
 
     # Checkpoints
 
@@ -492,17 +549,21 @@ class LoRAModule(LightningModule):
 
     @always
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        checkpoint[checkpoints.KEY] = self._checkpoint_entry()
+        self._refuse_while_disabled("Saving a checkpoint")
+        if self._prompting_entry is None:
+            prompting = self._trained_with or self._prompting()
+            self._prompting_entry = prompting.checkpoint_entry(self._builder.base.source)
+        checkpoint[KEY] = self._checkpoint_entry() | {PROMPTING_KEY: self._prompting_entry}
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         pinned = self._builder.hyperparameters() | self._objective.hyperparameters()
         saved.update({name: value for name, value in pinned.items() if name in saved})
 
     @always
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoints.KEY not in checkpoint and type(self).on_save_checkpoint is not LoRAModule.on_save_checkpoint:
+        if KEY not in checkpoint and type(self).on_save_checkpoint is not LoRAModule.on_save_checkpoint:
             return  # a subclass's hook has written it in place of ours
-        resuming = self._attached is not None and self.trainer.state.fn == "fit"
-        saved = checkpoints.read_entry(checkpoint)
+        resuming = self._is_fitting
+        saved = read_entry(checkpoint)
         if resuming:
             self._load_with_objective()  # to know the teacher by its weights
         elif self.projection is None:  # the projection matters only to training
@@ -514,6 +575,9 @@ class LoRAModule(LightningModule):
         changed = checkpoints.compare(saved, now, resuming=resuming)
         if "lr" not in changed:
             self._run_state.peak_lr = saved["peak_lr"]
+        self._trained_steps = checkpoint.get("global_step", 0)
+        if not resuming and (prompting := saved.get(PROMPTING_KEY)):
+            self._trained_with = Prompting(stored_tokenizer(prompting) or self.tokenizer, prompting["data"])
         if resuming:
             self._run_state.restore(checkpoint, saved, self.trainer, changed)
             if saved.get("hardware", now["hardware"]) != now["hardware"]:
@@ -522,9 +586,9 @@ class LoRAModule(LightningModule):
     def _checkpoint_entry(self) -> Json:
         optimizer = self._optimizer_config
         entry = {
-            "format_version": checkpoints.FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             **self._builder.checkpoint_entry(base_dtype(self.model)),
-            "optimizer": optimizer.name,
+            "optimizer": optimizer.description or optimizer.name,
             "lr": optimizer.lr,
             "weight_decay": optimizer.weight_decay,
             "lora_plus_ratio": optimizer.lora_plus_ratio,
@@ -532,6 +596,15 @@ class LoRAModule(LightningModule):
             "teacher": None,
         }
         return checkpoints.plain(entry | self._objective.checkpoint_entry() | self._run_state.checkpoint_entry())
+
+    def _prompting(self) -> Prompting:
+        if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
+            return Prompting(data.export_tokenizer(), data.describe())
+        return self._trained_with or Prompting(self.tokenizer, self._builder.config.record.data)
+
+    def _refuse_while_disabled(self, action: str) -> None:
+        if not self._is_adapter_on:
+            raise UserError(f"{action} is not possible inside adapter_disabled().")
 
     # Loading on first need
 
@@ -543,6 +616,11 @@ class LoRAModule(LightningModule):
     @property
     def _attached(self) -> Trainer | None:
         return trainer_of(self)
+
+    @property
+    def _is_fitting(self) -> bool:
+        state = None if self._attached is None else self._attached.state
+        return state is not None and state.fn == "fit" and not state.finished
 
     @property
     def _is_loaded(self) -> bool:
@@ -585,6 +663,16 @@ class LoRAModule(LightningModule):
             losses = self._objective, None if is_stock else CustomLoss(self.compute_loss)
             self._built_step = Step.build(self, runner, *losses, self._memory_config, self.memory_settings)
         return self._built_step
+
+
+def change_optimizer(module: LoRAModule, change: Callable[[OptimizerConfig], OptimizerConfig]) -> None:
+    """For the optimizer and the scheduler of the command line."""
+    if type(module).configure_optimizers is not LoRAModule.configure_optimizers:
+        raise UserError(
+            f"{type(module).__name__} has its own configure_optimizers. Leave --optimizer and --lr_scheduler out."
+        )
+    module._optimizer_config = change(module._optimizer_config)
+    module.set_learning_rate(module._optimizer_config.lr)
 
 
 def memory_planner(module: LoRAModule) -> MemoryPlanner:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_lora import LoRAModule, PeftAdapterBundle
-from lightning_lora._training.checkpoint import FORMAT_VERSION
+from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.cli import main
 from lightning_lora.commands import generate, merge, verify
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._adapters.targets import select_layers
-from lightning_lora._models.nf4.quantize import adopt_nf4
-from lightning_lora._models.structure import adapter_layers, refuse_adapted
+from lightning_lora._adapters.saved_modules import train_whole, undo_train_whole, with_frozen_weights
+from lightning_lora._adapters.targets import is_within, outermost, select_layers, select_modules, without_containers
+from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, is_nf4
+from lightning_lora._models.structure import adapter_layers, refuse_adapted, saved_modules
+from lightning_lora._models.tasks import task_heads
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
 
 # A saved adapter is of the first kind whose `peft_flags` are all set in its config. LoRA has none, so it stays last.
 KINDS: list[type[Adapter]] = [LoRA]
@@ -30,26 +34,84 @@ def apply_lora(
     dropout: float = 0.0,
     targets: str | Sequence[str] = "all-linear",
     rslora: bool = False,
+    modules_to_save: str | Sequence[str] | None = None,
 ) -> nn.Module:
-    """Freeze `model` and give its `targets` LoRA layers, in place. Returns the model."""
+    """Freeze `model` and give its `targets` LoRA layers, in place. Returns the model.
+
+    A task head, such as a classifier, is trained whole, as are any `modules_to_save`. With `[]`, nothing is.
+    """
     lora = LoRA(rank, alpha, dropout, rslora)
     refuse_adapted(model)
     adopt_nf4(model)
-    adapters = dict.fromkeys(select_layers(model, targets), lora)
-    inject(model.requires_grad_(False), adapters)
+    layers, named = select_layers(model, targets), select_modules(model, modules_to_save or ())
+    refuse_quantized([path for path in named if is_nf4(model.get_submodule(path))])
+    heads = _heads_to_train(model, layers) if named or modules_to_save is None else []
+    whole = outermost([*heads, *named])
+    inject(model.requires_grad_(False), lora_outside(dict.fromkeys(layers, lora), whole), whole=whole)
+    if heads and modules_to_save is None:
+        model.register_load_state_dict_pre_hook(partial(_restore_lora_on_heads, lora))
     return model
 
 
 def lora_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The adapters' entries of `model.state_dict()`, which `load_state_dict(..., strict=False)` puts back."""
-    layers = adapter_layers(model).items()
-    return {f"{path}.{name}": tensor.detach() for path, layer in layers for name, tensor in layer.tensors().items()}
+    """The adapter's entries of `model.state_dict()`, which `load_state_dict(..., strict=False)` puts back."""
+    parts: dict[str, Mapping[str, Tensor]] = {path: layer.tensors() for path, layer in adapter_layers(model).items()}
+    parts |= {path: module.state_dict() for path, module in saved_modules(model).items()}
+    return {f"{path}.{name}": tensor.detach() for path, tensors in parts.items() for name, tensor in tensors.items()}
 
 
-def inject(model: nn.Module, adapters: Mapping[str, Adapter], generator: torch.Generator | None = None) -> None:
-    """Wrap the layer at each path."""
+def inject(
+    model: nn.Module,
+    adapters: Mapping[str, Adapter],
+    generator: torch.Generator | None = None,
+    *,
+    whole: Sequence[str] = (),
+) -> None:
+    """Wrap the layer at each path of `adapters`, and make the modules at `whole` trainable."""
     for path, adapter in adapters.items():
         model.set_submodule(path, adapter.build(model.get_submodule(path), generator))
+    for path in whole:
+        train_whole(model.get_submodule(path), base_dtype(model))
+
+
+def lora_outside(adapters: Mapping[str, Adapter], whole: Sequence[str]) -> dict[str, Adapter]:
+    """A module that is trained whole needs no adapter in it."""
+    if not (outside := {path: adapter for path, adapter in adapters.items() if not is_within(path, whole)}):
+        raise UserError("Every target is inside modules_to_save, so no layer would get LoRA. Add other targets.")
+    return outside
+
+
+def refuse_quantized(modules: Sequence[str]) -> None:
+    if modules:
+        raise UserError(
+            f"modules_to_save has {modules[0]}, but weights in NF4 cannot be trained. "
+            "Give that module LoRA through targets, or do not quantize the base."
+        )
+
+
+def _heads_to_train(model: nn.Module, layers: Sequence[str]) -> list[str]:
+    heads = without_containers(model, task_heads(model))
+    if all(is_within(path, heads) for path in layers):  # the caller asks for LoRA on the head alone
+        return []
+    quantized = [path for path in heads if is_nf4(model.get_submodule(path))]
+    for path in quantized:
+        notice(f"The task head {path} is in NF4, so it is not trained whole. Add it to llm_int8_skip_modules.")
+    return [path for path in heads if path not in quantized]
+
+
+def _restore_lora_on_heads(lora: LoRA, model: nn.Module, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """A checkpoint may be of a run in which a task head had LoRA. That is then put back."""
+    ending = f".{lora.tensor_names[0]}"
+    layers = [
+        key.removeprefix(prefix).removesuffix(ending)
+        for key in state
+        if key.startswith(prefix) and key.endswith(ending)
+    ]
+    for path, module in saved_modules(model).items():
+        if inside := [layer for layer in layers if is_within(layer, [path])]:
+            notice(f"These weights have LoRA on the task head {path}, so it gets LoRA again and is not trained whole.")
+            undo_train_whole(module)
+            inject(model, dict.fromkeys(inside, lora))
 
 
 @contextmanager
@@ -58,6 +120,7 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in adapter_layers(model).values():
             undo.enter_context(layer.disabled())
+        undo.enter_context(with_frozen_weights(model))
         if disable_peft := getattr(model, "disable_adapter", None):
             for parameter in model.parameters():  # PEFT freezes and unfreezes them as it goes
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)

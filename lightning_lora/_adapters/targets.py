@@ -1,15 +1,16 @@
-"""Which layers get an adapter."""
+"""Which layers get an adapter, and which modules are trained whole."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import nn
 
-from lightning_lora._models.structure import LINEAR_TYPES, leaf, linear_layers, output_head, text_decoder
+from lightning_lora._models.structure import LINEAR_TYPES, leaf, linear_layers, output_head, plain_path, text_decoder
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora.errors import UserError
 
 PRESETS = ("all-linear", "attention", "qv")
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "q_lin", "v_lin", "q_b_proj"}
 # Where one matrix makes the values together with the keys or queries, the preset adapts all of it.
 _FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
@@ -40,24 +41,75 @@ def left_out_of_presets(model: nn.Module, paths: Iterable[str]) -> set[str]:
     return {path for path in paths if leaf(path) in bypassed or re.search(f"{_INDEXER}|{unloadable}", path)}
 
 
+def split_names(names: str | Sequence[str], argument: str) -> list[str]:
+    """From a list, or from text such as `q_proj,v_proj` or `[all-linear, lm_head]`."""
+    items = [names] if isinstance(names, str) else names
+    if not isinstance(items, Iterable) or not all(isinstance(item, str) for item in items):
+        raise UserError(f"{argument} must be a name or a list of names, not {names!r}.")
+    return [name for item in items for part in item.split(",") if (name := part.strip(" \t\n[]'\""))]
+
+
+def has_preset(targets: str | Sequence[str]) -> bool:
+    return any(name in PRESETS for name in split_names(targets, "targets"))
+
+
 def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
     """Full paths, in the model's order. A name matches the end of a path, as in PEFT."""
-    layers = linear_layers(model)
-    if targets in PRESETS:
-        left_out = left_out_of_presets(model, layers)
-        layers = {path: layer for path, layer in layers.items() if path not in left_out}
-    if targets == "all-linear":
-        return _require_any(list(layers), targets, layers)
-    if targets == "attention":
-        return _require_any([path for path in layers if _in_attention(model, path)], targets, layers)
-    if targets == "qv":
-        return _require_any([path for path in layers if leaf(path) in _QUERY_OR_VALUE | _FUSED], targets, layers)
-    head = output_head(model)
-    layers |= {path: m for path, m in model.named_modules() if m is head and isinstance(m, LINEAR_TYPES)}
+    decoder_layers, head = linear_layers(model), output_head(model)
+    layers = decoder_layers | {
+        path: m for path, m in model.named_modules() if m is head and isinstance(m, LINEAR_TYPES)
+    }
     chosen: set[str] = set()
-    for name in [targets] if isinstance(targets, str) else targets:
-        chosen.update(_require_any([path for path in layers if f".{path}".endswith(f".{name}")], name, layers))
+    for name in split_names(targets, "targets"):
+        named = [path for path in layers if ends_with(path, name)]
+        if name in PRESETS and (name == targets or not named):  # in a list, a layer may have a preset's name
+            named = _preset_layers(model, name, decoder_layers)
+        chosen.update(_require_any(named, name, layers))
     return _require_any([path for path in layers if path in chosen], targets, layers)
+
+
+def select_modules(model: nn.Module, names: str | Sequence[str]) -> list[str]:
+    """The full paths for `modules_to_save`."""
+    paths = [plain_path(path) for path, module in model.named_modules() if path and list(module.parameters())]
+    chosen = []
+    for name in split_names(names, "modules_to_save"):
+        if not (named := [path for path in paths if ends_with(path, name)]):
+            known = ", ".join(dict.fromkeys(leaf(path) for path in paths if not leaf(path).isdigit()))
+            raise UserError(f"modules_to_save has {name!r}, which matches no module. This model has: {known}.")
+        chosen += named
+    return outermost(without_containers(model, chosen))
+
+
+def ends_with(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+def is_within(path: str, modules: Collection[str]) -> bool:
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)
+
+
+def outermost(paths: Collection[str]) -> list[str]:
+    return [path for path in dict.fromkeys(paths) if not is_within(path.rpartition(".")[0], paths)]
+
+
+def without_containers(model: nn.Module, paths: Iterable[str]) -> list[str]:
+    """A list of modules is never called, so its members take its place."""
+    found = []
+    for path in paths:
+        if isinstance(module := model.get_submodule(path), _CONTAINERS):
+            members = [f"{path}.{name}" for name, child in module.named_children() if child.state_dict()]
+            found += without_containers(model, members)
+        elif not isinstance(module, nn.ParameterList | nn.ParameterDict):
+            found.append(path)
+    return found
+
+
+def _preset_layers(model: nn.Module, preset: str, layers: Collection[str]) -> list[str]:
+    left_out = left_out_of_presets(model, layers)
+    paths = [path for path in layers if path not in left_out]
+    if preset == "attention":
+        return [path for path in paths if _in_attention(model, path)]
+    return paths if preset == "all-linear" else [path for path in paths if leaf(path) in _QUERY_OR_VALUE | _FUSED]
 
 
 def _in_attention(model: nn.Module, path: str) -> bool:

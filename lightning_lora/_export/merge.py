@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._export.bundle import LayerWeights
-from lightning_lora._export.saved import ExportRecord
+from lightning_lora._export.record import ExportRecord
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._system.devices import DTYPES, dtype_name
@@ -100,8 +100,14 @@ class MergedWeights:
     """Iterates over keys and tensors. With `nf4`, the layers that it lists are first rounded as in training."""
 
     def __init__(
-        self, base: StoredBase, layers: Mapping[str, LayerWeights], nf4: ExportRecord | None, dtype: torch.dtype
+        self,
+        base: StoredBase,
+        layers: Mapping[str, LayerWeights],
+        modules: Mapping[str, Mapping[str, Tensor]],
+        nf4: ExportRecord | None,
+        dtype: torch.dtype,
     ) -> None:
+        self._replaced = {f"{path}.{name}": tensor for path, own in modules.items() for name, tensor in own.items()}
         self._base, self._layers, self._nf4, self._dtype = base, layers, nf4, dtype
         self._nf4_paths = set(nf4.nf4_layers if nf4 else ())
         self._update_squares = self._error_squares = 0.0
@@ -127,7 +133,9 @@ class MergedWeights:
 
     def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
         path = name.removesuffix(".weight")
-        if was_nf4 or path in self._nf4_paths or path in self._layers:
+        if name in self._replaced:
+            tensor = self._replaced[name].to(self._dtype if tensor.dtype == self._base.dtype else tensor.dtype)
+        elif was_nf4 or path in self._nf4_paths or path in self._layers:
             tensor = self._merge_layer(path, tensor, was_nf4=was_nf4)
         elif tensor.dtype == self._base.dtype:  # a tensor of another dtype is stored so on purpose
             tensor = tensor.to(self._dtype)
@@ -155,12 +163,14 @@ class MergedWeights:
         return (weight.T if conv1d else weight).to(self._dtype)
 
     def _untie_head(self) -> bool:
-        """An adapter on a head that shares the embeddings' matrix must change the head alone."""
+        """Where the head shares the embeddings' matrix, a change to one of them must leave the other alone."""
         skeleton, key_of = self._base.skeleton, self._base.key_of
         shared = skeleton.get_input_embeddings().weight
         names = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p is shared]
         stored = [key_of[name] for name in names if name in key_of]
-        if not (stored and any(name.removesuffix(".weight") in self._layers for name in names)):
+        if not (
+            stored and any(name.removesuffix(".weight") in self._layers or name in self._replaced for name in names)
+        ):
             return False
         for name in names:
             if name not in key_of:
@@ -169,7 +179,7 @@ class MergedWeights:
 
     def _select_conversions(self) -> list[Conversion]:
         """Those that make a weight which changes, and is not stored as it is. They replace their stored keys."""
-        changed = [f"{path}.weight" for path in (*self._layers, *self._nf4_paths)]
+        changed = [f"{path}.weight" for path in (*self._layers, *self._nf4_paths)] + list(self._replaced)
         missing = set(changed) - set(self._name_of.values())
         selected = []
         if missing and not self._base.nf4_keys:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from huggingface_hub import ModelCardData
 from transformers import PreTrainedConfig
 
-from lightning_lora._export.saved import ExportRecord
+from lightning_lora._export.record import ExportRecord
 from lightning_lora._models.structure import published_class_name
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.transformers_internals import is_remote_code
@@ -27,11 +27,25 @@ class LoadOptions:
     trust_argument: str = ""
     skip_modules: list[str] | None = None  # for BitsAndBytesConfig
     can_quantize: bool = True  # whether transformers would quantize the layers that training did
+    is_causal: bool = True
+    head_arguments: str = ""
 
     @classmethod
     def of(cls, config: PreTrainedConfig, has_tokenizer: bool) -> "LoadOptions":
         trust_argument = ", trust_remote_code=True" if is_remote_code(type(config)) else ""
         return cls(has_tokenizer, published_class_name(config), trust_argument)
+
+    @classmethod
+    def for_task(cls, model_class: type | None, config: object, has_tokenizer: bool) -> "LoadOptions":
+        """For a model that is no causal language model. Only a class of transformers can be named."""
+        name = model_class.__name__ if model_class and not is_remote_code(model_class) else ""
+        options = cls(has_tokenizer, name, is_causal=False)
+        if isinstance(config, PreTrainedConfig) and "Classification" in name:
+            labels = dict(config.id2label or {})
+            is_named = any(label != f"LABEL_{index}" for index, label in labels.items())
+            head = f"id2label={labels!r}" if is_named else f"num_labels={config.num_labels}"
+            options.head_arguments = f", {head}, ignore_mismatched_sizes=True"
+        return options
 
 
 def is_replaceable(card: AnyPath) -> bool:
@@ -40,11 +54,11 @@ def is_replaceable(card: AnyPath) -> bool:
 
 def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
     base = config.get("base_model_name_or_path")
-    imports, setup = f"{options.auto_class}, AutoTokenizer", [_FOLDER]
+    imports, setup = options.auto_class + (", AutoTokenizer" if options.is_causal else ""), [_FOLDER]
     arguments = repr(base or "path/to/base")
     if revision := config.get("revision"):
         arguments += f", revision={revision!r}"
-    arguments += f", dtype={record.dtype!r}{options.trust_argument}"
+    arguments += f", dtype={record.dtype!r}{options.trust_argument}{options.head_arguments}"
     if record.quantize and options.can_quantize:
         nf4 = f"load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant={record.double_quant}"
         if options.skip_modules:
@@ -56,11 +70,14 @@ def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rs
         setup.append("# Trained on an NF4 base, which transformers cannot quantize. Merge it to get the trained model.")
     code = ["from peft import PeftModel", f"from transformers import {imports}", "", *setup]
     code.append(f"base = {options.auto_class}.from_pretrained({arguments})")
+    if not options.auto_class:
+        code = [code[0], "", _FOLDER, "base = ...  # the model as it was before it got LoRA layers"]
     code.append("model = PeftModel.from_pretrained(base, folder)")
     facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
     if rslora and not facts["rsLoRA"]:
         facts["rsLoRA"] = "Yes. The alpha above is the training alpha times the square root of the rank"
-    return _card(base, facts, record, code + _generation_code(record.data, options))
+    facts["Saved whole"] = ", ".join(config.get("modules_to_save") or ())
+    return _card(base, facts, record, code + _generation_code(record.data, options), is_causal=options.is_causal)
 
 
 def merged_card(record: ExportRecord, options: LoadOptions) -> str:
@@ -71,7 +88,7 @@ def merged_card(record: ExportRecord, options: LoadOptions) -> str:
 
 
 def _generation_code(data: Json, options: LoadOptions) -> list[str]:
-    if not options.has_tokenizer:
+    if not (options.has_tokenizer and options.is_causal):
         return []
     lines = ["tokenizer = AutoTokenizer.from_pretrained(folder)", ""]
     if data.get("format", "text") == "text":
@@ -93,7 +110,7 @@ def _generation_code(data: Json, options: LoadOptions) -> list[str]:
     return lines
 
 
-def _card(base: str | None, facts: Json, record: ExportRecord, code: list[str]) -> str:
+def _card(base: str | None, facts: Json, record: ExportRecord, code: list[str], *, is_causal: bool = True) -> str:
     title = "Merged LoRA model" if record.merge else "LoRA adapter"
     relation = None
     if base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not os.path.isdir(base):
@@ -103,15 +120,15 @@ def _card(base: str | None, facts: Json, record: ExportRecord, code: list[str]) 
         base_model=base if relation else None,  # the hub refuses one that is not a hub id
         base_model_relation=relation,
         library_name="transformers" if record.merge else "peft",
-        pipeline_tag="text-generation",
+        pipeline_tag="text-generation" if is_causal else None,
         tags=["lora", "qlora", "lightning-lora"] if record.quantize else ["lora", "lightning-lora"],
     )
     facts["Base in training"] = f"NF4 and {record.dtype}" if record.quantize and record.dtype else record.dtype
     facts |= {"Steps": record.step, "Training examples": record.data.get("train_examples")}
     table = "".join(f"| {name} | {value} |\n" for name, value in facts.items() if value)
     listing = "\n".join(code)
+    check = "\n`lightning-lora verify FOLDER` checks that these files reproduce the trained model's outputs.\n"
     return (
         f"---\n{metadata.to_yaml()}\n---\n{_MARK}\n\n# {title}\n\n"
-        f"| Setting | Value |\n|---|---|\n{table}\n## Use\n\n```python\n{listing}\n```\n\n"
-        "`lightning-lora verify FOLDER` checks that these files reproduce the trained model's outputs.\n"
+        f"| Setting | Value |\n|---|---|\n{table}\n## Use\n\n```python\n{listing}\n```\n{check if is_causal else ''}"
     )

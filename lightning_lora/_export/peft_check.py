@@ -9,23 +9,46 @@ from transformers import PreTrainedModel
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.targets import bypassed_names
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.peft_config import cached_config, stock_class, without_weights, wrapper_of
+from lightning_lora._export.peft_config import cached_config, without_weights, wrapper_of
 from lightning_lora._models.nf4.linear import NF4Linear
-from lightning_lora._models.structure import adapter_layers, embedding_rows, leaf
+from lightning_lora._models.nf4.quantize import float_weights
+from lightning_lora._models.structure import adapter_layers, embedding_rows, leaf, saved_modules
+from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.weight_reads import weight_reads
-from lightning_lora._system.logging import quietly
+from lightning_lora._system.logging import notice, quietly
+from lightning_lora.errors import UserError
 
 _MAX_LAYERS = 2000  # PEFT's time grows with their square. Only models with unfused experts have more
 _OTHER_TARGETS = "Choose other targets."
 
 
+def check_exportable(model: nn.Module, base: str | None, revision: str | None, *, is_trained: bool) -> None:
+    """Weights that are trained already are worth saving even where PEFT will not load them."""
+    for name, weight in float_weights(model).items():
+        if weight.requires_grad:
+            raise UserError(f"{name} is trained, but the adapter would lose it. Freeze it, or use modules_to_save.")
+    if problem := export_problem(model, base, revision):
+        if not is_trained:
+            raise UserError(" ".join(problem))
+        notice(f"{problem[0]} The weights are trained already, so they are kept. `merge` needs no PEFT.")
+    if differing_scales(model):
+        notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
+    if (whole := saved_modules(model)) and task_type(model) == CAUSAL_LM:
+        notice(
+            f"The adapter holds all of {next(iter(whole))}. PEFT loads that; vLLM and llama.cpp need a merged model."
+        )
+
+
 def export_problem(model: nn.Module, base: str | None, revision: str | None) -> tuple[str, str] | None:
     """Why the export would not give the trained model, and the way out. PEFT is tried on a base without weights."""
     cls = stock_class(model)
-    if cls is None or not isinstance(model, PreTrainedModel) or not cls.can_generate():
+    if cls is None or not isinstance(model, PreTrainedModel):
+        PeftAdapterBundle.from_model(model, base, revision=revision)
         return None
-    if model.config.is_encoder_decoder:
-        return None
+    if task_type(model) != CAUSAL_LM:
+        bundle = PeftAdapterBundle.from_model(model, base, revision=revision)
+        error = _peft_load_error(without_weights(cls, model.config), bundle) if cls is type(model) else None
+        return (f"PEFT could not load this adapter: {error.rstrip('.')}.", _OTHER_TARGETS) if error else None
     config = cached_config(base, revision)
     published = config if config is not None and type(config) is type(model.config) else model.config
     stock = wrapper_of(model, config) or without_weights(cls, published)
@@ -33,7 +56,7 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
     if embedding_rows(model) != embedding_rows(stock):
         return (
             f"The model's embeddings have {embedding_rows(model):,} rows, and those of {base} have "
-            f"{embedding_rows(stock):,}. An adapter holds only LoRA matrices, so the change would be lost.",
+            f"{embedding_rows(stock):,}. An adapter does not record that, so the change would be lost.",
             "Load the model again, resize it, and save it and its tokenizer with save_pretrained before it gets "
             "adapters. Then give that folder as the base.",
         )

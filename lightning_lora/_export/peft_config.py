@@ -9,14 +9,14 @@ from typing import TypeVar
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig
 
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._models.structure import has_fused_experts, leaf, plain_path, published_class_name
+from lightning_lora._models.tasks import CAUSAL_LM, OTHER_TASKS
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
-from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -28,12 +28,12 @@ RSLORA_MARK = "trained_with_rslora"  # in the weights file's metadata
 
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "revision"}
 # The tensors themselves say which layers are adapted.
-_TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+_TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
 _NO_EFFECT = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping", "runtime_config"}
 _NO_EFFECT |= {"megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"}
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": (CAUSAL_LM, *OTHER_TASKS, None),
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base too
 }
@@ -52,11 +52,21 @@ def read_config(folder: Path) -> Json:
     def is_supported(key: str, value: object) -> bool:
         return value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in known or not value
 
-    if refused := [f"{key}={value!r}" for key, value in config.items() if not is_supported(key, value)]:
+    refused = [f"{key}={value!r}" for key, value in config.items() if not is_supported(key, value)]
+    if config.get("modules_to_save") and config.get("ensure_weight_tying"):
+        refused.append("modules_to_save with ensure_weight_tying")
+    if refused:
         raise UserError(f"{file} asks for {', '.join(refused)}. Only plain LoRA and rsLoRA adapters are supported.")
     if missing := [key for key in ("r", "lora_alpha") if key not in config]:
         raise UserError(f"{file} has no {missing[0]}.")
     return config
+
+
+def refuse_other_tasks(task: object, where: object) -> None:
+    if task in OTHER_TASKS:
+        raise UserError(
+            f"{where} has task_type {task}, and this works only on causal language models. Load it with PEFT."
+        )
 
 
 def missing_weights_error(where: object, *, has_pickle: bool) -> MissingFileError:
@@ -130,15 +140,6 @@ def wrapper_of(model: nn.Module, config: PreTrainedConfig | None) -> nn.Module |
 def without_weights(build: Callable[[PreTrainedConfig], nn.Module], config: PreTrainedConfig) -> nn.Module:
     with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
         return build(copy.deepcopy(config))
-
-
-def stock_class(model: nn.Module) -> type[PreTrainedModel] | None:
-    """The class in transformers, or in a model's remote code, that `model` is or derives from."""
-    for cls in type(model).__mro__:
-        if cls.__module__.startswith("transformers.") or is_remote_code(cls):
-            is_abstract = cls.__name__.endswith("PreTrainedModel")
-            return cls if issubclass(cls, PreTrainedModel) and not is_abstract else None
-    return None
 
 
 def target_modules(model: nn.Module, paths: Collection[str]) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
 
@@ -49,6 +49,7 @@ class Probe:
     device: str
     layers: dict[str, list[float]]  # each layer's `sketch`; empty for a PeftModel
     digests: dict[str, str]  # of the tokenizer and its template
+    modules: dict[str, str] = field(default_factory=dict)  # the digest of each one that is saved whole
 
     @classmethod
     def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, data: Json) -> "Probe":
@@ -84,14 +85,17 @@ class Probe:
         try:
             probe = cls(**read_json(folder / PROBE_FILE))
             tables = torch.tensor([probe.choices, probe.tuned, probe.base])
-            if tables.shape[1] != len(probe.input_ids) or not isinstance(probe.layers | probe.digests, dict):
+            if tables.shape[1] != len(probe.input_ids) or not isinstance(
+                probe.layers | probe.digests | probe.modules, dict
+            ):
                 raise ValueError("its parts differ in size")
         except (OSError, TypeError, ValueError, IndexError, RuntimeError) as error:
             raise UserError(f"{folder / PROBE_FILE} is missing or damaged ({error}).") from error
         return probe
 
     def write(self, folder: Path) -> None:
-        (folder / PROBE_FILE).write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")
+        content = {name: value for name, value in asdict(self).items() if name != "modules" or value}
+        (folder / PROBE_FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
     def log_probs(self, model: nn.Module) -> Tensor:
         """Another model's log-probabilities for the same choices; NaN if its vocabulary is too small."""

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import transformers
@@ -77,6 +77,15 @@ def tokenizer_files(tokenizer: AnyTokenizer | None, config: PreTrainedConfig | N
             except UserError as error:
                 notice(f"The adapter can be exported, but not merged. {error}")
     return files
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    """The inverse of `tokenizer_files`."""
+    for name, content in files.items():
+        if not (file := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise UserError(f"The checkpoint is damaged: it names the tokenizer file {name!r}.")
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(content)
 
 
 def _update_settings(folder: Path, changes: dict[str, object]) -> None:

@@ -14,10 +14,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.inject import adapter_kind
+from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.merge import NF4Weight
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_in, published_class_name
 from lightning_lora._system.files import read_json, sha256
@@ -116,6 +118,18 @@ def adapter_layers(probe: Probe | None, model: peft.PeftModel) -> Check:
         elif not same_sketch(found[path], trained):
             problems.append(f"the update of {path} is not the trained one")
     return from_problems("layers", problems, f"all {len(found):,} updates are the trained ones, scale included")
+
+
+def whole_modules(saved: SavedModel, probe: Probe) -> Check:
+    """The probe's few tokens reach only a few rows of an embedding."""
+    try:
+        found = module_digests(PeftAdapterBundle.load(saved.folder).modules)
+    except UserError as error:
+        return Check("modules", False, str(error))
+    problems = [
+        f"{path} is not the trained one" for path in found | probe.modules if found.get(path) != probe.modules.get(path)
+    ]
+    return from_problems("modules", problems, f"all {len(found):,} modules that are saved whole are the trained ones")
 
 
 def _peft_sketches(model: peft.PeftModel) -> Iterator[tuple[str, list[float]]]:

@@ -14,16 +14,20 @@ from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
+from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe
-from lightning_lora._export.saved import RECORD_FILE, ExportRecord
+from lightning_lora._export.record import RECORD_FILE, ExportRecord
+from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
+from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_subclass
 from lightning_lora._models.structure import embedding_rows, output_head, plain_path, stop_ids
+from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import AnyPath, atomic_folder, exists, read_json
+from lightning_lora._system.files import AnyPath, PathOrUrl, atomic_folder, check_writable, exists, read_json, to_path
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -61,9 +65,7 @@ class Export:
         record = self._record()
         with atomic_folder(folder, owned=owned) as scratch:
             self._weights.save(scratch)
-            for name, content in self.tokenizer_files.items():
-                (scratch / name).parent.mkdir(exist_ok=True)
-                (scratch / name).write_bytes(content)
+            write_files(self.tokenizer_files, scratch)
             self._write_generation_config(scratch)
             record.write(scratch)
             if self._probe is not None:
@@ -74,18 +76,27 @@ class Export:
                 (scratch / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _take_probe(self) -> Probe | None:
-        if not (isinstance(self.model, PreTrainedModel) or is_peft_model(self.model)):
+        if task_type(self._bare_model) != CAUSAL_LM:
             return None
         try:
-            return Probe.take(self.model, self.tokenizer, self.data) if self.model.can_generate() else None
+            probe = Probe.take(self.model, self.tokenizer, self.data)
         except Exception as error:  # the adapter must be saved whatever fails here
             notice(f"The adapter is saved without a probe, so verify cannot compare its outputs: {error!r}")
             return None
+        if isinstance(self._weights, PeftAdapterBundle):
+            probe.modules = module_digests(self._weights.modules)
+        return probe
+
+    @property
+    def _bare_model(self) -> nn.Module:
+        return self.model.get_base_model() if is_peft_model(self.model) else self.model
 
     def _load_options(self) -> LoadOptions:
         has_tokenizer = self.tokenizer is not None
-        model = self.model.get_base_model() if is_peft_model(self.model) else self.model
-        cls = peft_config.stock_class(model)
+        model = self._bare_model
+        cls = stock_class(model)
+        if task_type(model) != CAUSAL_LM:
+            return LoadOptions.for_task(cls, getattr(model, "config", None), has_tokenizer)
         if cls is None or not isinstance(model, PreTrainedModel):
             return LoadOptions(has_tokenizer)
         if is_peft_model(self.model):
@@ -148,6 +159,23 @@ class _PeftModelWeights:
             content = save(tensors, metadata=peft_config.weights_metadata(rslora=rescale))
             del tensors  # they map the file
             file.write_bytes(content)
+
+
+def save_adapter(
+    model: nn.Module,
+    base: str | None,
+    revision: str | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    step: int,
+    data: Json,
+    folder: PathOrUrl | None,
+) -> None:
+    """Check and write a model's adapter at once. A rank that only helps with a sharded model gives no `folder`."""
+    check_exportable(model, base, revision, is_trained=True)
+    export = Export(model, base, revision, tokenizer, tokenizer_files(tokenizer), step, data)
+    if folder is not None:
+        check_writable(to_path(folder))
+        export.write(to_path(folder))
 
 
 def exported_step(folder: AnyPath) -> int | None:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.kernels.attention import AttentionInputs
+from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.patching import Pass, Patch, inside
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
@@ -61,6 +62,7 @@ class Runner:
     blocks: Sequence[nn.Module] = ()
     fused: Sequence[str] = ()
     checkpointing: bool = False
+    compiler: Compiler = EAGER
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
     def run(self, model: nn.Module, rows: Sequence[Row], *, share: bool, capture: Capture | None = None) -> Tensor:
@@ -82,7 +84,7 @@ class Runner:
             inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
 
         head = self.head.layer if self.head else None
-        this_pass = Pass(packing, self.checkpointing and torch.is_grad_enabled(), head)
+        this_pass = Pass(packing, self.compiler, self.checkpointing and torch.is_grad_enabled(), head)
         if capture is not None:
             this_pass.after_block = capture.listen(supervised, packing)
         with inside(this_pass):
@@ -119,10 +121,11 @@ class BlockPatch(Patch):
         self.index = index
 
     def patched(self, this_pass: Pass, /, *args: object, **kwargs: object) -> object:
-        packing = this_pass.packing  # a checkpoint keeps what `run` refers to, which must be no activation
+        # A checkpoint keeps what `run` refers to, which must be no activation.
+        packing, compiler = this_pass.packing, this_pass.compiler
 
         def run(*args: object) -> object:
-            with inside(Pass(packing)):  # also when the backward pass recomputes the block, on any thread
+            with inside(Pass(packing, compiler)):  # also when the backward pass recomputes the block, on any thread
                 return self.stock(*args, **kwargs)
 
         # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.

@@ -13,7 +13,7 @@ from transformers.generation import BaseStreamer
 
 from lightning_lora._adapters.inject import inject, without_adapters
 from lightning_lora._chat.render import Prompt, Prompter
-from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle, install, modules_for, saved_adapters
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora._models.load import load_skeleton, load_weights
@@ -71,12 +71,16 @@ class Completion(NamedTuple):
 
 def answer(model: PreTrainedModel, prompter: Prompter, prompt: Prompt, options: Json) -> str:
     """`options` are those of `LoRAModule.generate`. If the model is sharded, every rank must call this."""
-    sampling = [field.name for field in fields(Sampling)]
-    for name in options:
-        check_choice("option", name, [*sampling, "system", "tools", "raw", "on_text"])
+    sampling = sampling_from(options, "system", "tools", "raw", "on_text")
     ids = prompter.encode(prompt, system=options.get("system"), tools=options.get("tools"))
-    given = Sampling(**{name: value for name, value in options.items() if name in sampling})
-    return complete(model, prompter, [ids], given, options.get("on_text"))[0].text
+    return complete(model, prompter, [ids], sampling, options.get("on_text"))[0].text
+
+
+def sampling_from(options: Json, *other_options: str) -> Sampling:
+    names = [field.name for field in fields(Sampling)]
+    for name in options:
+        check_choice("option", name, [*names, *other_options])
+    return Sampling(**{name: value for name, value in options.items() if name in names})
 
 
 def complete(
@@ -184,7 +188,7 @@ class InferenceModel:
     def model(self) -> PreTrainedModel:
         model = self._load(self._source)
         if self._saved.is_adapter:
-            inject(model, self._sizes)
+            inject(model, self._sizes, whole=list(modules_for(self._bundle, model)))
             install(self._bundle, model)
             if (self._saved.folder / GENERATION_FILE).is_file():
                 with self._saved.source.loading("generation config"), quietly():

@@ -17,6 +17,9 @@ _PLAIN_FORWARDS = tuple(kind.forward for kind in LINEAR_TYPES)
 # Some text models, such as Qwen3.5, are published inside a multimodal wrapper. We train them without it where
 # transformers can, but servers load the wrapper, in which the same layer has another path.
 _WRAPPERS = ("model", "language_model", "text_model")
+# A module that is trained whole has these two attributes.
+FROZEN_WEIGHTS = "frozen_weights"  # its state dict before training
+DTYPE_MARKER = "base_dtype_marker"  # a buffer in the base's dtype, which follows the model's casts
 
 
 def plain_path(path: str) -> str:
@@ -90,9 +93,16 @@ def adapter_layers(model: nn.Module) -> dict[str, AdapterLayer]:
     return {plain_path(path): layer for path, layer in model.named_modules() if isinstance(layer, AdapterLayer)}
 
 
+def saved_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that are trained whole."""
+    return {plain_path(path): module for path, module in model.named_modules() if FROZEN_WEIGHTS in vars(module)}
+
+
 def refuse_adapted(model: nn.Module) -> None:
     """Whether the adapters are ours or PEFT's."""
-    if any(isinstance(layer, AdapterLayer) or hasattr(layer, "lora_A") for layer in model.modules()):
+    if saved_modules(model) or any(
+        isinstance(layer, AdapterLayer) or hasattr(layer, "lora_A") for layer in model.modules()
+    ):
         raise UserError("This model already has LoRA layers. Give a fresh base, and any saved adapter as `adapter`.")
 
 

@@ -52,7 +52,7 @@ class Forward:
         """Any function of these log-probabilities has the right gradient, and no full logits are made."""
         states = self.hidden_states(rows)
         with self.phase("loss"):
-            return token_scores(states, self.runner.head, next_tokens(rows, self.device))
+            return token_scores(states, self.runner.head, next_tokens(rows, self.device), self.runner.compiler)
 
     def phase(self, name: str) -> AbstractContextManager[object]:
         return phase(trainer_of(self.module), name)

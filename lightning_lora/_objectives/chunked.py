@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._memory.estimate import chunk_positions
 from lightning_lora._system.devices import matmul_dtype
@@ -24,8 +25,9 @@ class TokenScores(NamedTuple):
     correct: Tensor | None  # (tokens,): whether the target is the likeliest token; only where no gradient is taken
 
 
-def token_scores(states: Tensor, head: LMHead | None, targets: Tensor) -> TokenScores:
-    values = chunked_loss(states, head, lambda chunk, logits, grad: cross_entropy_(logits, targets[chunk], grad))
+def token_scores(states: Tensor, head: LMHead | None, targets: Tensor, compiler: Compiler = EAGER) -> TokenScores:
+    kernel = compiler(cross_entropy_)
+    values = chunked_loss(states, head, lambda chunk, logits, grad: kernel(logits, targets[chunk], grad))
     return TokenScores(-values["loss"], values.get("correct"))
 
 

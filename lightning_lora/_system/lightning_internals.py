@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
 from typing import TypeVar
@@ -46,6 +46,21 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 def datamodule_of(trainer: Trainer | None) -> LightningDataModule | None:
     return getattr(trainer, "datamodule", None)
+
+
+def compiler_of(module: LightningModule) -> Callable[[Callable[..., object]], Callable[..., object]] | None:
+    """`torch.compile` with the caller's options, if the Trainer was given a compiled module."""
+    return (vars(module).get("_compiler_ctx") or {}).get("dynamo_ctx")
+
+
+def returns_predictions(trainer: Trainer) -> bool:
+    return trainer.predict_loop.return_predictions
+
+
+def predictions_of(trainer: Trainer) -> list[list[str | list[str]]]:
+    """For each loader, the list that `Trainer.predict` will return. It may be changed in place."""
+    loop = trainer.predict_loop
+    return [loop.predictions] if loop.num_dataloaders == 1 else loop.predictions
 
 
 def phase(trainer: Trainer | None, name: str) -> AbstractContextManager[object]:

@@ -52,7 +52,10 @@ class Accumulator:
         self.batch_idx = 0
         self.calls: list[Totals] = []  # of our training step in this batch. A subclass may make none, or several
         self._has_checked_gradients = False
-        self._clear()
+        self._totals = Totals()
+        self._batch_divisor = 0
+        self._other_batches = 0  # whose loss did not come from our training step
+        self._is_averaged = False
 
     def begin_batch(self, batch_idx: int, batches: int) -> None:
         self.batch_idx, self.calls = batch_idx, []
@@ -81,7 +84,9 @@ class Accumulator:
 
     def backward_and_average(self, module: LightningModule, last_batch: Callable[[], Tensor] | None) -> Tensor | None:
         """The optimizer's closure. It leaves the gradient of the mean in the parameters, the same on every rank."""
-        trainer = module.trainer
+        if self._is_averaged:  # an optimizer such as LBFGS calls it several times in a step
+            self._clear()
+        self._is_averaged, trainer = True, module.trainer
         parallel = trainer.strategy if isinstance(trainer.strategy, ParallelStrategy) else None
         with parallel.block_backward_sync() if parallel else nullcontext():  # we sum over the ranks ourselves
             loss = last_batch() if last_batch else None
@@ -113,9 +118,8 @@ class Accumulator:
         return window
 
     def _clear(self) -> None:
-        self._totals = Totals()
-        self._batch_divisor = 0
-        self._other_batches = 0  # whose loss did not come from our training step
+        self._totals, self._is_averaged = Totals(), False
+        self._batch_divisor = self._other_batches = 0
 
     def _average_over_ranks(self, parameters: list[nn.Parameter], divisor: int, weight: int) -> int:
         """In one message, which every rank sends whatever it saw, and alike under DDP and FSDP2."""

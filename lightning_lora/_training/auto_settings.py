@@ -1,6 +1,6 @@
 """A run's memory footprint, and what "auto" means for the memory settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypedDict
 
@@ -11,6 +11,7 @@ from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint, fits, largest_pass, target_tokens
 from lightning_lora._memory.parameter_count import base_size, sharded_size
+from lightning_lora._models.structure import output_head
 from lightning_lora._objectives.base import Objective
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.lightning_internals import datamodule_of
@@ -73,6 +74,8 @@ class MemoryPlanner:
         model, nf4 = builder.base.skeleton, builder.is_nf4
         packed = None if builder.runner is None else builder.runner.layout == "packed"
         activations = estimate_activations(model, builder.adapters, self.dtype, self.device, nf4=nf4, packed=packed)
+        if any(model.get_submodule(path) is output_head(model) for path in builder.whole):
+            activations = replace(activations, chunked=False)
         ranks = 1 if trainer is None else trainer.num_devices * trainer.num_nodes
         base = base_size(model, self.dtype, to_quantize=nf4)[1]
         if trainer is not None and shards(trainer.strategy):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +10,10 @@ from torch import Tensor, nn
 
 from lightning_lora._adapters.inject import lora_state_dict
 from lightning_lora._models.structure import leaf, plain_path
-from lightning_lora._system.checkpoint_io import checked_file
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import PathOrUrl
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, refuse_changes
-
-KEY = "lightning_lora"
-FORMAT_VERSION = 1
 
 
 def plain(value: Any) -> Any:
@@ -35,25 +29,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [plain(item) for item in value]
     return value if isinstance(value, str | int | float) else None
-
-
-def open_checkpoint(path: PathOrUrl) -> tuple[Path, Json]:
-    """The file on this disk, and our entry in it. Fails before the base loads."""
-    file = checked_file(path)
-    try:
-        checkpoint = torch.load(file, map_location="meta", weights_only=True)
-    except Exception as error:
-        raise UserError(f"{path} is damaged or holds more than tensors and plain values. It is not opened.") from error
-    return file, read_entry(checkpoint if isinstance(checkpoint, dict) else {})
-
-
-def read_entry(checkpoint: Checkpoint) -> Json:
-    """A later format version adds its migration here."""
-    if not isinstance(entry := checkpoint.get(KEY), dict):
-        raise UserError("This checkpoint was not written by a LoRAModule.")
-    if (version := entry["format_version"]) > FORMAT_VERSION:
-        raise UserError(f"This checkpoint has format version {version}, which is too new. Upgrade lightning-lora.")
-    return entry
 
 
 def without_base(state: dict[str, Tensor], module: nn.Module, prefix: str) -> dict[str, Tensor]:
@@ -95,6 +70,7 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
     if resuming:
         before["lora_plus_ratio"], after["lora_plus_ratio"] = (e.get("lora_plus_ratio", 1) for e in (saved, now))
+    before["modules_to_save"], after["modules_to_save"] = (e.get("modules_to_save", []) for e in (saved, now))
     before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))

@@ -51,7 +51,10 @@ def around(outer: Hook) -> Callable[[_Hook], _Hook]:
 
         return inside_ours
 
-    return lambda hook: cast(_Hook, _wrapped(hook, wrap))
+    def decorate(hook: _Hook) -> _Hook:
+        return cast(_Hook, _wrapped(hook, wrap))
+
+    return decorate
 
 
 def keep_hooks(subclass: type[LightningModule], base: type[LightningModule]) -> None:

@@ -12,17 +12,28 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.inject import inject
+from lightning_lora._adapters.inject import inject, lora_outside, refuse_quantized
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._adapters.targets import PRESETS, left_out_of_presets, select_layers
-from lightning_lora._export.bundle import PeftAdapterBundle, install, saved_adapters
+from lightning_lora._adapters.targets import (
+    has_preset,
+    is_within,
+    left_out_of_presets,
+    select_layers,
+    select_modules,
+    split_names,
+)
+from lightning_lora._export.bundle import PeftAdapterBundle, install, modules_for, saved_adapters
+from lightning_lora._export.from_checkpoint import adapter_folder
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
-from lightning_lora._export.saved import ExportRecord, SavedModel
+from lightning_lora._export.record import ExportRecord
+from lightning_lora._export.saved import SavedModel
 from lightning_lora._forward.runner import Runner
 from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import ModelSource, may_be_hub_id
 from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base, fingerprint
+from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import has_dropout, has_fused_experts
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import local_copy
@@ -40,13 +51,15 @@ class AdapterConfig:
     targets: str | Sequence[str]
     rank_pattern: Mapping[str, int] | None
     alpha_pattern: Mapping[str, float] | None
+    modules_to_save: str | Sequence[str] | None = None
+    asked: LoRA | None = None  # `lora`, before a saved adapter's settings replaced it
     saved: PeftAdapterBundle | None = None  # the adapter to start from, with its folder and its record
     folder: Path | None = None
     record: ExportRecord = field(default_factory=ExportRecord)
 
     def starting_from(self, adapter: str | os.PathLike[str]) -> "AdapterConfig":
-        """`adapter` is a folder, or a hub id as owner/name."""
-        given = os.path.expanduser(adapter)
+        """`adapter` is a folder, a run's folder, a checkpoint, or a hub id as owner/name."""
+        given = adapter_folder(adapter)
         is_hub_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
         folder = SavedModel(given, None, None, trust=False).folder if is_hub_id else local_copy(given)
         if is_hub_id and not (folder / CONFIG_FILE).is_file():
@@ -54,27 +67,46 @@ class AdapterConfig:
         saved = PeftAdapterBundle.load(folder)
         for name, default in _DEFAULTS.items():
             asked, own = getattr(self.lora, name), getattr(saved, name)
-            if asked not in (default, own):
+            has_pattern = getattr(self, f"{name}_pattern", None)  # then the layers are compared one by one
+            if asked not in (default, own) and not has_pattern:
                 raise UserError(f"{name} is {asked}, but the adapter in {adapter} has {own}. Leave {name} out.")
         lora = replace(self.lora, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora)
         folder = folder.absolute()
-        return replace(self, lora=lora, saved=saved, folder=folder, record=ExportRecord.read(folder))
+        return replace(self, lora=lora, asked=self.lora, saved=saved, folder=folder, record=ExportRecord.read(folder))
 
     def adapters(self, model: nn.Module) -> dict[str, Adapter]:
         """By each layer's path, for a model that has no adapters yet."""
-        asked: dict[str, Adapter] = {}
-        for path in select_layers(model, self.targets):
-            rank = per_layer(self.rank_pattern, path, self.lora.rank)
-            asked[path] = replace(self.lora, rank=rank, alpha=per_layer(self.alpha_pattern, path, self.lora.alpha))
+        whole = self.whole_modules(model)
         if self.saved is None:
-            return asked
+            return self._asked_for(model, self.lora, whole)
         own = saved_adapters(self.saved, model)
         saved = {path: adapter.with_dropout(self.lora.dropout) for path, adapter in own.items()}
-        if asked != saved and (self.targets != "all-linear" or self.rank_pattern or self.alpha_pattern):
-            raise UserError("The saved adapter has other layers than targets and the patterns ask for. Leave them out.")
+        if split_names(self.targets, "targets") != ["all-linear"] or self.rank_pattern or self.alpha_pattern:
+            as_given = replace(self.asked or self.lora, rslora=self.lora.rslora)
+            if all(saved != self._asked_for(model, lora, whole) for lora in (self.lora, as_given)):
+                raise UserError(
+                    "The saved adapter has other layers than targets and the patterns ask for. Leave them out."
+                )
         return saved
 
-    def hyperparameters(self, adapters: Mapping[str, Adapter]) -> Json:
+    def whole_modules(self, model: nn.Module) -> list[str]:
+        """Their paths. More may be added to those of a saved adapter."""
+        named = select_modules(model, self.modules_to_save or ())
+        if self.saved is None:
+            return named
+        layers = saved_adapters(self.saved, model)
+        if inside := [path for path in layers if is_within(path, named)]:
+            raise UserError(f"The saved adapter has LoRA on {inside[0]}, so modules_to_save cannot include that layer.")
+        return select_modules(model, [*modules_for(self.saved, model), *named])
+
+    def _asked_for(self, model: nn.Module, lora: LoRA, whole: Sequence[str]) -> dict[str, Adapter]:
+        asked: dict[str, Adapter] = {}
+        for path in select_layers(model, self.targets):
+            rank = per_layer(self.rank_pattern, path, lora.rank)
+            asked[path] = replace(lora, rank=rank, alpha=per_layer(self.alpha_pattern, path, lora.alpha))
+        return lora_outside(asked, whole)
+
+    def hyperparameters(self, adapters: Mapping[str, Adapter], whole: Sequence[str]) -> Json:
         """Arguments that build the same layers again, without the saved adapter's folder."""
         if self.saved is None:
             return {}
@@ -86,6 +118,7 @@ class AdapterConfig:
             "alpha": alpha,
             "rslora": self.lora.rslora,
             "targets": list(adapters),
+            "modules_to_save": list(whole) or None,
             "rank_pattern": {path: own for path, (own, _) in sizes.items() if own != rank} or None,
             "alpha_pattern": {path: own for path, (_, own) in sizes.items() if own != alpha} or None,
         }
@@ -108,10 +141,20 @@ class ModelBuilder:
     def adapters(self) -> dict[str, Adapter]:
         return self.config.adapters(self.base.skeleton)
 
+    @cached_property
+    def whole(self) -> dict[str, int]:
+        """The number of parameters in each module that is trained whole, by its path."""
+        model = self.base.skeleton
+        paths = self.config.whole_modules(model)
+        if paths and self.is_nf4:
+            nf4 = [*quantizable(model), *(path for path, m in model.named_modules() if isinstance(m, NF4Linear))]
+            refuse_quantized([path for path in paths if any(is_within(layer, [path]) for layer in nf4)])
+        return {path: sum(p.numel() for p in model.get_submodule(path).parameters()) for path in sorted(paths)}
+
     @property
     def adapter_parameters(self) -> int:
         shapes = (adapter.shapes(self.base.skeleton.get_submodule(path)) for path, adapter in self.adapters.items())
-        return sum(math.prod(shape) for layer in shapes for shape in layer.values())
+        return sum(math.prod(shape) for layer in shapes for shape in layer.values()) + sum(self.whole.values())
 
     @property
     def is_nf4(self) -> bool:
@@ -134,10 +177,10 @@ class ModelBuilder:
     def build(self, device: torch.device, dtype: torch.dtype, seed: int, *, on_host: bool) -> PreTrainedModel:
         """With `on_host`, the model stays in host memory and `device` only quantizes it."""
         with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
-            adapters = self.adapters  # a wrong target fails here, before any weights load
+            whole, adapters = list(self.whole), self.adapters  # a wrong target fails here, before any weights load
             model = self.base.load(self.quantize, dtype, device, on_host=on_host)
             self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
-            inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed))
+            inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)
             if self.config.saved is not None:
                 install(self.config.saved, model)
             self.runner = select_path(model)
@@ -156,7 +199,7 @@ class ModelBuilder:
             for path, (rank, alpha) in saved.items()
             if path not in self.adapters
         }
-        if extra and self.config.targets in PRESETS and extra.keys() == left_out_of_presets(model, extra):
+        if extra and has_preset(self.config.targets) and extra.keys() == left_out_of_presets(model, extra):
             self.adapters |= extra
             inject(model, extra)
 
@@ -183,9 +226,14 @@ class ModelBuilder:
             "quantize": "nf4" if self.is_nf4 else None,
             **asdict(self.config.lora),
             "layers": {path: list(adapter.rank_and_alpha) for path, adapter in self.adapters.items()},
+            "modules_to_save": list(self.whole),
         }
 
     def hyperparameters(self) -> Json:
         """The arguments that a checkpoint stores otherwise than they were given, so that it finds the same base."""
         base = {"base": self.base.reloadable, "revision": self.base.revision, "base_path": self.base.path}
-        return base | {"trust_remote_code": False, "allow_pickle": False} | self.config.hyperparameters(self.adapters)
+        return (
+            base
+            | {"trust_remote_code": False, "allow_pickle": False}
+            | self.config.hyperparameters(self.adapters, list(self.whole))
+        )

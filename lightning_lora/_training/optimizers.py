@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfigType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,11 +26,12 @@ class OptimizerConfig:
     lr: float
     weight_decay: float
     lora_plus_ratio: float = 1
-    create: Callable[[list[ParamGroup]], Optimizer] | None = None  # any other optimizer, which `name` describes
+    create: Callable[[list[ParamGroup]], Optimizer] | None = None  # any other optimizer
+    schedule: Callable[[Optimizer], LRSchedulerConfigType] | None = None
+    description: str = ""  # of those two, by which a checkpoint knows them
 
     def __post_init__(self) -> None:
-        if self.create is None:
-            check_choice("optimizer", self.name, ("adamw", "adamw_8bit", "paged_adamw_8bit"))
+        check_choice("optimizer", self.name, ("adamw", "adamw_8bit", "paged_adamw_8bit"))
         check_number("lr", self.lr, at_least=0)
         check_number("weight_decay", self.weight_decay, at_least=0)
         check_number("lora_plus_ratio", self.lora_plus_ratio, above=0)
@@ -37,7 +39,7 @@ class OptimizerConfig:
     @property
     def state_bytes(self) -> int:
         """Per trained parameter."""
-        return 2 if self.name.endswith("adamw_8bit") else 8
+        return 2 if self.name.endswith("adamw_8bit") and self.create is None else 8
 
     def build(self, module: nn.Module, lr: float, *, fused: bool) -> Optimizer:
         groups, weight_decay = self._groups(module, lr), float(self.weight_decay)

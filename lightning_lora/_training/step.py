@@ -10,6 +10,7 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_lora._forward.batch import Batch, Row
+from lightning_lora._forward.kernels.compiling import Compiler
 from lightning_lora._forward.microbatches import EMPTY_PASS, Splitter
 from lightning_lora._forward.runner import Runner
 from lightning_lora._models.sharding import is_sharded
@@ -17,6 +18,7 @@ from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._system.devices import seed_device
+from lightning_lora._system.lightning_internals import compiler_of
 from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
 from lightning_lora._training.auto_settings import MemoryConfig, MemorySettings
 from lightning_lora._training.deferred import DeferredGradient
@@ -42,6 +44,7 @@ class Step:
         memory: MemorySettings,
     ) -> "Step":
         runner.checkpointing = memory["activation_checkpointing"]
+        runner.compiler = Compiler(compiler_of(module))
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(splitter)
         may_share = config.share_prefixes and splitter.layout == "packed"

@@ -11,7 +11,8 @@ from lightning_lora.cli._process import exiting_on_signals
 __all__ = ["main"]
 
 # The commands with no module of their own name. A module is imported only when it is needed.
-_MODULES = {"validate": "fit", "plan": "preview", "merge": "exports", "verify": "exports", "report": "exports"}
+_MODULES = {"validate": "fit", "test": "fit", "plan": "preview"}
+_MODULES |= dict.fromkeys(("export", "merge", "verify", "report"), "exports")
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -1,20 +1,29 @@
-"""The LightningCLI behind fit, validate, preview and plan, which take the same flags."""
+"""The LightningCLI behind fit, validate, test, preview and plan, which take the same flags."""
 
-import json
 import re
 from contextlib import chdir
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from jsonargparse import Namespace
 from lightning import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
+from torch.optim import Optimizer
 
 from lightning_lora import callbacks
 from lightning_lora._system.files import is_url, local_copy
 from lightning_lora.cli._parser import COMMANDS, FLAGS, Parser
 from lightning_lora.cli._placeholders import TEXT_KEYS, Placeholders
 from lightning_lora.cli._process import quiet_libraries
+from lightning_lora.cli._subclasses import (
+    find_classes,
+    flat_arguments,
+    flat_config,
+    nested_config,
+    read_config,
+    temporary_config,
+)
+from lightning_lora.commands._optimization import Optimization
 from lightning_lora.commands._run_settings import Arguments, RunSettings
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
@@ -35,6 +44,7 @@ _OWN_FLAGS: dict[str, Arguments] = {
     **{flag: {"action": "store_true"} for flag in ("resume", "json")},
     "examples": {"type": int, "default": 3},
     "memory_gb": {"type": float | None},
+    "lr_scheduler_interval": {"type": Literal["step", "epoch"] | None},
     "help-all": {"action": "help"},
 }
 _DEFAULTS = {
@@ -51,6 +61,7 @@ _TYPE_MISMATCH = re.compile(r"[ -]*(Does not validate|Subtypes:|Errors:|Expected
 class _ConfigParser(Parser, LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.placeholders = Placeholders()
+        self.class_paths: dict[str, str] = {}  # by section
         super().__init__(*args, **kwargs)
 
     def parse_path(self, path: str | Path, *args: Any, **kwargs: Any) -> Namespace:
@@ -58,11 +69,7 @@ class _ConfigParser(Parser, LightningArgumentParser):
         file = Path(path)
         if not file.is_file():  # a pipe
             return super().parse_path(path, *args, **kwargs)
-        try:
-            content = file.read_bytes()
-            text = content.decode(json.detect_encoding(content))  # the UTF forms, which YAML shares with JSON
-        except UnicodeError as error:
-            raise UserError(f"The config {file} must be UTF-8 or UTF-16: {error}.") from error
+        text = flat_config(read_config(file), file.parent)
         with chdir(file.parent):  # it may name other configs, relative to itself
             config = self.parse_string(self.placeholders.hide_in_yaml(text), file.name, *args, **kwargs)
         for section in ("trainer", *_SECTIONS):
@@ -71,7 +78,7 @@ class _ConfigParser(Parser, LightningArgumentParser):
         return config
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
-        return self.placeholders.restore_quoted(super().dump(*args, **kwargs))
+        return nested_config(self.placeholders.restore_quoted(super().dump(*args, **kwargs)), self.class_paths)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         super().error(self.placeholders.restore_quoted(message), ex)
@@ -86,7 +93,10 @@ class RunCLI(LightningCLI):
         quiet_libraries()
         self._own_flags = own_flags
         self._shows_help = "--help-all" in args
-        self.args = ["--help-all"] if self._shows_help else args
+        self.args = _readable_configs(args)
+        self._class_paths, classes = find_classes(_readable_configs([*self.earlier_configs(), *self.args]))
+        self._model, self._data = classes.get("model", LoRAModule), classes.get("data", InstructionDataModule)
+        self.args = ["--help-all"] if self._shows_help else self.args
         shown = {"description": COMMANDS[command], "usage": "%(prog)s [--FLAG VALUE ...]" if self._shows_help else None}
         super().__init__(
             LoRAModule,
@@ -100,9 +110,13 @@ class RunCLI(LightningCLI):
             load_from_checkpoint_support=False,
         )
 
+    def earlier_configs(self) -> list[str]:
+        """Arguments that will be parsed before those that were typed."""
+        return []
+
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """The Trainer comes first in config.yaml, and last in the help."""
-        sections = [(Trainer, "trainer"), (LoRAModule, "model"), (InstructionDataModule, "data")]
+        sections = [(Trainer, "trainer"), (self._model, "model"), (self._data, "data")]
         for kind, section in [*sections[1:], sections[0]] if self._shows_help else sections:
             parser.add_lightning_class_args(kind, section)
 
@@ -113,6 +127,10 @@ class RunCLI(LightningCLI):
             parser.add_class_arguments(callback, section, instantiate=False, skip={"dirpath", *skipped})
         for section, folder in (("profile", "profile"), ("export", "adapter")):
             parser.add_argument(f"--{section}.dirpath", type=str | None, help=f"Its folder. Default: OUT/{folder}.")
+        parser.add_optimizer_args((Optimizer,))
+        parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
+        interval = "lr_scheduler_interval"
+        parser.add_argument(f"--{interval}", help=FLAGS[interval], **_OWN_FLAGS[interval])
         parser.set_defaults(_DEFAULTS)
 
     def parse_arguments(self, *_: object) -> None:
@@ -122,22 +140,41 @@ class RunCLI(LightningCLI):
         """LightningCLI's constructor would build the model and the Trainer here."""
 
     def parse(self, args: list[str]) -> Namespace:
-        placeholders = self.parser.placeholders
-        config = self.parser.parse_args(placeholders.hide_in_arguments(_download_configs(args)))
-        for key in TEXT_KEYS:
+        placeholders, self.parser.class_paths = self.parser.placeholders, self._class_paths
+        config = self.parser.parse_args(placeholders.hide_in_arguments(flat_arguments(_readable_configs(args))))
+        for key in (key for key in TEXT_KEYS if key in config):
             config[key] = placeholders.restore(config[key])
         return config
 
     def dump(self, config: Namespace) -> str:
         """As YAML that parses to the same config."""
         config = config.clone()
-        for key in TEXT_KEYS:
+        for key in (key for key in TEXT_KEYS if key in config):
             config[key] = self.parser.placeholders.hide(key, config[key])
         return self.parser.dump(config, skip_unset=False)
 
     def settings(self) -> RunSettings:
-        sections = {name: _without_metadata(self.config[name].as_dict()) for name in _SECTIONS}
-        return RunSettings(**sections, trainer=self._trainer_arguments, ckpt_path=self.config.ckpt_path)
+        sections = {name: self._arguments(name) for name in _SECTIONS}
+        chosen = (self.config.get(name) for name in ("optimizer", "lr_scheduler"))
+        optimizer, scheduler = (None if choice is None else choice.as_dict() for choice in chosen)
+        return RunSettings(
+            **sections,
+            trainer=self._trainer_arguments,
+            ckpt_path=self.config.ckpt_path,
+            model_class=self._model,
+            data_class=self._data,
+            optimization=Optimization(optimizer, scheduler, self.config.lr_scheduler_interval),
+        )
+
+    def _arguments(self, section: str) -> Arguments:
+        """A subclass may take objects, which a config describes by their `class_path`."""
+        given = self.config.get(section) or Namespace()
+        arguments = _without_metadata(given.as_dict())
+        if section in self._class_paths:
+            own = Namespace({name: given[name] for name in arguments if f"{section}.{name}" not in TEXT_KEYS})
+            created = self.parser.instantiate(Namespace({section: own}), instantiate_groups=False)
+            arguments |= _without_metadata(vars(created[section]))
+        return arguments
 
     def _trainer_arguments(self) -> Arguments:
         try:
@@ -158,10 +195,14 @@ def _without_metadata(section: Arguments) -> Arguments:
     return {name: value for name, value in section.items() if not name.startswith("__")}
 
 
-def _download_configs(args: list[str]) -> list[str]:
+def _readable_configs(args: list[str]) -> list[str]:
+    """With a local file in the place of each config that is a URL or a pipe, so that it can be read again."""
     local: list[str] = []
     for arg in args:
         local += arg.split("=", 1) if arg.startswith("--config=") else [arg]
-        if local[-2:-1] in (["--config"], ["-c"]) and is_url(local[-1]):
-            local[-1] = str(local_copy(local[-1]))
+        if local[-2:-1] in (["--config"], ["-c"]):
+            if is_url(local[-1]):
+                local[-1] = str(local_copy(local[-1]))
+            elif (pipe := Path(local[-1])).is_fifo():
+                local[-1] = str(temporary_config(pipe.read_bytes()))
     return local

@@ -1,4 +1,4 @@
-"""`lightning-lora merge`, `verify` and `report`, which work on what a run has left."""
+"""`lightning-lora export`, `merge`, `verify` and `report`, which work on what a run has left."""
 
 import json
 import shlex
@@ -10,6 +10,20 @@ from lightning_lora.cli._parser import command_parser, export_parser
 
 _WARN_ABOVE_ROUNDING = 0.5
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
+
+
+def run_export(args: list[str]) -> None:
+    parser = export_parser("export", "source", "RUN_OR_CKPT")
+    parser.add_argument("--out", required=True, help="A new or empty folder.")
+    parser.add_argument("--format", default="peft", help="peft, which is the default.")
+    options, as_json = parser.parse_options(args)
+    result = commands.export(**options)
+    if as_json:
+        print(json.dumps(result))
+        return
+    step = "" if result["step"] is None else f" of step {result['step']:,}"
+    say(f"{result['out']} holds the adapter{step}, with {plural(result['layers'], 'layer')}.")
+    say(f"Check it: lightning-lora verify {shlex.quote(result['out'])}")
 
 
 def run_merge(args: list[str]) -> None:
@@ -28,7 +42,7 @@ def run_merge(args: list[str]) -> None:
     say(f"Merged {result['layers']} layers into the {result['weights']} weights of {result['base']}.")
     say(f"{result['out']} holds {size(result['bytes'])} of {dtype} in {plural(result['shards'], 'shard')}.")
     if result["untied"]:
-        say("The head has an adapter, so it is no longer tied to the embeddings.")
+        say("The adapter changes the head or the embeddings, so the two are no longer tied.")
     if result["trained_on_nf4"] and result["weights"] == "original":
         say("Training saw the weights only in NF4, so this is not the model that was trained.", "yellow")
     if result["rounding"] > _WARN_ABOVE_ROUNDING and dtype != "float32":

@@ -1,4 +1,4 @@
-"""`lightning-lora fit` and `validate`: their flags, and what they print."""
+"""`lightning-lora fit`, `validate` and `test`: their flags, and what they print."""
 
 import argparse
 import json
@@ -25,7 +25,8 @@ from lightning_lora.cli._console import say, size
 from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
 from lightning_lora.cli._preview import print_data_summary
 from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memory, return_freed_memory
-from lightning_lora.commands._fit import fit, validate
+from lightning_lora.cli._subclasses import find_classes
+from lightning_lora.commands._fit import fit, measure
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._readers.sources import matching
 from lightning_lora.errors import UserError
@@ -49,24 +50,35 @@ def run_fit(args: list[str]) -> None:
 
 
 def run_validate(args: list[str]) -> None:
-    cli = RunCLI("validate", args, "json")
-    metrics = validate(cli.settings(), [StepProgressBar()])
+    _run_measuring("validate", args)
+
+
+def run_test(args: list[str]) -> None:
+    _run_measuring("test", args)
+
+
+def _run_measuring(command: str, args: list[str]) -> None:
+    cli = RunCLI(command, args, "json")
+    metrics = measure(command, cli.settings(), [StepProgressBar()])
     if metrics and cli.config.json:
         print(json.dumps(metrics))
     elif metrics:
+        width = max(16, *(len(name) + 2 for name in metrics))
         for name, value in metrics.items():
-            say(f"{name:<16}{value:.4f}" + ("  (token accuracy)" if name == "val/accuracy" else ""))
+            is_accuracy = name.split("/")[1:2] == ["accuracy"]
+            say(f"{name:<{width}}{value:.4f}" + ("  (token accuracy)" if is_accuracy else ""))
 
 
 class _FitCLI(RunCLI):
+    def earlier_configs(self) -> list[str]:
+        typed, _ = _early_flags(self.args)
+        config = RunFolder(typed.out).config if typed.resume and typed.out else None
+        return ["--config", str(config)] if config and exists(config) else []
+
     def parse_arguments(self, *_: object) -> None:
         """With --resume, the run's own config.yaml comes first, and the other flags override it."""
         args = self.args
-        # The real parser would ask for --model.base, which a resume need not repeat.
-        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        early.add_argument("--out", nargs="?")
-        early.add_argument("--resume", action="store_true")
-        typed, others = early.parse_known_args(args)
+        typed, others = _early_flags(args)
         config = None if typed.resume and typed.out else self.parse(args)  # a config file may set them
         out, resume = (config or typed).out, (config or typed).resume
         if not out:
@@ -85,14 +97,17 @@ class _FitCLI(RunCLI):
         config = self.config.clone()
         for key in OUTPUT_KEYS:
             config[key] = config[key] and str(RunFolder(config[key]).path)
-        for key in (*SOURCE_KEYS, "data.train", "data.val", "data.chat_template"):
-            config[key] = _absolute(config[key])
+        for key in (*SOURCE_KEYS, "data.train", "data.val", "data.test", "data.chat_template"):
+            if key in config:  # a subclass may not take it
+                config[key] = _absolute(config[key])
         del config["resume"]
         return self.dump(config)
 
     def _parse_over_saved(self, folder: RunFolder, args: list[str]) -> Namespace:
         """A repeated command line must not append its `--key+` items again."""
         saved_args = ["--config", str(folder.config)]
+        if find_classes([*saved_args, *args])[0] != self._class_paths:  # only a config file has said to resume
+            raise UserError(f"The run in {folder.path} uses a subclass. Give --out and --resume as flags.")
         config = self.parse([*saved_args, *args])
         flags = [arg.partition("=")[0] for arg in args if arg.startswith("--")]
         for key in {flag[2:-1] for flag in flags if flag.endswith("+")}:
@@ -102,6 +117,14 @@ class _FitCLI(RunCLI):
                 if added and before[-len(added) :] == added:
                     config[key] = now[: len(before)]
         return config
+
+
+def _early_flags(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The real parser would ask for --model.base, which a resume need not repeat."""
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--out", nargs="?")
+    early.add_argument("--resume", action="store_true")
+    return early.parse_known_args(args)
 
 
 def _absolute(value: object) -> object:
@@ -194,7 +217,7 @@ class StepProgressBar(TQDMProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        if trainer.state.fn == "fit":
+        if trainer.state.fn == "fit" and "val/perplexity" in trainer.callback_metrics:
             logged = trainer.callback_metrics
             self._print_line(
                 f"step {trainer.global_step}  validation loss {logged['val/loss']:.4f}  "

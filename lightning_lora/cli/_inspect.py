@@ -12,7 +12,7 @@ from lightning_lora.cli._parser import command_parser
 
 def run_inspect(args: list[str]) -> None:
     parser = command_parser("inspect", allow_abbrev=True)
-    parser.add_argument("source", metavar="MODEL_OR_ADAPTER", help="A safetensors file, a folder or a hub id.")
+    parser.add_argument("source", metavar="MODEL_OR_ADAPTER", help="A safetensors or .ckpt file, a folder or a hub id.")
     parser.add_argument("--revision", help="A branch, tag or commit on the hub.")
     parser.add_argument("--all", action="store_true", help="List every tensor, without grouping the layers.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, with every tensor.")

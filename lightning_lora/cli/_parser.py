@@ -12,10 +12,12 @@ from lightning_lora.errors import UserError
 COMMANDS = {
     "fit": "Train an adapter.",
     "validate": "Measure the loss of a model or an adapter on some data.",
+    "test": "Measure the loss of a model or an adapter on the test data.",
     "preview": "Show which tokens a model would learn from some data.",
     "plan": "Predict a run's memory, and the settings that make it fit.",
     "inspect": "Describe a model or an adapter from its safetensors headers.",
     "generate": "Answer prompts with an adapter or a model. With no prompt, chat.",
+    "export": "Write the adapter of a checkpoint or a run as a PEFT folder.",
     "merge": "Merge an adapter into its base, as a plain transformers model.",
     "verify": "Check an export with stock transformers and PEFT. Exits with 1 on a mismatch.",
     "report": "Write the HTML report of one run, or compare several.",
@@ -23,7 +25,7 @@ COMMANDS = {
 
 FLAGS = {
     "model.base": "The base model: a hub id or a folder (required)",
-    "model.adapter": "A trained adapter to load: a folder or a hub id",
+    "model.adapter": "A trained adapter to load: a folder, a hub id or a .ckpt",
     "model.quantize": "nf4 stores the base in 4 bits (QLoRA)",
     "model.dtype": "float32, bfloat16 or float16 (default: auto)",
     "model.rank": "The LoRA rank (default: 16)",
@@ -33,6 +35,7 @@ FLAGS = {
     "model.activation_checkpointing": "true saves memory and costs time (default: auto)",
     "data.train": "Training data: a file, folder, glob or hub data set",
     "data.val": "Validation data; without it, training rows are held out",
+    "data.test": "Test data: a file, folder, glob or hub data set",
     "data.columns": "Which columns to read, as in '{prompt: q, response: a}'",
     "data.train_on": "Turns to learn: assistant, last or all (default: assistant)",
     "data.chat_template": "A Jinja file, plain or chatml, in place of the model's",
@@ -47,6 +50,7 @@ FLAGS = {
     "trainer.devices": "How many devices to use (default: auto)",
     "memory_gb": "Plan for this much memory, not what is free now",
     "examples": "How many examples to show (default: 3)",
+    "lr_scheduler_interval": "When --lr_scheduler steps: step or epoch. Default: epoch",
     "json": "Print JSON",
     "config": "A YAML file of settings; flags after it override it",
     "print_config": "Print every setting as YAML, and exit",
@@ -63,8 +67,12 @@ SHORT_HELP = {
         trainer.max_epochs trainer.max_steps trainer.accumulate_grad_batches trainer.devices""",
     ),
     "validate": (
-        "--model.adapter runs/mine/adapter --data.val test.jsonl",
+        "--model.adapter runs/mine/adapter --data.val val.jsonl",
         "model.adapter model.quantize model.dtype data.val data.columns data.batch_size ckpt_path json",
+    ),
+    "test": (
+        "--model.adapter runs/mine/adapter --data.test test.jsonl",
+        "model.adapter model.quantize model.dtype data.test data.columns data.batch_size ckpt_path json",
     ),
     "preview": (
         "--data.train chats.jsonl --examples 5",
@@ -117,10 +125,10 @@ def command_parser(command: str, *, allow_abbrev: bool = False) -> Parser:
 
 
 def export_parser(command: str, name: str, metavar: str) -> Parser:
-    """With the flags that `generate`, `merge` and `verify` share."""
+    """With the flags that `generate`, `export`, `merge` and `verify` share."""
     parser = command_parser(command)
     add = parser.add_argument
-    add(name, metavar=metavar, help="A folder, the --out of a fit, or a hub id.")
+    add(name, metavar=metavar, help="A folder, the --out of a fit, a .ckpt file, or a hub id.")
     add("--base", help="The base model's folder or hub id, if not the one that the adapter names.")
     add("--revision", help=f"The branch, tag or commit of {metavar} on the hub.")
     add("--trust_remote_code", action="store_true", help="Let the model run its own Python code.")

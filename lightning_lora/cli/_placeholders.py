@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import yaml
 
-_LIST_KEYS = ("data.train", "data.val", "samples.prompts")
+_LIST_KEYS = ("data.train", "data.val", "data.test", "samples.prompts")
 _TIME_KEY = "trainer.val_check_interval"  # YAML reads 10:00:00:00 as a number in base 60
 OUTPUT_KEYS = ("out", "export.dirpath", "profile.dirpath", "trainer.default_root_dir")
 SOURCE_KEYS = ("ckpt_path", "model.base", "model.adapter", "model.teacher", "model.tokenizer", "data.tokenizer")

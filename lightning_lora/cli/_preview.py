@@ -10,6 +10,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import printable, say, size
 from lightning_lora.commands import plan
+from lightning_lora.commands._plan import plan_subclasses
 from lightning_lora.commands._preview import Preview, PreviewExample, preview
 from lightning_lora.commands._run_settings import make_trainer
 from lightning_lora.data._corpus import EVENTS
@@ -21,9 +22,13 @@ _BAR_WIDTH = 40
 def run_preview(args: list[str]) -> None:
     cli = RunCLI("preview", args, "json", "examples")
     settings = cli.settings()
-    model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
-    settings.data["tokenizer"] = settings.tokenizer()
-    print_preview(preview(**model, **settings.data), as_json=cli.config.json, examples=cli.config.examples)
+    if settings.has_subclass:
+        result = Preview(settings.data_class(**settings.data).prepare_for(settings.model_class(**settings.model)))
+    else:
+        model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
+        settings.data["tokenizer"] = settings.tokenizer()
+        result = preview(**model, **settings.data)
+    print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
 
 
 def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console: Console | None = None) -> None:
@@ -63,13 +68,14 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
     variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
     events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
     counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
+    to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
     lines = {
         "Data": files,
         "Format": data["format"],
         "Not read": ", ".join(data["unused_columns"]),
         "Template": "" if data["format"] == "text" else ", ".join([data["chat_template"], *variables]),
         "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
-        "Examples": f"{data['train_examples']:,} to train on, {data['val_examples']:,} to validate",
+        "Examples": f"{data['train_examples']:,} to train on, {data['val_examples']:,} to validate{to_test}",
         "Tokens": (
             f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
             f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"
@@ -99,9 +105,12 @@ def run_plan(args: list[str]) -> None:
     settings = cli.settings()
     trainer = make_trainer(settings.trainer() | {"logger": False, "callbacks": []})
     memory = None if cli.config.memory_gb is None else int(cli.config.memory_gb * 1e9)
-    arguments = settings.model | settings.data
-    arguments["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
-    result = plan(**arguments, trainer=trainer, memory_bytes=memory)
+    if settings.has_subclass:
+        result = plan_subclasses(settings, trainer, memory)
+    else:
+        arguments = settings.model | settings.data
+        arguments["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
+        result = plan(**arguments, trainer=trainer, memory_bytes=memory)
     if cli.config.json:
         print(json.dumps(result))
     else:

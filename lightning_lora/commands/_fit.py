@@ -1,4 +1,4 @@
-"""Assembling a run of fit or validate: the module, the data, the callbacks and the Trainer."""
+"""Assembling a run of fit, validate or test: the module, the data, the callbacks and the Trainer."""
 
 import math
 import shlex
@@ -12,18 +12,18 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_lora import callbacks, commands
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
 from lightning_lora._system.files import AnyPath, exists, read_json
 from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Checkpoint
-from lightning_lora._training.checkpoint import open_checkpoint
 from lightning_lora.commands._run_record import RunRecord, config_digest
 from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
 from lightning_lora.commands._torchrun import use_fresh_store
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import DivergedError, UserError
-from lightning_lora.module import LoRAModule
+from lightning_lora.module import change_optimizer
 
 _VALIDATIONS_PER_RUN = 4
 
@@ -41,8 +41,10 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
-    module = LoRAModule(**_pinned(settings.model, saved, folder))
-    data = InstructionDataModule(**settings.data)
+    module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
+    if settings.optimization:
+        change_optimizer(module, settings.optimization.apply)
+    data = settings.data_class(**settings.data)
     profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
     record = RunRecord(folder, config, module, data, profiler, export)
     trainer = _make_trainer(settings, record, extra)
@@ -71,7 +73,7 @@ def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Call
     folder, arguments = record.folder, settings.trainer()
     chosen = [
         callbacks.LossScaling(**settings.loss_scaling),
-        callbacks.WarmupCosine(**settings.schedule),
+        _schedule(settings),
         record.export,  # before the samples, which matter less
         record.profiler,
         callbacks.SampleGenerations(str(folder.path), **settings.samples),
@@ -93,6 +95,32 @@ def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Call
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
     return make_trainer(arguments, chosen)
+
+
+def _schedule(settings: RunSettings) -> callbacks.WarmupCosine:
+    is_asked_for = any(value is not None for value in settings.schedule.values())
+    if is_asked_for and settings.optimization.scheduler:
+        raise UserError("--schedule sets the warmup-cosine schedule, which --lr_scheduler replaces. Give only one.")
+    return callbacks.WarmupCosine(**settings.schedule) if is_asked_for else _DefaultSchedule()
+
+
+class _DefaultSchedule(callbacks.WarmupCosine):
+    """It gives way to any other scheduler."""
+
+    _is_active = False
+
+    @property
+    def state_key(self) -> str:
+        return "WarmupCosine"
+
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        if not trainer.lr_scheduler_configs:
+            self._is_active = True
+            super().on_train_start(trainer)
+
+    def _set_rates(self, trainer: Trainer) -> None:
+        if self._is_active:
+            super()._set_rates(trainer)
 
 
 class ValidationSchedule(Callback):
@@ -138,11 +166,12 @@ def _is_finished(folder: RunFolder, config: str, export: callbacks.AdapterExport
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
 
 
-def _pinned(model: Arguments, saved: Checkpoint, folder: RunFolder) -> Arguments:
+def _pinned(model: Arguments, saved: Checkpoint | None, folder: RunFolder) -> Arguments:
     """A branch may move, so stay on the checkpoint's commit unless another base or revision is named."""
-    if not saved or saved["base"] != model["base"]:
+    if not saved or "revision" not in model or saved["base"] != model.get("base"):
         return model
     earlier = yaml.safe_load(folder.config.read_bytes())["model"] if exists(folder.config) else {}
+    earlier = earlier.get("init_args", earlier)
     return model | {"revision": saved["revision"]} if model["revision"] == earlier.get("revision") else model
 
 
@@ -163,14 +192,16 @@ def _write_report(folder: RunFolder) -> None:
         notice(f"The report could not be written ({error!r}). Try `{retry}`.")
 
 
-def validate(settings: RunSettings, extra: Sequence[Callback]) -> Mapping[str, float] | None:
-    """The metrics by their logged names, on rank 0 only."""
-    module = LoRAModule(**settings.model)
-    data = InstructionDataModule(**settings.data)
+def measure(stage: str, settings: RunSettings, extra: Sequence[Callback]) -> Mapping[str, float] | None:
+    """The metrics of "validate" or "test" by their logged names, on rank 0 only."""
+    module, data = settings.model_class(**settings.model), settings.data_class(**settings.data)
     checkpoint = open_checkpoint(settings.ckpt_path)[0] if settings.ckpt_path else None
     arguments = settings.trainer()
     arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
     trainer = make_trainer(arguments, extra)
-    if not (results := trainer.validate(module, data, ckpt_path=checkpoint, verbose=False)):
-        raise UserError("There is no data to validate on. Pass --data.val.")
-    return results[0] if trainer.is_global_zero else None
+    run = trainer.test if stage == "test" else trainer.validate
+    if not (results := run(module, data, ckpt_path=checkpoint, verbose=False)):
+        raise UserError(f"There is no data to {stage} on. Pass --data.{'test' if stage == 'test' else 'val'}.")
+    if not checkpoint and not module.hparams.get("adapter"):
+        notice("These figures are the base model's. To measure a trained one, add --model.adapter or --ckpt_path.")
+    return {name: value for loader in results for name, value in loader.items()} if trainer.is_global_zero else None

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, modules_for, saved_adapters
 from lightning_lora._export.merge import MergedWeights, StoredBase, write_shards
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.probe import PROBE_FILE
@@ -35,7 +35,7 @@ def merge(
     """Write the merged model, whole or not at all, and return what was done as JSON-ready data.
 
     Args:
-        adapter: An adapter's folder or hub id, or a run's folder.
+        adapter: An adapter's folder or hub id, a run's folder, or a checkpoint.
         out: A new or empty folder.
         into: dequantized or original weights. auto takes those that were used in training.
         dtype: How the weights are stored. auto is the dtype of training or, where that is unknown, the base's.
@@ -50,7 +50,7 @@ def merge(
     check_writable(target)
     if exists(target) and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
-    saved = SavedModel(adapter, base, revision, trust_remote_code)
+    saved = SavedModel(adapter, base, revision, trust_remote_code, with_probe=True)
     bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())
@@ -71,7 +71,7 @@ def merge(
 
     stored = StoredBase(source, skeleton)
     out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
-    weights = MergedWeights(stored, layers_for(bundle, skeleton), nf4, out_dtype)
+    weights = MergedWeights(stored, layers_for(bundle, skeleton), modules_for(bundle, skeleton), nf4, out_dtype)
     with atomic_folder(target, owned=["config.json"]) as scratch:
         _write_config(source, scratch, dtype_name(out_dtype), untie=weights.unties)
         _copy_companions(saved, source, scratch)

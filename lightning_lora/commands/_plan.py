@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_lora._memory.estimate import PassSize, fits, largest_pass
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
 from lightning_lora._training.strategies import accept_strategy, shards
+from lightning_lora.commands._run_settings import RunSettings
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.module import LoRAModule, memory_planner
@@ -38,21 +39,45 @@ def plan(
     """
     if isinstance(base, torch.nn.Module):
         raise UserError("plan takes a hub id or a folder. A loaded model has taken its memory already.")
-    if memory_bytes is not None:
-        check_number("memory_bytes", memory_bytes, above=0)
     for_data = set(inspect.signature(InstructionDataModule).parameters)
     if unknown := arguments.keys() - for_data - set(inspect.signature(LoRAModule).parameters):
         raise UserError(f"plan has no argument {', '.join(sorted(unknown))}.")
+
+    def build(changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
+        given = arguments | changes
+        module = LoRAModule(base, **{k: v for k, v in given.items() if k not in for_data or k == "tokenizer"})
+        options = {k: v for k, v in given.items() if k in for_data}
+        return module, InstructionDataModule(train, **options | ({"val": _UNREAD} if train is None else {}))
+
+    return _plan(build, trainer, memory_bytes)
+
+
+def plan_subclasses(settings: RunSettings, trainer: Trainer, memory_bytes: int | None) -> Json:
+    """A subclass may not take every argument that would save memory."""
+
+    def build(changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
+        if changes.keys() - settings.model.keys() - settings.data.keys():
+            raise UserError("The subclass does not take this argument.")
+        model = settings.model | {name: value for name, value in changes.items() if name in settings.model}
+        data = settings.data | {name: value for name, value in changes.items() if name in settings.data}
+        data |= {"val": _UNREAD} if data.get("train", ...) is None and "val" in data else {}
+        return settings.model_class(**model), settings.data_class(**data)
+
+    return _plan(build, trainer, memory_bytes)
+
+
+def _plan(
+    build: Callable[[Json], tuple[LoRAModule, InstructionDataModule]], trainer: Trainer | None, memory_bytes: int | None
+) -> Json:
+    if memory_bytes is not None:
+        check_number("memory_bytes", memory_bytes, above=0)
     if trainer is not None and not shards(trainer.strategy):
         accept_strategy(trainer.strategy)
 
-    def attempt(**changes: Any) -> Json:
-        given = arguments | changes
+    def attempt(**changes: object) -> Json:
         with torch.random.fork_rng(devices=[]):
-            module = LoRAModule(base, **{k: v for k, v in given.items() if k not in for_data or k == "tokenizer"})
+            module, data = build(changes)
         module.trainer = trainer
-        options = {k: v for k, v in given.items() if k in for_data}
-        data = InstructionDataModule(train, **options | ({"val": _UNREAD} if train is None else {}))
         return _estimate(module, data, memory_bytes)
 
     found = attempt()
@@ -95,7 +120,9 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
         held = psutil.Process().memory_info().rss
-        uses_bitsandbytes = builder.is_nf4 or module.hparams["teacher_quantize"] or planner.optimizer.name != "adamw"
+        uses_bitsandbytes = (
+            builder.is_nf4 or module.hparams.get("teacher_quantize") or planner.optimizer.name != "adamw"
+        )
         if uses_bitsandbytes and "bitsandbytes" not in sys.modules:
             runtime += _BITSANDBYTES
     available = memory or held + planner.free_bytes()

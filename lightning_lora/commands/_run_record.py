@@ -13,15 +13,26 @@ from lightning_lora._system.devices import peak_memory
 from lightning_lora._system.files import exists, read_json, write_json, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.types import Checkpoint
+from lightning_lora._training.checkpoint import plain
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.module import LoRAModule
+
+# Settings that stored runs may lack. At these values they are left out of the digest, which then stays the same.
+_LATER_DEFAULTS = {
+    **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
+    "model.lora_plus_ratio": 1,
+}
 
 
 def config_digest(config: str) -> str:
     """A default of 32 is read back as 32.0, so the two hash alike. Only the Trainer tells 1 from 1.0."""
     settings = yaml.safe_load(config)
     trainer = settings.pop("trainer")
+    for key, default in _LATER_DEFAULTS.items():
+        section, _, name = key.rpartition(".")
+        if (holder := settings[section] if section else settings).get(name, default) == default:
+            holder.pop(name, None)
     others = json.loads(json.dumps(settings, default=str), parse_int=float)
     return hashlib.sha256(json.dumps([trainer, others], sort_keys=True, default=str).encode()).hexdigest()
 
@@ -66,12 +77,15 @@ class RunRecord(Callback):  # checkpoints store its state under this name
             return
         logged = trainer.callback_metrics
         metrics = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
-        self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = metrics["val/loss"]
+        self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = metrics.get("val/loss")
         self._state["validated_step"] = trainer.global_step
         self.metrics.add(trainer.global_step, metrics)
         self._write_summary(trainer, finished=trainer.state.fn != "fit")
 
-    def on_save_checkpoint(self, *_: object) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
+        for key in (self.module.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY):
+            if key in checkpoint:  # a subclass may have saved objects, which only a pickle could load
+                checkpoint[key] = plain(checkpoint[key])
         self.metrics.write()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

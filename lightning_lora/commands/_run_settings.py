@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from lightning_lora._export.from_checkpoint import adapter_folder
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.files import local_copy
+from lightning_lora.commands._optimization import Optimization
+from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
+from lightning_lora.module import LoRAModule
 
 Arguments: TypeAlias = dict[str, Any]  # a constructor's keyword arguments
 
 _TRAINER_MINIMUMS = {
     **dict.fromkeys(("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"), 1),
-    **dict.fromkeys(("limit_train_batches", "limit_val_batches", "gradient_clip_val"), 0),
+    **dict.fromkeys(("limit_train_batches", "limit_val_batches", "limit_test_batches", "gradient_clip_val"), 0),
     **dict.fromkeys(("log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
     "num_sanity_val_steps": -1,
 }
@@ -36,13 +40,20 @@ class RunSettings:
     samples: Arguments
     trainer: Callable[[], Arguments]  # creates the user's loggers and callbacks, as lists
     ckpt_path: str | None
+    model_class: type[LoRAModule] = LoRAModule
+    data_class: type[InstructionDataModule] = InstructionDataModule
+    optimization: Optimization = field(default_factory=Optimization)
+
+    @property
+    def has_subclass(self) -> bool:
+        return (self.model_class, self.data_class) != (LoRAModule, InstructionDataModule)
 
     def tokenizer(self) -> str | None:
         """The one that a run would use in place of the base's."""
         named = self.data["tokenizer"] or self.model["tokenizer"]
         if named or not self.model["adapter"]:
             return named
-        adapter = str(local_copy(self.model["adapter"]))
+        adapter = str(local_copy(adapter_folder(self.model["adapter"])))
         return adapter if ModelSource(adapter).has("tokenizer_config.json") else None
 
 

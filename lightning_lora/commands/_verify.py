@@ -37,7 +37,7 @@ def verify(
     """Check an export on the CPU. Returns `passed`, `drift`, `tolerance`, `effect` and `checks`, ready for JSON.
 
     Args:
-        export: An adapter, a run's folder, or a model that `merge` wrote; a folder or a hub id.
+        export: An adapter, a run's folder, a checkpoint, or a model that `merge` wrote; a folder or a hub id.
         tolerance: The most drift that passes. Default: by the dtypes involved.
         base: Where an adapter's base is now, if not where it says.
         revision: The export's branch, tag or commit on the hub.
@@ -46,7 +46,7 @@ def verify(
     """
     if tolerance is not None:
         check_number("tolerance", tolerance, above=0)
-    saved = SavedModel(export, base, revision, trust_remote_code, allow_pickle)
+    saved = SavedModel(export, base, revision, trust_remote_code, allow_pickle, with_probe=True)
     if not saved.is_adapter and not saved.record.merge:
         raise UserError(f"{saved.source.name} is not an adapter or the output of merge: there is nothing to check.")
     if not saved.is_adapter and base is not None:
@@ -101,6 +101,8 @@ class _Verifier:
             return
         yield checks.adapter_keys(saved, model)
         yield checks.adapter_layers(probe, model)
+        if probe is not None and probe.modules:
+            yield checks.whole_modules(saved, probe)
         if probe is None:
             own = Probe.take(model, None, {})
             self.effect = drift(own.tuned, own.base)

@@ -39,7 +39,7 @@ EVENTS = {
 
 
 class TokenizedData:
-    """The examples of the `train` or the `val` argument."""
+    """The examples of the `train`, `val` or `test` argument."""
 
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         """Tokenizes the sources, or finds them in the cache."""
@@ -100,9 +100,10 @@ class Corpus:
     renderer: ChatRenderer
     on_bytes: bool
     settings: TokenSettings
-    parts: dict[str, TokenizedData]  # by argument: "train", "val" or both
+    parts: dict[str, TokenizedData]  # by argument: "train", "val" or both, or else "test"
     train: Store | None
     val: Store | None
+    test: TokenizedData | None
 
     def describe(self) -> Json:
         parts = list(self.parts.values())
@@ -118,6 +119,7 @@ class Corpus:
             "rows": sum(report.rows for report in reports),
             "train_examples": len(self.train or ()),
             "val_examples": len(self.val or ()),
+            **({"test_examples": len(self.test.store)} if self.test else {}),
             "tokens": int(lengths.sum(dtype=np.int64)),
             "supervised_tokens": int(measured.column("supervised").sum(dtype=np.int64)),
             "longest": max(int(part.store.column("length").max()) for part in parts),
@@ -132,18 +134,18 @@ class Corpus:
         }
 
     def warnings(self) -> Iterator[str]:
-        for part in self.parts.values():
+        for part in dict.fromkeys(filter(None, [*self.parts.values(), self.test])):
             yield from part.warnings()
         template = self.renderer.template
         for name in template.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template.text):
                 yield f"chat_template_kwargs sets {name!r}, which the chat template never reads."
-        train, val = self.train, self.val
-        if train and val and (leaked := np.isin(val.column("prompt"), train.column("prompt")).sum()):
-            yield (
-                f"{leaked:,} of {len(val):,} validation examples have a prompt that is also trained on, "
-                "so the validation loss will be too optimistic."
-            )
+        for name, held in (("validation", self.val), ("test", self.test.store if self.test else None)):
+            if self.train and held and (leaked := np.isin(held.column("prompt"), self.train.column("prompt")).sum()):
+                yield (
+                    f"{leaked:,} of {len(held):,} {name} examples have a prompt that is also trained on, "
+                    f"so the {name} loss will be too optimistic."
+                )
 
     def fingerprint(self, more_settings: Json) -> Checkpoint:
         """Old checkpoints hold these keys, so none may change. A new key is ignored where a checkpoint lacks it."""

@@ -22,21 +22,24 @@ from lightning_lora.data._formats.detect import check_columns, is_known
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
+from lightning_lora.data._tokens.cache import Store
 from lightning_lora.errors import UserError, check_choice
 
 _Batch = TypeVar("_Batch")
 _log = logging.getLogger("lightning_lora")
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
+_NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
 
 
 class InstructionDataModule(LightningDataModule):
-    """Training and validation data for a LoRAModule, from files or rows in any common format."""
+    """Training, validation and test data for a LoRAModule, from files or rows in any common format."""
 
     def __init__(
         self,
         train: str | list[str] | Any = None,
         *,
         val: str | list[str] | Any = None,
+        test: str | list[str] | Any = None,
         val_fraction: float = 0.05,
         max_val_rows: int = 1000,
         batch_size: int = 8,
@@ -57,6 +60,7 @@ class InstructionDataModule(LightningDataModule):
         Args:
             train: A file, folder, glob or hub dataset, or a list of them; from Python, also rows or a Dataset.
             val: Validation data, given in the same way. Without it, rows of `train` are held out.
+            test: Data for `Trainer.test` and `Trainer.predict`, given in the same way.
             val_fraction: The share of `train` to hold out; 0 for none.
             max_val_rows: The most rows to hold out.
             batch_size: Examples per device in a step.
@@ -74,7 +78,7 @@ class InstructionDataModule(LightningDataModule):
         """
         super().__init__()
         self.train, self.val, self.val_fraction, self.max_val_rows = train, val, val_fraction, max_val_rows
-        self.encoding, self.columns, self.on_bad_row = encoding, columns, on_bad_row
+        self.test, self.encoding, self.columns, self.on_bad_row = test, encoding, columns, on_bad_row
         self.tokenizer, self.train_on, self.max_length = tokenizer, train_on, max_length
         self.chat_template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
         self.chat_template_kwargs = chat_template_kwargs
@@ -90,6 +94,12 @@ class InstructionDataModule(LightningDataModule):
         """Tokenize the data, or find it in the cache."""
         if stage == "fit" and self.train is None:
             raise UserError(_NO_TRAIN)
+        if (
+            stage == "test"
+            and self.test is None
+            and type(self).test_dataloader is InstructionDataModule.test_dataloader
+        ):
+            raise UserError(_NO_TEST)
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
         self.prepare_for(self._module())
@@ -118,7 +128,9 @@ class InstructionDataModule(LightningDataModule):
         if train and not val:
             prompts, rows = train.column("prompt"), train.column("row")
             train, val = train.split(held_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
-        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val)
+        # Test data may change without a run becoming another one, so it is a part only where there is no other.
+        test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
+        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val, test)
         self._check_resume()
         for warning in self._warnings(corpus):
             if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
@@ -132,9 +144,19 @@ class InstructionDataModule(LightningDataModule):
         return PackedLoader(examples, self.batch_size, self.trainer, True, self.shuffle, self.seed, self.num_workers)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
-        if not (examples := self._ready().val):
-            return []
-        return PackedLoader(examples, self.batch_size, self.trainer, training=False, num_workers=self.num_workers)
+        return self._in_order(examples) if (examples := self._ready().val) else []
+
+    def test_dataloader(self) -> PackedLoader:
+        if (test := self._ready().test) is None:
+            raise UserError(_NO_TEST)
+        return self._in_order(test.store)
+
+    def predict_dataloader(self) -> PackedLoader:
+        """The test data, or else the validation data. Each example's last answer is predicted."""
+        corpus = self._ready()
+        if not (examples := corpus.val if corpus.test is None else corpus.test.store):
+            raise UserError(_NO_TEST)
+        return self._in_order(examples)
 
     def transfer_batch_to_device(self, batch: _Batch, device: torch.device, dataloader_idx: int) -> _Batch:
         """A module that sets `takes_host_batches` splits a batch on the CPU, and moves the parts itself."""
@@ -175,8 +197,8 @@ class InstructionDataModule(LightningDataModule):
             self._check_resume()
 
     def _check_arguments(self) -> None:
-        if self.train is None and self.val is None:
-            raise UserError("There is no data. Pass --data.train, or --data.val to validate.")
+        if self.train is None and self.val is None and self.test is None:
+            raise UserError("There is no data. Pass --data.train, or --data.val to validate, or --data.test to test.")
         for name, least in {"batch_size": 1, "max_length": 2, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
@@ -198,6 +220,9 @@ class InstructionDataModule(LightningDataModule):
         except (LookupError, TypeError):
             raise UserError(f"encoding {self.encoding!r} is not a text encoding that Python knows.") from None
 
+    def _in_order(self, examples: Store) -> PackedLoader:
+        return PackedLoader(examples, self.batch_size, self.trainer, training=False, num_workers=self.num_workers)
+
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
         if saved is not None:
@@ -211,8 +236,10 @@ class InstructionDataModule(LightningDataModule):
 
     def _sources(self) -> dict[str, Sources]:
         known = partial(is_known, columns=self.columns)
-        given = {name: data for name, data in (("train", self.train), ("val", self.val)) if data is not None}
-        return {name: find_sources(data, name, known, self.encoding) for name, data in given.items()}
+        given = {"train": self.train, "val": self.val, "test": self.test}
+        return {
+            name: find_sources(data, name, known, self.encoding) for name, data in given.items() if data is not None
+        }
 
     def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""
@@ -237,5 +264,5 @@ class InstructionDataModule(LightningDataModule):
         if limit < self.max_length and (too_long or corpus.describe()["longest"] == limit):
             yield f"The model has {limit} positions, so max_length is {limit} and not {self.max_length}."
         yield from corpus.warnings()
-        if not corpus.val and self.val_fraction and self.max_val_rows:
+        if corpus.train and not corpus.val and self.val_fraction and self.max_val_rows:
             yield "There are too few different prompts to hold any out, so there is no validation."

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from lightning import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
@@ -19,12 +20,21 @@ MODELS = {
     "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
     "nf4-bf16": {"quantize": "nf4", "dtype": "bfloat16", "micro_batch_tokens": 1},
     "taught": {"teacher": tiny.model(seed=3), "hidden_weight": 1.0, "attention_weight": 1.0},
+    "extended": {"kind": Weighted, "modules_to_save": ["input_layernorm"], "micro_batch_tokens": 1},
 }
 STRATEGIES = {
     "ddp": lambda: "ddp",
     "fsdp2": lambda: "fsdp2",
     "stock": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
 }
+
+
+class Weighted(LoRAModule):
+    def compute_loss(self, scores):
+        return {"loss": -scores.log_probs * (1 + scores.targets % 3), "likelihood": scores.log_probs.exp()}
+
+    def training_step(self, batch, batch_idx):
+        return 0.25 * super().training_step(batch, batch_idx)
 
 
 class OnLastRank(Callback):
@@ -37,15 +47,15 @@ class OnLastRank(Callback):
 
 
 def overflow(module):
-    next(p for p in module.parameters() if p.requires_grad).grad[0, 0] = torch.inf
+    next(p for p in module.parameters() if p.requires_grad).grad.view(-1)[0] = torch.inf
 
 
 def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     """13 rows in batches of 4: in the last, one rank of two has no row. 5 rows to validate."""
     torch.manual_seed(0)
-    devices = 2 if strategy else 1
+    devices, model = 2 if strategy else 1, dict(model)
     module, watch, scaling = (
-        LoRAModule(folder / "base", **{"lr": 1e-3, "dtype": "float32"} | model),
+        model.pop("kind", LoRAModule)(folder / "base", **{"lr": 1e-3, "dtype": "float32"} | model),
         runs.Watch(),
         LossScaling(8),
     )
@@ -77,6 +87,17 @@ def stop_and_resume(folder, strategy):
     return found | {"resumed": fit(folder, "scratch", model, strategy=strategy, ckpt_path=saves / "last.ckpt")}
 
 
+def predict(folder, **options):
+    """Five prompts, which two ranks cannot share evenly."""
+    module = LoRAModule(folder / "base", dtype="float32")
+    module.generation_options = {"max_new_tokens": 3}
+    prompts = [f"Count to {count}." * (count + 1) for count in range(5)]
+    loaders = [DataLoader(prompts, batch_size=2), DataLoader(prompts, batch_size=None), prompts]
+    data = InstructionDataModule(test=folder / "val.jsonl", batch_size=2)
+    trainer = runs.trainer(**options)
+    return [trainer.predict(module, loaders), trainer.predict(module, data), trainer.test(module, data, verbose=False)]
+
+
 def copy_as_cuda_does(targets, sources, *_, **__):
     """Its batched copy takes 16-bit floats through fp32, so that every NaN comes out with the same bits."""
     for target, source in zip(targets, sources, strict=True):
@@ -91,6 +112,7 @@ def main(folder):
         for name, model in MODELS.items():
             results[strategy, name] = fit(folder, f"{strategy}-{name}", model, strategy=strategy)
     results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
+    results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:
         runs.trainer(devices=2, strategy=ModelParallelStrategy()).fit(LoRAModule(folder / "absent"), runs.loader({}))
     except UserError as error:

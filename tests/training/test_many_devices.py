@@ -73,6 +73,14 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume_bit_for_bit(strategy, t
     assert saved["global_step"] == 3 and all(".lora_" in key for key in saved["state_dict"])
 
 
+def test_two_ranks_predict_and_test_each_row_once_and_in_order(two, folder):
+    *answers, metrics = ranks.predict(folder)
+    assert len(set(answers[0][2])) > 2
+    for rank in two:
+        assert rank["predict"][:2] == answers
+        assert rank["predict"][2][0] == pytest.approx(metrics[0], rel=1e-5)
+
+
 def test_a_strategy_that_cannot_be_served_is_refused_before_loading(two):
     assert "Tensor parallelism is not supported" in two[0]["tensor parallel"]
     other = type("OtherStrategy", (ParallelStrategy,), {})

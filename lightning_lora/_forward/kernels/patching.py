@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.packing import Packing
 
 
@@ -17,6 +18,7 @@ class Pass:
     """What the patches share while one micro-batch goes through the model."""
 
     packing: Packing | None = None
+    compiler: Compiler = EAGER
     checkpointing: bool = False
     head: nn.Module | None = None  # the layer whose input is wanted
     head_input: Tensor | None = None

@@ -7,7 +7,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._models.nf4.linear import NF4Linear, ReadableNF4Linear
-from lightning_lora._models.structure import adapter_layers, leaf, linear_layers
+from lightning_lora._models.structure import (
+    DTYPE_MARKER,
+    FROZEN_WEIGHTS,
+    adapter_layers,
+    leaf,
+    linear_layers,
+    saved_modules,
+)
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora.errors import UserError
 
@@ -70,7 +77,13 @@ def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     for layer in model.modules():
         if isinstance(layer, NF4Linear):
             apart.update(p for p in layer.parameters() if p is not layer.bias)
-    return {name: p for name, p in model.named_parameters() if p.is_floating_point() and p not in apart}
+    weights = dict(model.named_parameters())
+    for path, module in saved_modules(model).items():
+        apart.update(module.parameters())
+        frozen = {f"{path}.{name}": p for name, p in vars(module)[FROZEN_WEIGHTS].items()}
+        known = set(weights.values()) - apart  # a frozen weight may be tied to one that is still in the model
+        weights |= {name: p for name, p in frozen.items() if isinstance(p, nn.Parameter) and p not in known}
+    return {name: p for name, p in weights.items() if p.is_floating_point() and p not in apart}
 
 
 def base_dtype(model: nn.Module) -> torch.dtype:
@@ -85,3 +98,5 @@ def cast_base(model: nn.Module, dtype: torch.dtype) -> None:
     for layer in model.modules():
         if isinstance(layer, NF4Linear):
             layer.dtype = dtype
+    for module in saved_modules(model).values():
+        setattr(module, DTYPE_MARKER, module.get_buffer(DTYPE_MARKER).to(dtype))

@@ -55,7 +55,8 @@ def colour(index: int) -> str:
 
 
 def metric_title(name: str) -> str:
-    return _TITLES.get(name, name.replace("_", " "))
+    metric, _, loader = name.partition("/")
+    return _TITLES.get(metric, metric.replace("_", " ")) + (f" ({loader})" if loader else "")
 
 
 def columns(*runs: Metrics) -> list[str]:
@@ -89,7 +90,7 @@ def _charts_of(runs: Sequence[Metrics]) -> Iterator[_Chart]:
     """The loss, any other name under `train/` or `val/`, and the optimizer's figures."""
     yield _LOSS
     logged = [column for column in columns(*runs) if column.startswith(("train/", "val/"))]
-    names = dict.fromkeys(column.partition("/")[2] for column in logged if column not in _NOT_CHARTED)
+    names = dict.fromkeys(column.partition("/")[2] for column in logged if not column.startswith(_NOT_CHARTED))
     names.pop("loss", None)
     for name in names:
         line, dots, title = f"train/{name}", f"val/{name}", metric_title(name)

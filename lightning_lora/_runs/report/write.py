@@ -96,10 +96,10 @@ def _results(summary: Json, metrics: Metrics) -> dict[str, str]:
         rows["Fused operations"] = ", ".join(fused) or "none"
     for column in columns(metrics):
         stage, _, name = column.partition("/")
-        if stage == "val" and name != "perplexity":  # which only restates the loss
+        if stage == "val" and not name.startswith("perplexity"):  # which only restates the loss
             _, values = series(metrics, column)
             del values[1:-1]
-            form = "{:.1%}" if name.endswith("accuracy") else "{:.4f}"
+            form = "{:.1%}" if name.partition("/")[0].endswith("accuracy") else "{:.4f}"
             if values:
                 rows[f"Validation {metric_title(name)}"] = " \u2192 ".join(map(form.format, values))
     if summary.get("best_step") is not None:

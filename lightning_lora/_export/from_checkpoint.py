@@ -1,0 +1,106 @@
+"""A LoRAModule's checkpoint, or a run's folder, in the place of an adapter's folder."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora._adapters.inject import inject
+from lightning_lora._adapters.lora import LoRA
+from lightning_lora._export.bundle import LayerWeights, PeftAdapterBundle, install, modules_for, saved_adapters
+from lightning_lora._export.peft_config import CONFIG_FILE
+from lightning_lora._export.record import ExportRecord
+from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
+from lightning_lora._export.writer import Export
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.base import files_fingerprint
+from lightning_lora._models.load import load_weights
+from lightning_lora._models.structure import plain_path
+from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
+from lightning_lora._system.devices import DTYPES
+from lightning_lora._system.files import exists, is_url, local_copy, to_path
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
+
+PROMPTING_KEY = "prompting"  # in our entry: the data's description, and the tokenizer's files unless it is the base's
+
+
+def is_checkpoint(name: str) -> bool:
+    return name.endswith(".ckpt") and not os.path.isdir(name)
+
+
+def adapter_folder(name: str | os.PathLike[str]) -> str:
+    """For a run, its adapter's folder, and for a checkpoint a temporary one. Any other name is returned as it is."""
+    name = os.path.expanduser(name)
+    if is_checkpoint(name):
+        return str(_unpack(name))
+    if exists(to_path(name) / "config.yaml") and exists(to_path(name) / "adapter" / CONFIG_FILE):
+        return f"{name.rstrip('/')}/adapter" if is_url(name) else os.path.join(name, "adapter")
+    return name
+
+
+def add_probe(folder: Path, checkpoint: str, base: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """Load the checkpoint's model on the CPU, and write `folder` again as AdapterExport would have."""
+    stored, found = open_checkpoint(checkpoint)[1][KEY].get("source"), files_fingerprint(base)
+    if stored and found and stored["kind"] == found["kind"] and stored != found:
+        raise UserError(
+            f"{checkpoint} was trained on other weights than those of {base.name}. Give its base with --base."
+        )
+    bundle, record = PeftAdapterBundle.load(folder), ExportRecord.read(folder)
+    model = load_weights(base, record.quantize, DTYPES[record.dtype or "float32"], torch.device("cpu"))
+    adapters = {path: adapter.with_dropout(bundle.dropout) for path, adapter in saved_adapters(bundle, model).items()}
+    inject(model, adapters, torch.Generator(), whole=list(modules_for(bundle, model)))
+    install(bundle, model)
+    name = os.path.abspath(base.name) if base.is_folder else base.name
+    files = tokenizer_files(tokenizer, model.config)
+    Export(model, name, base.commit(), tokenizer, files, record.step or 0, record.data).write(folder)
+
+
+def _unpack(name: str) -> Path:
+    """It needs no base, and lasts as long as this process."""
+    _, checkpoint = open_checkpoint(name, "cpu")
+    entry, folder = checkpoint[KEY], Path(tempfile.mkdtemp(prefix="lightning-lora-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _bundle(name, entry, checkpoint["state_dict"]).save(folder)
+    prompting = entry.get(PROMPTING_KEY) or _prompting_of_run(name)
+    write_files(prompting["tokenizer_files"], folder)
+    settings = {"quantize": entry["quantize"], "dtype": entry["dtype"], "data": prompting["data"]}
+    ExportRecord(step=checkpoint["global_step"], **settings).write(folder)
+    return folder
+
+
+def _bundle(name: str, entry: Json, state: Mapping[str, Tensor]) -> PeftAdapterBundle:
+    common = LoRA(entry["rank"], entry["alpha"], entry["dropout"], entry["rslora"])
+    options = {"revision": entry["revision"], "rslora": common.rslora, "dropout": common.dropout}
+    bundle = PeftAdapterBundle(common.rank, common.alpha, entry["base"], **options)
+    left = {plain_path(key).removeprefix("model."): tensor for key, tensor in state.items() if key.startswith("model.")}
+    for path, (rank, alpha) in entry["layers"].items():
+        tensors = {part: left.pop(f"{path}.{part}") for part in common.tensor_names if f"{path}.{part}" in left}
+        bundle.layers[path] = LayerWeights(replace(common, rank=int(rank), alpha=alpha), tensors)
+    for path in entry.get("modules_to_save", ()):
+        keys = [key for key in left if key.startswith(f"{path}.")]
+        bundle.modules[path] = {key.removeprefix(f"{path}."): left.pop(key) for key in keys}
+    if left:
+        raise UserError(f"{name} also holds {min(left)}, which an adapter would lose. Use load_from_checkpoint.")
+    return bundle
+
+
+def _prompting_of_run(name: str) -> Json:
+    """For a checkpoint that does not hold its tokenizer's settings. Its run's adapter does."""
+    run = to_path(name).absolute().parent.parent
+    if not (exists(run / "config.yaml") and exists(run / "adapter" / CONFIG_FILE)):
+        notice(f"{name} does not say how its data was prompted, so the base's own tokenizer and template are used.")
+        return {"data": {}, "tokenizer_files": {}}
+    adapter = local_copy(str(run / "adapter"))
+    return {
+        "data": ExportRecord.read(adapter).data,
+        "tokenizer_files": tokenizer_files(ModelSource(str(adapter)).tokenizer()),
+    }

@@ -1,0 +1,59 @@
+"""`lightning_lora.json`, which says how an export was trained."""
+
+from dataclasses import asdict, dataclass, field
+from datetime import date
+from pathlib import Path
+
+from lightning_lora._system.devices import DTYPES
+from lightning_lora._system.files import read_json, write_json
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
+
+RECORD_FILE = "lightning_lora.json"
+_VERSION = 1
+
+
+@dataclass
+class ExportRecord:
+    """How an export was trained and merged. The defaults stand for a folder that another tool wrote."""
+
+    format_version: int = _VERSION
+    step: int | None = None
+    quantize: str | None = None
+    dtype: str | None = None  # the base's, in training
+    data: Json = field(default_factory=dict)  # a data module's description
+    probe: bool = False
+    double_quant: bool = True
+    nf4_layers: list[str] = field(default_factory=list)
+    vocab_size: int | None = None  # the rows of the base's embeddings, in training
+    merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
+
+    @classmethod
+    def read(cls, folder: Path) -> "ExportRecord":
+        file = folder / RECORD_FILE
+        content = read_json(file) if file.exists() else {}
+        if isinstance(version := content.get("format_version"), int) and version > _VERSION:
+            raise UserError(f"{file} has format version {version}, which is too new. Upgrade lightning-lora.")
+        try:
+            record = cls(**{name: value for name, value in content.items() if name in cls.__dataclass_fields__})
+            record._check()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{file} is not as lightning-lora wrote it ({error!r}).") from error
+        return record
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD_FILE, asdict(self))
+
+    def _check(self) -> None:
+        date.fromisoformat(self.data.get("template_date") or "2000-01-01")
+        valid = {
+            "quantize": self.quantize in (None, "nf4"),
+            "dtype": self.dtype in (None, *DTYPES),
+            "vocab_size": isinstance(self.vocab_size, int | None),
+            "nf4_layers": all(isinstance(path, str) for path in self.nf4_layers),
+            "stop_token_ids": all(isinstance(token, int) for token in self.data.get("stop_token_ids", [])),
+            "chat_template_kwargs": isinstance(self.data.get("chat_template_kwargs", {}), dict),
+            "merge": not self.merge or (self.merge["dtype"] in DTYPES and isinstance(self.merge["weights"], str)),
+        }
+        if invalid := [name for name in valid if not valid[name]]:
+            raise ValueError(invalid[0])

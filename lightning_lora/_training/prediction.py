@@ -1,0 +1,83 @@
+"""`Trainer.predict`: the prompts in a batch of any usual form, and the answers of all ranks in their order."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, zip_longest
+
+import numpy as np
+import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DistributedSampler
+from transformers import PreTrainedModel
+
+from lightning_lora._chat.render import Prompt, Prompter
+from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
+from lightning_lora._generation.generate import complete, sampling_from
+from lightning_lora._system.lightning_internals import predictions_of
+from lightning_lora._system.types import Json
+from lightning_lora.data._loader import PackedLoader
+from lightning_lora.errors import UserError
+
+_PROMPT_KEYS = ("prompt", "messages")
+
+
+def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: Json) -> str | list[str]:
+    """One answer for one prompt, and a list for a batch. `options` are those of `LoRAModule.generate`."""
+    sampling = sampling_from(options, "system", "tools", "raw")
+    if isinstance(batch, Mapping) and "input_ids" in batch:
+        rows = read_rows(batch)
+        prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
+    else:
+        given, is_single = _prompts(batch)
+        prompts = [prompter.encode(one, system=options.get("system"), tools=options.get("tools")) for one in given]
+    answers = [completion.text for completion in complete(model, prompter, prompts, sampling)] if prompts else []
+    return answers[0] if is_single else answers
+
+
+def gather_answers(trainer: Trainer) -> None:
+    """Give every rank all answers, batched as on one device. Ranks take turns at a loader's rows."""
+    given = trainer.predict_dataloaders
+    loaders = (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
+    for loader, own in zip(loaders, predictions_of(trainer), strict=True):
+        samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+        if not (isinstance(loader, PackedLoader) or any(isinstance(one, DistributedSampler) for one in samplers)):
+            continue  # every rank has answered all of it
+        ranks: list[list[str | list[str]]] = [[]] * trainer.world_size
+        torch.distributed.all_gather_object(ranks, own)
+        rows = [[text for batch in rank for text in ([batch] if isinstance(batch, str) else batch)] for rank in ranks]
+        answers = [text for text in chain(*zip_longest(*rows)) if text is not None][: len(loader.dataset)]
+        if not answers or isinstance(ranks[0][0], str):
+            own[:] = answers
+        else:
+            size = len(ranks[0][0])
+            own[:] = [answers[start : start + size] for start in range(0, len(answers), size)]
+
+
+def _prompts(batch: object) -> tuple[Sequence[Prompt], bool]:
+    """And whether the batch is a single one."""
+    if isinstance(batch, Mapping):
+        batch = next((batch[key] for key in _PROMPT_KEYS if key in batch), None)
+    if isinstance(batch, str):
+        return [batch], True
+    if not isinstance(batch, Sequence):
+        raise UserError(
+            "To predict, a batch must be a text, a list of messages, a list of either, "
+            "or a dict with `prompt`, `messages` or `input_ids`."
+        )
+    if not batch or not all(isinstance(turn, Mapping) and "role" in turn for turn in batch):
+        return [prompt for item in batch for prompt in _prompts(item)[0]], False
+    if isinstance(batch[0]["role"], str):
+        return [batch], True
+    count = len(batch[0]["role"])  # torch's default collation has made each value a list
+    return [[{key: values[row] for key, values in turn.items()} for turn in batch] for row in range(count)], False
+
+
+def _prompt_ids(row: Row, *, has_labels: bool) -> list[int]:
+    """What comes before the row's last answer."""
+    has_loss = row.labels != IGNORE_INDEX
+    if not (has_labels and has_loss.any()):
+        return row.ids.tolist()
+    starts = np.flatnonzero(has_loss[1:] & ~has_loss[:-1]) + 1
+    if not len(starts) or (starts[-1] == 1 and has_loss[1:].all()):
+        raise UserError("This row has a loss on every token, so it has no prompt to answer. Give predict the prompts.")
+    return row.ids[: starts[-1]].tolist()

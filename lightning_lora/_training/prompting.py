@@ -1,0 +1,53 @@
+"""How a module's data was prompted. Generation follows it, and exports and checkpoints keep it."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora._chat.render import Prompter
+from lightning_lora._export.probe import tokenizer_digests
+from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.logging import notice, quietly
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
+
+
+@dataclass(frozen=True)
+class Prompting:
+    tokenizer: PreTrainedTokenizerBase | None  # with the chat template of training
+    data: Json  # a data module's description; empty for other data
+
+    def prompter(self, *, on_bytes: bool, raw: bool | None) -> Prompter:
+        if self.tokenizer is None and not (on_bytes or self.data):
+            raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
+        return Prompter(self.tokenizer, self.data, raw=raw)
+
+    def checkpoint_entry(self, base: ModelSource) -> Json:
+        """The tokenizer's files take megabytes, so they are left out where the base has the same."""
+        files: dict[str, bytes] = {}
+        if isinstance(self.tokenizer, PreTrainedTokenizerBase) and not self._has_tokenizer_of(base):
+            try:
+                files = tokenizer_files(self.tokenizer)
+            except UserError as error:  # the checkpoint must be saved all the same
+                notice(f"The checkpoint is saved without its tokenizer. {error}")
+        return {"data": self.data, "tokenizer_files": files}
+
+    def _has_tokenizer_of(self, base: ModelSource) -> bool:
+        try:
+            with quietly():
+                own = base.tokenizer() if base.name else None
+        except (UserError, OSError):
+            return False
+        return tokenizer_digests(own, self.data) == tokenizer_digests(self.tokenizer, self.data)
+
+
+def stored_tokenizer(entry: Json) -> PreTrainedTokenizerBase | None:
+    """The one in a `Prompting.checkpoint_entry`, if it has one."""
+    if not entry["tokenizer_files"]:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(entry["tokenizer_files"], Path(folder))
+        return ModelSource(folder).tokenizer()

@@ -1,0 +1,53 @@
+"""The export command: an adapter's folder from a checkpoint or a run."""
+
+import os
+import shutil
+
+from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.peft_config import CONFIG_FILE
+from lightning_lora._export.saved import SavedModel
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.files import atomic_folder, check_writable, exists, to_path
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError, check_choice
+
+
+def export(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str = "peft",
+    base: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> Json:
+    """Write the adapter, whole or not at all. Returns `out`, `format`, `step` and `layers`, ready for JSON.
+
+    Args:
+        source: A checkpoint, or a run's folder. A run that has no adapter yet gives that of its last checkpoint.
+        out: A new or empty folder.
+        format: peft, the folder that AdapterExport writes.
+        base: Where a checkpoint's base is now, if not where it says.
+        revision: The branch, tag or commit, where `source` is an adapter on the hub.
+        trust_remote_code: Whether the base may run Python code of its own.
+        allow_pickle: Whether to load a base that has only pytorch_model.bin.
+    """
+    check_choice("format", format, ("peft",))
+    check_writable(target := to_path(out))
+    if exists(target) and any(target.iterdir()):
+        raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the adapter.")
+    run = RunFolder(os.path.expanduser(source))
+    if exists(run.last_checkpoint) and not exists(run.adapter / CONFIG_FILE):
+        notice(f"{run.path} has no adapter yet, so its last checkpoint is exported.")
+        source = str(run.last_checkpoint)
+    saved = SavedModel(source, base, revision, trust_remote_code, allow_pickle, with_probe=True)
+    if not saved.is_adapter:
+        raise UserError(f"{saved.name} is a whole model. Give a checkpoint, or the --out of a fit.")
+    if base is not None and not saved.is_checkpoint:
+        raise UserError(f"{saved.name} is an adapter already, and is copied as it is. Leave --base out.")
+    layers = len(PeftAdapterBundle.load(saved.folder))
+    with atomic_folder(target, owned=[CONFIG_FILE]) as scratch:
+        shutil.copytree(saved.folder, scratch, ignore=shutil.ignore_patterns("step-*", ".*"), dirs_exist_ok=True)
+    return {"out": str(target), "format": format, "step": saved.record.step, "layers": layers}

@@ -1,0 +1,86 @@
+"""The optimizer and the learning rate scheduler that `--optimizer` and `--lr_scheduler` name."""
+
+import inspect
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+from pydoc import locate
+from typing import Any, cast
+
+from lightning.pytorch.cli import instantiate_class
+from lightning.pytorch.utilities.types import LRSchedulerConfigType
+from torch.optim import Optimizer
+
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora._training.optimizers import OptimizerConfig
+from lightning_lora.errors import UserError
+
+_SHARED = {"lr": 2e-4, "weight_decay": 0.0}  # the arguments that the module has too, and its defaults
+
+
+@dataclass(frozen=True)
+class Optimization:
+    optimizer: Json | None = None  # each has `class_path` and `init_args`
+    scheduler: Json | None = None
+    interval: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.optimizer or self.scheduler or self.interval)
+
+    def apply(self, config: OptimizerConfig) -> OptimizerConfig:
+        """The description leaves out `lr` and `weight_decay`, which a resume may change."""
+        description = config.name
+        if self.optimizer:
+            if config.name != "adamw":
+                raise UserError(f"--model.optimizer is {config.name}, and --optimizer names another. Give only one.")
+            path, given = self.optimizer["class_path"], self.optimizer.get("init_args", {})
+            shared = {name: _agreed(name, getattr(config, name), path, given) for name in _SHARED}
+            arguments = given | {name: value for name, value in shared.items() if name in given}
+            create = partial(_create, "optimizer", {"class_path": path, "init_args": arguments})
+            config = replace(config, create=create, lr=shared["lr"], weight_decay=shared["weight_decay"])
+            description = _describe(self.optimizer, *_SHARED)
+        if self.scheduler:
+            if self.interval is None:
+                notice("--lr_scheduler steps once an epoch. For every step, add --lr_scheduler_interval step.")
+            description += f" with {_describe(self.scheduler)} each {self.interval or 'epoch'}"
+            config = replace(config, schedule=self._schedule)
+        elif self.interval:
+            raise UserError("--lr_scheduler_interval needs --lr_scheduler.")
+        return replace(config, description=description)
+
+    def _schedule(self, optimizer: Optimizer) -> LRSchedulerConfigType:
+        scheduler = _create("lr_scheduler", self.scheduler or {}, optimizer)
+        config = {"scheduler": scheduler, "interval": self.interval or "epoch"}
+        if hasattr(scheduler, "monitor"):  # LightningCLI's ReduceLROnPlateau
+            config["monitor"] = scheduler.monitor
+        return cast(LRSchedulerConfigType, config)
+
+
+def _agreed(name: str, of_module: float, path: str, given: Json) -> float:
+    """The value that differs from its default, of the module's and the optimizer's. If none does, the optimizer's."""
+    is_set = of_module != _SHARED[name]
+    if name not in given and is_set and name != "lr":
+        raise UserError(f"--model.{name} is {of_module:g}, but {path} has no {name}.")
+    if given.get(name) is None or given[name] == of_module:
+        return of_module
+    parameter = inspect.signature(cast(type, locate(path))).parameters.get(name)
+    if is_set and (parameter is None or given[name] != parameter.default):
+        raise UserError(f"--model.{name} is {of_module:g}, and --optimizer.{name} is {given[name]:g}. Set only one.")
+    value = of_module if is_set else given[name]
+    if parameter is not None and given[name] == parameter.default:
+        notice(f"The optimizer has {name} {value:g}, from --{'model' if is_set else 'optimizer'}.{name}.")
+    return value
+
+
+def _create(flag: str, choice: Json, first_argument: object) -> Any:
+    try:
+        return instantiate_class((first_argument,), choice)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot create the --{flag} {choice['class_path']}: {error}") from error
+
+
+def _describe(choice: Json, *left_out: str) -> str:
+    arguments = {name: value for name, value in choice.get("init_args", {}).items() if name not in left_out}
+    plain = json.loads(json.dumps(arguments, default=lambda value: getattr(value, "__name__", "")), parse_int=float)
+    return f"{choice['class_path']}({', '.join(f'{name}={value}' for name, value in sorted(plain.items()))})"
