@@ -494,7 +494,7 @@ class LoRAModule(LightningModule):
     @always
     def on_validation_epoch_end(self) -> None:
         metrics = self._evaluation.metrics(self.trainer, self._objective)
-        self.log_dict(metrics, sync_dist=True)
+        self.log_dict(metrics, sync_dist=True, add_dataloader_idx=False)
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))

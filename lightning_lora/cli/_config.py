@@ -5,6 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import torch
 from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
@@ -141,7 +142,9 @@ class RunCLI(LightningCLI):
 
     def parse(self, args: list[str]) -> Namespace:
         placeholders, self.parser.class_paths = self.parser.placeholders, self._class_paths
-        config = self.parser.parse_args(placeholders.hide_in_arguments(flat_arguments(_readable_configs(args))))
+        config = self.parser.parse_args(
+            placeholders.hide_in_arguments(flat_arguments(_torch_optimizers(_readable_configs(args))))
+        )
         for key in (key for key in TEXT_KEYS if key in config):
             config[key] = placeholders.restore(config[key])
         return config
@@ -193,6 +196,16 @@ class RunCLI(LightningCLI):
 def _without_metadata(section: Arguments) -> Arguments:
     """jsonargparse adds `__path__` to a section that was read from a file."""
     return {name: value for name, value in section.items() if not name.startswith("__")}
+
+
+def _torch_optimizers(args: list[str]) -> list[str]:
+    """A bare name means torch's class, though an imported library such as bitsandbytes may have one of that name."""
+    named: list[str] = []
+    for arg in args:
+        named += arg.split("=", 1) if arg.startswith("--optimizer=") else [arg]
+        if named[-2:-1] == ["--optimizer"] and isinstance(getattr(torch.optim, named[-1], None), type):
+            named[-1] = f"torch.optim.{named[-1]}"
+    return named
 
 
 def _readable_configs(args: list[str]) -> list[str]:

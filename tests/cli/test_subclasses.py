@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import sys
 
 import pytest
@@ -89,9 +90,7 @@ def test_subclasses_train_and_resume_and_later_commands_do_not_import_them(flags
     run = tmp_path / "run"
     judge.assert_identical(load_file(run / "adapter" / WEIGHTS), load_file(tmp_path / "whole/adapter" / WEIGHTS))
     assert column(run, "val/loss/other") == pytest.approx(column(run, "val/loss"))
-    assert column(run, "val/loss")[0] == pytest.approx(
-        3 * torch.tensor(column(run, "val/perplexity")[0]).log(), rel=1e-3
-    )
+    assert column(run, "val/loss")[0] == pytest.approx(3 * math.log(column(run, "val/perplexity")[0]), rel=1e-3)
     assert yaml.safe_load((run / "config.yaml").read_text())["data"]["class_path"] == "my_project.TwoLoaders"
     assert "finished already" in cli(capsys, "fit", "--out", "run", "--resume").out
 

@@ -27,6 +27,7 @@ class Plain(LightningModule):
 
 
 def stirred(kind, **options):
+    torch.manual_seed(0)
     module = kind(tiny.model(), **{"lr": 0} | options)
     judge.stir(module.model)
     return module
@@ -152,7 +153,8 @@ def test_an_optimizer_that_calls_its_closure_again_steps_as_on_a_plain_module():
     def lbfgs(self):
         return torch.optim.LBFGS([p for p in self.parameters() if p.requires_grad], lr=0.1, max_iter=3)
 
-    module = stirred(type("Mine", (LoRAModule,), {"configure_optimizers": lbfgs}), micro_batch_tokens=40)
+    hooks = {"configure_optimizers": lbfgs, "configure_callbacks": lambda _: []}  # LossScaling would refuse it
+    module = stirred(type("Mine", (LoRAModule,), hooks), micro_batch_tokens=40)
     plain = type("Twin", (Plain,), {"configure_optimizers": lbfgs})(module, judge.mean_loss)
     found, expected = first_step(module, tiny.padded(ROWS)), first_step(plain, ROWS)
     assert len(found.gradients) == len(expected.gradients) == 3

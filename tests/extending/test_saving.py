@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule, PeftAdapterBundle, commands
 from lightning_lora.callbacks import AdapterExport
@@ -19,7 +20,8 @@ WHOLE = {"modules_to_save": ("embed_tokens", "norm")}
 def same_files(folder, other):
     names = {file.name for file in other.iterdir()}
     assert {file.name for file in folder.iterdir()} == names
-    for name in names - {"tokenizer_config.json"}:
+    judge.assert_identical(load_file(folder / exports.WEIGHTS), load_file(other / exports.WEIGHTS))
+    for name in names - {"tokenizer_config.json", exports.WEIGHTS}:
         assert (folder / name).read_bytes() == (other / name).read_bytes(), name
 
 

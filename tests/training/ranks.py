@@ -15,6 +15,15 @@ from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScal
 from lightning_lora.errors import UserError
 from tests import runs, tiny
 
+
+class Weighted(LoRAModule):
+    def compute_loss(self, scores):
+        return {"loss": -scores.log_probs * (1 + scores.targets % 3), "likelihood": scores.log_probs.exp()}
+
+    def training_step(self, batch, batch_idx):
+        return 0.25 * super().training_step(batch, batch_idx)
+
+
 MODELS = {
     "plain": {},
     "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
@@ -27,14 +36,6 @@ STRATEGIES = {
     "fsdp2": lambda: "fsdp2",
     "stock": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),
 }
-
-
-class Weighted(LoRAModule):
-    def compute_loss(self, scores):
-        return {"loss": -scores.log_probs * (1 + scores.targets % 3), "likelihood": scores.log_probs.exp()}
-
-    def training_step(self, batch, batch_idx):
-        return 0.25 * super().training_step(batch, batch_idx)
 
 
 class OnLastRank(Callback):
