@@ -202,6 +202,34 @@ def test_ranks_and_overrides_are_recognised(run):
     assert internals.started_other_ranks(launching) and not internals.started_other_ranks(run.trainer)
 
 
+def test_a_compiled_module_tells_how_it_was_compiled():
+    graphs = []
+
+    class Compiled(toy.Toy):
+        def on_fit_start(self):
+            internals.compiler_of(self)(lambda x: x.cos())(torch.ones(2))
+            self.trainer.limit_train_batches = 0
+
+    assert internals.compiler_of(toy.Toy()) is None, changed("compiler_of")
+    compiled = torch.compile(Compiled(), backend=lambda graph, _: graphs.append(graph.code) or graph)
+    runs.trainer().fit(compiled, toy.batches(1.0))
+    assert any("cos" in code for code in graphs), changed("compiler_of")
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_predictions_can_be_changed_before_they_are_returned(loaders):
+    class Predicting(toy.Toy):
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return "answer"
+
+        def on_predict_epoch_end(self):
+            assert internals.returns_predictions(self.trainer), changed("returns_predictions")
+            internals.predictions_of(self.trainer)[-1].append("added")
+
+    found = runs.trainer().predict(Predicting(), [toy.batches(1.0) for _ in range(loaders)])
+    assert (found if loaders == 1 else found[-1]) == ["answer", "added"], changed("predictions_of")
+
+
 def test_slurms_requeue_handler_and_its_checkpoint_are_recognised(tmp_path, monkeypatch):
     class Requeue(Callback):
         def on_train_start(self, *_):

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lightning_lora import LoRAModule, PeftAdapterBundle
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.cli import main
-from lightning_lora.commands import generate, merge, verify
+from lightning_lora.commands import export, generate, merge, verify
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -27,6 +28,15 @@ def test_its_checkpoint_and_its_adapter_hold_the_same_model(stored):
     assert len(PeftAdapterBundle.load(stored / "run/adapter")) == 2
     torch.testing.assert_close(module.state_dict(), exported.state_dict(), rtol=0, atol=0)
     assert verify(stored / "run/adapter", base=str(stored / "base"))["passed"]
+
+
+def test_its_checkpoint_is_exported_as_the_adapter_that_was_written_then(stored):
+    base, then, now = stored / "base", stored / "run/adapter", stored / "exported"
+    export(stored / "run/checkpoints/last.ckpt", now, base=base)
+    torch.testing.assert_close(*(load_file(one / "adapter_model.safetensors") for one in (now, then)), rtol=0, atol=0)
+    assert verify(now)["passed"]
+    answers = [generate(one, "Hi", base=base, max_new_tokens=4) for one in (now, then)]
+    assert answers[0] == answers[1]
 
 
 def test_it_resumes_from_its_config_as_it_did_then(stored):
