@@ -59,6 +59,12 @@ def test_a_config_and_a_split_give_their_rows_online_and_then_offline(hub, publi
     assert both_sides(tokenizer) == expected
 
 
+def test_test_data_comes_from_the_test_split(publish, tokenizer):
+    publish()
+    found, expected = (prepared(ROWS[:4], tokenizer, test=test).describe() for test in ("owner/set", ROWS[4:]))
+    assert found["test_examples"] == expected["test_examples"] == 3
+
+
 @pytest.mark.parametrize(("access", "message"), [("gated", "is a gated dataset"), ("private", "no such dataset")])
 def test_a_closed_set_needs_a_token(publish, tokenizer, monkeypatch, access, message):
     publish(access)

@@ -68,7 +68,7 @@ def test_another_tools_qlora_merges_into_the_dequantized_weights_when_asked(base
     ("options", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "modules_to_save"),
         ({"bias": "all"}, "bias='all'"),
         ({"lora_bias": True}, "lora_bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),

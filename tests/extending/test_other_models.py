@@ -11,6 +11,7 @@ import transformers as tf
 from lightning import LightningModule
 from torch import nn
 
+from examples import text_classifier
 from lightning_lora import apply_lora, commands, lora_state_dict
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.errors import UserError
@@ -105,6 +106,16 @@ def test_the_cards_code_loads_the_export_and_gives_our_outputs(
     else:
         with pytest.raises(UserError, match="only on causal language models"):
             commands.verify(".")
+
+
+def test_the_classifier_example_exports_the_model_that_it_trained(tmp_path, capsys):
+    tf.BertModel(tf.BertConfig(vocab_size=tiny.VOCABULARY, **SMALL)).save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    module = text_classifier.main(str(base), tmp_path, epochs=1).eval()
+    labels = list(module.model.config.id2label.values())
+    assert capsys.readouterr().out.split()[-1] in labels and (tmp_path / "profile/profile.json").is_file()
+    loaded = peft.PeftModel.from_pretrained(text_classifier.load_classifier(str(base), labels), tmp_path / "adapter")
+    torch.testing.assert_close(loaded(**module.tokenizer(["Hello"], return_tensors="pt")).logits, module(["Hello"]))
 
 
 class Net(nn.Module):

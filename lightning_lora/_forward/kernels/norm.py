@@ -41,7 +41,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
         x, weight, scale = (tensor.detach() for tensor in ctx.saved_tensors)
-        return ctx.compiler(_input_gradient)(grad, x, weight, scale), None, None, None
+        return ctx.compiler(_input_gradient)(grad.detach(), x, weight, scale), None, None, None
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

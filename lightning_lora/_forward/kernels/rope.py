@@ -51,7 +51,8 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.compiler(_rotated_back)(grad, *ctx.saved_tensors), None, None, None
+        # Detached, it is no view, whose base the compiler would specialise on.
+        return ctx.compiler(_rotated_back)(grad.detach(), *ctx.saved_tensors), None, None, None
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

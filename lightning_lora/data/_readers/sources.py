@@ -132,7 +132,7 @@ class _HubRows(_Rows):
 
     def __init__(self, name: str, argument: str) -> None:
         super().__init__(name, ())
-        self._split = "train" if argument == "train" else "validation"
+        self._split = "validation" if argument == "val" else argument
 
     def rows(self) -> Iterator[RawRow]:
         self._rows = self._rows or self._load()
