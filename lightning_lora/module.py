@@ -487,8 +487,7 @@ class LoRAModule(LightningModule):
 
     @torch.compiler.disable
     def _evaluate(self, batch: Mapping[str, Any]) -> Tensor:
-        totals = self._step().evaluate(Batch(batch))
-        self._evaluation.add(totals)
+        totals = self._evaluation.add_batch(self._step(), Batch(batch))
         return totals.sums["loss"] / max(1, totals.units)
 
     @always

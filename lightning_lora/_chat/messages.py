@@ -1,6 +1,7 @@
 """Normalizing messages and tools from the common schemas to the one that chat templates read."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
@@ -15,8 +16,9 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_QUOTE = "[\"']"
 
 
 class Chat(NamedTuple):
@@ -59,6 +61,22 @@ def read_tools(value: object, field: str) -> list[Json] | None:
         json_text(function, where)  # raises if a template could not print it
         tools.append({"type": "function", "function": function})
     return tools or None
+
+
+def shows_tools(messages: Sequence[Message], tools: Sequence[Json] | None) -> bool:
+    """Whether the system prompt holds the schema of each tool already, in JSON or as Python prints it."""
+    if not tools or not messages or messages[0]["role"] != "system":
+        return False
+    system = messages[0]["content"]
+
+    def is_shown(function: Json) -> bool:
+        parameters = function.get("parameters")
+        properties = parameters.get("properties") if isinstance(parameters, Mapping) else None
+        keys = [*function.keys() & {"description", "parameters"}, *(properties if isinstance(properties, dict) else ())]
+        patterns = [f"name{_QUOTE}: *{_QUOTE}{re.escape(function['name'])}", *(re.escape(str(key)) for key in keys)]
+        return all(re.search(f"{_QUOTE}{pattern}{_QUOTE}", system) for pattern in patterns)
+
+    return all(is_shown(tool["function"]) for tool in tools)
 
 
 def _message(value: object, path: str) -> Message:
@@ -106,7 +124,7 @@ def _message(value: object, path: str) -> Message:
 
 def _is_parts(content: object) -> bool:
     parts = content if isinstance(content, list) and content else [None]
-    return all(isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url") for part in parts)
+    return all(isinstance(part, Mapping) and part.get("type") in (*TEXT_PARTS, "image_url") for part in parts)
 
 
 def _content(content: object, where: str) -> tuple[str, str]:
@@ -117,7 +135,7 @@ def _content(content: object, where: str) -> tuple[str, str]:
     for item in content:
         part = {"text": item} if isinstance(item, str) else object_of(item, f"a part of {where}")
         kind = part.get("type", "text")
-        if kind in _TEXT_PARTS:
+        if kind in TEXT_PARTS:
             text += text_of(part.get("text", part.get("refusal")), f"the text of a part of {where}")
         elif kind in REASONING_FIELDS:
             thought += text_of(part.get(kind, part.get("text")), f"the reasoning in {where}")

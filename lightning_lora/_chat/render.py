@@ -1,8 +1,10 @@
 """The one chat renderer: training examples and prompts come from the same template and rewrites."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +15,7 @@ from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, 
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
 from lightning_lora._chat.tokenizer import Encoder, Span, byte_tokenizer, decode
-from lightning_lora._chat.turns import Ending, Turn, find_turn
+from lightning_lora._chat.turns import Ending, Turn, end_of_turn, find_turn
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -21,6 +23,7 @@ from lightning_lora.errors import UserError
 TrainOn = Literal["assistant", "last", "all"]
 
 _MAX_CACHED_SHAPES = 1024
+_FEW_ANSWERS = 8
 Prompt = str | Sequence[Mapping[str, object]]
 
 
@@ -42,6 +45,24 @@ class ChatRenderer:
     def ending(self) -> Ending:
         return check_ending(self.template, self.encoder)
 
+    @cached_property
+    def stops(self) -> tuple[str, ...]:
+        """The special tokens that end an answer or a document."""
+        found = [self.encoder.tokenizer.eos_token]
+        with suppress(UserError):  # plain text needs no template
+            found.append(self.ending.stop)
+        return tuple(stop for stop in found if stop and stop.strip() and stop in self.encoder.added)
+
+    def without_final_stops(self, chat: Chat) -> Chat:
+        """The template ends each answer itself, so a stop token in the text would be a second one."""
+
+        def trimmed(turn: Message) -> Message:
+            text = turn["content"].rstrip() if turn["role"] == "assistant" else ""
+            stop = next((stop for stop in self.stops if text.endswith(stop) and text != stop), None)
+            return turn if stop is None else trimmed(turn | {"content": text.removesuffix(stop)})
+
+        return Chat([trimmed(turn) for turn in chat.messages], chat.tools)
+
     def render_prompt(self, given: list[Message], tools: list[Json] | None = None) -> str:
         """The text that training puts before an answer to these messages."""
         if not all(str(message["role"]).strip().lower() in ROLES for message in given):
@@ -51,7 +72,9 @@ class ChatRenderer:
         rewrites = self._rewrites(Chat([*messages, assistant_turn("-")], tools))
         return self.template.render(apply_rewrites(messages, rewrites), tools, prompt=True)
 
-    def render_examples(self, given: Chat, train_on: TrainOn, max_length: int, events: set[str]) -> list[Rendering]:
+    def render_examples(
+        self, given: Chat, train_on: TrainOn, max_length: int, events: set[str], *, first_rules: bool = False
+    ) -> list[Rendering]:
         """One text for the chat, or one for each answer if the template shows old turns differently.
 
         Whatever the user should be warned of is added to `events`.
@@ -66,7 +89,13 @@ class ChatRenderer:
             events.add("unprompted")
 
         answers = chat.learned_turns() if train_on == "assistant" else chat.learned_turns()[-1:]
-        turns = self._find_turns(chat, answers, max_length, events)
+        if (
+            not first_rules
+            and len(answers) > _FEW_ANSWERS
+            and (joined := self._render_long(chat, answers, max_length, events))
+        ):
+            return [joined]
+        turns = self._find_turns(chat, answers, _Budget(self.encoder, max_length, is_loose=first_rules), events)
         last = turns[-1]
         whole = last.text
         if answers[-1] < len(chat.messages) - 1 and "cut" not in events:
@@ -92,23 +121,76 @@ class ChatRenderer:
             raise BadRowError(str(rewrites))
         return rewrites
 
-    def _find_turns(self, chat: Chat, indices: list[int], max_length: int, events: set[str]) -> list[Turn]:
+    def _find_turns(self, chat: Chat, indices: list[int], budget: "_Budget", events: set[str]) -> list[Turn]:
+        """Each turn renders the chat before it again, so this stops once the turns start beyond max_length."""
         turns: list[Turn] = []
-        check_after = 8 * max_length  # characters
+        last_user = max((index for index, turn in enumerate(chat.messages) if turn["role"] == "user"), default=0)
+        may_shrink = False
         for index in indices:
-            # Each turn renders the whole chat again, so stop once the turns start beyond max_length.
-            if turns and turns[-1].start > check_after:
-                context = turns[-1].text[: min(turns[-1].start, 8 * check_after)]
-                if len(self.encoder.ids(context)) > max_length:
-                    events.add("cut")
-                    break
-                check_after *= 2
-            turn = find_turn(self.template, chat, index, self.ending)
-            _check_answer(chat.messages[index], turn.text[turn.start : turn.end], events)
-            if not turn.starts_with_prompt:
-                events.add("prompt_differs")
-            turns.append(turn)
+            if turns and budget.is_spent(turns[-1].text, turns[-1].start, may_shrink=may_shrink):
+                events.add("cut")
+                break
+            turns.append(self._checked_turn(chat, index, events))
+            # A template may drop the reasoning between tool calls once the user has spoken again.
+            may_shrink = chat.messages[index - 1]["role"] != "user" and index < last_user
         return turns
+
+    def _render_long(self, chat: Chat, indices: list[int], max_length: int, events: set[str]) -> Rendering | None:
+        """In linear time: each answer is found in a short chat that leaves out the middle.
+
+        None if those pieces do not add up to the template's own text for the whole chat.
+        """
+        found: set[str] = set()
+        opening, budget = chat.messages[: indices[0]], _Budget(self.encoder, max_length)
+        last = self._checked_turn(chat, indices[0], found)
+        text, spans, shown = last.text[: last.end], [(last.start, last.end)], len(chat.messages)
+        for before, index in pairwise(indices):
+            if budget.is_spent(text, spans[-1][0]):
+                found.add("cut")
+                shown = before + 1
+                break
+            short = Chat([*opening, *chat.messages[before : index + 1]], chat.tools)
+            try:
+                earlier = self.template.render(short.messages[: len(opening) + 1], chat.tools)
+                last = self._checked_turn(short, len(short.messages) - 1, found)
+            except BadRowError:
+                return None
+            end = end_of_turn(earlier, self.ending)
+            if not last.text.startswith(earlier[:end]):
+                return None
+            spans.append((len(text) + last.start - end, len(text) + last.end - end))
+            text += last.text[end : last.end]
+        whole = self.template.render(chat.messages[:shown], chat.tools)
+        if self.ending.opens_next_turn and (shown < len(chat.messages) or indices[-1] == shown - 1):
+            whole += text[len(whole) :]  # the next speaker's marker
+        if not whole.startswith(text):
+            return None
+        events |= found
+        return Rendering(whole, spans)
+
+    def _checked_turn(self, chat: Chat, index: int, events: set[str]) -> Turn:
+        turn = find_turn(self.template, chat, index, self.ending)
+        _check_answer(chat.messages[index], turn.text[turn.start : turn.end], events)
+        if not turn.starts_with_prompt:
+            events.add("prompt_differs")
+        return turn
+
+
+class _Budget:
+    """Tells when the text before an answer has passed `max_length` tokens, and seldom tokenizes it to find out."""
+
+    def __init__(self, encoder: Encoder, max_length: int, *, is_loose: bool = False) -> None:
+        self._encoder, self._max_length, self._is_loose = encoder, max_length, is_loose
+        self._near, self._far = 2 * max_length, 8 * max_length  # characters at which to count again
+
+    def is_spent(self, text: str, start: int, *, may_shrink: bool = False) -> bool:
+        is_far = start > self._far
+        if not is_far and (self._is_loose or may_shrink or start <= self._near):
+            return False
+        tokens = len(self._encoder.ids(text[: min(start, 8 * self._far)]))
+        self._near = start * self._max_length // max(1, tokens)
+        self._far *= 2 if is_far else 1
+        return tokens > self._max_length
 
 
 def _check_answer(message: Message, rendered: str, events: set[str]) -> None:
@@ -150,7 +232,7 @@ class Prompter:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
-            return self._ids(self._render(_messages(prompt, system), tools))
+            return self._ids(self._render(_messages(prompt, system, self._data.get("system")), tools))
         if not isinstance(prompt, str) or system is not None or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
@@ -187,11 +269,13 @@ class Prompter:
         return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
 
 
-def _messages(prompt: Prompt, system: str | None) -> list[Message]:
+def _messages(prompt: Prompt, system: str | None, trained_system: str | None) -> list[Message]:
     turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
     if not isinstance(turns, Sequence) or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
         raise UserError('A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}.')
     messages: list[Message] = [dict(turn) for turn in turns]
+    if system is None and messages[0]["role"] != "system":
+        system = trained_system
     if system is None:
         return messages
     if messages[0]["role"] == "system":

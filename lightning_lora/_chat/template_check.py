@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from itertools import product
 
 from lightning_lora._chat.messages import Chat, Message
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, candidate_rewrites
@@ -45,15 +46,15 @@ def check_ending(template: Template, encoder: Encoder) -> Ending:
     turns = [("user", question), ("assistant", answer), ("user", follow_up)]
     chat = [{"role": role, "content": text} for role, text in turns]
     problem = "it leaves the turns out"
-    for rewrites in candidate_rewrites(chat):
+    for tools, rewrites in product((None, [_placeholder_tool(0)]), candidate_rewrites(chat)):  # it may need tools
         messages = apply_rewrites(chat, rewrites)
         try:
-            asked = template.render(messages[:1], None)
-            prompt = template.render(messages[:1], None, prompt=True)
-            finished = template.render(messages[:2], None)
-            continued = template.render(messages, None, prompt=True)
+            asked = template.render(messages[:1], tools)
+            prompt = template.render(messages[:1], tools, prompt=True)
+            finished = template.render(messages[:2], tools)
+            continued = template.render(messages, tools, prompt=True)
         except BadRowError as error:
-            problem = problem if rewrites else str(error)
+            problem = problem if rewrites or tools else str(error)
             continue
         if question in finished and answer in finished:
             between_turns = continued.partition(answer)[2].partition(follow_up)[0]

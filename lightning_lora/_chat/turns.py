@@ -59,11 +59,14 @@ def find_turn(template: Template, chat: Chat, index: int, ending: Ending) -> Tur
     start = len(prompt) if starts_with_prompt else _find_start(template, chat, index, prompt, text, ending)
     if ending.opens_next_turn:
         text += _next_opener(template, chat, index, ending)
+    return Turn(text, start, end_of_turn(text, ending), starts_with_prompt)
+
+
+def end_of_turn(text: str, ending: Ending) -> int:
+    """Where the answer ends that a chat's text finishes with."""
     if ending.trailer and text.endswith(ending.trailer):
-        end = len(text) - len(ending.trailer)
-    else:
-        end = len(text.rstrip()) if ending.stop.strip() else len(text)
-    return Turn(text, start, end, starts_with_prompt)
+        return len(text) - len(ending.trailer)
+    return len(text.rstrip()) if ending.stop.strip() else len(text)
 
 
 def _find_start(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> int:

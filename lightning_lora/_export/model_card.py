@@ -100,6 +100,8 @@ def _generation_code(data: Json, options: LoadOptions) -> list[str]:
         extra = f", **{shown!r}" if shown else ""
         if shown != arguments:
             lines.append("# lightning_lora.json lists further chat_template_kwargs that were used in training.")
+        if any(source["system"] or source["columns"] for source in data.get("sources", ())) or data.get("system"):
+            lines.append("# lightning_lora.json lists the system prompt or the columns that training used in prompts.")
         lines += [
             "chat = [{'role': 'user', 'content': 'Hello'}]",
             f"inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors='pt'{extra})",

@@ -53,6 +53,11 @@ class ExportRecord:
             "nf4_layers": all(isinstance(path, str) for path in self.nf4_layers),
             "stop_token_ids": all(isinstance(token, int) for token in self.data.get("stop_token_ids", [])),
             "chat_template_kwargs": isinstance(self.data.get("chat_template_kwargs", {}), dict),
+            "system": isinstance(self.data.get("system"), str | None),
+            "sources": all(
+                isinstance(source["columns"], dict | None) and isinstance(source["system"], str | None)
+                for source in self.data.get("sources", [])
+            ),
             "merge": not self.merge or (self.merge["dtype"] in DTYPES and isinstance(self.merge["weights"], str)),
         }
         if invalid := [name for name in valid if not valid[name]]:

@@ -1,5 +1,6 @@
 """A batch as rows of tokens on the host, whether it came padded or packed."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,6 +43,15 @@ class Batch:
             rows = [replace(row, group=int(group)) for row, group in zip(rows, groups, strict=True)]
         self.tokens = sum(len(row.ids) for row in rows)
         self.rows = [row for row in rows if len(row.supervised)]
+
+    def by_source(self) -> dict[str | None, "Batch"]:
+        """The rows of each entry of the data, if our loader has named them."""
+        if not isinstance(sources := self.inputs.get("sources"), dict) or "lengths" not in self.inputs:
+            return {None: self}
+        parts: dict[str | None, Batch] = {name: copy.copy(self) for name in sources}
+        for name, part in parts.items():
+            part.rows = [row for row in self.rows if row.index in sources[name]]
+        return parts
 
 
 def supervised_tokens(rows: Iterable[Row]) -> int:

@@ -1,21 +1,26 @@
 """Reading prompts from a file: any that `fit` reads, with or without answers, or text with one prompt a line."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from lightning_lora._chat.messages import Chat, assistant_turn
 from lightning_lora._chat.render import Prompt
 from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
+from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.detect import RowConverter, find_format, is_known
-from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
+from lightning_lora.data._formats.convert import RowConverter
+from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
+from lightning_lora.data._formats.providers import standard_row
+from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name, quote_names
+from lightning_lora.data._formats.tables import pandas_rows
 from lightning_lora.data._readers.file import DataFile
 from lightning_lora.data._readers.text import TextChunk
 from lightning_lora.errors import UserError
 
 _PLACEHOLDER = "-"  # the row formats need an answer, so a row without one gets this
+_ANSWER = "the answer"  # a column for it
 
 
 class PromptRow(NamedTuple):
@@ -23,65 +28,140 @@ class PromptRow(NamedTuple):
     place: str = ""  # for messages
     tools: list[Json] | None = None
     kept: tuple[tuple[str, object], ...] = ()  # the id and the reference, which go into the output
+    system: str | None = None  # that of the source whose columns the row has, unless the row has its own
 
 
-def read_prompts(path: Path, column: str | None = None, encoding: str | None = None) -> list[PromptRow]:
+def read_prompts(
+    path: Path, column: str | None = None, encoding: str | None = None, sources: Sequence[Json] = ()
+) -> list[PromptRow]:
+    """`sources` are those of the training data. Without `column`, rows with their columns are read alike."""
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file. Give one file of prompts.")
-    prompts: list[PromptRow] = []
+    reader, prompts = _Reader(column, sources if column is None else ()), list[PromptRow]()
     try:
-        for place, value in _values(DataFile(path, partial(_is_known, column=column), encoding), column):
-            prompts += _convert(value, column, place)
+        for place, value in reader.values(DataFile(path, reader.is_known, encoding)):
+            prompts += reader.convert(value, place)
     except (BadRowError, UserError) as error:  # the readers name fit's flags
         message = str(error).replace("--data.columns", "--column").replace("--data.", "--")
         raise (type(error)(message) if isinstance(error, UserError) else UserError(f"{place}: {message}.")) from None
     if not prompts:
         raise UserError(f"{path} holds no prompt.")
+    if reader.unshaped and reader.always_shaped:
+        notice(f"{reader.unshaped:,} prompts are used as they are. {reader.trained_columns()}.")
     return prompts
 
 
-def _values(file: DataFile, column: str | None) -> Iterator[tuple[str, object]]:
-    if file.kind != "text":
-        return ((file.place(number), row) for number, value in file.rows() for row in _unwrap(value, column))
-    if column is not None:
-        raise UserError(f"{file.name} is plain text, which has no column {column!r}.")
-    text = "".join(cast(TextChunk, row.value).text for row in file.rows())
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    return ((f"{file.name}, prompt {number}", line) for number, line in enumerate(lines, 1))
+class _Reader:
+    def __init__(self, column: str | None, sources: Sequence[Json]) -> None:
+        self._column = column
+        self._named = [source for source in sources if named_columns(source["columns"])]
+        self._detected_systems = {source["system"] for source in sources if source not in self._named}
+        prompts = [source["columns"].get("prompt") for source in self._named]
+        self.always_shaped = not self._detected_systems and any(isinstance(p, list) or "{" in str(p) for p in prompts)
+        self.unshaped = 0  # rows that lack the columns of training
+
+    def values(self, file: DataFile) -> Iterator[tuple[str, object]]:
+        if file.kind != "text":
+            return ((file.place(number), row) for number, value in file.rows() for row in self._unwrap(value))
+        if self._column is not None:
+            raise UserError(f"{file.name} is plain text, which has no column {self._column!r}.")
+        text = "".join(cast(TextChunk, row.value).text for row in file.rows())
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        return ((f"{file.name}, prompt {number}", line) for number, line in enumerate(lines, 1))
+
+    def is_known(self, names: Sequence[str]) -> bool:
+        try:
+            self._find_format(names)
+        except BadRowError:
+            return False
+        return True
+
+    def trained_columns(self) -> str:
+        wanted = (sorted(named_columns(_prompt_side(source["columns"]))) for source in self._named)
+        return f"Training built its prompts from {' or '.join(dict.fromkeys(map(quote_names, wanted)))}"
+
+    def convert(self, value: object, place: str) -> Iterator[PromptRow]:
+        if isinstance(value, BadRowError):
+            raise value
+        if isinstance(value, str):
+            self.unshaped += 1
+            yield PromptRow(text_of(value, "the prompt"), place)
+            return
+        row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
+        row = row if self._source_of(list(row)) or self._column else standard_row(row)
+        format, columns, system = self._find_format(list(row))
+        self.unshaped += columns is None
+        name = format.required_columns[-1]  # of the text, the messages or the response
+        kept = tuple(("id", item) for key, item in row.items() if normalize_name(key) == "id")
+        if "tokens" in format.columns:
+            raise BadRowError("the row is tokenized already. Give the prompt as text")
+        if "text" in format.columns:
+            text = RowView(row, format).text("text", required=True) if columns else text_of(row[name], f'"{name}"')
+            yield PromptRow(text, place, None, kept)
+            return
+        if name == _ANSWER and (answer := self._trained_answer(row)):
+            row[name] = answer
+        added_answer = _ensure_answer(row, name, is_chat="messages" in format.columns)
+        for messages, tools in cast(list[Chat], RowConverter(columns).convert(row)):
+            turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in messages]
+            if added_answer:
+                turns.pop()
+            reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
+            roles = [turn["role"] for turn in turns]
+            if "user" not in roles:
+                raise BadRowError("the row has no user turn, so there is no prompt")
+            prompt = turns[0]["content"] if roles == ["user"] else turns
+            yield PromptRow(prompt, place, tools, kept + reference, None if roles[0] == "system" else system)
+
+    def _unwrap(self, value: object) -> Sequence[object]:
+        """The rows in an object that holds a table, such as {"data": [...]}."""
+        if not isinstance(value, dict):
+            return [value]
+        if table := pandas_rows(value, lambda row: self.is_known(list(row))):
+            return table
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        is_wrapper = not self.is_known(list(value)) and len(lists) == 1 and self.is_known(list(lists[0][0]))
+        return lists[0] if is_wrapper else [value]
+
+    def _source_of(self, names: Sequence[str]) -> Json | None:
+        """Of the sources whose prompts these columns can give, the one that uses the most."""
+        fitting = [one for one in self._named if is_known([*names, _ANSWER], _with_placeholder(one["columns"]))]
+        return max(fitting, key=lambda one: len(named_columns(_prompt_side(one["columns"]))), default=None)
+
+    def _trained_answer(self, row: Json) -> object:
+        """The row's reference answer, if it has the columns that training took answers from."""
+        if (source := self._source_of(list(row))) is None or not is_known(list(row), source["columns"]):
+            return None
+        view = RowView(row, find_format(list(row), source["columns"]))
+        with suppress(BadRowError):
+            return cast(list[Chat], view.format.convert(view))[0].messages[-1]["content"]
+        return None
+
+    def _find_format(self, names: Sequence[str]) -> tuple[RowFormat, Columns | None, str | None]:
+        """Also the columns that say so, unless it is detected, and the system prompt that goes with it."""
+        listed = quote_names(names) or "no columns"
+        if (column := self._column) is not None:
+            if normalize_name(column) not in map(normalize_name, names):
+                raise BadRowError(f'there is no column "{column}". The row has {listed}')
+            columns = {"prompt": column, "response": _ANSWER}
+            return find_format([*names, _ANSWER], columns), columns, None
+        if source := self._source_of(names):
+            columns = _with_placeholder(source["columns"])
+            return find_format([*names, _ANSWER], columns), columns, source["system"]
+        for candidate in (names, [*names, "response"]):
+            if is_known(candidate):
+                system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None
+                return find_format(candidate), None, system
+        trained = f". {self.trained_columns()}. Add those columns, or name the prompt" if self._named else ". Name it"
+        raise BadRowError(f"it is not clear which of {listed} is the prompt{trained} with --column")
 
 
-def _unwrap(value: object, column: str | None) -> list[object]:
-    """The rows in an object around one list, such as {"data": [...]}."""
-    if not isinstance(value, dict) or _is_known(list(value), column):
-        return [value]
-    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-    return lists[0] if len(lists) == 1 and _is_known(list(lists[0][0]), column) else [value]
+def _prompt_side(columns: Columns) -> Json:
+    return {role: value for role, value in columns.items() if role not in ("response", "reasoning", "label")}
 
 
-def _convert(value: object, column: str | None, place: str) -> Iterator[PromptRow]:
-    if isinstance(value, BadRowError):
-        raise value
-    if isinstance(value, str):
-        yield PromptRow(text_of(value, "the prompt"), place)
-        return
-    row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
-    format = _find_format(list(row), column)
-    name = format.required_columns[-1]  # of the text, the messages or the response
-    kept = tuple(("id", item) for key, item in row.items() if normalize_name(key) == "id")
-    if "text" in format.columns:
-        yield PromptRow(text_of(row[name], f'"{name}"'), place, None, kept)
-        return
-    added_answer = _ensure_answer(row, name, is_chat="messages" in format.columns)
-    chats = RowConverter({"prompt": column, "response": name} if column else None).convert(row)
-    for messages, tools in cast(list[Chat], chats):
-        turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in messages]
-        if added_answer:
-            turns.pop()
-        reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
-        roles = [turn["role"] for turn in turns]
-        if "user" not in roles:
-            raise BadRowError("the row has no user turn, so there is no prompt")
-        yield PromptRow(turns[0]["content"] if roles == ["user"] else turns, place, tools, kept + reference)
+def _with_placeholder(columns: Columns) -> Json:
+    return _prompt_side(columns) | ({"response": _ANSWER} if "response" in columns else {})
 
 
 def _ensure_answer(row: Json, name: str, *, is_chat: bool) -> bool:
@@ -97,24 +177,3 @@ def _ensure_answer(row: Json, name: str, *, is_chat: bool) -> bool:
     if isinstance(row[name], int | float):
         row[name] = str(row[name])
     return False
-
-
-def _find_format(names: Sequence[str], column: str | None) -> RowFormat:
-    listed = quote_names(names) or "no columns"
-    if column is not None:
-        if normalize_name(column) not in map(normalize_name, names):
-            raise BadRowError(f'there is no column "{column}". The row has {listed}')
-        answer = f"answer to {column}"
-        return find_format([*names, answer], {"prompt": column, "response": answer})
-    for candidate in (names, [*names, "response"]):
-        if is_known(candidate):
-            return find_format(candidate)
-    raise BadRowError(f"it is not clear which of {listed} is the prompt. Name it with --column")
-
-
-def _is_known(names: Sequence[str], column: str | None) -> bool:
-    try:
-        _find_format(names, column)
-    except BadRowError:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""The metrics of a validation or a test: means over all ranks, for all loaders together and for each apart."""
+"""The metrics of a validation or a test: means over all ranks, for all data together and for each loader or source."""
 
 import time
 from collections import defaultdict
@@ -9,18 +9,25 @@ from lightning import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
+from lightning_lora._forward.batch import Batch
 from lightning_lora._objectives.base import Objective
 from lightning_lora._training.accumulation import Totals
+from lightning_lora._training.step import Step
+
+_Part = tuple[int, str]  # a loader's index, and the name of a source in it
 
 
 class Evaluation:
     def __init__(self) -> None:
         self.began = time.perf_counter()
         self.loader = 0  # the index of the one that is running
-        self._totals: dict[int, Totals] = defaultdict(Totals)
+        self._totals: dict[_Part, Totals] = defaultdict(Totals)
 
-    def add(self, batch: Totals) -> None:
-        self._totals[self.loader] += batch
+    def add_batch(self, step: Step, batch: Batch) -> Totals:
+        parts = {source: step.evaluate(rows) for source, rows in batch.by_source().items()}
+        for source, totals in parts.items():
+            self._totals[self.loader, source or ""] += totals
+        return sum(parts.values(), Totals())
 
     def metrics(self, trainer: Trainer, objective: Objective) -> dict[str, Tensor]:
         """By their logged names. Every rank must call this. It is empty if only a subclass's own step has run."""
@@ -28,15 +35,18 @@ class Evaluation:
             return {}
         stage, loaders = ("test", trainer.test_dataloaders) if trainer.testing else ("val", trainer.val_dataloaders)
         names = _loader_names(loaders)
-        parts = {"": sum(totals.values(), Totals())}
-        parts |= {f"/{names[index]}": totals[index] for index in sorted(totals) if index < len(names)}
+        parts: dict[str, Totals] = defaultdict(Totals)
+        for (index, source), part in sorted(totals.items()):
+            loader = f"/{names[index]}" if index < len(names) else ""
+            for suffix in dict.fromkeys(["", loader, f"{loader}/{source}" if source else ""]):
+                parts[suffix] += part
         return {
             f"{stage}/{metric}{suffix}": value
             for suffix, part in parts.items()
             for metric, value in objective.validation_metrics(part.means()).items()
         }
 
-    def _over_ranks(self, trainer: Trainer) -> dict[int, Totals]:
+    def _over_ranks(self, trainer: Trainer) -> dict[_Part, Totals]:
         own = {
             index: Totals({name: total.float().cpu() for name, total in part.sums.items()}, part.units)
             for index, part in self._totals.items()

@@ -37,7 +37,7 @@ class Batching:
         settings = (trainer.accumulate_grad_batches, trainer.world_size, trainer.limit_train_batches)
         if not isinstance(loader, PackedLoader):
             return cls(None, None, *settings)
-        return cls(loader.state_dict()[ROWS_KEY], len(loader.dataset), *settings)
+        return cls(loader.state_dict()[ROWS_KEY], loader.epoch_rows, *settings)
 
     @property
     def epoch_batches(self) -> float:

@@ -28,7 +28,7 @@ from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memor
 from lightning_lora.cli._subclasses import find_classes
 from lightning_lora.commands._fit import fit, measure
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._readers.sources import matching
+from lightning_lora.data._readers.folders import matching
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
@@ -131,6 +131,8 @@ def _absolute(value: object) -> object:
     """A name that matches nothing on this disk may be a hub id."""
     if isinstance(value, list):
         return [_absolute(item) for item in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": _absolute(value["path"])}
     if not isinstance(value, str | Path) or not str(value):
         return value
     return os.path.abspath(value) if os.path.exists(value) or matching(str(value)) else value

@@ -62,18 +62,22 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
 
 def print_data_summary(data: Json, console: Console | None = None) -> None:
     console = console or Console()
-    files = ", ".join(f"{file['name']} ({file['kind']})" for file in data["files"][:3])
-    if len(data["files"]) > 3:
-        files += f" and {len(data['files']) - 3:,} more"
+    files = {
+        split: [file for file in data["files"] if file.get("split") == split] for split in ("train", "val", "test")
+    }
+    mix = [f"{one['name']} {one['per_epoch']:,} of {one['examples']:,}" for one in data.get("sources", ())]
     variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
     events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
     counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
     to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
     lines = {
-        "Data": files,
+        "Data": _file_list(files["train"]),
+        "Validate": _file_list(files["val"]),
+        "Test": _file_list(files["test"]),
+        "Per epoch": ", ".join(mix) + " examples" if mix[1:] else "",
         "Format": data["format"],
         "Not read": ", ".join(data["unused_columns"]),
-        "Template": "" if data["format"] == "text" else ", ".join([data["chat_template"], *variables]),
+        "Template": "" if data["format"] in ("text", "tokens") else ", ".join([data["chat_template"], *variables]),
         "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
         "Examples": f"{data['train_examples']:,} to train on, {data['val_examples']:,} to validate{to_test}",
         "Tokens": (
@@ -84,6 +88,11 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
     for label, value in lines.items():
         if value:
             console.print(Text.assemble((f"{label:<10}", "bold"), printable(value, console)), soft_wrap=True)
+
+
+def _file_list(files: list[Json]) -> str:
+    more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+    return ", ".join(f"{file['name']} ({file['kind']})" for file in files[:3]) + more
 
 
 def _print_example(result: Preview, example: PreviewExample, console: Console, coloured: bool) -> None:

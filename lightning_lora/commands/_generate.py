@@ -58,16 +58,16 @@ def generate(
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed)
     file = Path(os.path.expanduser(prompts)) if isinstance(prompts, str | os.PathLike) else None
     target = None if out is None else _output_file(out, file)
-    if file is not None:
-        questions = read_prompts(file, column, encoding)
-    elif column is not None or encoding is not None:
+    if file is None and (column is not None or encoding is not None):
         raise UserError("column and encoding are for a file of prompts.")
+    saved = SavedModel(model, base, revision, trust_remote_code, allow_pickle)
+    if file is not None:
+        questions = read_prompts(file, column, encoding, saved.record.data.get("sources", ()))
     elif prompt is not None:
         questions = [PromptRow(prompt)]
     else:
         given = cast(Sequence[Prompt], prompts)
         questions = [PromptRow(item, f"prompts[{index}]") for index, item in enumerate(given)]
-    saved = SavedModel(model, base, revision, trust_remote_code, allow_pickle)
     loaded = InferenceModel(saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device)
     encoded = [_encode(loaded, question, system, max_new_tokens) for question in questions]  # before weights load
     rows = []
@@ -101,7 +101,7 @@ def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnyPath:
 
 def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_tokens: int) -> list[int]:
     try:
-        ids = loaded.prompter.encode(row.prompt, system=system, tools=row.tools)
+        ids = loaded.prompter.encode(row.prompt, system=row.system if system is None else system, tools=row.tools)
         answer_budget(loaded.skeleton, ids, max_new_tokens)  # raises if the prompt does not fit
     except UserError as error:
         raise UserError(f"{row.place}: {error}" if row.place else str(error)) from None

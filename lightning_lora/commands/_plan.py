@@ -19,6 +19,7 @@ from lightning_lora._system.types import Json
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.commands._run_settings import RunSettings
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._readers.entries import with_streams
 from lightning_lora.errors import UserError, check_number
 from lightning_lora.module import LoRAModule, memory_planner
 
@@ -42,6 +43,8 @@ def plan(
     for_data = set(inspect.signature(InstructionDataModule).parameters)
     if unknown := arguments.keys() - for_data - set(inspect.signature(LoRAModule).parameters):
         raise UserError(f"plan has no argument {', '.join(sorted(unknown))}.")
+    train = with_streams(train, {})  # each attempt reads the data again
+    arguments |= {split: with_streams(arguments[split], {}) for split in arguments.keys() & {"val", "test"}}
 
     def build(changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
         given = arguments | changes

@@ -21,6 +21,7 @@ from lightning_lora.module import LoRAModule
 # Settings that stored runs may lack. At these values they are left out of the digest, which then stays the same.
 _LATER_DEFAULTS = {
     **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
+    **dict.fromkeys(("data.system", "data.max_rows")),
     "model.lora_plus_ratio": 1,
 }
 

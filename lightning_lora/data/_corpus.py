@@ -10,8 +10,10 @@ import numpy as np
 
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import GUESSED_ENCODING
+from lightning_lora.data._split import Mix
 from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
 from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
 from lightning_lora.errors import UserError, refuse_changes
@@ -20,6 +22,13 @@ from lightning_lora.errors import UserError, refuse_changes
 EVENTS = {
     "skipped": "skipped as bad",
     "dropped": "dropped, with nothing to learn within max_length",
+    "unwanted": "left out, as a flag or a false label marks them as not to be learned",
+    "label_unclear": (
+        "learned although their label is 0 or false, as it may be a class. If it marks answers not to learn, add "
+        '"label": "label" to --data.columns; if not, "label": null'
+    ),
+    "no_instruction": "trained on their input alone, as their instruction is empty",
+    "no_system": "trained without --data.system, as they are plain text or tokens",
     "cut": "cut at max_length",
     "repeated": "the same as an earlier row, and kept",
     "split_by_turn": "made into one example for each assistant turn, as the template shows old turns differently",
@@ -36,6 +45,8 @@ EVENTS = {
     "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
     "control_tokens": "written with a special token in their text, which the model will read as that token",
 }
+_MAX_LOGGED = 20
+_ENTRIES_KEY = "the entries' settings"
 
 
 class TokenizedData:
@@ -48,9 +59,28 @@ class TokenizedData:
         readers = [(source.kind, source.encoding) for source in sources.found]
         tokenizer = [self._encoder.vocabulary_digest, self._encoder.rules_digest]
         key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
+        key.append(
+            json.dumps([(one.columns, one.system, one.max_rows, one.max_rows and one.name) for one in sources.entries])
+        )
         self.sources = sources
         self.content_digest = digest_of(content)
         self.store = cached_store(key, Builder(sources, renderer, settings).build)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list({entry.name: entry for entry in self.sources.entries}.values())
+
+    def entry_indices(self, examples: Store) -> np.ndarray:
+        """For each of these examples of ours, its index in `entries`."""
+        places = {entry.name: index for index, entry in enumerate(self.entries)}
+        return np.array([places[entry.name] for entry in self.sources.entries])[examples.column("source")]
+
+    def source_names(self, examples: Store) -> list[str] | None:
+        """Each example's entry, or None where they are not measured apart: one alone, or a long list of shards."""
+        entries = self.entries
+        if len(entries) < 2 or (len(entries) > _MAX_LOGGED and not any(entry.has_settings for entry in entries)):
+            return None
+        return [entries[index].name for index in self.entry_indices(examples)]
 
     def place(self, source: int, number: int) -> str:
         return self.sources.found[source].place(number)
@@ -70,8 +100,10 @@ class TokenizedData:
         for source in self.sources.found:
             if source.encoding == GUESSED_ENCODING:
                 yield f"{source.name} is not UTF-8, and was read as Windows-1252. --data.encoding names another."
-        if left_out := self.sources.left_out:
-            yield f"Left out {len(left_out)} of the folder's files, which have no data file's suffix: {left_out[:5]}."
+        yield from self.sources.notes
+        present = set(self.entry_indices(self.store).tolist())
+        for entry in (entry for index, entry in enumerate(self.entries) if index not in present):
+            yield f"The entry {entry.name} gave no example."
         for event, wording in EVENTS.items():
             if event == "repeated" or not self.count(event):
                 continue
@@ -105,6 +137,13 @@ class Corpus:
     val: Store | None
     test: TokenizedData | None
 
+    @property
+    def mix(self) -> Mix | None:
+        weights = [entry.weight for entry in self.parts["train"].entries] if self.train else []
+        if self.train is None or set(weights) <= {1}:
+            return None
+        return Mix(self.parts["train"].entry_indices(self.train), weights)
+
     def describe(self) -> Json:
         parts = list(self.parts.values())
         reports = [part.store.report for part in parts]
@@ -114,7 +153,12 @@ class Corpus:
         lengths = measured.column("length")
         return {
             "format": ", ".join(name for name, _ in formats.most_common()),
-            "files": [{"name": source.name, "kind": source.kind} for part in parts for source in part.sources.found],
+            "files": [
+                {"name": source.name, "kind": source.kind, "split": split}
+                for split, part in (self.parts | ({"test": self.test} if self.test else {})).items()
+                for source in part.sources.found
+            ],
+            **self._describe_entries(),
             "unused_columns": list(dict.fromkeys(name for report in reports for name in [*report.unused_columns][:30])),
             "rows": sum(report.rows for report in reports),
             "train_examples": len(self.train or ()),
@@ -132,6 +176,24 @@ class Corpus:
             "template_date": template.date,
             "stop_token_ids": sorted({token for report in reports for token in report.stop_token_ids}),
         }
+
+    def _describe_entries(self) -> Json:
+        """What `generate` needs in order to prompt as training did."""
+        part = next(iter(self.parts.values()))
+        entries, systems = part.entries, {entry.system for entry in part.entries}
+        examples = self.train or part.store
+        indices = part.entry_indices(examples)
+        counts = np.bincount(indices, minlength=len(entries))
+        visits = (
+            counts if (mix := self.mix) is None else np.bincount(indices[mix.examples(0, 0)], minlength=len(entries))
+        )
+        described: Json = {"system": systems.pop()} if len(systems) == 1 and entries[0].system else {}
+        if any(entry.has_settings or entry.columns for entry in entries):
+            described["sources"] = [
+                {"name": one.name, "columns": one.columns, "system": one.system, "examples": count, "per_epoch": visit}
+                for one, count, visit in zip(entries, counts.tolist(), visits.tolist(), strict=True)
+            ]
+        return json.loads(json.dumps(described))
 
     def warnings(self) -> Iterator[str]:
         for part in dict.fromkeys(filter(None, [*self.parts.values(), self.test])):
@@ -156,12 +218,17 @@ class Corpus:
             "the chat template": digest_of(self.renderer.template.source)[:16],
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
-            "columns": json.dumps(self.settings.columns, sort_keys=True),
+            _ENTRIES_KEY: json.dumps(self._entry_settings()),
             "on_bad_row": self.settings.on_bad_row,
             **more_settings,
         }
         tokens = digest_of([part.store.report.digest for part in self.parts.values()])[:16]
         return json.loads(json.dumps({"settings": settings, "tokens": tokens}))  # plain types only
+
+    def _entry_settings(self) -> list[Json]:
+        own = [entry for part in self.parts.values() for entry in part.entries if entry.has_settings]
+        names = ("columns", "system", "max_rows")
+        return [{"weight": float(one.weight)} | {name: getattr(one, name) for name in names} for one in own]
 
     def check_resume(self, saved: Checkpoint, now: Checkpoint) -> None:
         """Compare two fingerprints, and refuse a resume that would see other batches."""
@@ -170,27 +237,9 @@ class Corpus:
         def with_file_names(settings: Json) -> Json:
             return {f"{key} ({files[key]})" if key in files else key: value for key, value in settings.items()}
 
-        refuse_changes(with_file_names(saved["settings"]), with_file_names(now["settings"]))
+        refuse_changes(with_file_names({_ENTRIES_KEY: "[]"} | saved["settings"]), with_file_names(now["settings"]))
         if saved["tokens"] != now["tokens"]:
             raise UserError(
                 f"Cannot resume from this checkpoint: {', '.join(files.values())} now gives other tokens, because the "
                 "tokenizer's rules, the encoding or a library changed. Change it back, or start a new run."
             )
-
-
-def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, max_rows: int, seed: int) -> np.ndarray:
-    """A mask of the validation examples. Those that share a prompt stay together, and some are left to train on."""
-    starts_row = np.concatenate([[True], (rows[1:] != rows[:-1]) | (prompts[1:] != prompts[:-1])])
-    groups, sizes = np.unique(prompts[starts_row], return_counts=True)
-    total = int(sizes.sum())
-    room = wanted = min(round(fraction * total), max_rows, total - 1)
-    chosen = []
-    for group in np.random.default_rng(seed).permutation(len(groups)):
-        if not room:
-            break
-        if sizes[group] <= room:
-            chosen.append(group)
-            room -= sizes[group]
-    if wanted and not chosen and sizes.min() <= min(max_rows, total / 2):
-        chosen.append(sizes.argmin())
-    return np.isin(prompts, groups[chosen])

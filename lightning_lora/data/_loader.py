@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_lora._system.lightning_internals import batches_done_in_epoch
 from lightning_lora._system.pace import pace_of
 from lightning_lora._system.types import Checkpoint
+from lightning_lora.data._split import Mix
 from lightning_lora.data._tokens.cache import Store
 from lightning_lora.errors import refuse_changes
 
@@ -29,6 +30,7 @@ class PackedBatch(TypedDict):
     input_ids: torch.Tensor  # (tokens,): the rows, end to end
     labels: torch.Tensor  # (tokens,)
     lengths: list[int]
+    sources: NotRequired[dict[str, list[int]]]  # the indices of each entry's rows; every rank has all the keys
 
 
 @dataclass(eq=False)
@@ -46,13 +48,19 @@ class PackedLoader:
     shuffle: bool = False
     seed: int = 0
     num_workers: int = 0
+    mix: Mix | None = None
+    sources: Sequence[str] | None = None  # the name of each example's entry, where those are measured apart
 
     def __post_init__(self) -> None:
         self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         self._epochs = 0
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / (self.batch_size * self._world_size))
+        return math.ceil(self.epoch_rows / (self.batch_size * self._world_size))
+
+    @property
+    def epoch_rows(self) -> int:
+        return len(self.dataset if self.mix is None else self.mix)
 
     def state_dict(self) -> Checkpoint:
         """The settings without which the Trainer's batch count would mean other rows."""
@@ -68,11 +76,11 @@ class PackedLoader:
             epoch, done = self.trainer.current_epoch, batches_done_in_epoch(self.trainer)
             shift = pace_of(self.trainer).shift_in(epoch)
         self._epochs += 1
-        order = np.arange(len(self.dataset))
+        order = np.arange(len(self.dataset)) if self.mix is None else self.mix.examples(self.seed, epoch)
         if self.shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
         share = slice(self._rank, None, self._world_size)
-        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share)
+        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share, self.sources)
         yield from DataLoader(
             batches,
             batch_size=None,
@@ -90,13 +98,20 @@ class _Batches(Dataset[PackedBatch]):
     size: int  # rows in a batch, over all ranks
     shift: int  # rows by which a resume with another batch size moves the batches
     share: slice  # this rank's rows of a batch
+    sources: Sequence[str] | None
 
     def __getitem__(self, index: int) -> PackedBatch:
         start = index * self.size + self.shift
-        rows = [self.examples[int(i)] for i in self.order[start : start + self.size][self.share]]
+        chosen = self.order[start : start + self.size]
+        rows = [self.examples[int(i)] for i in chosen[self.share]]
         nothing = np.empty(0, np.int64)  # a rank's share may have no row
         ids, labels = (torch.from_numpy(np.concatenate([nothing, *(row[part] for row in rows)])) for part in (0, 1))
-        return {"input_ids": ids, "labels": labels, "lengths": [len(row[0]) for row in rows]}
+        batch: PackedBatch = {"input_ids": ids, "labels": labels, "lengths": [len(row[0]) for row in rows]}
+        if self.sources is not None:
+            batch["sources"] = {self.sources[i]: [] for i in chosen}
+            for place, i in enumerate(chosen[self.share]):
+                batch["sources"][self.sources[i]].append(place)
+        return batch
 
 
 def _ignore_stop_signals(_: int) -> None:

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from functools import partial
 from typing import Any, Literal, TypeVar, get_args
@@ -16,19 +16,27 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.lightning_internals import is_restoring_fit
 from lightning_lora._system.types import Checkpoint, Json
-from lightning_lora.data._corpus import Corpus, TokenizedData, held_out
-from lightning_lora.data._formats.detect import check_columns, is_known
+from lightning_lora.data._corpus import Corpus, TokenizedData
 from lightning_lora.data._loader import PackedLoader
+from lightning_lora.data._readers.entries import Entry, check_settings, read_entries, with_streams
 from lightning_lora.data._readers.sources import Sources, find_sources
+from lightning_lora.data._readers.streams import Stream
+from lightning_lora.data._split import held_out, held_out_of_each
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
 from lightning_lora.data._tokens.cache import Store
 from lightning_lora.errors import UserError, check_choice
 
 _Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
 _log = logging.getLogger("lightning_lora")
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 _NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
+_FIRST_RULES = (
+    "This run began under earlier reading rules, and goes on with the same examples. A new run would read this data "
+    "differently, such as by leaving out test files or answers that are marked not to be learned."
+)
 
 
 class InstructionDataModule(LightningDataModule):
@@ -45,7 +53,9 @@ class InstructionDataModule(LightningDataModule):
         batch_size: int = 8,
         max_length: int = 2048,
         shuffle: bool = True,
-        columns: dict[str, str | list[str]] | None = None,
+        columns: dict[str, Any] | None = None,
+        system: str | None = None,
+        max_rows: int | None = None,
         train_on: TrainOn = "assistant",
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -58,7 +68,8 @@ class InstructionDataModule(LightningDataModule):
         """Reads chats, instructions or plain text, and puts the loss on what the model should say.
 
         Args:
-            train: A file, folder, glob or hub dataset, or a list of them; from Python, also rows or a Dataset.
+            train: A file, folder, glob or hub dataset, or a list of them; from Python, also rows, a Dataset or a
+                generator. An entry may be a mapping, as in {"path": "a.csv", "columns": ..., "weight": 2}.
             val: Validation data, given in the same way. Without it, rows of `train` are held out.
             test: Data for `Trainer.test` and `Trainer.predict`, given in the same way.
             val_fraction: The share of `train` to hold out; 0 for none.
@@ -66,7 +77,10 @@ class InstructionDataModule(LightningDataModule):
             batch_size: Examples per device in a step.
             max_length: The most tokens in an example. A longer chat is truncated, and longer plain text is split.
             shuffle: Whether to shuffle the examples for each epoch.
-            columns: Which columns to read, as in {"prompt": "question", "response": "answer"}.
+            columns: Which columns to read, as in {"prompt": "question", "response": "answer"}. A value may be a
+                template such as "Subject: {subject}", and the response a mapping, which is learned as JSON.
+            system: A system prompt for every row that has none.
+            max_rows: Read only this many rows of each entry of `train`. A hub dataset is then streamed.
             train_on: Where the loss is: on every assistant turn, on the last one, or on all tokens.
             chat_template: A Jinja file, "plain", "chatml" or a template's name. Default: the model's own.
             chat_template_kwargs: Variables for the chat template, as in {"enable_thinking": false}.
@@ -83,8 +97,15 @@ class InstructionDataModule(LightningDataModule):
         self.chat_template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
         self.chat_template_kwargs = chat_template_kwargs
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
+        self.system, self.max_rows = system, max_rows
+        self._streams: dict[int, Stream] = {}
+        self._first_rules = False
         self._check_arguments()
-        self._sources()  # so that a missing or empty file fails here
+        try:
+            self._sources()  # so that a missing or empty file fails here
+        except UserError as error:
+            self._under_first_rules(self._sources, error)
+            self._first_rules = False
         self._date = date.today()
         self._corpus: Corpus | None = None
         self._resumed: Checkpoint | None = None
@@ -94,15 +115,21 @@ class InstructionDataModule(LightningDataModule):
         """Tokenize the data, or find it in the cache."""
         if stage == "fit" and self.train is None:
             raise UserError(_NO_TRAIN)
-        if (
-            stage == "test"
-            and self.test is None
-            and type(self).test_dataloader is InstructionDataModule.test_dataloader
-        ):
+        has_own_test = type(self).test_dataloader is not InstructionDataModule.test_dataloader
+        if stage == "test" and not has_own_test and "test" not in self._sources():
             raise UserError(_NO_TEST)
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
-        self.prepare_for(self._module())
+        try:
+            corpus = self.prepare_for(self._module())
+        except UserError as error:
+            if self._first_rules or not is_restoring_fit():
+                raise
+            corpus = self._under_first_rules(partial(self.prepare_for, self._module()), error)
+        if self._streams and self.trainer and self.trainer.world_size > 1:
+            digests = [part.content_digest for part in corpus.parts.values()]
+            if not self.trainer.strategy.reduce_boolean_decision(self.trainer.strategy.broadcast(digests) == digests):
+                raise UserError("The ranks read different rows from the stream. Seed it, and do not shard it by rank.")
 
     def prepare_for(self, model: object) -> Corpus:
         """`setup` for any object with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
@@ -111,7 +138,7 @@ class InstructionDataModule(LightningDataModule):
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         renderer = ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
         max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
-        settings = TokenSettings(max_length, self.train_on, self.columns, self.on_bad_row)
+        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, self._first_rules)
         try:
             parts = {name: TokenizedData(sources, renderer, settings) for name, sources in self._sources().items()}
         except NothingFitsError as error:
@@ -127,29 +154,32 @@ class InstructionDataModule(LightningDataModule):
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
             prompts, rows = train.column("prompt"), train.column("row")
-            train, val = train.split(held_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
+            hold_out = held_out
+            if any(entry.has_settings for entry in parts["train"].entries):
+                hold_out = partial(held_out_of_each, parts["train"].entry_indices(train))
+            train, val = train.split(hold_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
         self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val, test)
         self._check_resume()
         for warning in self._warnings(corpus):
-            if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
-                self._warned.add(warning)
-                _log.warning(warning)
+            self._warn(warning)
         return corpus
 
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
             raise UserError(_NO_TRAIN)
-        return PackedLoader(examples, self.batch_size, self.trainer, True, self.shuffle, self.seed, self.num_workers)
+        order = self.shuffle, self.seed
+        return PackedLoader(examples, self.batch_size, self.trainer, True, *order, self.num_workers, self._ready().mix)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
-        return self._in_order(examples) if (examples := self._ready().val) else []
+        corpus = self._ready()
+        return self._in_order(corpus.val, corpus.parts.get("val") or corpus.parts["train"]) if corpus.val else []
 
     def test_dataloader(self) -> PackedLoader:
         if (test := self._ready().test) is None:
             raise UserError(_NO_TEST)
-        return self._in_order(test.store)
+        return self._in_order(test.store, test)
 
     def predict_dataloader(self) -> PackedLoader:
         """The test data, or else the validation data. Each example's last answer is predicted."""
@@ -185,16 +215,43 @@ class InstructionDataModule(LightningDataModule):
         settings: Json = {"chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True)}
         if "val" not in corpus.parts:
             settings |= {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
-        return {"date": self._date.isoformat(), **corpus.fingerprint(settings | {"seed": self.seed})}
+        settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
+        settings |= {"system": self.system, "max_rows": self.max_rows}
+        return {"date": self._date.isoformat(), "rules": 1 if self._first_rules else 2, **corpus.fingerprint(settings)}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
-        """Restore the run's date. If a fit is being resumed, refuse other data."""
+        """Restore the run's date. If a fit is being resumed, read the data as that run did, and refuse other data."""
         self._date = date.fromisoformat(state_dict["date"])
-        self._resumed = state_dict if self.trainer is None or self.trainer.state.fn == "fit" else None
-        if self._corpus is not None and self._corpus.renderer.template.date not in (None, state_dict["date"]):
-            self.setup()
+        is_resuming = self.trainer is None or self.trainer.state.fn == "fit"
+        is_stale = self._corpus is not None and self._corpus.renderer.template.date not in (None, state_dict["date"])
+        first_rules = state_dict.get("rules", 1) == 1
+        if is_resuming and first_rules != self._first_rules and not (first_rules and self._reads_as(state_dict)):
+            self._first_rules, is_stale = first_rules, self._corpus is not None
+        self._resumed = state_dict if is_resuming else None
+        if is_stale:
+            self.prepare_for(self._module())
         elif self._corpus is not None:
             self._check_resume()
+        if is_resuming and self._first_rules and self._corpus is not None:
+            self._warn(_FIRST_RULES)
+
+    def _under_first_rules(self, read: Callable[[], _Result], error: UserError) -> _Result:
+        """A run that is about to be resumed may have them. If they fail too, today's `error` stands."""
+        self._first_rules = True
+        try:
+            return read()
+        except UserError:
+            self._first_rules = False
+            raise error from None
+
+    def _reads_as(self, saved: Checkpoint) -> bool:
+        """Whether today's reading rules give the very examples of that run."""
+        if self._corpus is None:
+            return False
+        if self._corpus.renderer.template.date not in (None, saved["date"]):
+            self.prepare_for(self._module())
+        now = self.state_dict()
+        return saved["tokens"] == now["tokens"] and saved["settings"].items() <= now["settings"].items()
 
     def _check_arguments(self) -> None:
         if self.train is None and self.val is None and self.test is None:
@@ -207,8 +264,7 @@ class InstructionDataModule(LightningDataModule):
         check_choice("train_on", self.train_on, get_args(TrainOn))
         check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
         check_choice("shuffle", self.shuffle, (True, False))
-        if self.columns is not None:
-            check_columns(self.columns)
+        check_settings(self.columns, self.system, self.max_rows)
         if not isinstance(self.chat_template, str | None):
             raise UserError(f"chat_template must be a name or a file, not {type(self.chat_template).__name__}.")
         try:
@@ -220,13 +276,21 @@ class InstructionDataModule(LightningDataModule):
         except (LookupError, TypeError):
             raise UserError(f"encoding {self.encoding!r} is not a text encoding that Python knows.") from None
 
-    def _in_order(self, examples: Store) -> PackedLoader:
-        return PackedLoader(examples, self.batch_size, self.trainer, training=False, num_workers=self.num_workers)
+    def _in_order(self, examples: Store, part: TokenizedData | None = None) -> PackedLoader:
+        sources = part.source_names(examples) if part else None
+        return PackedLoader(
+            examples, self.batch_size, self.trainer, False, num_workers=self.num_workers, sources=sources
+        )
 
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
         if saved is not None:
             self._ready().check_resume(saved, self.state_dict())
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
+            self._warned.add(warning)
+            _log.warning(warning)
 
     def _ready(self) -> Corpus:
         return self._corpus or self.prepare_for(self._module())
@@ -235,11 +299,12 @@ class InstructionDataModule(LightningDataModule):
         return self.trainer.lightning_module if self.trainer else None
 
     def _sources(self) -> dict[str, Sources]:
-        known = partial(is_known, columns=self.columns)
-        given = {"train": self.train, "val": self.val, "test": self.test}
-        return {
-            name: find_sources(data, name, known, self.encoding) for name, data in given.items() if data is not None
-        }
+        entries = {}
+        for split, given in {"train": self.train, "val": self.val, "test": self.test}.items():
+            defaults = Entry(None, "", self.columns, self.system, self.max_rows if split == "train" else None)
+            if given is not None:
+                entries[split] = read_entries(with_streams(given, self._streams), split, defaults)
+        return find_sources(entries, self.encoding, first_rules=self._first_rules)
 
     def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""

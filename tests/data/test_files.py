@@ -124,7 +124,7 @@ REFUSED = {
     "no-header.csv": ("What is it?,A thing.\nWho?,Me.\n", "no known format"),
     "nested.jsonl": (f'{{"passage": "P", "asked": [{GOOD.strip()}]}}\n' * 2, 'line 1: the columns "passage", "asked"'),
     "prose.jsonl": ("Just words.\n", "name it .txt"),
-    "book.xlsx": (b"PK\x03\x04rest", "save the sheet as CSV"),
+    "book.xlsx": (b"PK\x03\x04rest", "no Excel workbook"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut.parquet": (parquet(ROWS)[:-20], "damaged Parquet"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "Cannot read"),

@@ -10,6 +10,11 @@ import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from lightning_lora._chat.messages import Chat, read_messages
+from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._chat.template import Template
+from lightning_lora._chat.values import BadRowError
+from lightning_lora.data._tokens.examples import chat_examples
 from lightning_lora.errors import UserError
 from tests.data.samples import CHATML, TOOLS, call, examples, learned, make_tokenizer, own_ids, prepared, turns
 
@@ -90,9 +95,14 @@ AWKWARD = st.lists(
 ).map("".join)
 
 
+def is_answer(text):
+    """A stop token at its end would be removed."""
+    return text.strip() and not text.rstrip().endswith(("<eos>", "<|im_end|>"))
+
+
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "gemma3", "phi3", "mistral"])
 @settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(texts=st.lists(st.tuples(AWKWARD, AWKWARD.filter(str.strip)), min_size=1, max_size=3))
+@given(texts=st.lists(st.tuples(AWKWARD, AWKWARD.filter(is_answer)), min_size=1, max_size=3))
 def test_no_content_can_mislead_the_mask(name, texts, shipped):
     tokenizer, chat = make_tokenizer(shipped(name)), turns(*(text for pair in texts for text in pair))
     data = prepared([{"messages": chat}], tokenizer)
@@ -213,7 +223,7 @@ def test_a_template_that_would_lose_calls_or_answers_is_an_error(tokenizer, ship
         ("deepseek_r1_distill", {"content": "A"}, "prompt_differs"),
         ("qwen3_8", {"content": "<think>Because.</think>A"}, "thinks_twice"),
         ("llama3_1", call({}, "Looking."), "call_text_left_out"),
-        ("llama3", {"content": "A<|eot_id|>"}, "control_tokens"),
+        ("llama3", {"content": "A<|eot_id|>B"}, "control_tokens"),
         ("llama3", {"content": "A\xa0B"}, "unusual_spelling"),
     ],
 )
@@ -221,6 +231,46 @@ def test_what_a_user_would_not_expect_is_counted_and_told(name, answer, event, s
     data = prepared([{"messages": [*turns("Q"), {"role": "assistant", **answer}]}], make_tokenizer(shipped(name)))
     assert data.describe()[event] == 1
     assert "1 of 1 rows" in caplog.text
+
+
+def long_chat(exchanges):
+    rounds = [
+        [*turns(f"USER{n} " * 5), *([call({"port": "PORT"}), RESULT] * (n % 4 == 1)), turns("", "ANSWER " * 9)[1]]
+        for n in range(exchanges)
+    ]
+    return [turn for exchange in rounds for turn in exchange]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_chat_gives_the_examples_that_rendering_each_turn_whole_gives(name, shipped):
+    renderer = ChatRenderer(make_tokenizer(shipped(name)), date(2000, 1, 1))
+
+    def examples_of(chat, max_length, **rules):
+        try:
+            renderings = renderer.render_examples(chat, "assistant", max_length, set(), **rules)
+        except BadRowError as error:
+            return str(error)
+        return [one[:2] for one in chat_examples(renderer.encoder, renderings, max_length, "assistant") if one.spans]
+
+    plain = turns(*(f"Turn {number}." for number in range(23)), system="RULES")
+    for messages, tools, max_length in ((plain, None, 20_000), (plain[:-1], None, 200), (long_chat(9), TOOLS, 20_000)):
+        chat = Chat(read_messages(messages, ""), tools)
+        assert examples_of(chat, max_length) == examples_of(chat, max_length, first_rules=True)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
+def test_the_turns_rendered_grow_no_faster_than_the_chat_or_its_tokens(name, shipped, monkeypatch):
+    tokenizer, rendered = make_tokenizer(shipped(name)), []
+    render = Template.render
+    monkeypatch.setattr(Template, "render", lambda *args, **kw: rendered.append(len(args[1])) or render(*args, **kw))
+
+    def cost(count):
+        rendered.clear()
+        data = prepared([{"messages": turns(*["Some words."] * count)}], tokenizer, max_length=4000)
+        return sum(rendered), data.describe()["tokens"]
+
+    (few, few_tokens), (many, many_tokens) = cost(40), cost(400)
+    assert many / few < 1.2 * max(10, many_tokens / few_tokens)
 
 
 def test_an_answer_that_starts_like_the_rest_of_the_prompt_is_learned_whole(shipped):

@@ -140,7 +140,7 @@ def test_the_description_counts_what_is_trained_on_and_holds_no_text(tmp_path, t
     [
         ({"train": None}, "There is no data"),
         ({"train": []}, "train is empty"),
-        ({"train": iter(pairs(1))}, "not list_iterator"),
+        ({"train": {"a", "b"}}, "not set"),
         ({"train": {"train": pairs(1)}}, "one split"),
         ({"batch_size": 0}, "batch_size"),
         ({"max_length": 1.5}, "max_length"),

@@ -71,6 +71,8 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         data = {key.replace("_", " ").capitalize(): _text(v) for key, v in summary.get("data", {}).items() if v}
         if "Files" in data:
             data["Files"] = ", ".join(file["name"] for file in summary["data"]["files"])
+        if "Sources" in data:
+            data["Sources"] = ", ".join(f"{one['name']} ({one['per_epoch']:,})" for one in summary["data"]["sources"])
         results = _results(summary, metrics)
         tables = {"results": results, "data": data, "profile": _phases(profile), "settings": settings}
         return _Run(name, own_colour, metrics, profile, samples, tables)

@@ -12,16 +12,16 @@ NAMED_PAIRS = {
     ("prompt", "completion"): "prompt/completion",
     ("question", "answer"): "question/answer",
 }
-_CHAT_COLUMNS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
-_PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user")
+CHAT_COLUMNS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
+PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user")
 _RESPONSES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
 _PAIR_EXTRAS = {**CHAT_EXTRAS, "reasoning": REASONING_FIELDS, "history": ("history",)}
 # Next to one of these, "text" is more likely half of a pair than a document.
-_NOT_WITH_TEXT = {*_PROMPTS, *_RESPONSES, "input", "label", "summary", "translation", "chosen"}
+_NOT_WITH_TEXT = {*PROMPTS, *_RESPONSES, "input", "label", "summary", "translation", "chosen"}
 
 
 def detect_messages(names: Set[str]) -> RowFormat | None:
-    for column, name in _CHAT_COLUMNS.items():
+    for column, name in CHAT_COLUMNS.items():
         if column in names:
             return RowFormat(name, {"messages": [column]}, convert_messages)
     return None
@@ -42,7 +42,7 @@ def convert_text(row: RowView) -> str:
 
 
 def possible_pairs(names: Set[str]) -> list[tuple[str, str]]:
-    prompts = [name for name in _PROMPTS if name in names] or list(names & {"input"})
+    prompts = [name for name in PROMPTS if name in names] or list(names & {"input"})
     named = [pair for pair in NAMED_PAIRS if set(pair) <= names]
     return named or [(prompt, response) for prompt in prompts for response in _RESPONSES if response in names]
 
@@ -59,7 +59,17 @@ def detect_pair(names: Set[str]) -> RowFormat | None:
 
 
 def convert_pair(row: RowView) -> list[Chat]:
-    return [row.chat(_history(row) + _prompt(row) + _response(row))]
+    prompt, response = _prompt(row), _response(row)
+    if not row.first_rules and _texts(response[: len(prompt)]) == _texts(prompt):  # it is the whole conversation
+        response = response[len(prompt) :]
+    lost = [name for name, value in row.values.items() if is_empty(value) and normalize_name(name) == "instruction"]
+    if lost and (row.column("prompt") in lost or normalize_name(row.column("prompt")) == "input"):
+        row.events.add("no_instruction")
+    return [row.chat(_history(row) + prompt + response)]
+
+
+def _texts(messages: list[Message]) -> list[tuple[str, str]]:
+    return [(turn["role"], turn["content"]) for turn in messages]
 
 
 def _history(row: RowView) -> list[Message]:
@@ -91,6 +101,8 @@ def _response(row: RowView) -> list[Message]:
 def _holds_messages(row: RowView, role: str) -> bool:
     value = row.values.get(row.column(role))
     first = value[0] if isinstance(value, list) and value else None
+    if isinstance(value, Mapping) and not row.first_rules:  # one turn, unless it is an object that has a role
+        return value.keys() in ({"role", "content"}, {"from", "value"})
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 
 

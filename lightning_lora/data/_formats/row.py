@@ -3,22 +3,43 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeAlias
 
-from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools
+from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools, shows_tools
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, text_of
 from lightning_lora._system.types import Json
+from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
+from lightning_lora.data._formats.shaping import Shape, fill, fill_required
 
-MAIN_ROLES = ("prompt", "response", "messages", "text")
+MAIN_ROLES = ("prompt", "response", "messages", "text", "tokens")
 CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    has_loss: list[bool]
+
+
+Content: TypeAlias = list[Chat] | str | Tokens
 
 
 @dataclass(frozen=True)
 class RowFormat:
     name: str
     columns: Mapping[str, Sequence[str]]  # by role: prompt and response, or messages, or text
-    convert: Callable[["RowView"], list[Chat] | str]
+    convert: Callable[["RowView"], Content]
     optional: Mapping[str, Sequence[str]] = field(default_factory=CHAT_EXTRAS.copy)  # read where a row has them
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # those of `columns` that are built from others
+    shaped_from: Mapping[str, str] = field(default_factory=dict)  # the row's spelling of each name in a shape
+
+    @property
+    def is_chat(self) -> bool:
+        return "prompt" in self.columns or "messages" in self.columns
+
+    @cached_property
+    def read(self) -> set[str]:
+        return {*self.shaped_from.values(), *(name for names in self.columns.values() for name in names)}
 
     @cached_property
     def main_columns(self) -> set[str]:
@@ -35,18 +56,26 @@ class RowView:
 
     values: Json
     format: RowFormat
+    events: set[str] = field(default_factory=set)
+    system: str | None = None  # for a chat that has none
+    first_rules: bool = False
+
+    @cached_property
+    def unread(self) -> Json:
+        return {name: value for name, value in self.values.items() if name not in self.format.read}
 
     def column(self, role: str) -> str:
         return self.format.columns[role][0]
 
     def cells(self, role: str) -> list[tuple[str, object]]:
         """The name and the value of each column with this role."""
-        return [(name, self.values.get(name)) for name in self.format.columns.get(role, ())]
+        return [(name, self._value(role, name)) for name in self.format.columns.get(role, ())]
 
     def text(self, role: str, *, required: bool = False) -> str:
         """The role's columns, joined with blank lines."""
-        texts = [self._as_text(value, f'"{name}"') for name, value in self.cells(role) if not is_empty(value)]
-        if required and (not texts or self.values.get(self.column(role)) is None):
+        cells = self.cells(role)
+        texts = [self._as_text(value, f'"{name}"') for name, value in cells if not is_empty(value)]
+        if required and (not texts or cells[0][1] is None):
             name = self.column(role)
             raise BadRowError(f'"{name}" is {"empty" if name in self.values else "missing"}')
         return "\n\n".join(texts)
@@ -55,14 +84,22 @@ class RowView:
         name = self.column(role)
         if name not in self.values:
             raise BadRowError(f'"{name}" is missing')
-        return read_messages(self.values[name], name)
+        if self.first_rules:
+            return read_messages(self.values[name], name)
+        turns = self.values[name]
+        if role == "messages":
+            turns = with_turn_flags(turns, self.unread, name)
+        elif isinstance(turns, Mapping):
+            turns = [turns]
+        return read_messages(standard_turns(turns, name), name)
 
     def chat(self, messages: list[Message]) -> Chat:
         """These turns, with the row's system prompt and tools."""
         tools = None
         for name, value in self.cells("tools"):
-            tools = tools or read_tools(value, name)
-        chat = Chat(self._with_system(messages), tools)
+            tools = tools or read_tools(value if self.first_rules else standard_tools(value, name), name)
+        messages = self._with_system(messages)
+        chat = Chat(messages, None if not self.first_rules and shows_tools(messages, tools) else tools)
         if len(chat.messages) > MAX_TURNS:
             raise BadRowError(f"the row has more than the limit of {MAX_TURNS:,} turns")
         if not chat.learned_turns():
@@ -70,6 +107,13 @@ class RowView:
             which = " with a weight of 1 after a prompt" if any("weight" in turn for turn in messages) else ""
             raise BadRowError(f'"{name}" has no assistant turn{which}, so there is nothing to learn from it')
         return chat
+
+    def _value(self, role: str, name: str) -> object:
+        if (shape := self.format.shapes.get(name)) is not None:
+            build = fill_required if self.format.columns[role] == [name] and role in MAIN_ROLES else fill
+            return build(shape, self.values, lambda column: self.values.get(self.format.shaped_from[column]))
+        value = self.values.get(name)
+        return text_of_blocks(value) if role == "system" and not self.first_rules else value
 
     def _as_text(self, value: object, where: str) -> str:
         if not isinstance(value, int | float | list | dict):
@@ -81,6 +125,10 @@ class RowView:
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
         system = {"role": "system", "content": self.text("system")}
+        if self.system and not system["content"]:
+            has_own = bool(messages) and messages[0]["role"] == "system"
+            if not (has_own and messages[0]["content"].strip()):
+                return [system | {"content": self.system}, *messages[has_own:]]
         if not system["content"] or messages[:1] == [system]:
             return messages
         if messages and messages[0]["role"] == "system":
@@ -88,6 +136,7 @@ class RowView:
         return [system, *messages]
 
 
+@lru_cache(4096)
 def normalize_name(name: object) -> str:
     """A column's name in lower case, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())

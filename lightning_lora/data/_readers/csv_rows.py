@@ -17,7 +17,7 @@ IsKnown = Callable[[Sequence[str]], bool]  # whether these column names make a r
 
 _SEPARATORS = "\t,;|"
 _ONE_COLUMN = "\x1f"  # a separator that no line has
-_MAX_TITLE_LINES = 50
+MAX_TITLE_LINES = 50
 
 
 class Header(NamedTuple):
@@ -42,7 +42,7 @@ def find_header(head: Sequence[str], is_known: IsKnown, *, named_text: bool) -> 
 
 
 def header_candidates(head: Sequence[str]) -> Iterator[Header]:
-    for number, line in enumerate(head[:_MAX_TITLE_LINES], 1):
+    for number, line in enumerate(head[:MAX_TITLE_LINES], 1):
         if not line.strip(_SEPARATORS + " \n") or len(line) > 100_000 or line.startswith(("|", "sep=", "```")):
             continue
         present = sorted((mark for mark in _SEPARATORS if mark in line), key=line.count, reverse=True)
@@ -67,11 +67,16 @@ def _looks_like_header(header: Header, head: Sequence[str], named_text: bool) ->
     return set(widths) == {len(header.names)} and not may_be_prose
 
 
-def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
-    width = max(index for index, name in enumerate(header.names, 1) if name)
-    given = [name or f"column {index}" for index, name in enumerate(header.names[:width], 1)]
+def column_names(header: Sequence[str]) -> list[str]:
+    width = max(index for index, name in enumerate(header, 1) if name)
+    given = [name or f"column {index}" for index, name in enumerate(header[:width], 1)]
     # Trailing spaces keep columns of one name apart, so that reading either is refused as ambiguous.
-    names = [name + " " * (given.count(name) > 1) * given[:end].count(name) for end, name in enumerate(given, 1)]
+    return [name + " " * (given.count(name) > 1) * given[:end].count(name) for end, name in enumerate(given, 1)]
+
+
+def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
+    names = column_names(header.names)
+    width = len(names)
     for number, cells in _records(itertools.islice(lines(text), header.line, None), header):
         if isinstance(cells, BadRowError):
             yield RawRow(number, cells)
@@ -83,10 +88,10 @@ def read_table(text: IO[str], header: Header) -> Iterator[RawRow]:
             advice = f"A cell that holds {header.separator!r} must be in double quotes"
             yield RawRow(number, BadRowError(f"the row has {len(cells)} cells and the header names {width}. {advice}"))
         else:
-            yield RawRow(number, dict(itertools.zip_longest(names, map(_clean_cell, cells[:width]))))
+            yield RawRow(number, dict(itertools.zip_longest(names, map(clean_cell, cells[:width]))))
 
 
-def _clean_cell(cell: str) -> str:
+def clean_cell(cell: str) -> str:
     """Spaces around a cell are padding. Spaces only before it are indentation."""
     cell = to_nfc(cell)
     return cell.strip(" ") if cell.endswith(" ") else cell

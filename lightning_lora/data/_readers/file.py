@@ -13,15 +13,18 @@ from typing import IO
 
 from lightning_lora.data._readers.csv_rows import IsKnown, find_header, header_candidates, read_table
 from lightning_lora.data._readers.json_rows import json_kind, read_json, read_json_lines
-from lightning_lora.data._readers.rows import RawRow, UnreadableError, read_parquet
+from lightning_lora.data._readers.rows import RawRow, UnreadableError, read_arrow, read_parquet
 from lightning_lora.data._readers.text import as_text, decompressed, find_encoding, read_text
+from lightning_lora.data._readers.workbook import is_workbook, read_workbook
 from lightning_lora.errors import MissingFileError, UserError
 
 _TextReader = Callable[[IO[str]], Iterator[RawRow]]
 
-BINARY_KINDS = {"Parquet": (b"PAR1", read_parquet)}  # its first bytes, and a function from a byte stream to rows
+# Each kind's first bytes, and a function from a byte stream to rows.
+BINARY_KINDS = {"Parquet": ((b"PAR1",), read_parquet), "Arrow": ((b"ARROW1", b"\xff\xff\xff\xff"), read_arrow)}
 
-_BINARY_SUFFIXES = {f".{kind.lower()}" for kind in BINARY_KINDS}
+LATER_SUFFIXES = {".arrow", ".feather", ".xlsx", ".xlsm"}  # which a folder leaves out under the first reading rules
+_BINARY_SUFFIXES = {".parquet", *LATER_SUFFIXES}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}
@@ -30,13 +33,11 @@ DATA_SUFFIXES = _BINARY_SUFFIXES | _JSON_SUFFIXES | _TABLE_SUFFIXES | _TEXT_SUFF
 _SIZE_AND_TIME = attrgetter("st_size", "st_mtime_ns")
 _HEAD = 1 << 20  # characters from which the kind is detected
 _UNSUPPORTED = {
-    b"PK\x03\x04": "it is a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
-    b"\xd0\xcf\x11\xe0": "it is an Excel or Word file. Save it as CSV UTF-8, or as text",
+    b"PK\x03\x04": "it is a zip archive, or a document that is no Excel workbook. Unpack it, or save it as .xlsx",
+    b"\xd0\xcf\x11\xe0": "it is an old or protected Excel or Word file. Save it as .xlsx, or as text",
     b"%PDF-": "it is a PDF. Save its text as a text file",
     b"{\\rtf": "it is rich text (RTF). Save it as plain text",
     b"\x28\xb5\x2f\xfd": "it is compressed with zstd. Unpack it first",
-    b"ARROW1": "it is an Arrow file. Load it with datasets, and pass the Dataset",
-    b"\xff\xff\xff\xff": "it is an Arrow file. Load it with datasets, and pass the Dataset",
     b"version https://git-lfs": "it is a Git LFS pointer, not the data. Run `git lfs pull`",
     b"<!doctype html": "it is a web page, probably from a failed download",
 }
@@ -50,11 +51,12 @@ class DataFile:
         self._path = path
         self._status: tuple[int, int] | None = None
         self._read_text_rows: _TextReader = read_text
+        self._read_binary_rows: Callable[[IO[bytes]], Iterator[RawRow]] | None = None
         with self._open() as file:
             self._detect(decompressed(file), is_known, encoding)
 
     def place(self, number: int) -> str:
-        return f"{self.name}, {'row' if self.kind in BINARY_KINDS else 'line'} {number}"
+        return f"{self.name}, {'row' if self._read_binary_rows else 'line'} {number}"
 
     def digest(self) -> str:
         with self._open() as file:
@@ -63,8 +65,8 @@ class DataFile:
     def rows(self) -> Iterator[RawRow]:
         with self._open() as file:
             stream, size = decompressed(file), self._path.stat().st_size
-            if self.kind in BINARY_KINDS:
-                rows = BINARY_KINDS[self.kind][1](stream)
+            if self._read_binary_rows:
+                rows = self._read_binary_rows(stream)
             else:
                 rows = self._read_text_rows(as_text(stream, self.encoding))
             for row in rows:
@@ -91,10 +93,13 @@ class DataFile:
 
     def _detect(self, stream: IO[bytes], is_known: IsKnown, encoding: str | None) -> None:
         magic = stream.read(32)
-        for kind, (start, _) in BINARY_KINDS.items():
-            if magic.startswith(start):
-                self.kind = kind
+        for kind, (starts, reader) in BINARY_KINDS.items():
+            if magic.startswith(starts):
+                self.kind, self._read_binary_rows = kind, reader
                 return
+        if magic.startswith(b"PK") and is_workbook(stream):
+            self.kind, self._read_binary_rows = "Excel", partial(read_workbook, is_known=is_known)
+            return
         for start, reason in _UNSUPPORTED.items():
             if magic.lower().startswith(start.lower()):
                 raise UnreadableError(reason)

@@ -30,6 +30,23 @@ def without_nulls(value: object, depth: int = 0) -> object:
     return value
 
 
+def read_arrow(stream: IO[bytes]) -> Iterator[RawRow]:
+    """Both of Arrow's IPC forms: the file, also called Feather, and the stream that `datasets` writes."""
+    import pyarrow.ipc  # slow to import
+
+    is_file = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    try:
+        reader = pyarrow.ipc.open_file(stream) if is_file else pyarrow.ipc.open_stream(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        slices = (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
+        rows = (row for batch in slices for row in batch.to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, 1):
+            yield RawRow(number, within_limits(without_nulls(row)))
+    except (pyarrow.ArrowException, KeyError) as error:
+        raise UnreadableError(f"it is a damaged Arrow file: {error}") from None
+
+
 def read_parquet(stream: IO[bytes]) -> Iterator[RawRow]:
     import pyarrow.parquet  # slow to import
 

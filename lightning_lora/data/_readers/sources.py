@@ -1,116 +1,146 @@
-"""What `train` or `val` may be: paths, folders, globs, rows, or a dataset on the hub."""
+"""What the entries of `train`, `val` and `test` hold: files, rows, streams, or datasets on the hub."""
 
-import glob
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import cast
 
 from huggingface_hub.errors import HfHubHTTPError
 
 from lightning_lora._chat.values import within_limits
-from lightning_lora.data._readers.csv_rows import IsKnown
+from lightning_lora.data._formats.detect import is_known
+from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.file import DATA_SUFFIXES, DataFile
+from lightning_lora.data._readers.folders import folder_files, literal_folder, matching, split_of
 from lightning_lora.data._readers.rows import RawRow, without_nulls
+from lightning_lora.data._readers.streams import Stream
 from lightning_lora.errors import MissingFileError, UserError
 
-_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
+_USES = {"val": "validation", "test": "testing"}
 
 
 @dataclass
 class Sources:
-    found: list["DataFile | _Rows"]
-    left_out: list[str]  # files in a folder that are not data
+    found: list["DataFile | _Rows"] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)  # the one that each of `found` belongs to
+    notes: list[str] = field(default_factory=list)  # on files that are left out, or go to another split
 
     @property
     def name(self) -> str:
-        more = len(self.found) - 3
-        return ", ".join(source.name for source in self.found[:3]) + (f" and {more} more" if more > 0 else "")
+        return _some([source.name for source in self.found])
+
+    def add(self, source: "DataFile | _Rows", entry: Entry) -> None:
+        self.found.append(source)
+        self.entries.append(entry)
 
 
-def find_sources(given: object, argument: str, is_known: IsKnown, encoding: str | None) -> Sources:
-    """This is quick: it reads only the start of each file, and downloads nothing."""
-    items = _as_sequence(given, argument)
-    if not (isinstance(items, list | tuple) and all(isinstance(item, str | os.PathLike) for item in items)):
-        return Sources([_Rows(argument, items)], [])
-    sources = Sources([], [])
-    for name in map(os.fspath, items):
-        if files := _expand(name, sources.left_out):
-            sources.found += [DataFile(path, is_known, encoding) for path in files]
-        elif _may_be_on_hub(name):
-            sources.found.append(_HubRows(name, argument))
-        else:
-            raise MissingFileError(f"There is no file {name}." if name else f"{argument} is an empty path.")
-    return sources
+def find_sources(
+    given: Mapping[str, Sequence[Entry]], encoding: str | None, *, first_rules: bool
+) -> dict[str, Sources]:
+    """By split. This is quick: it reads only the start of each file, and downloads nothing."""
+    splits = {split: Sources() for split in ("train", "val", "test")}
+    for argument, entries in given.items():
+        own = splits[argument]
+        for entry in entries:
+            if not isinstance(entry.path, str | os.PathLike):
+                name = argument if len(entries) == 1 else f"{argument} {entry.name}"
+                own.add(_Rows(name, _checked_rows(entry.path, argument), entry.max_rows), entry)
+                continue
+            name = os.fspath(entry.path)
+            files = _files_by_split(name, argument, own.notes, first_rules=first_rules)
+            if not files:
+                own.add(_hub_rows(name, argument, entry), entry)
+            for split, paths in files.items():
+                names = _some([str(path) for path in paths])
+                if split != argument and (split in given or argument != "train"):
+                    own.notes.append(f"Left out of {argument}, as named for another split: {names}.")
+                    continue
+                if split != argument:
+                    own.notes.append(f"Used for {_USES[split]} and not for training, as named for that: {names}.")
+                for path in paths:
+                    splits[split].add(DataFile(path, partial(is_known, columns=entry.columns), encoding), entry)
+    return {split: sources for split, sources in splits.items() if sources.found}
 
 
-def _as_sequence(given: object, argument: str) -> Sequence[object]:
-    if isinstance(given, str | os.PathLike):
-        return [given]
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _checked_rows(given: object, argument: str) -> Iterable[object]:
+    if isinstance(given, Stream):
+        return given
     if isinstance(given, Mapping):
         keys = ", ".join(map(repr, list(given)[:5]))
         raise UserError(f"{argument} is a mapping with the keys {keys}. Pass a list of rows, or one split.")
     if hasattr(given, "iloc"):
         raise UserError(f"{argument} is a DataFrame. Pass its rows: frame.to_dict('records').")
     if isinstance(given, bytes) or not (isinstance(given, Sized) and hasattr(given, "__getitem__")):
-        kind = type(given).__name__
-        raise UserError(f"{argument} must be a path, a list of paths or rows, or a datasets.Dataset, not {kind}.")
+        kinds = "a path, a list of paths or rows, a datasets.Dataset or a generator"
+        raise UserError(f"{argument} must be {kinds}, not {type(given).__name__}.")
     if len(given) == 0:
         raise UserError(f"{argument} is empty.")
-    return cast(Sequence[object], given)
+    return given  # type: ignore[return-value]  # `__getitem__` is enough to iterate
 
 
-def _may_be_on_hub(name: str) -> bool:
-    if not (match := _HUB_NAME.fullmatch(name)):
-        return False
-    path = Path(match["path"])
-    return path.suffix.lower() not in DATA_SUFFIXES and not path.parent.is_dir()
-
-
-def _expand(name: str, left_out: list[str]) -> list[Path]:
-    name = os.path.expanduser(name)
+def _files_by_split(name: str, argument: str, notes: list[str], *, first_rules: bool) -> dict[str, list[Path]]:
+    """A file that is named itself, or by a glob that matches one split only, is never moved."""
+    name, left_out = os.path.expanduser(name), list[str]()
     if os.path.isfile(name):
-        return [Path(name)]
-    if os.path.isdir(name):
-        folder = Path(name)
-        files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-        files = [path for path in files if not any(map(_NOT_DATA.match, path.relative_to(folder).parts))]
-        left_out += [str(path) for path in files if path.suffix.lower() not in DATA_SUFFIXES]
-        if found := [path for path in files if path.suffix.lower() in DATA_SUFFIXES]:
-            return found
-        raise UserError(f"The folder {name} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
-    if os.path.exists(name):
+        return {argument: [Path(name)]}
+    if is_folder := os.path.isdir(name):
+        root, files = Path(name), folder_files(Path(name), left_out, first_rules=first_rules)
+    elif os.path.exists(name):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save its content to a file.")
-    return matching(name)
+    else:
+        root, files = literal_folder(name), matching(name)
+    if left_out:
+        notes.append(
+            f"Left out {len(left_out)} of the folder's files, which have no data file's suffix: {left_out[:5]}."
+        )
+    named = {path: None if first_rules else split_of(path.relative_to(root)) for path in files}
+    if len(set(named.values())) == 1 and not (is_folder and argument == "train"):
+        return {argument: files}
+    # With files named for it, `val` or `test` takes only those. Otherwise the unnamed files are its own.
+    unnamed = "train" if argument in named.values() else argument
+    by_split: dict[str, list[Path]] = {}
+    for path, split in named.items():
+        by_split.setdefault(split or unnamed, []).append(path)
+    if files and argument not in by_split:
+        raise UserError(
+            f"Every file of {name} is named for another split than {argument}, such as {files[0]}. "
+            "Give the files themselves to use them anyway."
+        )
+    return by_split
 
 
-def matching(pattern: str) -> list[Path]:
-    """The files of a glob. A leading folder that exists is taken literally, even with brackets."""
-    folder = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
-    found = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder, recursive=True)
-    return [folder / match for match in sorted(found) if os.path.isfile(folder / match)]
+def _hub_rows(name: str, argument: str, entry: Entry) -> "_HubRows":
+    match = _HUB_NAME.fullmatch(name)
+    if not match or Path(match["path"]).suffix.lower() in DATA_SUFFIXES or Path(match["path"]).parent.is_dir():
+        raise MissingFileError(f"There is no file {name}." if name else f"{argument} is an empty path.")
+    return _HubRows(name, "validation" if argument == "val" else argument, entry)
 
 
 class _Rows:
-    """Rows in memory, read like a DataFile."""
+    """Rows in memory or from a stream, read like a DataFile."""
 
     kind = "rows"
     encoding = ""
 
-    def __init__(self, name: str, rows: Sequence[object]) -> None:
-        self.name, self._rows = name, rows
+    def __init__(self, name: str, rows: Iterable[object], limit: int | None) -> None:
+        self.name, self._rows, self._limit = name, rows, limit
         self.progress = 0.0
 
     def place(self, number: int) -> str:
         return f"{self.name}[{number}]"
 
     def digest(self) -> str:
-        def as_json(value: object) -> object:  # what JSON cannot hold is never trained on
+        def as_json(value: object) -> object:  # what else JSON cannot hold is never trained on
             return dict(value) if isinstance(value, Mapping) else type(value).__name__
 
         digest = hashlib.sha256()
@@ -120,8 +150,11 @@ class _Rows:
 
     def rows(self) -> Iterator[RawRow]:
         from_arrow = hasattr(self._rows, "features")
-        for index, fields in enumerate(self._rows):
-            self.progress = index / len(self._rows)
+        total = self._limit or (len(self._rows) if isinstance(self._rows, Sized) else None)
+        for index, fields in enumerate(islice(self._rows, self._limit)):
+            self.progress = index / total if total else 0
+            if isinstance(fields, Mapping) and "input_ids" in fields:
+                fields = {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in fields.items()}
             yield RawRow(index, within_limits(without_nulls(fields) if from_arrow else fields))
 
 
@@ -130,23 +163,31 @@ class _HubRows(_Rows):
 
     kind = "hub"
 
-    def __init__(self, name: str, argument: str) -> None:
-        super().__init__(name, ())
-        self._split = "validation" if argument == "val" else argument
+    def __init__(self, name: str, split: str, entry: Entry) -> None:
+        super().__init__(name, (), entry.max_rows)
+        self._split = split
+        self._streaming = entry.max_rows is not None if entry.streaming is None else entry.streaming
 
     def rows(self) -> Iterator[RawRow]:
         self._rows = self._rows or self._load()
         return super().rows()
 
-    def _load(self) -> Sequence[object]:
+    def _load(self) -> Iterable[object]:
         no_file = f"There is no file {self.name}"
         try:
             import datasets
         except ImportError:
             raise MissingFileError(f"{no_file}. If it is a dataset on the hub, run `pip install datasets`.") from None
         parts = next(_HUB_NAME.finditer(self.name))
+        split = parts["split"] or self._split
         try:
-            return datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or self._split)
+            dataset = datasets.load_dataset(parts["path"], parts["name"], split=split, streaming=self._streaming)
+            if not self._streaming:
+                return dataset
+            stream = Stream(dataset)
+            for _ in islice(stream, self._limit):  # here, so that a failed download is explained
+                pass
+            return stream
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
             unauthorized = isinstance(error, HfHubHTTPError) and error.response.status_code == 401

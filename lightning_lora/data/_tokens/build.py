@@ -2,83 +2,32 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import Progress
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
-from lightning_lora._chat.tokenizer import Encoder, Span
 from lightning_lora._chat.values import BadRowError, text_of
-from lightning_lora.data._formats.detect import Columns, RowConverter
+from lightning_lora.data._formats.convert import RowConverter
+from lightning_lora.data._formats.row import Tokens
+from lightning_lora.data._readers.entries import Entry
+from lightning_lora.data._readers.rows import RawRow
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
 from lightning_lora.data._tokens.cache import BuildStats, StoreWriter, short_hash
+from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
 _BATCH_CHARACTERS = 1 << 18
-
-
-class Example(NamedTuple):
-    ids: list[int]
-    spans: list[Span]  # the tokens with loss; empty if truncation left none
-    cut: bool = False
-    needed_length: int = 0  # to hold its first answer, as far as that was tokenized
-    stops: Sequence[int] = ()  # the last token of each whole turn
-
-
-def chat_examples(
-    encoder: Encoder, renderings: Sequence[Rendering], max_length: int, train_on: TrainOn
-) -> Iterator[Example]:
-    """Labels are built before truncation, so a cut answer keeps its loss and gains no stop token."""
-    enough = max(32 * max_length, 1 << 16)  # characters; the rest of a huge row need not be tokenized
-    encoded = encoder.encode([text[:enough] for text, _ in renderings], [spans for _, spans in renderings])
-    for (text, character_spans), (ids, spans) in zip(renderings, encoded, strict=True):
-        characters = enough
-        while characters < len(text) and len(ids) < 2 * max_length:
-            characters *= 4
-            [(ids, spans)] = encoder.encode([text[:characters]], [character_spans])
-        stops = [ids[end - 1] for start, end in spans if start < end <= max_length]
-        needed_length = spans[0][1] if spans else len(ids)
-        if train_on == "all":
-            spans = [(0, len(ids))]
-        cut = any(end > max_length for _, end in spans)
-        clipped = [(max(start, 1), min(end, max_length)) for start, end in spans]  # nothing predicts token 0
-        kept = [(start, end) for start, end in clipped if start < end]
-        yield Example(ids[:max_length], kept, cut, needed_length, stops)
-
-
-class TextWindows:
-    """Splits documents so that every token after the first has loss exactly once.
-
-    A window starts with BOS or, if the tokenizer adds none, with the last token of the window before.
-    """
-
-    def __init__(self, encoder: Encoder, max_length: int) -> None:
-        self._encoder = encoder
-        self._step = max_length - 1
-        self._pending: list[int] = []  # the start of a window that the next chunk will fill
-
-    def add(self, chunk: TextChunk) -> Iterator[Example]:
-        bos, eos, ids = self._encoder.bos, self._encoder.eos, self._encoder.ids(chunk.text)
-        if chunk.first:
-            self._pending = [] if bos is None or ids[:1] == [bos] else [bos]
-        ids = self._pending + ids
-        if chunk.last and eos is not None and ids[-1:] != [eos]:
-            ids.append(eos)
-        lead, start = ids[:1], 1
-        while len(ids) - start >= self._step or (chunk.last and start < len(ids)):
-            window = lead + ids[start : start + self._step]
-            start += self._step
-            ends_with_eos = chunk.last and start >= len(ids) and eos is not None
-            yield Example(window, [(1, len(window))], stops=window[-1:] if ends_with_eos else [])
-            lead = window[-1:] if bos is None else [bos]
-        self._pending = lead + ids[start:]
+_ROWS_TRIED = 1000  # after a bad first row, to learn whether skipping would leave any
 
 
 class NothingFitsError(UserError):
@@ -91,8 +40,8 @@ class TokenSettings:
 
     max_length: int
     train_on: TrainOn
-    columns: Columns | None
     on_bad_row: Literal["error", "skip"]
+    first_rules: bool = False  # of reading, which a resumed run may have begun under
 
 
 @dataclass
@@ -106,6 +55,7 @@ class _RenderedRow:
     content_hash: int = 0
     renderings: list[Rendering] = field(default_factory=list)
     chunks: list[TextChunk] = field(default_factory=list)
+    tokens: Tokens | None = None
     events: set[str] = field(default_factory=set)
 
 
@@ -113,7 +63,7 @@ class Builder:
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         self._sources, self._settings = sources, settings
         self._renderer, self._encoder = renderer, renderer.encoder
-        self._windows = TextWindows(self._encoder, settings.max_length)
+        self._windows = TextWindows(self._encoder, settings.max_length, () if settings.first_rules else renderer.stops)
         self._report = BuildStats()
         self._needed_length = 0  # with which no row would be dropped
 
@@ -130,57 +80,87 @@ class Builder:
             writer.finish(self._report)
 
     def _rendered_rows(self) -> Iterator[_RenderedRow]:
-        report = self._report
-        for index, source in enumerate(self._sources.found):
-            converter, rows_before = RowConverter(self._settings.columns), report.rows
-            for number, value in converter.unwrap(source.rows()):
+        report, left = self._report, {entry.name: entry.max_rows for entry in self._sources.entries}
+        for index, (source, entry) in enumerate(zip(self._sources.found, self._sources.entries, strict=True)):
+            if (room := left[entry.name]) == 0:
+                continue
+            converter = RowConverter(entry.columns, entry.system, first_rules=self._settings.first_rules)
+            rows = converter.unwrap(source.rows())
+            rows = rows if source.kind == "text" else converter.study_labels(islice(rows, room))
+            rows_before, has_good_row = report.rows, False
+            for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:
                     report.rows += 1
                 row = _RenderedRow(report.rows - 1, index, number)
                 try:
-                    self._render(row, value, converter)
+                    self._render(row, value, converter, entry)
+                    has_good_row = True
                     yield row
                 except BadRowError as error:
                     problem = f"{source.place(number)}: {error}."
                     if source.kind == "text":
                         raise UserError(problem) from None
                     if self._settings.on_bad_row == "error":
-                        raise UserError(f"{problem}\nFix the row, or pass --data.on_bad_row skip.") from None
+                        may_skip = has_good_row or self._has_good_row(rows, converter, entry)
+                        advice = "\nFix the row, or pass --data.on_bad_row skip." if may_skip else ""
+                        raise UserError(problem + advice) from None
                     self._record("skipped", row, str(error))
             if report.rows == rows_before:
                 raise UserError(f"{source.name} has no rows.")
+            left[entry.name] = None if room is None else room - (report.rows - rows_before)
             report.formats = Counter(report.formats) + converter.format_counts
             report.unused_columns |= converter.unused_columns
 
-    def _render(self, row: _RenderedRow, value: object, converter: RowConverter) -> None:
+    def _has_good_row(self, rows: Iterator[RawRow], converter: RowConverter, entry: Entry) -> bool:
+        with suppress(UserError):
+            for _, value in islice(rows, _ROWS_TRIED):
+                with suppress(BadRowError):
+                    self._render(row := _RenderedRow(0, 0, 0), value, converter, entry)
+                    if "unwanted" not in row.events:
+                        return True
+        return False
+
+    def _render(self, row: _RenderedRow, value: object, converter: RowConverter, entry: Entry) -> None:
         settings = self._settings
         if isinstance(value, TextChunk):
-            if settings.columns:
+            if entry.columns:
                 raise BadRowError("this is plain text, with no header that has the columns of --data.columns")
             text_of(value.text, "the text from here on")  # raises for an undecodable byte
             row.chunks = [value]
             converter.format_counts["text"] = 1
             return
-        content = converter.convert(value)
+        if (content := converter.convert_wanted(value, row.events)) is None:
+            row.events.add("unwanted")
+            return
+        if entry.system and not isinstance(content, list):
+            row.events.add("no_system")
         row.content_hash = short_hash(ascii(content))
         if isinstance(content, str):
             _check_spelling(content, row.events)
             row.prompt_hash, row.chunks = row.content_hash, list(split_text(content))
             return
+        if isinstance(content, Tokens):
+            prompt = content.ids[: content.has_loss.index(True)]
+            row.prompt_hash, row.tokens = short_hash(ascii(prompt if prompt[1:] else content.ids)), content
+            return
         row.prompt_hash = _prompt_hash(content[0])
         self._report.stop = self._renderer.ending.stop
-        for chat in content:
+        for chat in content if settings.first_rules else map(self._renderer.without_final_stops, content):
             text = "\n".join(message["content"] for message in chat.messages)
             _check_spelling(text, row.events)
             if self._encoder.control_tokens.search(text):
                 row.events.add("control_tokens")
-            row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
+            row.renderings += self._renderer.render_examples(
+                chat, settings.train_on, settings.max_length, row.events, first_rules=settings.first_rules
+            )
 
     def _write(self, batch: list[_RenderedRow], writer: StoreWriter) -> None:
         renderings = [rendering for row in batch for rendering in row.renderings]
         chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
         for row in batch:
             examples = [next(chats) for _ in row.renderings]
+            if row.tokens:
+                examples.append(token_example(row.tokens, self._settings.max_length, self._settings.train_on))
             for chunk in row.chunks:
                 examples += self._windows.add(chunk)
             kept = [example for example in examples if example.spans]
@@ -213,6 +193,8 @@ class Builder:
                 f"Nothing is left to learn from {self._sources.name}: in every row the answer starts beyond "
                 f"max_length ({self._settings.max_length} tokens). Raise --data.max_length{target}."
             )
+        if self._report.counts["unwanted"]:
+            return UserError(f"Every usable row of {self._sources.name} is marked as not to be learned.")
         if not self._report.counts["skipped"]:
             return UserError(f"{self._sources.name} has too little text to learn from.")
         source, number, reason = self._report.listed["skipped"][0]
@@ -223,7 +205,9 @@ def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
-        size += sum(len(part.text) for part in row.renderings or row.chunks)
+        size += sum(len(part.text) for part in row.renderings or row.chunks) + (
+            len(row.tokens.ids) if row.tokens else 1
+        )
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

@@ -137,10 +137,14 @@ class Store:
         return np.memmap(self.folder / "tokens.bin", _TOKEN, mode="r")
 
 
+def cache_root() -> Path:
+    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
+    return Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
+
+
 def cached_store(key: object, build: Callable[[Path], None]) -> Store:
     """One process builds a missing entry, while the others wait for it."""
-    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
-    root = Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
+    root = cache_root()
     folder = root / f"tokens-{digest_of([key, _code_digest(_PACKAGE)])[:32]}"
     try:
         if not Store(folder).is_complete():

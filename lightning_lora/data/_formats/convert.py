@@ -1,0 +1,136 @@
+"""From the rows of one source, which may mix formats, to what is learned from each."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain, islice
+
+from lightning_lora._chat.values import BadRowError, is_empty, object_of
+from lightning_lora._system.types import Json
+from lightning_lora.data._formats import verdicts
+from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
+from lightning_lora.data._formats.providers import standard_row
+from lightning_lora.data._formats.refusals import refuse_media, refuse_preference
+from lightning_lora.data._formats.row import Content, RowFormat, RowView
+from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
+from lightning_lora.data._readers.rows import RawRow
+
+_LABEL_SAMPLE = 1000  # rows
+
+
+class RowConverter:
+    def __init__(self, columns: Columns | None, system: str | None = None, *, first_rules: bool = False) -> None:
+        """With `first_rules`, rows are read as they are for a run whose checkpoint has the first reading rules."""
+        self.format_counts: Counter[str] = Counter()
+        self.unused_columns: dict[str, None] = {}  # an ordered set
+        self._columns, self._system, self._first_rules = columns, system, first_rules
+        self._named = named_columns(columns)
+        self._find = lru_cache(1000)(self._find_uncached)
+        self._previous: RowFormat | None = None
+        self._label: verdicts.Meaning = "class" if "label" in (columns or ()) else "verdict"
+
+    def unwrap(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+        """If the whole file is one object that holds a table, its rows."""
+        head = list(islice(rows, 2))
+        if len(head) != 1 or not isinstance(outer := head[0].value, dict):
+            return chain(head, rows)
+        if (key := wrapped_key(outer, self._is_row)) is not None:
+            self.unused_columns |= dict.fromkeys(str(name)[:40] for name in islice(outer, 30) if name != key)
+            return (RawRow(head[0].number, value) for value in outer[key])
+        table = None if self._first_rules else pandas_rows(outer, self._is_row)
+        return iter(head) if table is None else (RawRow(head[0].number, value) for value in table)
+
+    def study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+        """The same rows. On reaching one with a `label`, it looks ahead to tell a verdict from a class."""
+        for row in rows:
+            if self._label == "class" or not isinstance(row.value, Mapping) or verdicts.label_of(row.value) is None:
+                yield row
+                continue
+            ahead = [row, *islice(rows, _LABEL_SAMPLE)]
+            self._label = verdicts.meaning_of(RowConverter(self._columns)._labelled(ahead))
+            yield from chain(ahead, rows)
+
+    def convert(self, value: object) -> Content:
+        """The row's content, whatever its verdict."""
+        return self._content(self._view(value, set()))
+
+    def convert_wanted(self, value: object, events: set[str]) -> Content | None:
+        """None for a row that is marked as not to be learned. What the user should be warned of joins `events`."""
+        row = self._view(value, events)
+        if not self._first_rules:
+            named, label = row.format.columns.get("label"), self._label if row.format.is_chat else "class"
+            flag = verdicts.unwanted_by(row.unread, label)
+            self.unused_columns.pop(flag or "", None)
+            if flag or (named and not verdicts.named_verdict(row.values, named[0])):
+                return None
+            if verdicts.is_unclear(row.unread, label):
+                events.add("label_unclear")
+        return self._content(row)
+
+    def _view(self, value: object, events: set[str]) -> RowView:
+        if isinstance(value, BadRowError):
+            raise value
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            value = {"messages": value}
+        row = object_of(value, "the row")
+        if self._first_rules:
+            self._previous = self._format_of(row)
+            return RowView(row, self._previous, events, first_rules=True)
+        row = standard_row(row, self._named)
+        try:
+            self._previous = self._format_of(row)
+        except BadRowError:
+            if not self._named:
+                refuse_preference(row)
+            raise
+        return RowView(row, self._previous, events, self._system)
+
+    def _content(self, row: RowView) -> Content:
+        is_detected = not (self._first_rules or self._named)
+        try:
+            content = row.format.convert(row)
+        except BadRowError:
+            if is_detected:
+                refuse_preference(row.values)
+            raise
+        if is_detected and isinstance(content, list):
+            refuse_media(row.unread)
+            if content[0].messages[-1]["role"] != "assistant":
+                refuse_preference(row.values)
+        self.format_counts[row.format.name] += 1
+        return content
+
+    def _labelled(self, rows: Sequence[RawRow]) -> Iterator[verdicts.Labelled]:
+        for _, value in rows:
+            with suppress(BadRowError):
+                row = self._view(value, set())
+                if isinstance(chats := self._content(row), list):
+                    *prompt, answer = (turn["content"] for turn in chats[0].messages)
+                    yield verdicts.Labelled("\n".join(prompt), answer, verdicts.label_of(row.values))
+
+    def _is_row(self, value: Json) -> bool:
+        return is_known(list(standard_row(value, self._named)), self._columns)
+
+    def _format_of(self, row: Json) -> RowFormat:
+        """A row with only some of the previous row's columns is a broken row of that format, not a new format."""
+        previous = self._previous
+        if previous and all(is_empty(row.get(name)) for name in previous.required_columns):
+            previous = None
+        if not (filled := tuple(name for name, value in row.items() if value is not None)):
+            raise BadRowError("the row is empty")
+        try:
+            format = self._find(filled)
+        except BadRowError:
+            return previous or self._find(tuple(row))
+        if previous:
+            return previous if format.name == "text" or format.main_columns < previous.main_columns else format
+        return self._find(tuple(row)) if format.name == "text" else format
+
+    def _find_uncached(self, names: Sequence[str]) -> RowFormat:
+        format = find_format(names, self._columns)
+        if self._first_rules and format.name == "tokens":
+            raise BadRowError("the row is tokenized already")
+        if len(self.unused_columns) < 30:
+            self.unused_columns |= dict.fromkeys(str(name)[:40] for name in names[:30] if name not in format.read)
+        return format

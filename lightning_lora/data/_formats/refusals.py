@@ -1,0 +1,60 @@
+"""Rows that would teach the wrong thing: preference pairs with no ordinary answer, and questions about media."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from lightning_lora._chat.messages import read_messages
+from lightning_lora._chat.values import BadRowError, is_empty
+from lightning_lora._system.types import Json
+from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS
+from lightning_lora.data._formats.providers import standard_turns
+from lightning_lora.data._formats.row import normalize_name
+
+_MEDIA = re.compile(
+    r"(decoded_)?(image|img|photo|picture|audio|speech|wav|video)s?(_?(url|path|file|name|bytes|data|base64|\d+)s?)?"
+    r"|pixel_values"
+)
+_CHOSEN = re.compile(
+    r"((response|answer)_)?(chosen|preferred|accepted)(_(response|answer|output|completion|messages))?"
+)
+_REJECTED = re.compile(r"((response|answer)_)?(rejected|non_preferred|dispreferred)(_\w+)?")
+
+
+def refuse_media(unread: Mapping[str, object]) -> None:
+    for column, value in unread.items():
+        is_absent = (
+            is_empty(value) or isinstance(value, bool) or (isinstance(value, str | list) and value in ([], "[]"))
+        )
+        if not is_absent and _MEDIA.fullmatch(normalize_name(column)):
+            raise BadRowError(
+                f'the row comes with "{column}", and only text can be trained on. If the text makes sense without it, '
+                "name the text's columns with --data.columns"
+            )
+
+
+def refuse_preference(row: Json) -> None:
+    """Call it for a row that has no ordinary answer."""
+    filled = {normalize_name(name): name for name, value in row.items() if not is_empty(value)}
+    chosen, rejected = ([filled[name] for name in filled if kind.fullmatch(name)] for kind in (_CHOSEN, _REJECTED))
+    if not (chosen and rejected):
+        return
+    prompts = [filled[name] for name in CHAT_COLUMNS if name in filled] or [filled[n] for n in PROMPTS if n in filled]
+    columns: Json | None = None
+    if len(prompts) == 1:
+        context = [filled[name] for name in ("input", "context") if name in filled]
+        columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen[0]}
+    elif _is_whole_chat(row[chosen[0]]):
+        columns = {"messages": chosen[0]}
+    advice = f"pass --data.columns '{json.dumps(columns, ensure_ascii=False)}'" if columns else "use --data.columns"
+    raise BadRowError(
+        f'this is preference data, with "{chosen[0]}" and "{rejected[0]}" and no ordinary answer. '
+        f"To fine-tune on the chosen answers, {advice}"
+    )
+
+
+def _is_whole_chat(value: object) -> bool:
+    try:
+        return any(turn["role"] == "user" for turn in read_messages(standard_turns(value, ""), ""))
+    except BadRowError:
+        return False

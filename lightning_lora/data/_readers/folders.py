@@ -1,0 +1,60 @@
+"""The data files of a folder or a glob, and the split that each is named for."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from lightning_lora._system.files import read_json
+from lightning_lora.data._readers.file import DATA_SUFFIXES, LATER_SUFFIXES
+from lightning_lora.errors import UserError
+
+_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+# As `datasets` has them. A name with several is of the first.
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "test": {"test", "testing", "eval", "evaluation"},
+    "val": {"validation", "valid", "dev", "val"},
+}
+
+
+def folder_files(folder: Path, left_out: list[str], *, first_rules: bool) -> list[Path]:
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    files = [path for path in files if not any(map(_NOT_DATA.match, path.relative_to(folder).parts))]
+    suffixes = DATA_SUFFIXES - LATER_SUFFIXES if first_rules else DATA_SUFFIXES
+    files = files if first_rules else _without_dataset_state(files)
+    left_out += [str(path) for path in files if path.suffix.lower() not in suffixes]
+    if found := [path for path in files if path.suffix.lower() in suffixes]:
+        return found
+    raise UserError(f"The folder {folder} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
+
+
+def matching(pattern: str) -> list[Path]:
+    """The files of a glob."""
+    folder = literal_folder(pattern)
+    found = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder, recursive=True)
+    return [folder / match for match in sorted(found) if os.path.isfile(folder / match)]
+
+
+def literal_folder(pattern: str) -> Path:
+    """A glob's leading folder that exists. It is taken literally, even with brackets."""
+    return next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
+
+
+def split_of(relative: Path) -> str | None:
+    """The outermost folder or file name that has a split's word between separators or digits decides."""
+    for part in relative.parts:
+        words = set(re.split(r"[-._ 0-9]+", part.lower()))
+        if split := next((split for split, known in _SPLIT_WORDS.items() if words & known), None):
+            return split
+    return None
+
+
+def _without_dataset_state(files: list[Path]) -> list[Path]:
+    """A folder from `save_to_disk` lists its data files. The others are its state and its caches."""
+    listed: dict[Path, set[str]] = {}
+    for state in (path for path in files if path.name == "state.json" and any(path.parent.glob("*.arrow"))):
+        if isinstance(entries := read_json(state).get("_data_files"), list):
+            listed[state.parent] = {str(entry.get("filename")) for entry in entries if isinstance(entry, dict)}
+    files = [path for path in files if not (listed and path.name == "dataset_dict.json")]
+    return [path for path in files if path.parent not in listed or path.name in listed[path.parent]]

@@ -1,0 +1,65 @@
+"""Rows that come from a generator or an iterable dataset. They are read once, into a temporary file."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+from lightning_lora._chat.values import BadRowError, within_limits
+from lightning_lora.data._readers.rows import without_nulls
+from lightning_lora.data._tokens.cache import cache_root
+
+
+class Stream:
+    def __init__(self, source: Any) -> None:
+        """`source` is an iterable, or a function that returns one."""
+        self._source = source
+        self._unread: Iterator[object] | None = None
+        self._file: IO[bytes] | None = None
+        self._failure: BaseException | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._source,)
+
+    def __iter__(self) -> Iterator[object]:
+        """It takes no more rows from the source than the caller does."""
+        if self._file is None:
+            cache_root().mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115  # it lives as long as this object
+        file, position = self._file, 0
+        while True:
+            file.seek(position)
+            if not (line := file.readline() or self._take_one(file)):
+                return
+            position += len(line)
+            row, problem = json.loads(line)
+            yield row if problem is None else BadRowError(problem)
+
+    def _take_one(self, file: IO[bytes]) -> bytes:
+        if self._failure is not None:  # a generator that has raised would now seem to have ended
+            raise self._failure
+        try:
+            if self._unread is None:
+                self._unread = iter(self._source() if callable(self._source) else self._source)
+            row = within_limits(next(self._unread))
+        except StopIteration:
+            return b""
+        except BaseException as error:
+            self._failure = error
+            raise
+        row = without_nulls(row) if hasattr(self._source, "features") else row
+        record = [None, str(row)] if isinstance(row, BadRowError) else [row, None]
+        line = json.dumps(record, skipkeys=True, default=as_json).encode() + b"\n"
+        file.seek(0, os.SEEK_END)
+        file.write(line)
+        return line
+
+
+def as_json(value: object) -> object:
+    """Arrays become lists. What JSON cannot hold, such as an image, becomes an object that is no text."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value.isoformat() if hasattr(value, "isoformat") else {"type": type(value).__name__}
