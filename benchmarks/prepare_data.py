@@ -6,6 +6,7 @@ Each measurement is a fresh process with an empty cache. Imports and loading the
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,17 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE = "the ferry leaves at noon when a strong tide runs past old harbour walls and gulls wait for fish"
 
 
-def write_rows(path: Path, count: int) -> None:
+def write_rows(path: Path, count: int, messages: int) -> None:
     draw, words = random.Random(0), SENTENCE.split()
     with path.open("w", encoding="utf-8") as file:
         for index in range(count):
-            question, answer = (" ".join(draw.choices(words, k=draw.randint(5, most))) for most in (25, 55))
-            turns = [{"role": "user", "content": f"{index}. {question}?"}, {"role": "assistant", "content": answer}]
+            turns = []
+            for _ in range(messages // 2):
+                question, answer = (" ".join(draw.choices(words, k=draw.randint(5, most))) for most in (25, 55))
+                turns += [
+                    {"role": "user", "content": f"{index}. {question}?"},
+                    {"role": "assistant", "content": answer},
+                ]
             file.write(json.dumps({"messages": turns}) + "\n")
 
 
@@ -37,10 +44,10 @@ def lightning_lora_job(path: str, tokenizer: Any) -> Callable[[], int]:
     from lightning_lora.data import InstructionDataModule
 
     def job() -> int:
-        data = InstructionDataModule(path, tokenizer=tokenizer)
+        data = InstructionDataModule(path, tokenizer=tokenizer, val_fraction=0)
         data.setup()
         description = data.describe()
-        return description["train_examples"] + description["val_examples"]
+        return description["tokens"]
 
     return job
 
@@ -59,7 +66,7 @@ def trl_job(path: str, tokenizer: Any) -> Callable[[], int]:
     def job() -> int:
         rows = datasets.Dataset.from_json(path)
         trainer: Any = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
-        return len(trainer.train_dataset)
+        return trainer.train_dataset.data["input_ids"].combine_chunks().offsets[-1].as_py()
 
     return job
 
@@ -67,34 +74,41 @@ def trl_job(path: str, tokenizer: Any) -> Callable[[], int]:
 JOBS = {"lightning-lora": lightning_lora_job, "trl": trl_job}
 
 
-def measure(tool: str, path: str) -> None:
+def measure(tool: str, path: str, template: str) -> None:
     import transformers
 
-    job = JOBS[tool](path, transformers.AutoTokenizer.from_pretrained(TOKENIZER))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    if template:
+        tokenizer.chat_template = (resources.files("trl") / "chat_templates" / f"{template}.jinja").read_text("utf-8")
+    job = JOBS[tool](path, tokenizer)
     memory, wall, cpu = psutil.Process().memory_info().rss, time.perf_counter(), time.process_time()
-    examples = job()
+    tokens = job()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"| {tool} | {examples:,} | {wall:.1f} | {cpu:.1f} | {(peak - memory) / 1e6:.0f} |", flush=True)
+    print(f" {tokens:,} | {wall:.1f} | {cpu:.2f} | {(peak - memory) / 1e6:.0f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--messages", type=int, nargs="+", default=[2], help="in each row")
+    parser.add_argument("--template", default="", help="one that trl ships, such as qwen3")
     parser.add_argument("--tools", nargs="+", choices=list(JOBS), default=list(JOBS))
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        measure(*arguments.measure)
+        measure(*arguments.measure, arguments.template)
         return
-    print("| Tool | Rows | Wall s | CPU s | Peak MB beyond the imports |\n|---|---|---|---|---|", flush=True)
-    for count in arguments.rows:
+    print("| Tool | Rows | Messages | Tokens | Wall s | CPU s | Peak MB beyond the imports |\n" + "|---" * 7 + "|")
+    for count, messages in itertools.product(arguments.rows, arguments.messages):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
-            write_rows(path, count)
+            write_rows(path, count, messages)
             caches = {"LIGHTNING_LORA_CACHE": f"{folder}/tokens", "HF_DATASETS_CACHE": f"{folder}/datasets"}
             for tool in arguments.tools:
-                subprocess.run([sys.executable, __file__, "--measure", tool, path], env=os.environ | caches, check=True)
+                command = [sys.executable, __file__, "--measure", tool, path, "--template", arguments.template]
+                figures = subprocess.check_output(command, env=os.environ | caches, text=True).splitlines()[-1]
+                print(f"| {tool} | {count:,} | {messages} |{figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 import math
 import operator
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -15,7 +18,7 @@ from lightning_lora._export.tokenizer_files import tokenizer_files
 from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
-from lightning_lora._system.lightning_internals import datamodule_of, phase
+from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, phase
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.data import InstructionDataModule
@@ -143,7 +146,7 @@ class AdapterExport(Callback):
             self.best_score, self.best_step = score, trainer.global_step
 
     def _write(self, trainer: Trainer, *folders: AnyPath) -> None:
-        with phase(trainer, "checkpoint"):
+        with phase(trainer, "checkpoint"), _averaged_weights(trainer):
             module, data = trainer.lightning_module, datamodule_of(trainer)
             model = _find_model(module, self.model_attr)
             tokenizer, files = _tokenizer_of(trainer, module), self._tokenizer_files
@@ -154,6 +157,16 @@ class AdapterExport(Callback):
             trainer.strategy.barrier()
         if self.dirpath in folders:
             self._written_step = trainer.global_step
+
+
+@contextmanager
+def _averaged_weights(trainer: Trainer) -> Iterator[None]:
+    """Under weight averaging, those are what is validated and kept. These two hooks swap them in and out."""
+    with ExitStack() as stack:
+        for averaging in callbacks_of(trainer, WeightAveraging):
+            WeightAveraging.on_validation_epoch_start(averaging, trainer, trainer.lightning_module)
+            stack.callback(WeightAveraging.on_validation_epoch_end, averaging, trainer, trainer.lightning_module)
+        yield
 
 
 def _trained_outside(module: nn.Module, model: nn.Module) -> list[str]:

@@ -103,6 +103,8 @@ class GracefulCheckpoint(Checkpoint):
         self._save(trainer)
         hint = self.resume_hint or f"trainer.fit(..., ckpt_path={str(self.path)!r})"
         name = signal.Signals(number).name
+        if trainer.is_global_zero and trainer.progress_bar_callback and sys.stderr and sys.stderr.isatty():
+            print(file=sys.stderr)  # ends the bar's line
         notice(f"Stopped by {name} and saved at step {trainer.global_step}. To resume:\n  {hint}")
         if is_requeue_handler(number, self._old_handlers[number]):
             self._old_handlers[number](number, None)

@@ -144,7 +144,10 @@ def _finite(grads: list[Tensor]) -> bool:
 
 def _check_setup(trainer: Trainer, module: LightningModule) -> None:
     if not module.automatic_optimization:
-        raise UserError("LossScaling needs automatic optimization: it cannot tell which loss feeds which optimizer.")
+        raise UserError(
+            "LossScaling needs automatic optimization: it cannot tell which loss feeds which optimizer. "
+            "Leave it out; in a LoRAModule, return [] from configure_callbacks."
+        )
     if trainer.precision in ("16-true", "bf16-true"):
         mixed = trainer.precision.replace("true", "mixed")
         raise UserError(f"precision={trainer.precision!r} keeps no fp32 copy of the trained weights. Use {mixed!r}.")

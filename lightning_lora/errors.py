@@ -18,10 +18,14 @@ class DivergedError(RuntimeError):
     """So many updates in a row were skipped that the run cannot go on."""
 
 
-def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object]) -> None:
+def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object], *, resuming: bool = True) -> None:
     """Stop a resume whose settings differ from the checkpoint's, naming each one."""
     changed = [key for key in now if saved.get(key, now[key]) != now[key]]
     if changes := "; ".join(f"{key} was {saved[key]!r} and is now {now[key]!r}" for key in changed):
+        if not resuming:
+            raise UserError(
+                f"Cannot load this checkpoint: {changes}. Give the run's settings, or load it as `adapter`."
+            )
         raise UserError(f"Cannot resume from this checkpoint: {changes}. Change it back, or start a new run.")
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -41,6 +41,7 @@ from lightning_lora._system.lightning_internals import (
     callbacks_of,
     datamodule_of,
     returns_predictions,
+    run_first,
     scaler_of,
     trainer_of,
 )
@@ -51,11 +52,11 @@ from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output
 from lightning_lora._training.accumulation import Accumulator, trained_parameters
 from lightning_lora._training.auto_settings import MemoryConfig, MemoryPlanner, MemorySettings
-from lightning_lora._training.evaluation import Evaluation
+from lightning_lora._training.evaluation import Evaluation, LogFirst
 from lightning_lora._training.hooks import Hook, always, around, keep_hooks
 from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak, restore_ratios
-from lightning_lora._training.prediction import gather_answers, predict
+from lightning_lora._training.prediction import check_loaders, gather_answers, predict
 from lightning_lora._training.prompting import Prompting, stored_tokenizer
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
@@ -153,7 +154,7 @@ class LoRAModule(LightningModule):
         self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio)
         self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
-        targets = targets if isinstance(targets, str) else list(targets)
+        targets = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else targets
         lora = LoRA(rank, alpha, dropout, rslora)
         adapters = AdapterConfig(lora, targets, rank_pattern, alpha_pattern, modules_to_save)
         if adapter is not None:
@@ -172,7 +173,7 @@ class LoRAModule(LightningModule):
         elif hidden_weight or attention_weight or teacher_quantize:
             raise UserError("hidden_weight, attention_weight and teacher_quantize need a teacher.")
 
-        self._evaluation = Evaluation()
+        self._evaluation = Evaluation(self._objective)
         self._trained_with: Prompting | None = None  # of the last fit, or of a checkpoint
         self._trained_steps = adapters.record.step or 0
         self._prompting_entry: Json | None = None
@@ -374,6 +375,7 @@ class LoRAModule(LightningModule):
     def setup(self, stage: str) -> None:
         accept_strategy(self.trainer.strategy)
         use_atomic_checkpoints(self.trainer)
+        run_first(self.trainer, next(iter(callbacks_of(self.trainer, LogFirst)), LogFirst()))
         lightning_output.correct_model_summary(self.trainer)
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
@@ -382,6 +384,7 @@ class LoRAModule(LightningModule):
         if stage == "predict" and shards(self.trainer.strategy):
             raise UserError("predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP.")
         if stage == "fit":
+            self._refuse_while_disabled("Training")
             self._trained_with = None
             self._run_state.begin_fit(self.trainer)
 
@@ -423,6 +426,7 @@ class LoRAModule(LightningModule):
     def on_train_start(self) -> None:
         self._run_state.begin_training(self.trainer)
         self._accumulator = Accumulator()
+        self._optimizer_config.check_used_by(self.trainer)
 
     @always
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
@@ -475,7 +479,7 @@ class LoRAModule(LightningModule):
 
     @always
     def on_validation_epoch_start(self) -> None:
-        self._evaluation = Evaluation()
+        self._evaluation = Evaluation(self._objective)
 
     @always
     def on_validation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -492,8 +496,7 @@ class LoRAModule(LightningModule):
 
     @always
     def on_validation_epoch_end(self) -> None:
-        metrics = self._evaluation.metrics(self.trainer, self._objective)
-        self.log_dict(metrics, sync_dist=True, add_dataloader_idx=False)
+        metrics = self._evaluation.log(self)
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))
@@ -519,6 +522,11 @@ class LoRAModule(LightningModule):
             on_bytes=self.train_on_bytes, raw=options.get("raw")
         )
         return predict(self.model, self._prompter, batch, options)
+
+    @always
+    def on_predict_start(self) -> None:
+        if type(self).predict_step is LoRAModule.predict_step:
+            check_loaders(self.trainer)
 
     @always
     def on_predict_epoch_end(self) -> None:

@@ -11,6 +11,7 @@ from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.saved_modules import train_whole, undo_train_whole, with_frozen_weights
 from lightning_lora._adapters.targets import is_within, outermost, select_layers, select_modules, without_containers
+from lightning_lora._adapters.torch_encoders import keep_adapters_in_use
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, is_nf4
 from lightning_lora._models.structure import adapter_layers, refuse_adapted, saved_modules
 from lightning_lora._models.tasks import task_heads
@@ -48,6 +49,7 @@ def apply_lora(
     heads = _heads_to_train(model, layers) if named or modules_to_save is None else []
     whole = outermost([*heads, *named])
     inject(model.requires_grad_(False), lora_outside(dict.fromkeys(layers, lora), whole), whole=whole)
+    keep_adapters_in_use(model)
     if heads and modules_to_save is None:
         model.register_load_state_dict_pre_hook(partial(_restore_lora_on_heads, lora))
     return model

@@ -61,7 +61,7 @@ def text_of(value: object, field: str) -> str:
         if 0xDC80 <= code <= 0xDCFF:
             raise BadRowError(
                 f"{field} holds the byte {code - 0xDC00:#x}, which is not valid in the file's encoding "
-                "(--data.encoding names another)"
+                "(set the right one with --data.encoding)"
             )
         raise BadRowError(f"{field} holds half of a character (\\u{code:x})")
     return value

@@ -125,9 +125,10 @@ class PeftAdapterBundle:
         wrapper = peft.wrapper_of(model, peft.cached_config(base_model, revision))
         modules = whole_modules(model, base_model, revision)
         if all(is_within(path, modules) for path in layers):
+            holder = next(module for module in modules if is_within(next(iter(layers)), [module]))
             raise UserError(
-                f"Every LoRA layer is inside {next(iter(modules))}, which is exported whole, and PEFT loads no adapter "
-                "without LoRA layers. Add targets in the backbone."
+                f"Every LoRA layer is inside {holder}, which is exported whole, and PEFT loads no adapter without LoRA "
+                "layers. Add targets in the backbone. If it has only convolutions, wrap the model with PEFT instead."
             )
         published = paths_in(wrapper, [*layers, *modules]) if wrapper else {path: path for path in [*layers, *modules]}
         for path, layer in layers.items():

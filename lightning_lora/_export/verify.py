@@ -179,7 +179,10 @@ def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[C
         why = "the folder has no tokenizer"
     except UserError as error:
         found, why = {}, str(error)
-    for name, part in (("tokenizer", "the vocabulary and its rules"), ("template", "the chat template and its output")):
+    for name, part in (
+        ("tokenizer", "the vocabulary and the tokenization"),
+        ("template", "the chat template and its output"),
+    ):
         same = found.get(name) == probe.digests.get(name)
         yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else why)
 
@@ -194,4 +197,6 @@ def stop_token(saved: SavedModel) -> Check:
         return Check("stop token", False, str(error))
     lost = [token for token in learned if token not in (stops if isinstance(stops, list) else [stops])]
     problems = [f"answers end with token {token}, at which {GENERATION_FILE} does not stop" for token in lost]
-    return from_problems("stop token", problems, f"generation stops at {', '.join(map(str, learned))}, as learned")
+    return from_problems(
+        "stop token", problems, f"generation stops at token id {', '.join(map(str, learned))}, as in training"
+    )

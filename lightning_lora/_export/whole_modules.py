@@ -11,7 +11,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 from lightning_lora._adapters.targets import outermost, without_containers
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.structure import adapter_layers, base_weight, is_conv1d, leaf, plain_path, saved_modules
-from lightning_lora._models.tasks import task_heads, task_type
+from lightning_lora._models.tasks import pretraining_heads, task_heads, task_type
 
 Weights = dict[str, Tensor]  # a module's state dict, on the CPU
 
@@ -28,8 +28,11 @@ def whole_modules(model: nn.Module, base: str | None, revision: str | None) -> d
     modules = {plain_path(path): part for path, part in model.named_modules() if path and part not in inside_adapters}
     paths = [*saved_modules(model), *task_heads(model)]
     paths += [path for path, part in modules.items() if getattr(part, "running_mean", None) is not None]
-    if poolers := [path for path in modules if leaf(path) == "pooler"]:
-        paths += poolers if base and not _stores_pooler(base, revision) else []
+    poolers, heads = [path for path in modules if leaf(path) == "pooler"], pretraining_heads(model)
+    if base and (poolers or heads):  # where the base's files lack them, they are random
+        stored = _stored_names(base, revision)
+        paths += [] if "pooler" in stored else poolers
+        paths += [head for head in heads if stored and head not in stored]
     # PEFT takes every module whose path ends in a listed name.
     names = (*without_containers(model, paths), *_ADDED_BY_PEFT.get(task_type(model) or "", ()))
     matched = [path for path in modules if path.endswith(names)]
@@ -70,11 +73,11 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", dtype, copy=True).contiguous()
 
 
-def _stores_pooler(base: str, revision: str | None) -> bool:
-    """A model that was pretrained without one gets a random pooler. False where the files do not tell."""
+def _stored_names(base: str, revision: str | None) -> set[str]:
+    """The parts of the keys in the base's weights. Empty where the files do not tell."""
     try:
         file = cached_file(base, SAFE_WEIGHTS_NAME, revision=revision, local_files_only=True)
         with safe_open(str(file), "pt") as opened:
-            return any("pooler" in key.split(".") for key in opened.offset_keys())
+            return {name for key in opened.offset_keys() for name in key.split(".")}
     except (OSError, ValueError, SafetensorError):
-        return False
+        return set()

@@ -46,7 +46,7 @@ def task_heads(model: nn.Module) -> list[str]:
     """The paths of what a task's class adds to its backbone. Those weights are new each time the base is loaded."""
     if not isinstance(model, PreTrainedModel):
         inner = ((name, path) for name, child in model.named_children() for path in task_heads(child))
-        return [plain_path(f"{name}.{path}") for name, path in inner]
+        return [*(plain_path(f"{name}.{path}") for name, path in inner), *_beside_backbone(model)]
     cls = stock_class(model)
     if model.can_generate() or (cls is not None and ("For" not in cls.__name__ or _has_pretrained_head(cls))):
         return []
@@ -57,6 +57,23 @@ def task_heads(model: nn.Module) -> list[str]:
     backbone = backbone or [max(children.values(), key=_size)]
     pretrained = {parameter for child in backbone for parameter in child.parameters()}
     return [name for name, child in children.items() if pretrained.isdisjoint(child.parameters())]
+
+
+def pretraining_heads(model: nn.Module) -> list[str]:
+    """Those of a masked language model and its like. A base's files may or may not hold them."""
+    if not isinstance(model, PreTrainedModel) or model.can_generate() or not _has_pretrained_head(type(model)):
+        return []
+    shared = set(model.base_model.parameters())
+    return [name for name, child in model.named_children() if not shared.issuperset(child.parameters())]
+
+
+def _beside_backbone(model: nn.Module) -> list[str]:
+    """The small modules that a plain torch model has beside a transformers one. A large one is another backbone."""
+    children = {name: child for name, child in model.named_children() if _size(child)}
+    backbones = [child for child in children.values() if any(isinstance(m, PreTrainedModel) for m in child.modules())]
+    pretrained = {parameter for child in backbones for parameter in child.parameters()}
+    limit = sum(parameter.numel() for parameter in pretrained) / 2
+    return [name for name, one in children.items() if _size(one) < limit and pretrained.isdisjoint(one.parameters())]
 
 
 def _has_pretrained_head(cls: type) -> bool:

@@ -12,6 +12,7 @@ from lightning_lora._forward.batch import Row, next_tokens, to_device
 from lightning_lora.errors import UserError
 
 TokenLosses: TypeAlias = Tensor | Mapping[str, Tensor]
+_BUILT_IN = {"accuracy", "perplexity"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class CustomLoss:
     def _check(self, values: Mapping[str, object], log_probs: Tensor) -> None:
         if "loss" not in values:
             raise UserError(f'compute_loss returned a dict with {list(values)}. It needs the key "loss".')
+        if taken := values.keys() & _BUILT_IN:
+            raise UserError(
+                f"compute_loss returned {min(taken)!r}, which is a built-in metric. Give yours another name."
+            )
         for name, value in values.items():
             if not isinstance(value, Tensor) or value.shape != log_probs.shape:
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"type {type(value).__name__}"

@@ -85,7 +85,7 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     if resuming and all(teachers):
         for key in ("distill_weight", "temperature", "hidden_weight", "attention_weight"):
             before[key], after[key] = (teacher[key] for teacher in teachers)
-    refuse_changes(before, after)
+    refuse_changes(before, after, resuming=resuming)
     if resuming:
         _refuse_other_config("the base's", saved, now)
         _refuse_other_config("the teacher's", *teachers)

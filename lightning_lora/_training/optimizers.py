@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lora._models.structure import adapter_layers
+from lightning_lora._system.logging import notice
 from lightning_lora._training.accumulation import trained_parameters
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -53,6 +54,10 @@ class OptimizerConfig:
 
         kind = adamw_8bit.AdamW8bit if self.name == "adamw_8bit" else adamw_8bit.PagedAdamW8bit
         return kind(groups, lr=lr, weight_decay=weight_decay)
+
+    def check_used_by(self, trainer: Trainer) -> None:
+        if self.lora_plus_ratio != 1 and all(len(optimizer.param_groups) == 1 for optimizer in trainer.optimizers):
+            notice("lora_plus_ratio has no effect: your own configure_optimizers has one parameter group.")
 
     def _groups(self, module: nn.Module, lr: float) -> list[ParamGroup]:
         parameters = trained_parameters(module)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from lightning_lora.data._loader import PackedLoader
 from lightning_lora.errors import UserError
 
 _PROMPT_KEYS = ("prompt", "messages")
+_SETTINGS = ("system", "tools")
 
 
 def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: Json) -> str | list[str]:
@@ -29,16 +31,29 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
         prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
     else:
         given, is_single = _prompts(batch)
-        prompts = [prompter.encode(one, system=options.get("system"), tools=options.get("tools")) for one in given]
+        settings = [{name: options.get(name) for name in _SETTINGS} | own for own in _own_settings(batch, len(given))]
+        prompts = [prompter.encode(one, **own) for one, own in zip(given, settings, strict=True)]
     answers = [completion.text for completion in complete(model, prompter, prompts, sampling)] if prompts else []
     return answers[0] if is_single else answers
 
 
+def check_loaders(trainer: Trainer) -> None:
+    """Lightning takes each item of a list of dicts for a loader, whose batches would be its keys."""
+    if any(isinstance(loader, Mapping | str) for loader in _loaders(trainer)):
+        raise UserError(
+            "Trainer.predict takes a list of texts or a DataLoader. "
+            "Give dicts or conversations as DataLoader(rows, batch_size=None), and one text as [text]."
+        )
+
+
+def _loaders(trainer: Trainer) -> list[Any]:
+    given = trainer.predict_dataloaders
+    return (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
+
+
 def gather_answers(trainer: Trainer) -> None:
     """Give every rank all answers, batched as on one device. Ranks take turns at a loader's rows."""
-    given = trainer.predict_dataloaders
-    loaders = (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
-    for loader, own in zip(loaders, predictions_of(trainer), strict=True):
+    for loader, own in zip(_loaders(trainer), predictions_of(trainer), strict=True):
         samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
         if not (isinstance(loader, PackedLoader) or any(isinstance(one, DistributedSampler) for one in samplers)):
             continue  # every rank has answered all of it
@@ -70,6 +85,22 @@ def _prompts(batch: object) -> tuple[Sequence[Prompt], bool]:
         return [batch], True
     count = len(batch[0]["role"])  # torch's default collation has made each value a list
     return [[{key: values[row] for key, values in turn.items()} for turn in batch] for row in range(count)], False
+
+
+def _own_settings(batch: object, count: int) -> list[Json]:
+    """Each prompt's `system` and `tools`, where the batch is a row, a list of rows, or rows that were collated."""
+    if not isinstance(batch, Mapping):
+        rows = batch if isinstance(batch, list | tuple) and len(batch) == count else [None] * count
+        return [_own_settings(row, 1)[0] if isinstance(row, Mapping) else {} for row in rows]
+    own = {name: batch[name] for name in _SETTINGS if batch.get(name)}
+    if _prompts(batch)[1]:
+        return [own]
+    if "tools" in own:
+        raise UserError("torch's collation scrambles `tools`. Give the DataLoader batch_size=None or collate_fn=list.")
+    systems = own.get("system")
+    return [
+        {"system": one} if one else {} for one in (systems if isinstance(systems, list | tuple) else [systems] * count)
+    ]
 
 
 def _prompt_ids(row: Row, *, has_labels: bool) -> list[int]:

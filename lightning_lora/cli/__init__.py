@@ -13,13 +13,14 @@ __all__ = ["main"]
 # The commands with no module of their own name. A module is imported only when it is needed.
 _MODULES = {"validate": "fit", "test": "fit", "plan": "preview"}
 _MODULES |= dict.fromkeys(("export", "merge", "verify", "report"), "exports")
+_ABOUT = "LoRA and QLoRA fine-tuning of Hugging Face models. Start with `lightning-lora fit --help`."
 
 
 def main(args: Sequence[str] | None = None) -> None:
     command, *rest = list(sys.argv[1:] if args is None else args) or [""]
     listing = "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items())
     if command in ("-h", "--help"):
-        print(f"usage: lightning-lora COMMAND [--help] ...\n\n{listing}")
+        print(f"usage: lightning-lora COMMAND [--help] ... | --version\n\n{_ABOUT}\n\n{listing}")
     elif command == "--version":
         print(metadata.version("lightning-lora"))
     elif command not in COMMANDS:

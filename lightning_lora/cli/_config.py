@@ -70,7 +70,8 @@ class _ConfigParser(Parser, LightningArgumentParser):
         file = Path(path)
         if not file.is_file():  # a pipe
             return super().parse_path(path, *args, **kwargs)
-        text = flat_config(read_config(file), file.parent)
+        if not (text := flat_config(read_config(file), file.parent)).strip():
+            raise UserError(f"The config {file} is empty.")
         with chdir(file.parent):  # it may name other configs, relative to itself
             config = self.parse_string(self.placeholders.hide_in_yaml(text), file.name, *args, **kwargs)
         for section in ("trainer", *_SECTIONS):

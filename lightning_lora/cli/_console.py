@@ -53,6 +53,10 @@ def reporting_failures() -> Iterator[None]:
         yield
     except UserError as error:
         fail(f"Error: {error}", 2)
+    except UnicodeEncodeError as error:
+        if error.encoding.startswith("utf"):
+            raise
+        fail(f"Error: the output's encoding, {error.encoding}, lacks a character of the text. Set PYTHONUTF8=1.", 2)
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -53,7 +53,9 @@ def run_merge(args: list[str]) -> None:
 
 def run_verify(args: list[str]) -> None:
     parser = export_parser("verify", "export", "ADAPTER_OR_MERGED")
-    parser.add_argument("--tolerance", type=float, help="The largest drift that passes. Default: by the dtypes.")
+    parser.add_argument(
+        "--tolerance", type=float, help="The largest drift that passes. Default: 0.001 to 0.15, by dtype."
+    )
     options, as_json = parser.parse_options(args)
     result = commands.verify(**options)
     if as_json:

@@ -178,7 +178,7 @@ def _print_results(folder: RunFolder) -> None:
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
-        "Records": folder.path,
+        "Run folder": folder.path,
         "Report": folder.report if exists(folder.report) else None,
         "Adapter": summary["adapter"] + unchanged,
     }
@@ -204,6 +204,8 @@ class StepProgressBar(TQDMProgressBar):
         bar, total = self.train_progress_bar, planned_steps(trainer)
         bar.total = total if total < math.inf else None
         bar.n = bar.initial = trainer.global_step
+        if trainer.global_step:
+            self._print_line(f"Resuming from step {trainer.global_step}.")
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         bar = self.train_progress_bar
@@ -215,7 +217,8 @@ class StepProgressBar(TQDMProgressBar):
             bar.set_postfix(metrics)
         elif time.monotonic() >= self._next_line_at or bar.n == bar.total:
             self._next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self._print_line(f"step {bar.n}/{bar.total or math.inf}  loss {metrics['loss']}  {metrics['speed']}")
+            figures = f"  loss {metrics['loss']}  {metrics['speed']}" if metrics else ""
+            self._print_line(f"step {bar.n}/{bar.total or math.inf}{figures}")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
@@ -232,8 +235,9 @@ class StepProgressBar(TQDMProgressBar):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> Json:
         logged = trainer.progress_bar_metrics
-        loss, speed = logged.get("train/loss", math.nan), logged.get("tokens_per_second", 0)
-        return {"loss": f"{loss:.4f}", "speed": f"{speed:,.0f} tokens/s"}
+        if "train/loss" not in logged:  # as just after a resume
+            return {}
+        return {"loss": f"{logged['train/loss']:.4f}", "speed": f"{logged.get('tokens_per_second', 0):,.0f} tokens/s"}
 
     def _print_line(self, line: str) -> None:
         if self.trainer.is_global_zero:

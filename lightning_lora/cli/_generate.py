@@ -52,7 +52,11 @@ def _parser() -> Parser:
     add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
     add("--seed", type=int, help="Makes sampling repeatable.")
     add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
-    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: by training and device.")
+    add(
+        "--dtype",
+        default="auto",
+        help="float32, bfloat16 or float16. Default: float32 if trained so, else the device's.",
+    )
     add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")
     return parser
 

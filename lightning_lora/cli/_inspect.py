@@ -36,7 +36,7 @@ def _summary(result: Json) -> list[list[str]]:
         layers = f"{layers or 'unknown'} ({stacks})"
     if result["kind"] == "adapter":
         facts = {"Adapter": result["source"], "Base": result["base_model"], "Rank": result["rank"]}
-        facts |= {"Alpha": result["alpha"], "Adapted layers": layers}
+        facts |= {"Alpha": result["alpha"], "Adapted blocks": layers}
     else:
         facts = {"Model": result["source"], "Type": result["model_type"], "Layers": layers}
     memory = [f"{size(count)} in {dtype}" for dtype, count in result["memory_bytes"].items() if count is not None]

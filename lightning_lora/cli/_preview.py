@@ -131,11 +131,15 @@ def _print_plan(result: Json) -> None:
     rows = "the longest row has" if result["from_data"] else "with no --data.train, every row is taken to have"
     checkpointing = "with" if result["activation_checkpointing"] else "without"
     say(f"{dtype} on {result['device']}; {rows} {result['longest']:,} tokens.")
-    say(f"Passes of up to {result['micro_batch_tokens']:,} tokens, {checkpointing} activation checkpointing.\n")
+    say(
+        f"Micro-batches of up to {result['micro_batch_tokens']:,} tokens, or one longer row, "
+        f"{checkpointing} activation checkpointing.\n"
+    )
     for name, count in (result["parts"] | {"peak": result["peak_memory_bytes"]}).items():
         say(f"{name:<13}{size(count):>10}")
+    margin = "" if result["fits"] else ", as 15% of the free memory is kept in reserve"
     verdict = "fits" if result["fits"] else "does not fit safely"
-    say(f"\nIt {verdict} in the {size(result['available_bytes'])} available.")
+    say(f"\nIt {verdict} in the {size(result['available_bytes'])} available{margin}.")
     if result["advice"]:
         advice = result["advice"].items()
         flags = " ".join(f"--{'data' if key == 'max_length' else 'model'}.{key} {to}".lower() for key, to in advice)

@@ -1,5 +1,6 @@
 """Assembling a run of fit, validate or test: the module, the data, the callbacks and the Trainer."""
 
+import inspect
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from lightning_lora.commands._run_settings import Arguments, RunSettings, make_t
 from lightning_lora.commands._torchrun import use_fresh_store
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import DivergedError, UserError
-from lightning_lora.module import change_optimizer
+from lightning_lora.module import LoRAModule, change_optimizer
 
 _VALIDATIONS_PER_RUN = 4
 
@@ -41,6 +42,8 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
+    if has_checkpoint and settings.has_subclass and exists(folder.config):
+        _report_own_changes(folder, config)
     module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
     if settings.optimization:
         change_optimizer(module, settings.optimization.apply)
@@ -164,6 +167,16 @@ def _is_finished(folder: RunFolder, config: str, export: callbacks.AdapterExport
     if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
         return False
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
+
+
+def _report_own_changes(folder: RunFolder, config: str) -> None:
+    """Only its author knows whether a subclass's own argument may change within a run."""
+    earlier, now = yaml.safe_load(folder.config.read_bytes()), yaml.safe_load(config)
+    for section, base in (("model", LoRAModule), ("data", InstructionDataModule)):
+        before, after = (side[section].get("init_args", {}) for side in (earlier, now))
+        for name in sorted((before.keys() & after.keys()) - inspect.signature(base).parameters.keys()):
+            if before[name] != after[name]:
+                notice(f"The run goes on with {section}.{name} {after[name]!r}; it had {before[name]!r}.")
 
 
 def _pinned(model: Arguments, saved: Checkpoint | None, folder: RunFolder) -> Arguments:

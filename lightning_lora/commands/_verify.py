@@ -38,7 +38,7 @@ def verify(
 
     Args:
         export: An adapter, a run's folder, a checkpoint, or a model that `merge` wrote; a folder or a hub id.
-        tolerance: The most drift that passes. Default: by the dtypes involved.
+        tolerance: The most drift that passes. Default: 0.001 to 0.15, depending on the dtypes.
         base: Where an adapter's base is now, if not where it says.
         revision: The export's branch, tag or commit on the hub.
         trust_remote_code: Whether the model may run Python code of its own.
@@ -135,7 +135,7 @@ class _Verifier:
             yield Check("keys", False, str(error))
             return
         problems += checks.embedding_problems(saved, model)
-        yield from_problems("keys", problems, "transformers misses no weight")
+        yield from_problems("keys", problems, "no missing weights")
         if probe is None:
             yield Check("outputs", None, NO_PROBE)
             return
@@ -158,7 +158,7 @@ class _Verifier:
             return Check("effect", False, "it answers exactly as its base does")
         if not self._saved.is_adapter and not self.drift < self.effect:
             return Check("effect", False, f"it is nearer to its base ({self.effect:.2g}) than to the trained model")
-        return Check("effect", True, f"the adapter moves the outputs by {self.effect:.2g}")
+        return Check("effect", True, f"the adapter changes the log-probabilities by {self.effect:.2g} (RMS)")
 
     def _default_tolerance(self, probe: Probe) -> float:
         dtypes = [probe.arithmetic]

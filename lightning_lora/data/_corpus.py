@@ -99,7 +99,7 @@ class TokenizedData:
     def warnings(self) -> Iterator[str]:
         for source in self.sources.found:
             if source.encoding == GUESSED_ENCODING:
-                yield f"{source.name} is not UTF-8, and was read as Windows-1252. --data.encoding names another."
+                yield f"{source.name} is not UTF-8, and was read as Windows-1252. If wrong, set --data.encoding."
         yield from self.sources.notes
         present = set(self.entry_indices(self.store).tolist())
         for entry in (entry for index, entry in enumerate(self.entries) if index not in present):

@@ -49,6 +49,7 @@ CASES = [
     ("bert", "ForMultipleChoice", {"input_ids": IDS[None]}, None, ["classifier"]),
     ("bert", "", TEXT, "FEATURE_EXTRACTION", None),
     ("bert without a pooler", "ForMaskedLM", TEXT, None, None),
+    ("bert", "ForMaskedLM", TEXT, None, ["cls"]),
     ("distilbert", "ForSequenceClassification", TEXT, "SEQ_CLS", ["pre_classifier", "classifier"]),
     ("roberta", "ForSequenceClassification", TEXT, "SEQ_CLS", ["classifier"]),
     ("llama", "ForSequenceClassification", TEXT, "SEQ_CLS", ["score"]),
@@ -94,7 +95,9 @@ def test_the_cards_code_loads_the_export_and_gives_our_outputs(
     assert (config["task_type"], config.get("modules_to_save")) == (task_type, whole)
     for key, tensor in lora_state_dict(model).items():
         assert "lora_" in key or not torch.equal(tensor, before[key]) or "bias" in key, key
-    assert not whole or any(key.startswith(whole[-1]) and "lora_" not in key for key in lora_state_dict(model))
+    assert whole in (None, ["cls"]) or any(
+        key.startswith(whole[-1]) and "lora_" not in key for key in lora_state_dict(model)
+    )
 
     monkeypatch.chdir(tmp_path / "adapter")
     code, found = re.search("```python\n(.*)```", (tmp_path / "adapter/README.md").read_text(), re.DOTALL)[1], {}
@@ -129,10 +132,29 @@ class Net(nn.Module):
 
 
 def test_a_plain_module_is_exported_with_its_own_layers_and_running_statistics(tmp_path):
-    base = Net()
-    expected, config = train(apply_lora(copy.deepcopy(base), modules_to_save=["head"]), TEXT, tmp_path)
-    assert (config["task_type"], config["modules_to_save"]) == (None, ["norm", "head"])
-    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path).eval()(IDS), expected)
+    base = nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    expected, config = train(apply_lora(copy.deepcopy(base), modules_to_save=["2"]), {"input": SOUND[0]}, tmp_path)
+    assert (config["task_type"], config["modules_to_save"]) == (None, ["1", "2"])
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path).eval()(SOUND[0]), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"targets": "attention"}, {"modules_to_save": []}], ids=str)
+def test_new_layers_beside_a_pretrained_backbone_are_its_task_head(options, tmp_path):
+    model, fresh = Net(), Net()
+    fresh.bert.load_state_dict(model.bert.state_dict())
+    expected, config = train(apply_lora(model, **options), TEXT, tmp_path)
+    assert config["task_type"] is None and model.head.weight.requires_grad == ("modules_to_save" not in options)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(fresh, tmp_path).eval()(IDS), expected, atol=1e-4, rtol=0)
+
+
+def test_torchs_encoder_keeps_its_adapters_in_eval_mode(caplog):
+    model = apply_lora(nn.TransformerEncoder(nn.TransformerEncoderLayer(12, 2, 16, 0, batch_first=True), 2))
+    judge.stir(model)
+    mask = torch.zeros(2, 4, dtype=torch.bool)
+    expected = model(SOUND, src_key_padding_mask=mask)
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(SOUND, src_key_padding_mask=mask), expected)
+    assert "merge_and_unload" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

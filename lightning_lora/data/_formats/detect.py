@@ -113,7 +113,7 @@ def _detect(names: Sequence[str]) -> RowFormat:
             return format
     problem = "can be paired in more than one way"
     if not builtin.possible_pairs(normalized):
-        problem = "are no known format"
+        problem = "match no known format"
         if halves := [set(pair) - normalized for pair in builtin.NAMED_PAIRS if normalized & set(pair)]:
             problem += f', as "{halves[-1].pop()}" is missing'
     raise BadRowError(f"the columns {quote_names(names)} {problem}. {_ADVICE}")

@@ -1,0 +1,82 @@
+"""Shaped and mixed data from a config to `generate`, and runs that began under the first reading rules."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora.cli import main
+from lightning_lora.errors import UserError
+from tests import judge, runs
+from tests.data.samples import pairs, write_jsonl
+
+COLUMNS = {"prompt": "Subject: {subject}\n{body}", "response": {"team": "team", "by": "{body}"}}
+TICKETS = [{"id": n, "subject": f"No. {n}", "body": "Late.", "team": "shipping"} for n in range(8)]
+
+
+def test_a_mix_resumes_exactly_is_validated_by_source_and_generate_prompts_alike(base_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(Path("tickets.jsonl"), TICKETS)
+    write_jsonl(Path("pairs.jsonl"), pairs(8))
+    train = [{"path": "tickets.jsonl", "columns": COLUMNS, "weight": 1.5}, "pairs.jsonl"]
+    data = {"train": train, "system": "Route: it", "val_fraction": 0.25, "batch_size": 4}
+    Path("run.yaml").write_text(yaml.safe_dump({"model": {"base": str(base_folder)}, "data": data}, sort_keys=False))
+    flags = [
+        "fit",
+        "--config",
+        "run.yaml",
+        "--samples.count",
+        "0",
+        "--schedule.decay_steps",
+        "6",
+        "--schedule.warmup_steps",
+        "1",
+    ]
+    main([*flags, "--out", "whole", "--trainer.max_steps", "6"])
+    main([*flags, "--out", "run", "--trainer.max_steps", "3"])
+    monkeypatch.chdir("whole")
+    main(["fit", "--out", str(run := tmp_path / "run"), "--resume", "--trainer.max_steps", "6"])
+    judge.assert_identical(*(load_file(one / "adapter/adapter_model.safetensors") for one in (run, tmp_path / "whole")))
+
+    with (run / "metrics.csv").open() as file:
+        last = [row for row in csv.DictReader(file) if row["val/loss"]][-1]
+    losses = sorted(float(last[name]) for name in ("val/loss/tickets", "val/loss/pairs"))
+    assert losses[0] < float(last["val/loss"]) < losses[1]
+
+    Path("new.csv").write_text("Subject,body\nLost,Gone.\n")
+    (row,) = commands.generate(run, prompts="new.csv", max_new_tokens=6)
+    chat = [{"role": "system", "content": "Route: it"}, {"role": "user", "content": "Subject: Lost\nGone."}]
+    assert row["prompt"] == chat[1]["content"]
+    for prompt in (chat, chat[1]["content"]):
+        assert commands.generate(run, prompt, max_new_tokens=6)[0]["answer"] == row["answer"]
+    found = commands.generate(run, prompts=tmp_path / "tickets.jsonl", max_new_tokens=1)[0]
+    assert (json.loads(found["reference"]), found["id"]) == ({"team": "shipping", "by": "Late."}, 0)
+    with pytest.raises(UserError, match='built its prompts from "body", "subject"'):
+        commands.generate(run, prompts=write_jsonl(Path("other.jsonl"), [{"body": "Late."}]))
+
+
+def test_text_in_flags_stays_text(base_folder, tmp_path, capsys):
+    entry = {"path": str(write_jsonl(tmp_path / "t.jsonl", TICKETS)), "max_rows": 1}
+    columns = json.dumps({"prompt": "{subject}", "response": {"team": "{team}"}})
+    flags = ["--data.train", json.dumps([entry]), "--data.columns", columns, "--data.system", "{a: 1e3}"]
+    main(["preview", "--model.base", str(base_folder), *flags])
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("{a: 1e3}", "No. 0", '{"team": "shipping"}', "1 read"))
+
+
+@pytest.mark.parametrize("name", ["splits", "media"])
+def test_a_run_under_the_first_reading_rules_resumes_on_its_own_examples(name, tmp_path, caplog):
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1-data", tmp_path / "stored")
+    base = Path(__file__).parents[1] / "fixtures/format-1/base"
+    module = LoRAModule(base, rank=2, targets="qv", lr=0.01, dtype="float32")
+    data = InstructionDataModule(stored / name, batch_size=2, val_fraction=0)
+    trainer = runs.trainer(max_epochs=2)
+    trainer.fit(module, data, ckpt_path=stored / f"{name}.ckpt")
+    torch.testing.assert_close(dict(module.state_dict()), load_file(stored / f"{name}.safetensors"), atol=1e-4, rtol=0)
+    assert "earlier reading rules" in caplog.text and data.state_dict()["rules"] == 1
