@@ -7,6 +7,7 @@ from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_o
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.flags import LEARN, is_learned
 
+_PLAIN = {"role", "content"}
 _ASKING = ("human", "user", "input", "prompt", "question", "instruction", "query")
 _ANSWERING = ("assistant", "gpt", "bot", "output", "response", "answer", "completion")
 _CALLS = ("functioncall", "tooluse", "toolcall")
@@ -57,8 +58,8 @@ def standard_turns(value: object, field: str) -> list[object]:
     """Each turn has a role, content that is text or text parts, and for an answer a `weight` in place of any flags."""
     turns: list[object] = []
     for index, item in enumerate(list_of(value, f'"{field}"')):
-        if not isinstance(item, Mapping):
-            turns.append(item)  # for `read_messages` to refuse
+        if not isinstance(item, Mapping) or (item.keys() == _PLAIN and isinstance(item["content"], str)):
+            turns.append(item)  # for `read_messages` to take or refuse as it is
             continue
         fields = {str(key).strip().lower(): part for key, part in item.items() if part is not None}
         for turn in _unpaired(fields):
