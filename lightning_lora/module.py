@@ -40,6 +40,7 @@ from lightning_lora._system.devices import choose_device, parse_dtype
 from lightning_lora._system.lightning_internals import (
     callbacks_of,
     datamodule_of,
+    remove_callbacks,
     returns_predictions,
     run_first,
     scaler_of,
@@ -375,7 +376,6 @@ class LoRAModule(LightningModule):
     def setup(self, stage: str) -> None:
         accept_strategy(self.trainer.strategy)
         use_atomic_checkpoints(self.trainer)
-        run_first(self.trainer, next(iter(callbacks_of(self.trainer, LogFirst)), LogFirst()))
         lightning_output.correct_model_summary(self.trainer)
         self.summary()  # fails on a wrong precision or target, before any weights load
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
@@ -480,6 +480,7 @@ class LoRAModule(LightningModule):
     @always
     def on_validation_epoch_start(self) -> None:
         self._evaluation = Evaluation(self._objective)
+        run_first(self.trainer, LogFirst())
 
     @always
     def on_validation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -496,6 +497,7 @@ class LoRAModule(LightningModule):
 
     @always
     def on_validation_epoch_end(self) -> None:
+        remove_callbacks(self.trainer, LogFirst)
         metrics = self._evaluation.log(self)
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from lightning_lora import LoRAModule, PeftAdapterBundle
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.cli import main
-from lightning_lora.commands import export, generate, merge, verify
+from lightning_lora.commands import export, generate, inspect, merge, verify
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -37,6 +37,7 @@ def test_its_checkpoint_is_exported_as_the_adapter_that_was_written_then(stored)
     assert verify(now)["passed"]
     answers = [generate(one, "Hi", base=base, max_new_tokens=4) for one in (now, then)]
     assert answers[0] == answers[1]
+    assert inspect(stored / "run")["parameters"] == inspect(now)["parameters"] > 0
 
 
 def test_it_resumes_from_its_config_as_it_did_then(stored):

@@ -17,6 +17,7 @@ from lightning_lora._chat.template_check import check_ending, find_rewrites, sha
 from lightning_lora._chat.tokenizer import Encoder, Span, byte_tokenizer, decode
 from lightning_lora._chat.turns import Ending, Turn, end_of_turn, find_turn
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -48,7 +49,7 @@ class ChatRenderer:
     @cached_property
     def stops(self) -> tuple[str, ...]:
         """The special tokens that end an answer or a document."""
-        found = [self.encoder.tokenizer.eos_token]
+        found = [self.encoder.tokenizer.eos_token, "<|endoftext|>", "<|end_of_text|>"]
         with suppress(UserError):  # plain text needs no template
             found.append(self.ending.stop)
         return tuple(stop for stop in found if stop and stop.strip() and stop in self.encoder.added)
@@ -226,12 +227,19 @@ class Prompter:
         self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
         self.raw = (data.get("format") == "text" if raw is None else raw) or not self._can_chat
+        systems = [source["system"] for source in data.get("sources", ())]
+        self._lacks_system = bool(systems) and all(systems) and not data.get("system")
         self.stops = {*data.get("stop_token_ids", ()), self._tokenizer.eos_token_id} - {None}
 
     def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
+            if system is None and isinstance(prompt, str) and self._lacks_system:
+                self._lacks_system = False  # once is enough
+                notice(
+                    "Each source in training had its own system prompt, and this prompt has none. Give one as `system`."
+                )
             return self._ids(self._render(_messages(prompt, system, self._data.get("system")), tools))
         if not isinstance(prompt, str) or system is not None or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"

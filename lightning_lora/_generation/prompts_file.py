@@ -152,8 +152,11 @@ class _Reader:
             if is_known(candidate):
                 system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None
                 return find_format(candidate), None, system
-        trained = f". {self.trained_columns()}. Add those columns, or name the prompt" if self._named else ". Name it"
-        raise BadRowError(f"it is not clear which of {listed} is the prompt{trained} with --column")
+        if self._named:
+            raise BadRowError(
+                f"the row has {listed}. {self.trained_columns()}. Add those, or name the prompt with --column"
+            )
+        raise BadRowError(f"it is not clear which of {listed} is the prompt. Name it with --column")
 
 
 def _prompt_side(columns: Columns) -> Json:

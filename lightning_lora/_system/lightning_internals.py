@@ -34,6 +34,10 @@ def run_first(trainer: Trainer, callback: Callback) -> None:
     vars(trainer)["callbacks"] = [callback, *others]
 
 
+def remove_callbacks(trainer: Trainer, kind: type[Callback]) -> None:
+    vars(trainer)["callbacks"] = [other for other in callbacks_of(trainer, Callback) if not isinstance(other, kind)]
+
+
 def log_interval(trainer: Trainer) -> int:
     return vars(trainer)["log_every_n_steps"]
 

@@ -93,8 +93,8 @@ def _own_settings(batch: object, count: int) -> list[Json]:
         rows = batch if isinstance(batch, list | tuple) and len(batch) == count else [None] * count
         return [_own_settings(row, 1)[0] if isinstance(row, Mapping) else {} for row in rows]
     own = {name: batch[name] for name in _SETTINGS if batch.get(name)}
-    if _prompts(batch)[1]:
-        return [own]
+    if not own or _prompts(batch)[1]:
+        return [own] * count
     if "tools" in own:
         raise UserError("torch's collation scrambles `tools`. Give the DataLoader batch_size=None or collate_fn=list.")
     systems = own.get("system")

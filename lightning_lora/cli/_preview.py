@@ -65,7 +65,10 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
     files = {
         split: [file for file in data["files"] if file.get("split") == split] for split in ("train", "val", "test")
     }
-    mix = [f"{one['name']} {one['per_epoch']:,} of {one['examples']:,}" for one in data.get("sources", ())]
+    mix = [
+        f"{one['per_epoch']:,} drawn from {one['name']} ({one['examples']:,} examples)"
+        for one in data.get("sources", ())
+    ]
     variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
     events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
     counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
@@ -74,7 +77,7 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
         "Data": _file_list(files["train"]),
         "Validate": _file_list(files["val"]),
         "Test": _file_list(files["test"]),
-        "Per epoch": ", ".join(mix) + " examples" if mix[1:] else "",
+        "Per epoch": ", ".join(mix) if mix[1:] else "",
         "Format": data["format"],
         "Not read": ", ".join(data["unused_columns"]),
         "Template": "" if data["format"] in ("text", "tokens") else ", ".join([data["chat_template"], *variables]),

@@ -22,7 +22,10 @@ from lightning_lora.errors import UserError, refuse_changes
 EVENTS = {
     "skipped": "skipped as bad",
     "dropped": "dropped, with nothing to learn within max_length",
-    "unwanted": "left out, as a flag or a false label marks them as not to be learned",
+    "unwanted": (
+        "left out, as a false label or a flag such as weight or loss marks them as not to be learned. If that column "
+        'means something else, add "label": null to --data.columns'
+    ),
     "label_unclear": (
         "learned although their label is 0 or false, as it may be a class. If it marks answers not to learn, add "
         '"label": "label" to --data.columns; if not, "label": null'
@@ -136,6 +139,7 @@ class Corpus:
     train: Store | None
     val: Store | None
     test: TokenizedData | None
+    system: str | None = None  # the data module's own
 
     @property
     def mix(self) -> Mix | None:
@@ -187,7 +191,8 @@ class Corpus:
         visits = (
             counts if (mix := self.mix) is None else np.bincount(indices[mix.examples(0, 0)], minlength=len(entries))
         )
-        described: Json = {"system": systems.pop()} if len(systems) == 1 and entries[0].system else {}
+        system = entries[0].system if len(systems) == 1 else self.system
+        described: Json = {"system": system} if system else {}
         if any(entry.has_settings or entry.columns for entry in entries):
             described["sources"] = [
                 {"name": one.name, "columns": one.columns, "system": one.system, "examples": count, "per_epoch": visit}
@@ -198,6 +203,7 @@ class Corpus:
     def warnings(self) -> Iterator[str]:
         for part in dict.fromkeys(filter(None, [*self.parts.values(), self.test])):
             yield from part.warnings()
+        yield from self._entries_unlike_training()
         template = self.renderer.template
         for name in template.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template.text):
@@ -208,6 +214,16 @@ class Corpus:
                     f"{leaked:,} of {len(held):,} {name} examples have a prompt that is also trained on, "
                     f"so the {name} loss will be too optimistic."
                 )
+
+    def _entries_unlike_training(self) -> Iterator[str]:
+        trained = [(one.columns, one.system) for one in self.parts["train"].entries] if self.train else []
+        for part in filter(None, [self.parts.get("val"), self.test] if trained else []):
+            for entry in part.entries:
+                if not entry.has_settings and (entry.columns, entry.system) not in trained:
+                    yield (
+                        f"{entry.name} does not get the columns or the system prompt that the entries of train have. "
+                        "To prompt it alike, give it as a mapping with the same settings."
+                    )
 
     def fingerprint(self, more_settings: Json) -> Checkpoint:
         """Old checkpoints hold these keys, so none may change. A new key is ignored where a checkpoint lacks it."""

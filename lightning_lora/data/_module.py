@@ -160,7 +160,7 @@ class InstructionDataModule(LightningDataModule):
             train, val = train.split(hold_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
-        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val, test)
+        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val, test, self.system)
         self._check_resume()
         for warning in self._warnings(corpus):
             self._warn(warning)

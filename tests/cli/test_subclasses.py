@@ -80,7 +80,7 @@ def test_every_way_to_name_a_subclass_gives_the_same_config(capsys, tmp_path):
     assert printed[0]["init_args"].items() >= section["init_args"].items()
 
 
-def test_subclasses_train_and_resume_and_later_commands_do_not_import_them(flags, capsys, tmp_path):
+def test_subclasses_train_and_resume_and_later_commands_do_not_import_them(flags, capsys, tmp_path, caplog):
     mine = ["--model", "my_project.Mine", "--model.factor", 3, "--model.squash", "torch.nn.Softplus"]
     mine += ["--data", "my_project.TwoLoaders", "--data.name", "other", "--schedule.decay_steps", 4, *flags]
     mine += ["--schedule.warmup_steps", 0, "--model.dtype", "float32"]
@@ -98,6 +98,9 @@ def test_subclasses_train_and_resume_and_later_commands_do_not_import_them(flags
     tested = cli(capsys, "test", *saved, "--model.adapter", run, "--data.test", flags[3], "--json").out
     assert json.loads(tested)["test/loss"] == pytest.approx(column(run, "val/loss")[-1], rel=0.2)
     assert "with loss" in cli(capsys, "preview", *saved).out and "peak" in cli(capsys, "plan", *saved).out
+
+    cli(capsys, "fit", "--out", "whole", "--resume", "--trainer.max_steps", 4, "--model.factor", 2)
+    assert "goes on with model.factor 2" in caplog.text
 
     del sys.modules["my_project"]
     (tmp_path / "my_project.py").write_text("raise SystemExit('imported')")

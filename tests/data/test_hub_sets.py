@@ -59,6 +59,12 @@ def test_a_config_and_a_split_give_their_rows_online_and_then_offline(hub, publi
     assert both_sides(tokenizer) == expected
 
 
+def test_a_limit_streams_the_first_rows(publish, tokenizer, tmp_path):
+    publish()
+    assert examples(prepared("owner/set", tokenizer, max_rows=3)) == examples(prepared(ROWS[:3], tokenizer))
+    assert not list((tmp_path / "cache").rglob("*.arrow"))
+
+
 def test_test_data_comes_from_the_test_split(publish, tokenizer):
     publish()
     found, expected = (prepared(ROWS[:4], tokenizer, test=test).describe() for test in ("owner/set", ROWS[4:]))

@@ -73,6 +73,10 @@ def labelled(*rows, name="label"):
         labelled(("2+2?", "Five.", False), ("1+3?", "Four.", True)),
         labelled(("2+2?", "Five.", "FALSE"), ("1+3?", "Four.", "TRUE")),
         labelled(("2+2?", "Five.", 0), ("2+2?", "Four.", 1)),
+        labelled(("2+2?", "Five.", -1), ("2+2?", "Four.", 1)),
+        labelled(
+            *((json.dumps(turns("2+2?")), json.dumps(turns("", a)[1:]), a == "Four.") for a in ("Five.", "Four."))
+        ),
         labelled(("2+2?", "Five.", 0), ("1+3?", "Four.", 1), name="kto_tag"),
         labelled(("2+2?", "Five.", 0.0), ("1+3?", "Four.", 1.0), name="weight"),
         [{"messages": turns("2+2?", answer), "label": answer == "Four."} for answer in ("Five.", "Four.")],
@@ -106,6 +110,23 @@ def test_a_label_that_could_be_either_is_pointed_out_with_a_way_to_say_which(tok
     assert answers(rows, tokenizer, columns={"label": "label"}) == ["Two."]
 
 
+def test_one_odd_row_does_not_change_what_the_labels_mean(tokenizer):
+    verdicts = labelled(*((f"Q{n}", f"A{n}", n % 2 == 0) for n in range(20)), ("x", "y", "N/A"))
+    assert prepared(verdicts, tokenizer).describe()["unwanted"] == 10
+    classes = labelled(*((f"Q{n}", f"A{n}", n % 2) for n in range(20)), ("Q0", "y", 1))
+    assert prepared(classes, tokenizer).describe()["unwanted"] == 0
+    claims = labelled(("Dent?", "None.", 0), name="loss")
+    assert answers(claims, tokenizer, columns={"label": None}) == ["None."]
+
+
+@pytest.mark.parametrize("asked", [turns("2+2?"), turns("Hi", "Hello", "2+2?")])
+def test_a_chat_whose_answer_is_in_another_column_says_how_to_learn_it(asked, tokenizer):
+    rows = [{"messages": asked, "response": "Four."}]
+    with pytest.raises(UserError, match="does not end with an answer") as error:
+        prepared(rows, tokenizer)
+    assert answers(rows, tokenizer, columns=json.loads(re.search("'({.*})'", str(error.value))[1])) == ["Four."]
+
+
 def as_turn(text):
     return {"from": "gpt", "value": text}
 
@@ -117,6 +138,13 @@ def as_turn(text):
         {"conversations": turns("Hi", "Hello", "2+2?"), "chosen": as_turn("Four."), "rejected": as_turn("Five.")},
         {"conversations": turns("2+2?"), "chosen": as_turn("Four."), "rejected": as_turn("Five.")},
         {"prompt": "2+2?", "chosen": turns("2+2?", "Four."), "rejected": turns("2+2?", "Five.")},
+        {"prompt": "2+2?", "chosen": turns("2+2?", "Four.", system="Be brief."), "rejected": turns("2+2?", "Five.")},
+        {"instruction": "Add.", "input": "2+2?", "chosen": "Four.", "rejected": "Five."},
+        {
+            "input": {"messages": turns("2+2?")},
+            "preferred_output": turns("", "Four.")[1:],
+            "non_preferred_output": turns("", "Five.")[1:],
+        },
         {"chosen": turns("2+2?", "Four."), "rejected": turns("2+2?", "Five.")},
     ],
 )

@@ -33,7 +33,9 @@ def names_by_split(data):
     [
         ("train.jsonl", "valid.jsonl", "test.jsonl"),
         ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
-        ("training/test_cases.jsonl", "dev/a.jsonl", "Test/a.jsonl"),
+        ("train/test_cases.jsonl", "dev/a.jsonl", "Test/a.jsonl"),
+        ("training/train.jsonl", "training/self_eval_val.jsonl", "training/training_data_test.jsonl"),
+        ("train_test_split/train.jsonl", "devset.jsonl", "TestData.jsonl"),
         ("contest.jsonl", "my_val1.jsonl", "my.eval.jsonl"),
     ],
 )
@@ -113,6 +115,11 @@ def test_a_weight_is_how_often_an_epoch_visits_a_row_and_the_seed_decides_the_or
     assert sorted(Counter(first).values()) == [1] * 5 + [3] * 4
     assert sorted(Counter(first + second).values()) == [1] * 10 + [6] * 4
     assert [first, second] == epochs() != epochs(seed=1)
+
+
+def test_validation_data_that_is_prompted_otherwise_is_pointed_out(tokenizer, caplog):
+    prepared([{"path": pairs(2), "system": "Add."}], tokenizer, val=pairs(3)[2:])
+    assert "does not get the columns or the system prompt" in caplog.text
 
 
 def test_each_source_has_its_own_validation_rows(tokenizer):

@@ -100,7 +100,7 @@ def test_each_orient_of_pandas_gives_its_rows(orient, rows, tokenizer, tmp_path)
 
 def test_tokenized_rows_keep_their_ids_and_labels_and_lose_their_padding(tokenizer):
     rows = [
-        {"input_ids": [1, 5, 6, 7], "labels": [-100, -100, 6, 7]},
+        {"text": "Its source.", "input_ids": [1, 5, 6, 7], "labels": [-100, -100, 6, 7]},
         {"input_ids": [0, 1, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 1, 0], "completion_mask": [0, 0, 0, 1, 1, 1]},
     ]
     assert examples(prepared(rows, tokenizer)) == [([1, 5, 6, 7], [-100, -100, 6, 7])] * 2
@@ -112,6 +112,7 @@ def test_tokenized_rows_keep_their_ids_and_labels_and_lose_their_padding(tokeniz
     ("more", "message"),
     [
         ({"labels": [5, 6, -100]}, "not shifted"),
+        ({"my_mask": [0, 1, 1]}, "may say which tokens"),
         ({"labels": [1]}, "has 1 values"),
         ({"labels": [-100] * 3}, "nothing to learn"),
         ({"position_ids": [0, 1, 0]}, "packed"),

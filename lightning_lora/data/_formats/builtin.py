@@ -1,5 +1,6 @@
 """The built-in row formats: lists of messages, prompt and response pairs, and plain text."""
 
+import re
 from collections.abc import Mapping, Set
 
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message, assistant_turn, user_turn
@@ -14,10 +15,15 @@ NAMED_PAIRS = {
 }
 CHAT_COLUMNS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
 PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user")
-_RESPONSES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
+RESPONSES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
 _PAIR_EXTRAS = {**CHAT_EXTRAS, "reasoning": REASONING_FIELDS, "history": ("history",)}
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\[\s*\{\s*(?=["'](?:role|content|from|value)["']).*?"""
+    r"""["'](?:role|from)["']:\s*["'](system|user|human|assistant|gpt)["']""",
+    re.DOTALL,
+)
 # Next to one of these, "text" is more likely half of a pair than a document.
-_NOT_WITH_TEXT = {*PROMPTS, *_RESPONSES, "input", "label", "summary", "translation", "chosen"}
+_NOT_WITH_TEXT = {*PROMPTS, *RESPONSES, "input", "label", "summary", "translation", "chosen"}
 
 
 def detect_messages(names: Set[str]) -> RowFormat | None:
@@ -44,7 +50,7 @@ def convert_text(row: RowView) -> str:
 def possible_pairs(names: Set[str]) -> list[tuple[str, str]]:
     prompts = [name for name in PROMPTS if name in names] or list(names & {"input"})
     named = [pair for pair in NAMED_PAIRS if set(pair) <= names]
-    return named or [(prompt, response) for prompt in prompts for response in _RESPONSES if response in names]
+    return named or [(prompt, response) for prompt in prompts for response in RESPONSES if response in names]
 
 
 def detect_pair(names: Set[str]) -> RowFormat | None:
@@ -101,6 +107,10 @@ def _response(row: RowView) -> list[Message]:
 def _holds_messages(row: RowView, role: str) -> bool:
     value = row.values.get(row.column(role))
     first = value[0] if isinstance(value, list) and value else None
+    if isinstance(value, str) and not row.first_rules:  # as in a CSV cell
+        is_reply = role == "response" and not _holds_messages(row, "prompt")
+        found = _MESSAGES_AS_TEXT.match(value.lstrip()) if value.rstrip().endswith("]") else None
+        return found is not None and (not is_reply or found[1] in ("assistant", "gpt"))
     if isinstance(value, Mapping) and not row.first_rules:  # one turn, unless it is an object that has a role
         return value.keys() in ({"role", "content"}, {"from", "value"})
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())

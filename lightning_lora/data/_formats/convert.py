@@ -6,14 +6,16 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 
+from lightning_lora._chat.messages import Message
 from lightning_lora._chat.values import BadRowError, is_empty, object_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
 from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
 from lightning_lora.data._formats.providers import standard_row
-from lightning_lora.data._formats.refusals import refuse_media, refuse_preference
+from lightning_lora.data._formats.refusals import refuse_media, refuse_preference, refuse_separate_answer
 from lightning_lora.data._formats.row import Content, RowFormat, RowView
 from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
+from lightning_lora.data._formats.tokens import has_loss_mask
 from lightning_lora.data._readers.rows import RawRow
 
 _LABEL_SAMPLE = 1000  # rows
@@ -58,7 +60,7 @@ class RowConverter:
     def convert_wanted(self, value: object, events: set[str]) -> Content | None:
         """None for a row that is marked as not to be learned. What the user should be warned of joins `events`."""
         row = self._view(value, events)
-        if not self._first_rules:
+        if not self._first_rules and (self._columns or {}).get("label", "") is not None:
             named, label = row.format.columns.get("label"), self._label if row.format.is_chat else "class"
             flag = verdicts.unwanted_by(row.unread, label)
             self.unused_columns.pop(flag or "", None)
@@ -78,6 +80,8 @@ class RowConverter:
             self._previous = self._format_of(row)
             return RowView(row, self._previous, events, first_rules=True)
         row = standard_row(row, self._named)
+        if not self._named and has_loss_mask(row):  # the text that they were made from would lose it
+            row = {name: value for name, value in row.items() if name != "text"}
         try:
             self._previous = self._format_of(row)
         except BadRowError:
@@ -93,13 +97,19 @@ class RowConverter:
         except BadRowError:
             if is_detected:
                 refuse_preference(row.values)
+            if is_detected and "messages" in row.format.columns and row.messages("messages")[-1:]:
+                self._check_last_turn(row, row.messages("messages")[-1])
             raise
         if is_detected and isinstance(content, list):
             refuse_media(row.unread)
-            if content[0].messages[-1]["role"] != "assistant":
-                refuse_preference(row.values)
+            self._check_last_turn(row, content[0].messages[-1])
         self.format_counts[row.format.name] += 1
         return content
+
+    def _check_last_turn(self, row: RowView, turn: Message) -> None:
+        if turn["role"] != "assistant":
+            refuse_preference(row.values)
+            refuse_separate_answer(row.values)
 
     def _labelled(self, rows: Sequence[RawRow]) -> Iterator[verdicts.Labelled]:
         for _, value in rows:

@@ -18,7 +18,7 @@ FORMATS = [builtin.detect_messages, builtin.detect_pair, builtin.detect_text, to
 
 _MAIN_ROLES = ("prompt", "response", "messages", "text")
 _TEXT_ROLES = ("prompt", "response", "system", "text")
-_ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "label")
+_ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
 _ADVICE = """Say which to use, as in --data.columns '{"prompt": "COLUMN", "response": "COLUMN"}'"""
 
 
@@ -38,7 +38,7 @@ def check_columns(columns: object) -> None:
         return
     if main not in (["prompt", "response"], ["messages"], ["text"]):
         raise UserError(f"columns must name prompt and response, or messages, or text, {example}.")
-    unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning"}}.get(main[0])
+    unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning", "history"}}.get(main[0])
     if unused:
         raise UserError(f"columns cannot name {min(unused)} together with {main[0]}.")
 

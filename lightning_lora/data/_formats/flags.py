@@ -5,7 +5,20 @@ from collections.abc import Mapping
 from lightning_lora._chat.values import BadRowError, is_empty
 
 WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
-LEARN = (*WEIGHTS, "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable", "learn", "has_loss")
+LEARN = (
+    *WEIGHTS,
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "train",
+    "training",
+    "trainable",
+    "learn",
+    "has_loss",
+    "do_train",
+    "calculate_loss",
+    "compute_loss",
+)
 _DO_NOT_LEARN = ("masked", "ignore", "no_loss", "disable_loss", "skip_loss")
 _WORDS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 

@@ -24,6 +24,8 @@ def standard_row(row: Json, named: Collection[str] = ()) -> Json:
         renamed |= dict.fromkeys(("systemInstruction", "system_instruction"), "system")
     renamed = {old: new for old, new in renamed.items() if old not in named and new not in row}
     row = {renamed.get(name, name): value for name, value in row.items()} if renamed else row
+    if "preferred_output" in row and isinstance(asked := row.get("input"), Mapping) and "messages" in asked:
+        row = {"tools": asked.get("tools")} | row | {"input": asked["messages"]}  # OpenAI's preference rows
     if isinstance(config := row.get("toolConfig"), Mapping) and "tools" in config and "tools" not in row:
         row = {name: value for name, value in row.items() if name != "toolConfig"} | {"tools": config["tools"]}
     return row

@@ -1,4 +1,4 @@
-"""Rows that would teach the wrong thing: preference pairs with no ordinary answer, and questions about media."""
+"""Rows that would teach the wrong thing: chats without their answer, and questions about media."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from lightning_lora._chat.messages import read_messages
 from lightning_lora._chat.values import BadRowError, is_empty
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS
+from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
 from lightning_lora.data._formats.providers import standard_turns
 from lightning_lora.data._formats.row import normalize_name
 
@@ -39,18 +39,34 @@ def refuse_preference(row: Json) -> None:
     chosen, rejected = ([filled[name] for name in filled if kind.fullmatch(name)] for kind in (_CHOSEN, _REJECTED))
     if not (chosen and rejected):
         return
-    prompts = [filled[name] for name in CHAT_COLUMNS if name in filled] or [filled[n] for n in PROMPTS if n in filled]
+    refuse_media(row)
+    present = {normalize_name(name): name for name in row}
+    options = ([present[name] for name in names if name in filled] for names in (CHAT_COLUMNS, PROMPTS, ["input"]))
+    prompts = next(filter(None, options), [])
     columns: Json | None = None
-    if len(prompts) == 1:
-        context = [filled[name] for name in ("input", "context") if name in filled]
-        columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen[0]}
-    elif _is_whole_chat(row[chosen[0]]):
+    if _is_whole_chat(row[chosen[0]]):
         columns = {"messages": chosen[0]}
+    elif len(prompts) == 1:
+        context = [present[name] for name in ("input", "context") if name in present and present[name] != prompts[0]]
+        columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen[0]}
+        columns |= {"history": present["history"]} if "history" in present else {}
     advice = f"pass --data.columns '{json.dumps(columns, ensure_ascii=False)}'" if columns else "use --data.columns"
     raise BadRowError(
         f'this is preference data, with "{chosen[0]}" and "{rejected[0]}" and no ordinary answer. '
         f"To fine-tune on the chosen answers, {advice}"
     )
+
+
+def refuse_separate_answer(row: Json) -> None:
+    """Call it for a chat that does not end with an answer."""
+    filled = {normalize_name(name): name for name, value in row.items() if not is_empty(value)}
+    chats, answers = ([filled[name] for name in names if name in filled] for names in (CHAT_COLUMNS, RESPONSES))
+    if chats and answers:
+        columns = json.dumps({"prompt": chats[0], "response": answers[0]}, ensure_ascii=False)
+        raise BadRowError(
+            f'"{chats[0]}" does not end with an answer, and the row has "{answers[0]}". '
+            f"If that is the answer, pass --data.columns '{columns}'"
+        )
 
 
 def _is_whole_chat(value: object) -> bool:

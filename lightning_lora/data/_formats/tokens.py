@@ -3,15 +3,25 @@
 from collections.abc import Set
 
 from lightning_lora._chat.values import BadRowError, list_of
+from lightning_lora._system.types import Json
 from lightning_lora.data._formats.row import RowFormat, RowView, Tokens
 
 _NO_LOSS = -100
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_OPTIONAL = {"labels": ("labels",), "mask": _MASKS, "attention": ("attention_mask",), "positions": ("position_ids",)}
+_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask", "label_mask")
+_OPTIONAL = {
+    "labels": ("labels", "label_ids", "target_ids"),
+    "mask": _MASKS,
+    "attention": ("attention_mask",),
+    "positions": ("position_ids",),
+}
 
 
 def detect_tokens(names: Set[str]) -> RowFormat | None:
     return RowFormat("tokens", {"tokens": ["input_ids"]}, _convert, _OPTIONAL) if "input_ids" in names else None
+
+
+def has_loss_mask(row: Json) -> bool:
+    return all(any(row.get(name) is not None for name in names) for names in (["input_ids"], ["labels", *_MASKS]))
 
 
 def _convert(row: RowView) -> Tokens:
@@ -27,6 +37,12 @@ def _convert(row: RowView) -> Tokens:
                 raise BadRowError(f'"{other}" has {len(numbers)} values, but "{name}" has {len(ids)}')
         return list(found.values())
 
+    for other, value in row.unread.items():
+        may_mask = isinstance(value, list) and (_NO_LOSS in value or "mask" in other) and other != "special_tokens_mask"
+        if may_mask and not (columns("labels") or columns("mask")):
+            raise BadRowError(
+                f'"{other}" may say which tokens have loss. Rename it "labels" or "loss_mask", or remove it'
+            )
     masks = columns("mask")
     for labels in columns("labels"):
         if any(label not in (token, _NO_LOSS) for token, label in zip(ids, labels, strict=True)):

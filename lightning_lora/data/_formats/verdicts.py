@@ -12,7 +12,7 @@ from lightning_lora.data._formats.row import normalize_name
 Meaning = Literal["verdict", "class", "unclear"]
 
 _ALWAYS_VERDICTS = {"kto_tag", "desirable", "is_desirable", *LEARN}
-_VERDICT_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False}
+_VERDICT_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False, "-1": False}
 _ROWS_FOR_A_CLASS = 10
 
 
@@ -29,8 +29,12 @@ def label_of(row: Mapping[str, object]) -> object:
 def meaning_of(sample: Iterable[Labelled]) -> Meaning:
     """What `label` is, judging by a source's first rows."""
     rows = [row for row in sample if not is_empty(row.label)]
-    if any(_truth(row.label) is None for row in rows):
+    spellings = {str(row.label).strip().removesuffix(".0") for row in rows}
+    is_numbered = all(spelling.lstrip("-").isdigit() for spelling in spellings)
+    strays = sum(_truth(row.label) is None for row in rows)
+    if strays > (0 if is_numbered else len(rows) / 10) or (is_numbered and len(spellings) > 2):
         return "class"
+    rows = [row for row in rows if _truth(row.label) is not None]
     answers: dict[bool | None, set[str]] = defaultdict(set)
     by_prompt: dict[str, set[bool | None]] = defaultdict(set)
     for prompt, answer, label in rows:
@@ -40,9 +44,9 @@ def meaning_of(sample: Iterable[Labelled]) -> Meaning:
         return "class"  # the answer says the label
     contested = sum(len(labels) > 1 for labels in by_prompt.values())
     follows_answer = all(len(texts) == 1 for texts in answers.values()) and not answers[True] & answers[False]
-    if contested > (len(by_prompt) / 2 if follows_answer else 0):
+    if contested > len(by_prompt) / (2 if follows_answer else 10):
         return "verdict"  # a prompt has a good answer and a bad one
-    if any(str(row.label).strip()[0].isdigit() for row in rows):
+    if rows and is_numbered:
         return "class" if follows_answer else "unclear"
     return "unclear" if follows_answer and len(rows) >= _ROWS_FOR_A_CLASS else "verdict"
 
@@ -69,4 +73,8 @@ def named_verdict(row: Json, column: str) -> bool:
 
 
 def _truth(value: object) -> bool | None:
-    return _VERDICT_WORDS.get(value.strip().lower(), truth_of(value)) if isinstance(value, str) else truth_of(value)
+    return (
+        _VERDICT_WORDS.get(str(value).strip().lower(), truth_of(value))
+        if isinstance(value, str | int)
+        else truth_of(value)
+    )

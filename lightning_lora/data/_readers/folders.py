@@ -10,11 +10,10 @@ from lightning_lora.data._readers.file import DATA_SUFFIXES, LATER_SUFFIXES
 from lightning_lora.errors import UserError
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
-# As `datasets` has them. A name with several is of the first.
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "test": {"test", "testing", "eval", "evaluation"},
-    "val": {"validation", "valid", "dev", "val"},
+_SPLIT_OF_WORD = {  # as `datasets` has them
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 
 
@@ -42,12 +41,13 @@ def literal_folder(pattern: str) -> Path:
 
 
 def split_of(relative: Path) -> str | None:
-    """The outermost folder or file name that has a split's word between separators or digits decides."""
-    for part in relative.parts:
-        words = set(re.split(r"[-._ 0-9]+", part.lower()))
-        if split := next((split for split, known in _SPLIT_WORDS.items() if words & known), None):
-            return split
-    return None
+    """A folder with just a split's name decides, or else the last such word, as in training_data_test.jsonl."""
+    *folders, name = (part.lower() for part in relative.parts)
+    exact = next((part for part in folders if part in _SPLIT_OF_WORD and part != "training"), None)
+    if exact and (exact != "train" or name.partition(".")[0] not in _SPLIT_OF_WORD):
+        return _SPLIT_OF_WORD[exact]
+    words = (re.sub("(data)?(set)?$", "", word) for word in re.split(r"[-._ /0-9]+", "/".join([*folders, name])))
+    return next((_SPLIT_OF_WORD[word] for word in reversed(list(words)) if word in _SPLIT_OF_WORD), None)
 
 
 def _without_dataset_state(files: list[Path]) -> list[Path]:
