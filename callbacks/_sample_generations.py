@@ -10,7 +10,7 @@ import numpy as np
 from lightning import Callback, LightningModule, Trainer
 from transformers import PreTrainedModel
 
-from lightning_lora._chat.render import Prompter
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.generate import Sampling, complete
 from lightning_lora._models.sharding import is_sharded

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._chat.render import Prompt, Prompter
+from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._export.from_checkpoint import PROMPTING_KEY
 from lightning_lora._export.writer import save_adapter
 from lightning_lora._forward.batch import Batch

@@ -1,6 +1,6 @@
 """The one chat renderer: training examples and prompts come from the same template and rewrites."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
@@ -8,16 +8,14 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import get_json_schema
 
-from lightning_lora._chat.messages import ROLES, Chat, Message, assistant_turn, read_messages, read_tools, user_turn
+from lightning_lora._chat.messages import ROLES, Chat, Message, assistant_turn, read_messages
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, join_turns
 from lightning_lora._chat.template import Template
 from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
-from lightning_lora._chat.tokenizer import Encoder, Span, byte_tokenizer, decode
+from lightning_lora._chat.tokenizer import Encoder, Span
 from lightning_lora._chat.turns import Ending, Turn, end_of_turn, find_turn
 from lightning_lora._chat.values import BadRowError
-from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -25,7 +23,6 @@ TrainOn = Literal["assistant", "last", "all"]
 
 _MAX_CACHED_SHAPES = 1024
 _FEW_ANSWERS = 8
-Prompt = str | Sequence[Mapping[str, object]]
 
 
 class Rendering(NamedTuple):
@@ -213,79 +210,3 @@ def _check_answer(message: Message, rendered: str, events: set[str]) -> None:
 def _contains(text: str, part: str) -> bool:
     """Whitespace is ignored."""
     return part in text or "".join(part.split()) in "".join(text.split())
-
-
-class Prompter:
-    """Without a tokenizer, tokens are UTF-8 bytes. With `raw`, or no chat template, a prompt is text to continue."""
-
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, data: Json | None = None, *, raw: bool | None = None
-    ) -> None:
-        """`data` is what the data module's `describe` returned in training."""
-        self._data = data = data or {}
-        self.on_bytes = tokenizer is None
-        self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
-        self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
-        self.raw = (data.get("format") == "text" if raw is None else raw) or not self._can_chat
-        systems = [source["system"] for source in data.get("sources", ())]
-        self._lacks_system = bool(systems) and all(systems) and not data.get("system")
-        self.stops = {*data.get("stop_token_ids", ()), self._tokenizer.eos_token_id} - {None}
-
-    def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
-        if not (prompt.strip() if isinstance(prompt, str) else prompt):
-            raise UserError("The prompt is empty.")
-        if not self.raw:
-            if system is None and isinstance(prompt, str) and self._lacks_system:
-                self._lacks_system = False  # once is enough
-                notice(
-                    "Each source in training had its own system prompt, and this prompt has none. Give one as `system`."
-                )
-            return self._ids(self._render(_messages(prompt, system, self._data.get("system")), tools))
-        if not isinstance(prompt, str) or system is not None or tools:
-            why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
-            raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
-        ids, bos = self._ids(prompt), self._tokenizer.bos_token_id
-        adds_bos = self._tokenizer.encode("a")[:1] == [bos]
-        return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
-
-    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """In raw text, a token's leading space can depend on the tokens that it comes `after`."""
-        if self.on_bytes:
-            return bytes(min(token, 0xFF) for token in ids).decode(errors="replace")
-        context = list(after[-4:]) if self.raw else []
-        before, whole = decode(self._tokenizer, context), decode(self._tokenizer, [*context, *ids])
-        return whole.removeprefix(before) if whole.startswith(before) else self.decode(ids)
-
-    def _ids(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeError:
-            raise UserError("The prompt holds bytes that are not UTF-8.") from None
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    def _render(self, messages: list[Message], tools: Sequence[object] | None) -> str:
-        schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
-        try:
-            return self._renderer.render_prompt(messages, read_tools(schemas, "tools"))
-        except BadRowError as error:
-            reason = str(error).partition(". Choose a template")[0]  # advice for training only
-            raise UserError(f"The prompt cannot be used: {reason}.") from None
-
-    @cached_property
-    def _renderer(self) -> ChatRenderer:
-        day = date.fromisoformat(self._data.get("template_date") or date.today().isoformat())
-        return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
-
-
-def _messages(prompt: Prompt, system: str | None, trained_system: str | None) -> list[Message]:
-    turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
-    if not isinstance(turns, Sequence) or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
-        raise UserError('A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}.')
-    messages: list[Message] = [dict(turn) for turn in turns]
-    if system is None and messages[0]["role"] != "system":
-        system = trained_system
-    if system is None:
-        return messages
-    if messages[0]["role"] == "system":
-        raise UserError("The messages begin with a system turn, and another system prompt is given too.")
-    return [{"role": "system", "content": system}, *messages]

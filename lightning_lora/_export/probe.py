@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.inject import without_adapters
-from lightning_lora._chat.render import ChatRenderer, Prompter
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
 from lightning_lora._hub.source import max_positions

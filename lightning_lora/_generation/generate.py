@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import BaseStreamer
 
 from lightning_lora._adapters.inject import inject, without_adapters
-from lightning_lora._chat.render import Prompt, Prompter
+from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._export.bundle import PeftAdapterBundle, install, modules_for, saved_adapters
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import ModelSource, max_positions

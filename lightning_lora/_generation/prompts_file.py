@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from lightning_lora._chat.messages import Chat, assistant_turn
-from lightning_lora._chat.render import Prompt
+from lightning_lora._chat.prompter import Prompt
 from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DistributedSampler
 from transformers import PreTrainedModel
 
-from lightning_lora._chat.render import Prompt, Prompter
+from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
 from lightning_lora._generation.generate import complete, sampling_from
 from lightning_lora._system.lightning_internals import predictions_of

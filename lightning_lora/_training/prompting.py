@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora._chat.render import Prompter
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.probe import tokenizer_digests
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
 from lightning_lora._hub.source import ModelSource

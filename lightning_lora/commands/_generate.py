@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import cast
 
-from lightning_lora._chat.render import Prompt
+from lightning_lora._chat.prompter import Prompt
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import InferenceModel, OnText, Sampling, answer_budget
 from lightning_lora._generation.prompts_file import PromptRow, read_prompts

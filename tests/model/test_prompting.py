@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_lora import InstructionDataModule
-from lightning_lora._chat.render import Prompter
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora.errors import UserError
 from tests import tiny
 

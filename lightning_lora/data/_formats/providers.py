@@ -51,6 +51,7 @@ def text_of_blocks(value: object) -> object:
     blocks = value.get("parts", [value]) if isinstance(value, Mapping) else value
     if not isinstance(blocks, list):
         return value
+    blocks = [block for block in blocks if block not in ({}, {"text": None})]
     texts = [block.get("text", block.get("value")) if isinstance(block, Mapping) else None for block in blocks]
     is_text = all(isinstance(text, str) for text in texts) and all(len(block) <= 3 for block in blocks)
     return "\n".join(map(str, texts)) if is_text else value
