@@ -7,20 +7,26 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from huggingface_hub import EvalResult
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.inject import lora_state_dict
+from lightning_lora._evaluation.names import choice_for_logged
+from lightning_lora._export.card_results import measured
+from lightning_lora._export.model_card import add_results
 from lightning_lora._export.peft_check import check_exportable
+from lightning_lora._export.record import optimizer_settings
 from lightning_lora._export.tokenizer_files import tokenizer_files
 from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, phase
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Checkpoint
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora.callbacks._task_metrics import TaskMetrics
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -33,7 +39,7 @@ class AdapterExport(Callback):
     Args:
         dirpath: The folder.
         monitor: Keep the adapter that is best by this logged metric, such as val/loss.
-        mode: Whether the best value is the min or the max. Default: max for token accuracy and speed, or else min.
+        mode: Whether the best value is the min or the max. Default: max for accuracies, task metrics and speed.
         every_n_train_steps: Also keep an adapter every this many steps, in `dirpath/step-N`.
         model_attr: The attribute that holds your own module's model, if there are several.
     """
@@ -47,7 +53,7 @@ class AdapterExport(Callback):
         every_n_train_steps: int | None = None,
         model_attr: str | None = None,
     ) -> None:
-        should_rise = bool(_RISING.fullmatch(monitor or ""))
+        should_rise = bool(_RISING.fullmatch(monitor or "") or choice_for_logged(monitor))
         mode = ("max" if should_rise else "min") if mode is None else mode
         check_choice("mode", mode, ("min", "max"))
         if should_rise and mode == "min":
@@ -61,6 +67,7 @@ class AdapterExport(Callback):
         self.best_step: int | None = None
         self._first_step = self._last_step = self._written_step = -1
         self._tokenizer_files: dict[str, bytes] = {}
+        self._validation: Json = {}  # the latest one's step and figures, for the model card
 
     @property
     def state_key(self) -> str:
@@ -72,6 +79,7 @@ class AdapterExport(Callback):
             recover_folder(self.dirpath)
         if stage == "fit" and trainer.global_step == 0:
             self.best_score = self.best_step = None
+            self._validation = {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = _find_model(pl_module, self.model_attr)
@@ -97,6 +105,9 @@ class AdapterExport(Callback):
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validation = _validation_of(trainer)
+            if self._written_step == trainer.global_step and trainer.is_global_zero:
+                add_results(self.dirpath, self._results(trainer))
             self._write_if_best(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, *_: object) -> None:
@@ -118,11 +129,12 @@ class AdapterExport(Callback):
             self._write(trainer, self.dirpath)
 
     def state_dict(self) -> Checkpoint:
-        return {"best_score": self.best_score, "best_step": self.best_step, "dirpath": str(self.dirpath.resolve())}
+        best = {"best_score": self.best_score, "best_step": self.best_step}
+        return best | {"dirpath": str(self.dirpath.resolve()), "validation": self._validation}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         """The best score counts only while the folder still holds its adapter."""
-        step = state_dict["best_step"]
+        step, self._validation = state_dict["best_step"], state_dict.get("validation", {})
         if step is None or exported_step(self.dirpath) == step:
             self.best_score, self.best_step = state_dict["best_score"], step
         else:
@@ -151,12 +163,32 @@ class AdapterExport(Callback):
             model = _find_model(module, self.model_attr)
             tokenizer, files = _tokenizer_of(trainer, module), self._tokenizer_files
             description = data.describe() if isinstance(data, InstructionDataModule) else {}
-            export = Export(model, *_base_of(module, model), tokenizer, files, trainer.global_step, description)
+            (base, revision), step = _base_of(module, model), trainer.global_step
+            settings, results = _training_settings(trainer), self._results(trainer)
+            export = Export(model, base, revision, tokenizer, files, step, description, settings, results)
             for folder in folders if trainer.is_global_zero else ():
                 export.write(folder)
             trainer.strategy.barrier()
         if self.dirpath in folders:
             self._written_step = trainer.global_step
+
+    def _results(self, trainer: Trainer) -> list[EvalResult]:
+        if (latest := self._validation).get("step") != trainer.global_step:
+            return []
+        sampled = measured(latest["task"], "validation", "sample", f"{latest['task_rows']:,} validation prompts")
+        return [*measured(latest["tokens"], "validation", "tokens", "Validation data"), *sampled]
+
+
+def _validation_of(trainer: Trainer) -> Json:
+    logged = trainer.callback_metrics
+    tokens = {name: float(logged[f"val/{name}"]) for name in ("loss", "accuracy") if f"val/{name}" in logged}
+    scored = [entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]]
+    task = next((entry for entry in scored if entry["step"] == trainer.global_step), {"metrics": {}, "rows": 0})
+    return {"step": trainer.global_step, "tokens": tokens, "task": task["metrics"], "task_rows": task["rows"]}
+
+
+def _training_settings(trainer: Trainer) -> Json:
+    return getattr(trainer.lightning_module, "export_settings", None) or optimizer_settings(trainer.optimizers)
 
 
 @contextmanager

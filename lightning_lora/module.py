@@ -22,6 +22,7 @@ from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._export.from_checkpoint import PROMPTING_KEY
+from lightning_lora._export.record import optimizer_settings
 from lightning_lora._export.writer import save_adapter
 from lightning_lora._forward.batch import Batch
 from lightning_lora._forward.runner import Runner
@@ -225,7 +226,8 @@ class LoRAModule(LightningModule):
         prompting, trainer = self._trained_with or self._prompting(), self._attached
         step = self.global_step if self._is_fitting else self._trained_steps
         folder = dirpath if trainer is None or trainer.is_global_zero else None
-        save_adapter(self.model, self.base_path, self.base_revision, prompting.tokenizer, step, prompting.data, folder)
+        base, training = (self.base_path, self.base_revision), self.export_settings
+        save_adapter(self.model, *base, prompting.tokenizer, step, prompting.data, training, folder)
 
     @contextmanager
     def adapter_disabled(self) -> Iterator[None]:
@@ -562,7 +564,10 @@ class LoRAModule(LightningModule):
         if self._prompting_entry is None:
             prompting = self._trained_with or self._prompting()
             self._prompting_entry = prompting.checkpoint_entry(self._builder.base.source)
-        checkpoint[KEY] = self._checkpoint_entry() | {PROMPTING_KEY: self._prompting_entry}
+        checkpoint[KEY] = self._checkpoint_entry() | {
+            PROMPTING_KEY: self._prompting_entry,
+            "training": self.export_settings,
+        }
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         pinned = self._builder.hyperparameters() | self._objective.hyperparameters()
         saved.update({name: value for name, value in pinned.items() if name in saved})
@@ -621,6 +626,16 @@ class LoRAModule(LightningModule):
     def resume_pace(self) -> Pace:
         """For our loader and WarmupCosine. It is not part of the public interface."""
         return self._run_state.pace
+
+    @property
+    def export_settings(self) -> Json:
+        """For AdapterExport. It is not part of the public interface."""
+        if (batching := self._run_state.batching) is None or self._attached is None:  # no fit has begun
+            return self._builder.config.record.training
+        settings = optimizer_settings(self._attached.optimizers)
+        if type(self).configure_optimizers is LoRAModule.configure_optimizers:
+            settings["lr"] = self.learning_rate
+        return settings | ({"rows_per_step": batching.step_size} if batching.rows else {})
 
     @property
     def _attached(self) -> Trainer | None:

@@ -1,13 +1,15 @@
 """From a prompt to token ids and back, in the format that training used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from functools import cached_property
+from itertools import takewhile
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
-from lightning_lora._chat.messages import Message, read_tools, user_turn
+from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
@@ -16,6 +18,8 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, object]]
+
+_PLACEHOLDER = "\u2603"
 
 
 class Prompter:
@@ -58,6 +62,38 @@ class Prompter:
         context = list(after[-4:]) if self.raw else []
         before, whole = decode(self._tokenizer, context), decode(self._tokenizer, [*context, *ids])
         return whole.removeprefix(before) if whole.startswith(before) else self.decode(ids)
+
+    def before_stop(self, ids: Iterable[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self.stops, ids))
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._ids(text))
+
+    def answer_text(self, chat: Chat) -> str:
+        """The last turn of a chat. One with tool calls is spelled as the chat template has it."""
+        if "tool_calls" not in chat.messages[-1]:
+            return (chat if self.raw else self._renderer.without_final_stops(chat)).messages[-1]["content"]
+        if self.raw:
+            raise UserError("The answer is a tool call, and this model has no chat template that could write one.")
+        try:
+            return self.decode(self.before_stop(self._ids(self._renderer.render_answer(chat))))
+        except BadRowError as error:
+            raise UserError(f"The answer cannot be used: {str(error).partition('. Choose a template')[0]}.") from None
+
+    def final_text(self, answer: str) -> str:
+        """An answer without its reasoning, and without the tags that the template puts around every answer."""
+        opening, closing = self._answer_tags
+        text = answer.rpartition("</think>")[2]
+        return (text.rpartition(opening)[2] if opening else text).strip().removesuffix(closing).strip()
+
+    @cached_property
+    def _answer_tags(self) -> tuple[str, str]:
+        rendered = ""
+        if not self.raw:
+            with suppress(BadRowError, UserError):  # a template may refuse a chat that is this plain
+                rendered = self._renderer.render_answer(Chat([user_turn("-"), assistant_turn(_PLACEHOLDER)]))
+        opening, _, closing = rendered.rpartition("</think>")[2].partition(_PLACEHOLDER)
+        return opening.strip(), self.decode(self.before_stop(self._ids(closing))).strip()
 
     def _ids(self, text: str) -> list[int]:
         try:

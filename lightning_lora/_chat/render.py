@@ -70,6 +70,12 @@ class ChatRenderer:
         rewrites = self._rewrites(Chat([*messages, assistant_turn("-")], tools))
         return self.template.render(apply_rewrites(messages, rewrites), tools, prompt=True)
 
+    def render_answer(self, given: Chat) -> str:
+        """The last turn as the model should write it, without its stop token."""
+        chat = Chat(apply_rewrites(given.messages, self._rewrites(given)), given.tools)
+        turn = find_turn(self.template, chat, len(chat.messages) - 1, self.ending)
+        return turn.text[turn.start : turn.end].removesuffix(self.ending.stop)
+
     def render_examples(
         self, given: Chat, train_on: TrainOn, max_length: int, events: set[str], *, first_rules: bool = False
     ) -> list[Rendering]:

@@ -61,7 +61,7 @@ def add_probe(folder: Path, checkpoint: str, base: ModelSource, tokenizer: PreTr
     install(bundle, model)
     name = os.path.abspath(base.name) if base.is_folder else base.name
     files = tokenizer_files(tokenizer, model.config)
-    Export(model, name, base.commit(), tokenizer, files, record.step or 0, record.data).write(folder)
+    Export(model, name, base.commit(), tokenizer, files, record.step or 0, record.data, record.training).write(folder)
 
 
 def _unpack(name: str) -> Path:
@@ -73,7 +73,7 @@ def _unpack(name: str) -> Path:
     prompting = entry.get(PROMPTING_KEY) or _prompting_of_run(name)
     write_files(prompting["tokenizer_files"], folder)
     settings = {"quantize": entry["quantize"], "dtype": entry["dtype"], "data": prompting["data"]}
-    ExportRecord(step=checkpoint["global_step"], **settings).write(folder)
+    ExportRecord(step=checkpoint["global_step"], training=entry.get("training", {}), **settings).write(folder)
     return folder
 
 

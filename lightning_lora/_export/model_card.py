@@ -1,20 +1,31 @@
-"""`README.md` for an adapter or a merged model. It holds counts and settings, and nothing of the data."""
+"""`README.md` for an adapter or a merged model. It holds counts, settings and results, and nothing of the data."""
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from huggingface_hub import ModelCardData
+import yaml
+from huggingface_hub import EvalResult, ModelCardData, metadata_load, try_to_load_from_cache
 from transformers import PreTrainedConfig
 
+from lightning_lora._export.card_results import with_results
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._models.structure import published_class_name
-from lightning_lora._system.files import AnyPath, exists
+from lightning_lora._system.files import AnyPath, exists, write_text
+from lightning_lora._system.logging import notice
 from lightning_lora._system.transformers_internals import is_remote_code
 from lightning_lora._system.types import Json
 
 CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
+_ONE_WORD = re.compile(r"[\w.+/:#%?=&~-]+")
+_TRAINING = {
+    "optimizer": "Optimizer",
+    "lr": "Peak learning rate",
+    "weight_decay": "Weight decay",
+    "rows_per_step": "Examples in a step",
+}
 _FOLDER = "folder = '.'  # this folder, or its hub id"
 
 
@@ -52,6 +63,17 @@ def is_replaceable(card: AnyPath) -> bool:
     return not exists(card) or _MARK.encode() in card.read_bytes()
 
 
+def add_results(folder: AnyPath, results: Sequence[EvalResult]) -> None:
+    """To the folder's card, unless the user has taken that over."""
+    if exists(card := folder / CARD_FILE) and is_replaceable(card):
+        try:
+            text = with_results(card.read_text(encoding="utf-8-sig"), results)
+        except (ValueError, yaml.YAMLError) as error:
+            notice(f"The results are not added to {card}, whose metadata cannot be read ({type(error).__name__}).")
+        else:
+            write_text(card, text)
+
+
 def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
     base = config.get("base_model_name_or_path")
     imports, setup = options.auto_class + (", AutoTokenizer" if options.is_causal else ""), [_FOLDER]
@@ -73,18 +95,51 @@ def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rs
     if not options.auto_class:
         code = [code[0], "", _FOLDER, "base = ...  # the model as it was before it got LoRA layers"]
     code.append("model = PeftModel.from_pretrained(base, folder)")
-    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
-    if rslora and not facts["rsLoRA"]:
-        facts["rsLoRA"] = "Yes. The alpha above is the training alpha times the square root of the rank"
-    facts["Saved whole"] = ", ".join(config.get("modules_to_save") or ())
-    return _card(base, facts, record, code + _generation_code(record.data, options), is_causal=options.is_causal)
+    code += _generation_code(record.data, options)
+    return _card(base, revision, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
 
 
-def merged_card(record: ExportRecord, options: LoadOptions) -> str:
+def merged_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
+    """`config` is the adapter's."""
     code = [f"from transformers import {options.auto_class}, AutoTokenizer", "", _FOLDER]
     code.append(f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})")
     facts = {"Merged into": f"the {record.merge['weights']} weights", "Stored in": record.merge["dtype"]}
-    return _card(record.merge["base"], facts, record, code + _generation_code(record.data, options))
+    facts |= _adapter_facts(config, rslora=rslora)
+    code += _generation_code(record.data, options)
+    return _card(record.merge["base"], record.merge["revision"], facts, record, code)
+
+
+def _adapter_facts(config: Json, *, rslora: bool) -> Json:
+    facts = {"Rank": config.get("r"), "Alpha": config.get("lora_alpha"), "rsLoRA": config.get("use_rslora")}
+    if rslora and not facts["rsLoRA"]:
+        facts["rsLoRA"] = "Yes. The alpha above is the training alpha times the square root of the rank"
+    if isinstance(targets := config.get("target_modules"), list):
+        facts["Target layers"] = ", ".join(sorted({target.rpartition(".")[2] for target in targets}))
+    return facts | {
+        "Dropout": config.get("lora_dropout"),
+        "Saved whole": ", ".join(config.get("modules_to_save") or ()),
+    }
+
+
+def _licence(base: str | None, revision: str | None) -> dict[str, str]:
+    """From the base's own card, if that is on this disk. Loading a base fetches it."""
+    try:
+        is_folder = os.path.isdir(base or "")
+        card = (
+            os.path.join(base or "", CARD_FILE)
+            if is_folder
+            else try_to_load_from_cache(base or "", CARD_FILE, revision=revision)
+        )
+        metadata = (metadata_load(card) if isinstance(card, str) else None) or {}
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    found = {name: metadata.get(name) for name in ("license", "license_name", "license_link")}
+    found = {name: value[0] if isinstance(value, list) and value else value for name, value in found.items()}
+    licence = {name: value for name, value in found.items() if isinstance(value, str) and _ONE_WORD.fullmatch(value)}
+    if "://" not in licence.get("license_link", "://"):  # a file beside the base's card
+        link = licence.pop("license_link")
+        licence |= {} if is_folder else {"license_link": f"https://huggingface.co/{base}/blob/main/{link}"}
+    return licence
 
 
 def _generation_code(data: Json, options: LoadOptions) -> list[str]:
@@ -112,21 +167,38 @@ def _generation_code(data: Json, options: LoadOptions) -> list[str]:
     return lines
 
 
-def _card(base: str | None, facts: Json, record: ExportRecord, code: list[str], *, is_causal: bool = True) -> str:
+def _card(
+    base: str | None,
+    revision: str | None,
+    facts: Json,
+    record: ExportRecord,
+    code: list[str],
+    *,
+    is_causal: bool = True,
+) -> str:
     title = "Merged LoRA model" if record.merge else "LoRA adapter"
     relation = None
     if base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not os.path.isdir(base):
         title += f" of {base}"
         relation = "finetune" if record.merge else "adapter"
+    licence = _licence(base, revision)
     metadata = ModelCardData(
         base_model=base if relation else None,  # the hub refuses one that is not a hub id
         base_model_relation=relation,
         library_name="transformers" if record.merge else "peft",
         pipeline_tag="text-generation" if is_causal else None,
         tags=["lora", "qlora", "lightning-lora"] if record.quantize else ["lora", "lightning-lora"],
+        license=licence.get("license"),
+        license_name=licence.get("license_name"),
+        license_link=licence.get("license_link"),
     )
     facts["Base in training"] = f"NF4 and {record.dtype}" if record.quantize and record.dtype else record.dtype
+    facts |= {title: record.training.get(name) for name, title in _TRAINING.items()}
     facts |= {"Steps": record.step, "Training examples": record.data.get("train_examples")}
+    facts |= {"Most tokens in an example": record.data.get("max_length"), "Turns learned": record.data.get("train_on")}
+    facts["Licence of the base"] = (
+        licence.get("license_name") or licence.get("license") or "Not known. See the base model"
+    )
     table = "".join(f"| {name} | {value} |\n" for name, value in facts.items() if value)
     listing = "\n".join(code)
     check = "\n`lightning-lora verify FOLDER` checks that these files reproduce the trained model's outputs.\n"

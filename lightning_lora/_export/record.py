@@ -1,8 +1,11 @@
 """`lightning_lora.json`, which says how an export was trained."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
+
+from torch.optim import Optimizer
 
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.files import read_json, write_json
@@ -26,6 +29,7 @@ class ExportRecord:
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
     vocab_size: int | None = None  # the rows of the base's embeddings, in training
+    training: Json = field(default_factory=dict)  # optimizer, lr, weight_decay and rows_per_step, for the model card
     merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
 
     @classmethod
@@ -58,7 +62,18 @@ class ExportRecord:
                 isinstance(source["columns"], dict | None) and isinstance(source["system"], str | None)
                 for source in self.data.get("sources", [])
             ),
+            "training": isinstance(self.training, dict),
             "merge": not self.merge or (self.merge["dtype"] in DTYPES and isinstance(self.merge["weights"], str)),
         }
         if invalid := [name for name in valid if not valid[name]]:
             raise ValueError(invalid[0])
+
+
+def optimizer_settings(optimizers: Sequence[Optimizer]) -> Json:
+    """For a record's `training`. A group's own rate is wherever the schedule has left it."""
+    if len(optimizers) != 1:
+        return {}
+    (optimizer,) = optimizers
+    first = optimizer.param_groups[0]
+    numbers = {"lr": first.get("initial_lr", optimizer.defaults.get("lr")), "weight_decay": first.get("weight_decay")}
+    return {"optimizer": type(optimizer).__name__} | {name: float(value) for name, value in numbers.items() if value}

@@ -2,10 +2,12 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
+from huggingface_hub import EvalResult
 from safetensors.torch import load_file, save
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -13,6 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
+from lightning_lora._export.card_results import with_results
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
 from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
@@ -51,6 +54,8 @@ class Export:
     tokenizer_files: dict[str, bytes]
     step: int
     data: Json = field(default_factory=dict)
+    training: Json = field(default_factory=dict)
+    results: Sequence[EvalResult] = ()
 
     def __post_init__(self) -> None:
         self._weights: _PeftModelWeights | PeftAdapterBundle
@@ -73,7 +78,7 @@ class Export:
             if is_replaceable(folder / CARD_FILE) and (scratch / CONFIG_FILE).exists():
                 config = read_json(scratch / CONFIG_FILE)
                 card = adapter_card(config, record, self._load_options(), rslora=self._weights.rslora)
-                (scratch / CARD_FILE).write_text(card, encoding="utf-8")
+                (scratch / CARD_FILE).write_text(with_results(card, self.results), encoding="utf-8")
 
     def _take_probe(self) -> Probe | None:
         if task_type(self._bare_model) != CAUSAL_LM:
@@ -126,6 +131,7 @@ class Export:
             quantize="nf4" if nf4 else None,
             dtype=dtype_name(base_dtype(self.model)),
             data=self.data,
+            training=self.training,
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
@@ -168,11 +174,12 @@ def save_adapter(
     tokenizer: PreTrainedTokenizerBase | None,
     step: int,
     data: Json,
+    training: Json,
     folder: PathOrUrl | None,
 ) -> None:
     """Check and write a model's adapter at once. A rank that only helps with a sharded model gives no `folder`."""
     check_exportable(model, base, revision, is_trained=True)
-    export = Export(model, base, revision, tokenizer, tokenizer_files(tokenizer), step, data)
+    export = Export(model, base, revision, tokenizer, tokenizer_files(tokenizer), step, data, training)
     if folder is not None:
         check_writable(to_path(folder))
         export.write(to_path(folder))

@@ -1,5 +1,6 @@
 """Generating answers through transformers' `generate`, from a live model or a saved one."""
 
+import gc
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -157,7 +158,7 @@ class InferenceModel:
         check_choice("quantize", quantize, ("auto", "nf4", "none"))
         if saved.given_base is not None and not (saved.is_adapter or compare):
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
-        self._saved, self._compare = saved, compare
+        self._saved, self.compares = saved, compare
         self._device = _usable_device(device)
         in_fp32 = (saved.record.merge.get("dtype") or saved.record.dtype) == "float32"
         self._dtype = parse_dtype(dtype) or (torch.float32 if in_fp32 else best_dtype(self._device))
@@ -177,12 +178,25 @@ class InferenceModel:
     def answer(self, prompts: Sequence[list[int]], sampling: Sampling, on_text: OnText | None = None) -> list[Json]:
         tuned = complete(self.model, self.prompter, prompts, sampling, on_text)
         rows: list[Json] = [{"answer": text, "finished": finished} for text, finished in tuned]
-        if self._compare:
-            with without_adapters(self.model):
-                plain = complete(self._base_model, self.prompter, prompts, sampling)
-            for row, (text, finished) in zip(rows, plain, strict=True):
+        if self.compares:
+            for row, (text, finished) in zip(rows, self.complete_as_base(prompts, sampling), strict=True):
                 row |= {"base_answer": text, "base_finished": finished}
         return rows
+
+    def complete_as_base(self, prompts: Prompts, sampling: Sampling) -> list[Completion]:
+        with without_adapters(self._base_model):
+            return complete(self._base_model, self.prompter, prompts, sampling)
+
+    def unload(self) -> None:
+        """The weights load again if they are needed."""
+        for name in ("model", "_base_model"):
+            vars(self).pop(name, None)
+        gc.collect()
+
+    @property
+    def arithmetic(self) -> str:
+        """What decides the answers besides the weights."""
+        return f"{self._quantize} {self._dtype} {self._device.type}"
 
     @cached_property
     def model(self) -> PreTrainedModel:

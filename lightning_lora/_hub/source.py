@@ -118,7 +118,9 @@ class ModelSource:
         self.fetch("generation_config.json")
         self._fetch_listed(["adapter_config.json", "adapter_model.safetensors"])  # transformers applies these
         with suppress(UnavailableError):  # whoever needs one of these asks for it again, and fails then
-            self._fetch_listed([*PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files)])
+            self._fetch_listed(
+                ["README.md", *PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files)]
+            )
 
     @contextmanager
     def loading(self, part: str) -> Iterator[None]:

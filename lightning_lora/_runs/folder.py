@@ -32,7 +32,14 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.profile = self.path / "profile"
         self.samples = self.path / SAMPLES_FILE
+        self.evaluations = self.path / "evaluation"
         self.report = self.path / "report.html"
+
+    @classmethod
+    def around(cls, path: PathOrUrl) -> "RunFolder | None":
+        """The run that holds this adapter or checkpoint."""
+        runs = map(cls, cls(path).path.parents[:2])
+        return next((run for run in runs if exists(run.config) and exists(run.summary)), None)
 
     @contextmanager
     def claimed(self, *, resuming: bool) -> Iterator[None]:

@@ -38,6 +38,7 @@ _CALLBACKS = {
     "export": (callbacks.AdapterExport, ("model_attr",)),
     "checkpoint": (callbacks.GracefulCheckpoint, ("resume_hint",)),
     "samples": (callbacks.SampleGenerations, ()),
+    "task": (callbacks.TaskMetrics, ("metrics", "data")),
 }
 _SECTIONS = ("model", "data", *_CALLBACKS)
 _OWN_FLAGS: dict[str, Arguments] = {
@@ -129,6 +130,8 @@ class RunCLI(LightningCLI):
             parser.add_class_arguments(callback, section, instantiate=False, skip={"dirpath", *skipped})
         for section, folder in (("profile", "profile"), ("export", "adapter")):
             parser.add_argument(f"--{section}.dirpath", type=str | None, help=f"Its folder. Default: OUT/{folder}.")
+        parser.add_argument("--task.metrics", type=list[str] | str | None, help=FLAGS["task.metrics"])
+        parser.add_argument("--task.data", type=str | None, help=FLAGS["task.data"])
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
         interval = "lr_scheduler_interval"

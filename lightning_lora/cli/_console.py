@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
 from lightning_lora.errors import DivergedError, UserError
@@ -31,6 +32,12 @@ def printable(text: str, console: Console) -> str:
     """Escape control characters, and those that the terminal's encoding lacks."""
     escaped = _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
     return escaped.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def progress_bar() -> Progress:
+    """On standard error, if that is a terminal."""
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
 
 def size(count: float) -> str:

@@ -3,11 +3,9 @@
 import argparse
 import json
 import math
-import os
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import cast
 
 from jsonargparse import Namespace
@@ -15,7 +13,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_lora._profiling.report import table
-from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.advice import advice, next_command
+from lightning_lora._runs.folder import RunFolder, read_metrics
+from lightning_lora._runs.report.task_scores import during_training
 from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.pace import planned_steps
@@ -28,11 +28,12 @@ from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memor
 from lightning_lora.cli._subclasses import find_classes
 from lightning_lora.commands._fit import fit, measure
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._readers.folders import matching
+from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
 _SECONDS_BETWEEN_LINES = 15
+_TASK_METRICS_SHOWN = 8
 
 
 def run_fit(args: list[str]) -> None:
@@ -99,7 +100,7 @@ class _FitCLI(RunCLI):
             config[key] = config[key] and str(RunFolder(config[key]).path)
         for key in (*SOURCE_KEYS, "data.train", "data.val", "data.test", "data.chat_template"):
             if key in config:  # a subclass may not take it
-                config[key] = _absolute(config[key])
+                config[key] = with_absolute_paths(config[key])
         del config["resume"]
         return self.dump(config)
 
@@ -111,7 +112,7 @@ class _FitCLI(RunCLI):
         config = self.parse([*saved_args, *args])
         flags = [arg.partition("=")[0] for arg in args if arg.startswith("--")]
         for key in {flag[2:-1] for flag in flags if flag.endswith("+")}:
-            before, now = self.parse(saved_args)[key], _absolute(config[key])
+            before, now = self.parse(saved_args)[key], with_absolute_paths(config[key])
             if isinstance(before, list) and isinstance(now, list):
                 added = now[len(before) :]
                 if added and before[-len(added) :] == added:
@@ -125,17 +126,6 @@ def _early_flags(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
     early.add_argument("--out", nargs="?")
     early.add_argument("--resume", action="store_true")
     return early.parse_known_args(args)
-
-
-def _absolute(value: object) -> object:
-    """A name that matches nothing on this disk may be a hub id."""
-    if isinstance(value, list):
-        return [_absolute(item) for item in value]
-    if isinstance(value, dict) and "path" in value:
-        return value | {"path": _absolute(value["path"])}
-    if not isinstance(value, str | Path) or not str(value):
-        return value
-    return os.path.abspath(value) if os.path.exists(value) or matching(str(value)) else value
 
 
 class _TuneAllocator(Callback):
@@ -177,12 +167,24 @@ def _print_results(folder: RunFolder) -> None:
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
+        **_task_rows(folder, summary),
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Run folder": folder.path,
         "Report": folder.report if exists(folder.report) else None,
         "Adapter": summary["adapter"] + unchanged,
     }
     say("".join(f"\n{name:<17}{text}" for name, text in rows.items() if text))
+    for line in advice(folder):
+        say(f"\n{line}", "yellow")
+    say(f"\n{next_command(folder)}")
+
+
+def _task_rows(folder: RunFolder, summary: Json) -> dict[str, str]:
+    """The first few metrics. The report has all."""
+    tables = during_training(summary, read_metrics(folder.metrics) if exists(folder.metrics) else {})
+    shown = [(name, values) for table in tables for name, values in table["rows"].items()][:_TASK_METRICS_SHOWN]
+    lines = [f"{name} {' -> '.join(values)}" for name, values in shown]
+    return {"Task metrics": f"\n{'':<17}".join([tables[0]["title"], *lines])} if lines else {}
 
 
 class StepProgressBar(TQDMProgressBar):
@@ -227,6 +229,7 @@ class StepProgressBar(TQDMProgressBar):
             self._print_line(
                 f"step {trainer.global_step}  validation loss {logged['val/loss']:.4f}  "
                 f"perplexity {logged['val/perplexity']:.4f}  token accuracy {logged['val/accuracy']:.4f}"
+                + (f"  exact match {logged['val/exact_match']:.4f}" if "val/exact_match" in logged else "")
             )
 
     def on_exception(self, *_: object) -> None:

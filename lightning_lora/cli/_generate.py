@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
 from lightning_lora import commands
 from lightning_lora._system.types import Json
-from lightning_lora.cli._console import plural, printable, say
-from lightning_lora.cli._parser import Parser, export_parser
+from lightning_lora.cli._console import plural, printable, progress_bar, say
+from lightning_lora.cli._parser import Parser, add_loading_flags, export_parser
 from lightning_lora.errors import UserError
 
 
@@ -51,13 +50,7 @@ def _parser() -> Parser:
     add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
     add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
     add("--seed", type=int, help="Makes sampling repeatable.")
-    add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
-    add(
-        "--dtype",
-        default="auto",
-        help="float32, bfloat16 or float16. Default: float32 if trained so, else the device's.",
-    )
-    add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")
+    add_loading_flags(parser)
     return parser
 
 
@@ -84,9 +77,7 @@ def finish_answer(row: Json) -> None:
 
 
 def _answer_to_file(options: Json) -> None:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with progress_bar() as progress:
         task = progress.add_task("Answering", total=None)
         rows = commands.generate(**options, on_row=lambda _, total: progress.update(task, total=total, advance=1))
     cut = sum(not row["finished"] for row in rows)

@@ -16,6 +16,7 @@ COMMANDS = {
     "preview": "Show which tokens a model would learn from some data.",
     "plan": "Predict a run's memory, and the settings that make it fit.",
     "inspect": "Describe a model or an adapter from its safetensors headers.",
+    "evaluate": "Score a tuned model's answers to held-out prompts, beside its base's.",
     "generate": "Answer prompts with an adapter or a model. With no prompt, chat.",
     "export": "Write the adapter of a checkpoint or a run as a PEFT folder.",
     "merge": "Merge an adapter into its base, as a plain transformers model.",
@@ -42,6 +43,8 @@ FLAGS = {
     "data.chat_template": "A Jinja file, plain or chatml, in place of the model's",
     "data.batch_size": "Examples in a batch, on each device (default: 8)",
     "data.max_length": "The most tokens in an example (default: 2048)",
+    "task.metrics": "Task metrics by name or import path. Default: chosen from the references",
+    "task.data": "A file of rows to score. Default: the validation data",
     "out": "The folder for fit's adapter and records (required)",
     "resume": "Resume the run in --out, or start it if there is none",
     "ckpt_path": "Load this checkpoint; settings still come from the flags",
@@ -125,11 +128,11 @@ def command_parser(command: str, *, allow_abbrev: bool = False) -> Parser:
     return Parser(f"lightning-lora {command}", description=COMMANDS[command], allow_abbrev=allow_abbrev)
 
 
-def export_parser(command: str, name: str, metavar: str) -> Parser:
-    """With the flags that `generate`, `export`, `merge` and `verify` share."""
+def export_parser(command: str, name: str, metavar: str, nargs: str | None = None) -> Parser:
+    """With the flags that `evaluate`, `generate`, `export`, `merge` and `verify` share."""
     parser = command_parser(command)
     add = parser.add_argument
-    add(name, metavar=metavar, help="A folder, the --out of a fit, a .ckpt file, or a hub id.")
+    add(name, metavar=metavar, nargs=nargs, help="A folder, the --out of a fit, a .ckpt file, or a hub id.")
     add("--base", help="The base model's folder or hub id, if not the one that the adapter names.")
     add("--revision", help=f"The branch, tag or commit of {metavar} on the hub.")
     add("--trust_remote_code", action="store_true", help="Let the model run its own Python code.")
@@ -137,3 +140,14 @@ def export_parser(command: str, name: str, metavar: str) -> Parser:
     if command != "merge":
         add("--allow_pickle", action="store_true", help="Load a base that has only pytorch_model.bin.")
     return parser
+
+
+def add_loading_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
+    add(
+        "--dtype",
+        default="auto",
+        help="float32, bfloat16 or float16. Default: float32 if trained so, else the device's.",
+    )
+    add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")

@@ -14,7 +14,15 @@ import yaml
 _LIST_KEYS = ("data.train", "data.val", "data.test", "samples.prompts")
 _TIME_KEY = "trainer.val_check_interval"  # YAML reads 10:00:00:00 as a number in base 60
 OUTPUT_KEYS = ("out", "export.dirpath", "profile.dirpath", "trainer.default_root_dir")
-SOURCE_KEYS = ("ckpt_path", "model.base", "model.adapter", "model.teacher", "model.tokenizer", "data.tokenizer")
+SOURCE_KEYS: tuple[str, ...] = (
+    "ckpt_path",
+    "model.base",
+    "model.adapter",
+    "model.teacher",
+    "model.tokenizer",
+    "data.tokenizer",
+)
+SOURCE_KEYS += ("task.data",)
 TEXT_KEYS = (*_LIST_KEYS, _TIME_KEY, *OUTPUT_KEYS, *SOURCE_KEYS, "model.base_path", "model.revision", "data.system")
 _PLACEHOLDER = re.compile(r"verbatim-(\d+)-text")
 

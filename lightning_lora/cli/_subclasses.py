@@ -8,16 +8,14 @@ import atexit
 import json
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from lightning_lora._system.imports import import_object
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
@@ -114,23 +112,15 @@ def _is_class_path(text: str) -> bool:
 
 
 def _import(section: str, path: str) -> type:
-    base, (module, _, name) = _BASES[section], path.rpartition(".")
+    base = _BASES[section]
     if path == base.__name__:
         return base
-    if not module or not _CLASS_PATH.fullmatch(path):
+    if "." not in path or not _CLASS_PATH.fullmatch(path):
         way_out = "--model.base" if section == "model" else "--data.train"
         raise UserError(
             f"--{section} takes a class as module.Class, or a YAML file, not {path!r}. Did you mean {way_out}?"
         )
-    if find_spec(module.partition(".")[0]) is None and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as `python -m` has it
-    try:
-        found = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
-        raise UserError(
-            f"Cannot import the {section} class {path}: {error}. Its module must be installed, on PYTHONPATH, "
-            "or in the working directory."
-        ) from error
+    found = import_object(path, f"the {section} class")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"The {section} class {path} must be a subclass of {base.__name__}.")
     return found

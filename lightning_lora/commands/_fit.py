@@ -19,6 +19,7 @@ from lightning_lora._system.lightning_internals import requeue_checkpoints, vali
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Checkpoint
+from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
 from lightning_lora.commands._run_record import RunRecord, config_digest
 from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
 from lightning_lora.commands._torchrun import use_fresh_store
@@ -77,6 +78,7 @@ def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Call
     chosen = [
         callbacks.LossScaling(**settings.loss_scaling),
         _schedule(settings),
+        *_task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass),
         record.export,  # before the samples, which matter less
         record.profiler,
         callbacks.SampleGenerations(str(folder.path), **settings.samples),
@@ -98,6 +100,17 @@ def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Call
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
     return make_trainer(arguments, chosen)
+
+
+def _task_metrics(settings: RunSettings, own: Sequence[Callback], *, by_default: bool) -> list[Callback]:
+    """`own` are the user's callbacks. A subclass may log the same names itself, so it gets these only if asked."""
+    given = {name: value for name, value in settings.task.items() if value is not None}
+    has_own = any(isinstance(callback, callbacks.TaskMetrics) for callback in own)
+    if given and has_own:
+        raise UserError("--task sets a TaskMetrics, and --trainer.callbacks has one too. Give only one.")
+    if given:
+        return [] if given.get("max_rows") == 0 else [callbacks.TaskMetrics(**given)]
+    return [DefaultTaskMetrics()] if by_default and not has_own else []
 
 
 def _schedule(settings: RunSettings) -> callbacks.WarmupCosine:
@@ -211,7 +224,7 @@ def measure(stage: str, settings: RunSettings, extra: Sequence[Callback]) -> Map
     checkpoint = open_checkpoint(settings.ckpt_path)[0] if settings.ckpt_path else None
     arguments = settings.trainer()
     arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
-    trainer = make_trainer(arguments, extra)
+    trainer = make_trainer(arguments, [*_task_metrics(settings, arguments["callbacks"], by_default=False), *extra])
     run = trainer.test if stage == "test" else trainer.validate
     if not (results := run(module, data, ckpt_path=checkpoint, verbose=False)):
         raise UserError(f"There is no data to {stage} on. Pass --data.{'test' if stage == 'test' else 'val'}.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, modules_for, saved_adapters
+from lightning_lora._export.card_results import results_in, with_results
 from lightning_lora._export.merge import MergedWeights, StoredBase, write_shards
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.probe import PROBE_FILE
@@ -88,7 +89,12 @@ def merge(
         }
         record = replace(record, merge=facts | {"shards": {shard.name: sha256(shard) for shard in shards}})
         record.write(scratch)
-        card = merged_card(record, LoadOptions.of(config, saved.tokenizer is not None))
+        source.fetch_companions()  # for its licence
+        options = LoadOptions.of(config, saved.tokenizer is not None)
+        card = merged_card(bundle.peft_config(), record, options, rslora=bundle.rslora)
+        is_as_trained = base is None and not (record.quantize and into == "original")
+        if is_as_trained and (adapters_card := saved.source.fetch(CARD_FILE)):
+            card = with_results(card, results_in(adapters_card.read_text(encoding="utf-8", errors="replace")))
         (scratch / CARD_FILE).write_text(card, encoding="utf-8")
     return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or base_is_nf4)}
 

@@ -14,7 +14,7 @@ from lightning_lora._system.files import exists, read_json, write_json, write_te
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.types import Checkpoint
 from lightning_lora._training.checkpoint import plain
-from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler, TaskMetrics
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.module import LoRAModule
 
@@ -34,6 +34,8 @@ def config_digest(config: str) -> str:
         section, _, name = key.rpartition(".")
         if (holder := settings[section] if section else settings).get(name, default) == default:
             holder.pop(name, None)
+    if all(value is None for value in settings.get("task", {}).values()):
+        settings.pop("task", None)
     others = json.loads(json.dumps(settings, default=str), parse_int=float)
     return hashlib.sha256(json.dumps([trainer, others], sort_keys=True, default=str).encode()).hexdigest()
 
@@ -80,6 +82,8 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         metrics = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
         self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = metrics.get("val/loss")
         self._state["validated_step"] = trainer.global_step
+        for latest in (entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]):
+            self._state["task"] = {"rows": latest["rows"], "metrics": list(latest["metrics"])}
         self.metrics.add(trainer.global_step, metrics)
         self._write_summary(trainer, finished=trainer.state.fn != "fit")
 
@@ -129,6 +133,7 @@ class RunRecord(Callback):  # checkpoints store its state under this name
             "tokens_per_second": self.module.tokens_per_second,
             "val_loss_before": self._state["val_loss_before"],
             "val_loss": self._state["val_loss"],
+            "task": self._state.get("task"),
             "peak_memory_bytes": peak,
             "adapter": str(self.export.dirpath),
             "best_step": self.export.best_step,

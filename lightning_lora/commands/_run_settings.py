@@ -38,6 +38,7 @@ class RunSettings:
     export: Arguments
     checkpoint: Arguments
     samples: Arguments
+    task: Arguments
     trainer: Callable[[], Arguments]  # creates the user's loggers and callbacks, as lists
     ckpt_path: str | None
     model_class: type[LoRAModule] = LoRAModule

@@ -1,5 +1,6 @@
 """A run's training and validation examples: their split, summary, warnings and checkpoint fingerprint."""
 
+import hashlib
 import json
 import re
 from collections import Counter
@@ -139,7 +140,8 @@ class Corpus:
     train: Store | None
     val: Store | None
     test: TokenizedData | None
-    system: str | None = None  # the data module's own
+    system: str | None  # the data module's own
+    arguments: Json  # the data module's, with which `evaluate` finds these rows again
 
     @property
     def mix(self) -> Mix | None:
@@ -180,6 +182,12 @@ class Corpus:
             "template_date": template.date,
             "stop_token_ids": sorted({token for report in reports for token in report.stop_token_ids}),
         }
+
+    def split_digest(self) -> str | None:
+        """Of the set of prompts that are trained on."""
+        if not self.train:
+            return None
+        return hashlib.sha256(np.unique(self.train.column("prompt")).tobytes()).hexdigest()[:16]
 
     def _describe_entries(self) -> Json:
         """What `generate` needs in order to prompt as training did."""

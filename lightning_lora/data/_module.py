@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from datetime import date
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
@@ -20,7 +21,14 @@ from lightning_lora._system.lightning_internals import is_restoring_fit
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora.data._corpus import Corpus, TokenizedData
 from lightning_lora.data._loader import PackedLoader
-from lightning_lora.data._readers.entries import Entry, check_settings, read_entries, with_streams
+from lightning_lora.data._readers.entries import (
+    Entry,
+    check_settings,
+    has_only_paths,
+    read_entries,
+    with_absolute_paths,
+    with_streams,
+)
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.data._split import held_out, held_out_of_each
@@ -33,6 +41,7 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("lightning_lora")
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 _NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
+ROW_SETTINGS = ("val_fraction", "max_val_rows", "seed", "columns", "system", "max_rows", "on_bad_row", "encoding")
 _FIRST_RULES = (
     "This run began under earlier reading rules, and goes on with the same examples. A new run would read this data "
     "differently, such as by leaving out test files or answers that are marked not to be learned."
@@ -133,6 +142,13 @@ class InstructionDataModule(LightningDataModule):
 
     def prepare_for(self, model: object) -> Corpus:
         """`setup` for any object with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
+        self._corpus = corpus = self._build_corpus(model)
+        self._check_resume()
+        for warning in self._warnings(corpus):
+            self._warn(warning)
+        return corpus
+
+    def _build_corpus(self, model: object) -> Corpus:
         tokenizer = self._find_tokenizer(model)
         on_bytes = tokenizer is None
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
@@ -160,11 +176,7 @@ class InstructionDataModule(LightningDataModule):
             train, val = train.split(hold_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
-        self._corpus = corpus = Corpus(renderer, on_bytes, settings, parts, train, val, test, self.system)
-        self._check_resume()
-        for warning in self._warnings(corpus):
-            self._warn(warning)
-        return corpus
+        return Corpus(renderer, on_bytes, settings, parts, train, val, test, self.system, self._arguments())
 
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
@@ -199,7 +211,8 @@ class InstructionDataModule(LightningDataModule):
 
     def describe(self) -> Json:
         """Counts and settings, ready for JSON. It holds no text of any row."""
-        return self._ready().describe()
+        corpus = self._ready()
+        return corpus.describe() | {"arguments": corpus.arguments, "split_digest": corpus.split_digest()}
 
     def export_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""
@@ -306,6 +319,16 @@ class InstructionDataModule(LightningDataModule):
                 entries[split] = read_entries(with_streams(given, self._streams), split, defaults)
         return find_sources(entries, self.encoding, first_rules=self._first_rules)
 
+    def _arguments(self) -> Json:
+        """Those that decide which rows are trained on. Rows in memory cannot be found again, and are left out."""
+        splits = {name: given for name in ("train", "val", "test") if has_only_paths(given := getattr(self, name))}
+        splits = {name: with_absolute_paths(given) for name, given in splits.items()}
+        in_memory = [
+            name for name in ("train", "val", "test") if getattr(self, name) is not None and name not in splits
+        ]
+        settings = {name: getattr(self, name) for name in ROW_SETTINGS}
+        return json.loads(json.dumps(splits | settings | {"in_memory": in_memory}, default=dict))
+
     def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""
         if isinstance(self.tokenizer, str | os.PathLike):
@@ -331,3 +354,13 @@ class InstructionDataModule(LightningDataModule):
         yield from corpus.warnings()
         if corpus.train and not corpus.val and self.val_fraction and self.max_val_rows:
             yield "There are too few different prompts to hold any out, so there is no validation."
+
+
+def corpus_of(data: InstructionDataModule) -> Corpus:
+    return data._ready()
+
+
+def corpus_as_of(data: InstructionDataModule, day: date, *, first_rules: bool) -> Corpus:
+    """What a finished run made of this data, without its warnings."""
+    data._date, data._first_rules = day, first_rules
+    return data._build_corpus(SimpleNamespace(train_on_bytes=True))

@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,11 +63,11 @@ def columns(*runs: Metrics) -> list[str]:
     return list(dict.fromkeys(column for metrics in runs for row in metrics.values() for column in row))
 
 
-def charts(runs: Sequence[Metrics], profiles: Sequence[Json]) -> list[dict[str, str]]:
-    """The `name`, `title` and `svg` of each chart for which some run has data."""
+def charts(runs: Sequence[Metrics], profiles: Sequence[Json], task_columns: Collection[str]) -> list[dict[str, str]]:
+    """The `name`, `title` and `svg` of each chart that has something to show."""
     drawn = []
     with matplotlib.rc_context(_STYLE):
-        for chart in _charts_of(runs):
+        for chart in _charts_of(runs, task_columns):
             figure = Figure((7.2, 2.9) if chart is _LOSS else (3.6, 2.2), layout="constrained")
             axes = figure.subplots()
             for index, metrics in enumerate(runs):
@@ -86,10 +86,13 @@ def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:
     return steps, [metrics[step][name] for step in steps]
 
 
-def _charts_of(runs: Sequence[Metrics]) -> Iterator[_Chart]:
+def _charts_of(runs: Sequence[Metrics], task_columns: Collection[str]) -> Iterator[_Chart]:
     """The loss, any other name under `train/` or `val/`, and the optimizer's figures."""
     yield _LOSS
     logged = [column for column in columns(*runs) if column.startswith(("train/", "val/"))]
+    for column in set(task_columns).intersection(logged):  # the table has a first and a last value already
+        if _is_flat(runs, column) or all(len(series(metrics, column)[0]) <= 2 for metrics in runs):
+            logged.remove(column)
     names = dict.fromkeys(column.partition("/")[2] for column in logged if not column.startswith(_NOT_CHARTED))
     names.pop("loss", None)
     for name in names:
@@ -97,7 +100,15 @@ def _charts_of(runs: Sequence[Metrics]) -> Iterator[_Chart]:
         shown = {line: "training (line)", dots: "validation (dots)"}
         legend = " and ".join(words for column, words in shown.items() if column in logged)
         yield _Chart("metric-" + re.sub(r"\W", "-", name), f"{title[:1].upper()}{title[1:]}: {legend}", line, dots)
-    yield from (_Chart(name, title, name) for name, title in _STEP_TITLES.items())
+    has_skips = any(any(series(metrics, "skipped_steps")[1]) for metrics in runs)
+    for name, title in _STEP_TITLES.items():
+        if not _is_flat(runs, name) or (name == "loss_scale" and has_skips):
+            yield _Chart(name, title, name)
+
+
+def _is_flat(runs: Sequence[Metrics], column: str) -> bool:
+    """As a constant learning rate is, or the loss scale in float32."""
+    return all(len(set(series(metrics, column)[1])) <= 1 for metrics in runs)
 
 
 def _draw(axes: Axes, chart: _Chart, metrics: Metrics, index: int) -> None:

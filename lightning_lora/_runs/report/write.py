@@ -12,6 +12,7 @@ import yaml
 
 from lightning_lora._runs.folder import RunFolder, read_metrics
 from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
+from lightning_lora._runs.report.task_scores import during_training, evaluations
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
@@ -29,6 +30,8 @@ class _Run:
     metrics: Metrics
     profile: Json
     samples: list[Json]
+    task_columns: list[str]  # of metrics.csv
+    scores: list[Json]  # the tables of task metrics
     tables: dict[str, dict[str, str]]  # by their ids in the page
 
 
@@ -40,7 +43,8 @@ def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
         for name in runs[0].tables
     }
     tables["differences"] = {name: values for name, values in tables["settings"].items() if len(set(values)) > 1}
-    drawn = charts([run.metrics for run in runs], [run.profile for run in runs])
+    task_columns = [column for run in runs for column in run.task_columns]
+    drawn = charts([run.metrics for run in runs], [run.profile for run in runs], task_columns)
     page = _PAGE.render(title=", ".join(names), runs=runs, charts=drawn, prompts=_prompts(runs), **tables)
     with atomic_file(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -69,13 +73,17 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         ]
         profile = summary.get("profile", {})
         data = {key.replace("_", " ").capitalize(): _text(v) for key, v in summary.get("data", {}).items() if v}
+        for hidden in ("Arguments", "Split digest"):  # the settings show the first
+            data.pop(hidden, None)
         if "Files" in data:
             data["Files"] = ", ".join(file["name"] for file in summary["data"]["files"])
         if "Sources" in data:
             data["Sources"] = ", ".join(f"{one['name']} ({one['per_epoch']:,})" for one in summary["data"]["sources"])
-        results = _results(summary, metrics)
-        tables = {"results": results, "data": data, "profile": _phases(profile), "settings": settings}
-        return _Run(name, own_colour, metrics, profile, samples, tables)
+        task_columns = [f"val/{metric}" for metric in (summary.get("task") or {}).get("metrics", ())]
+        scores = [*evaluations(folder, with_answers=bool(samples)), *during_training(summary, metrics)]
+        tables = {"results": _results(summary, metrics, task_columns), "data": data, "settings": settings}
+        tables["profile"] = _phases(profile)
+        return _Run(name, own_colour, metrics, profile, samples, task_columns, scores, tables)
     except UserError:
         raise
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -83,7 +91,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         raise UserError(f"The records in {folder.path} are not as fit wrote them ({reason}).") from error
 
 
-def _results(summary: Json, metrics: Metrics) -> dict[str, str]:
+def _results(summary: Json, metrics: Metrics, task_columns: list[str]) -> dict[str, str]:
     steps = max([summary.get("steps", 0), *metrics])  # the metrics are written more often than the summary
     skipped = int(max([summary.get("skipped_steps", 0), *series(metrics, "skipped_steps")[1]]))
     finished = summary.get("finished") and steps == summary["steps"]
@@ -98,7 +106,8 @@ def _results(summary: Json, metrics: Metrics) -> dict[str, str]:
         rows["Fused operations"] = ", ".join(fused) or "none"
     for column in columns(metrics):
         stage, _, name = column.partition("/")
-        if stage == "val" and not name.startswith("perplexity"):  # which only restates the loss
+        # Perplexity only restates the loss.
+        if stage == "val" and not name.startswith("perplexity") and column not in task_columns:
             _, values = series(metrics, column)
             del values[1:-1]
             form = "{:.1%}" if name.partition("/")[0].endswith("accuracy") else "{:.4f}"

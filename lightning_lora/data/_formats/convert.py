@@ -32,7 +32,11 @@ class RowConverter:
         self._previous: RowFormat | None = None
         self._label: verdicts.Meaning = "class" if "label" in (columns or ()) else "verdict"
 
-    def unwrap(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+    def rows_of(self, raw: Iterator[RawRow], limit: int | None, *, is_text: bool) -> Iterator[RawRow]:
+        """The first `limit` rows of a source, ready to convert. A text file is one row, in chunks."""
+        return raw if is_text else self._study_labels(islice(self._unwrap(raw), limit))
+
+    def _unwrap(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """If the whole file is one object that holds a table, its rows."""
         head = list(islice(rows, 2))
         if len(head) != 1 or not isinstance(outer := head[0].value, dict):
@@ -43,7 +47,7 @@ class RowConverter:
         table = None if self._first_rules else pandas_rows(outer, self._is_row)
         return iter(head) if table is None else (RawRow(head[0].number, value) for value in table)
 
-    def study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+    def _study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """The same rows. On reaching one with a `label`, it looks ahead to tell a verdict from a class."""
         for row in rows:
             if self._label == "class" or not isinstance(row.value, Mapping) or verdicts.label_of(row.value) is None:

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from torch.utils.data import IterableDataset
 
 from lightning_lora.data._formats.detect import Columns, check_columns
+from lightning_lora.data._readers.folders import matching
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -52,6 +53,24 @@ def with_streams(given: object, streams: dict[int, Stream]) -> object:
     if isinstance(given, list | tuple):
         return [with_streams(item, streams) for item in given] if any(map(_is_entry, given[:20])) else given
     return streams.setdefault(id(given), Stream(given)) if _is_stream(given) else given
+
+
+def with_absolute_paths(given: object) -> object:
+    """A name that matches nothing on this disk may be a hub id, and stays."""
+    if isinstance(given, list | tuple):
+        return [with_absolute_paths(item) for item in given]
+    if isinstance(given, Mapping) and "path" in given:
+        return {**given, "path": with_absolute_paths(given["path"])}
+    if not isinstance(given, str | os.PathLike) or not (name := os.fspath(given)):
+        return given
+    return os.path.abspath(name) if os.path.exists(name) or matching(name) else name
+
+
+def has_only_paths(given: object) -> bool:
+    """Whether every entry can be read again from its name."""
+    items = given if isinstance(given, list | tuple) else [given]
+    paths = (item["path"] if isinstance(item, Mapping) and _has_settings(item) else item for item in items)
+    return all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def _is_stream(given: object) -> bool:

@@ -85,8 +85,7 @@ class Builder:
             if (room := left[entry.name]) == 0:
                 continue
             converter = RowConverter(entry.columns, entry.system, first_rules=self._settings.first_rules)
-            rows = converter.unwrap(source.rows())
-            rows = rows if source.kind == "text" else converter.study_labels(islice(rows, room))
+            rows = converter.rows_of(source.rows(), room, is_text=source.kind == "text")
             rows_before, has_good_row = report.rows, False
             for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:

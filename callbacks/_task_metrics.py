@@ -1,0 +1,214 @@
+"""Scoring generated answers as the model trains."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torchmetrics import Metric
+from transformers import PreTrainedModel
+
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._evaluation.answers import batches
+from lightning_lora._evaluation.cases import (
+    Case,
+    default_answer_length,
+    explain_left_out,
+    make_cases,
+    read_exchanges,
+    sample,
+)
+from lightning_lora._evaluation.names import choice_for_logged
+from lightning_lora._evaluation.results import replies_of
+from lightning_lora._evaluation.run_data import file_rows, read_as_trained
+from lightning_lora._evaluation.scoring import Scorer, read_choices
+from lightning_lora._generation.generate import Completion, Sampling, complete
+from lightning_lora._hub.source import max_positions
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
+from lightning_lora._system.logging import notice
+from lightning_lora._system.pace import planned_steps
+from lightning_lora._system.types import Json
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import corpus_of
+from lightning_lora.data._readers.entries import with_streams
+from lightning_lora.data._selection import Selection
+from lightning_lora.errors import UserError, check_choice, check_number
+
+_ROWS = 32
+_SHORT_ANSWER = 128  # tokens, with the room that a wrong answer gets
+
+
+@dataclass
+class _Task:
+    cases: list[Case]
+    scorer: Scorer
+    prompter: Prompter
+    sampling: Sampling
+
+
+class TaskMetrics(Callback):
+    """Scores greedy answers to the same held-out prompts at each validation, and logs val/exact_match and the rest.
+
+    Args:
+        metrics: Names, import paths, functions or torchmetrics Metrics. Default: chosen from the references.
+        data: A file or rows with answers. Default: the validation data, and for a test the test data.
+        max_rows: How many prompts to draw. Default: 32. In `fit`, 0 turns the task metrics off.
+        max_new_tokens: The most tokens in an answer. Default: from the longest reference.
+        batch_size: The most prompts that are answered together. Default: 32.
+        turns: Which answers of a conversation to score: last or all. Default: last.
+    """
+
+    def __init__(
+        self,
+        metrics: str | list[str | Metric | Callable[..., object]] | Metric | Callable[..., object] | None = None,
+        *,
+        data: str | Path | Iterable[Json] | None = None,
+        max_rows: int | None = None,
+        max_new_tokens: int | None = None,
+        batch_size: int | None = None,
+        turns: str | None = None,
+    ) -> None:
+        for name, count in {"max_rows": max_rows, "max_new_tokens": max_new_tokens, "batch_size": batch_size}.items():
+            check_number(name, 1 if count is None else count, at_least=1, whole=True)
+        check_choice("turns", turns or "last", ("last", "all"))
+        self.history: list[Json] = []  # step, rows and metrics, for each time that it has scored
+        self._choices, self._data = read_choices(metrics), with_streams(data, {})
+        self._max_rows, self._batch_size = max_rows or _ROWS, batch_size or _ROWS
+        self._max_new_tokens, self._all_turns = max_new_tokens, turns == "all"
+        self._task: _Task | None = None
+        self._answers: dict[int, Completion] | None = None  # this rank's, in the validation that is running
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._task = self._prepare(trainer, "val")
+
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        if not trainer.enable_validation:
+            raise UserError("TaskMetrics scores at each validation, and this run has none.")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._task = self._prepare(trainer, "test" if trainer.testing else "val")
+        self._answers = None
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: object, **__: object) -> None:
+        """Here the weights are those that are validated, whatever the order of a callback that averages them."""
+        if self._task is not None and self._answers is None and self._is_due(trainer):
+            self._answers = self._answer(trainer, self._task)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_validation_batch_start(trainer)  # a rank may have had no batch
+        if self._task is None or self._answers is None:
+            return
+        ranks = [self._answers] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(ranks, self._answers)
+        answers = {index: answer for rank in ranks for index, answer in rank.items()}
+        if len(answers) == len(self._task.cases):
+            replies = replies_of([answers[index] for index in sorted(answers)], self._task.prompter)
+            self._log(trainer, self._task.scorer.score(replies).values, len(answers))
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        return not (trainer.sanity_checking and trainer.global_step)
+
+    def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
+        model = getattr(trainer.lightning_module, "model", None)
+        if not hasattr(model, "generate"):
+            raise UserError("TaskMetrics needs a module whose `model` is a transformers language model.")
+        selection, prompter, max_length = self._find_rows(trainer, split)
+        left_out: Counter[str] = Counter()
+        exchanges = read_exchanges(selection, all_turns=self._all_turns, left_out=left_out, is_quiet=True)
+        limit = min(filter(None, [max_length, max_positions(cast(PreTrainedModel, model).config)]), default=None)
+        cases = make_cases(sample(exchanges, self._max_rows), prompter, limit, left_out)
+        if not cases:
+            explain_left_out(left_out, f"TaskMetrics: {selection.sources.name}", has_cases=False)
+        monitors = _monitors(trainer) if trainer.state.fn == "fit" else []
+        scorer = Scorer(cases, [*self._choices, *filter(None, (choice_for_logged(name) for name, _ in monitors))])
+        for name, callback in monitors:
+            if name.removeprefix("val/") in scorer.measures and getattr(callback, "mode", None) == "min":
+                owner = type(callback).__name__
+                notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
+        return _Task(cases, scorer, prompter, Sampling(self._max_new_tokens or default_answer_length(cases)))
+
+    def _find_rows(self, trainer: Trainer, split: str) -> tuple[Selection, Prompter, int | None]:
+        """Also the longest example that training takes."""
+        data, module = datamodule_of(trainer), trainer.lightning_module
+        described, selection = {}, None
+        if isinstance(data, InstructionDataModule):
+            described = data.describe()
+            prompter, selection = Prompter(data.export_tokenizer(), described), Selection.of(corpus_of(data), split)
+        elif (tokenizer := getattr(module, "tokenizer", None)) is None and not getattr(module, "train_on_bytes", False):
+            raise UserError("TaskMetrics needs the module to have a `tokenizer`.")
+        else:
+            prompter = Prompter(tokenizer)
+        if self._data is not None:
+            selection = read_as_trained(lambda shape: file_rows(self._data, split, shape, None, False), described)
+        if selection is None:
+            raise UserError(f"TaskMetrics needs `data`, or an InstructionDataModule with `{split}` rows.")
+        return selection, prompter, described.get("max_length")
+
+    def _answer(self, trainer: Trainer, task: _Task) -> dict[int, Completion]:
+        """The batches are the same on any number of ranks. The ranks of a sharded model all run each of them."""
+        model = cast(PreTrainedModel, trainer.lightning_module.model)
+        answers: dict[int, Completion] = {}
+        every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, self._batch_size))
+        for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
+            prompts = [task.cases[index].ids for index in indices]
+            answers.update(zip(indices, complete(model, task.prompter, prompts, task.sampling), strict=True))
+        return answers
+
+    def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:
+        self.history.append({"step": trainer.global_step, "rows": rows, "metrics": values})
+        logged = {f"{'test' if trainer.testing else 'val'}/{name}": value for name, value in values.items()}
+        trainer.lightning_module.log_dict(logged, sync_dist=True, add_dataloader_idx=False)
+
+
+class DefaultTaskMetrics(TaskMetrics):
+    """What `fit` does unasked. It scores only short answers, only before and after training, and never ends a run.
+
+    A run that monitors some metric may keep any validation's weights, so it is scored at each.
+    """
+
+    def on_train_start(self, trainer: Trainer, *_: object) -> None:
+        """A run need not validate."""
+
+    def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
+        is_monitored = any(choice_for_logged(name) for name, _ in _monitors(trainer))
+        try:
+            task = super()._prepare(trainer, split)
+        except UserError:  # as for plain text, or a run with no validation rows
+            if is_monitored:
+                raise
+            return None
+        return task if task and (is_monitored or task.sampling.max_new_tokens <= _SHORT_ANSWER) else None
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return super()._is_due(trainer)
+        return bool(_monitors(trainer)) or trainer.should_stop or trainer.global_step >= planned_steps(trainer)
+
+    def _answer(self, trainer: Trainer, task: _Task) -> dict[int, Completion]:
+        try:
+            return super()._answer(trainer, task)
+        except Exception as error:  # the run matters more than these scores
+            reason = error if isinstance(error, UserError) else repr(error)
+            notice(f"No task metrics at step {trainer.global_step}: {reason}")
+            return {}
+
+    def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:
+        if self.history or not any(f"val/{name}" in trainer.callback_metrics for name in values):
+            super()._log(trainer, values, rows)
+        else:  # a callback of the user's logs such a name
+            self._task = None
+
+
+def _monitors(trainer: Trainer) -> list[tuple[str, Callback]]:
+    named = ((getattr(callback, "monitor", None), callback) for callback in callbacks_of(trainer, Callback))
+    return [(name, callback) for name, callback in named if isinstance(name, str)]

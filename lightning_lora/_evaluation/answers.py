@@ -1,0 +1,102 @@
+"""Answering many prompts in batches, and keeping the answers so that an interrupted evaluation goes on."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from lightning_lora._export.peft_config import CONFIG_FILE, WEIGHTS_FILE
+from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._generation.generate import Completion
+from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.base import files_fingerprint
+from lightning_lora._system.files import AnyPath, check_writable, exists, read_json, sha256, write_json, write_text
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
+
+_PROMPT_TOKENS_PER_ROW = 256
+_PREFIXES = ("", "base_")
+
+
+def batches(prompts: Mapping[int, Sequence[int]], size: int) -> Iterator[list[int]]:
+    """The keys of prompts of similar length. The longest come first, and fewer of them share a batch."""
+    left = sorted(prompts, key=lambda key: len(prompts[key]), reverse=True)
+    start = 0
+    while start < len(left):
+        count = max(1, min(size, size * _PROMPT_TOKENS_PER_ROW // len(prompts[left[start]])))
+        yield left[start : start + count]
+        start += count
+
+
+def model_identity(saved: SavedModel, *, as_base: bool) -> list[object]:
+    """It differs between any two models that may answer differently."""
+    if not saved.is_adapter:
+        return _weights_identity(saved.base if as_base else saved.source)
+    own = [GENERATION_FILE] if as_base else [GENERATION_FILE, CONFIG_FILE, WEIGHTS_FILE]
+    return [*_weights_identity(saved.base), *(sha256(file) for name in own if (file := saved.folder / name).exists())]
+
+
+def _weights_identity(source: ModelSource) -> list[object]:
+    if not source.is_folder:
+        return [source.name, source.commit()]
+    configs = filter(None, map(source.fetch, ("config.json", GENERATION_FILE)))
+    return [files_fingerprint(source) or secrets.token_hex(), *map(sha256, configs)]
+
+
+def answer_key(settings: object, prompt: Sequence[int]) -> str:
+    return hashlib.sha256(json.dumps([settings, prompt]).encode()).hexdigest()[:20]
+
+
+class AnswerFile:
+    """A JSONL file of scored answers. Until it is written, the answers so far are kept beside it."""
+
+    def __init__(self, path: AnyPath) -> None:
+        self.path, self._partial = path, path.with_name(f"{path.name}.partial")
+        check_writable(path.parent)
+        self.known: dict[str, Completion] = {}
+        self._unsaved: dict[str, Completion] = {}
+        self._save_at = 0.0
+        for file, read in ((path, self._read_finished), (self._partial, self._read_partial)):
+            try:
+                if exists(file):
+                    read()
+            except (KeyError, TypeError, ValueError, OSError):
+                raise UserError(
+                    f"{file} exists, and evaluate did not write it. Move it, or give another --out."
+                ) from None
+
+    def add(self, answers: Mapping[str, Completion]) -> None:
+        self.known |= answers
+        self._unsaved |= answers
+        if time.monotonic() >= self._save_at:
+            self._save()
+
+    @contextmanager
+    def keeping_progress(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._save()
+
+    def write(self, rows: Sequence[Json]) -> None:
+        lines = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        write_text(self.path, lines.encode(errors="backslashreplace").decode())
+        if exists(self._partial):
+            self._partial.unlink()
+
+    def _save(self) -> None:
+        if self._unsaved:
+            began = time.monotonic()
+            write_json(self._partial, {"answers": self.known})
+            self._unsaved = {}
+            self._save_at = began + 50 * (time.monotonic() - began)  # it is written whole, so a long one less often
+
+    def _read_finished(self) -> None:
+        for row in map(json.loads, self.path.read_bytes().splitlines()):
+            for prefix in _PREFIXES if "base_answer" in row else _PREFIXES[:1]:
+                self.known[row[f"{prefix}key"]] = Completion(row[f"{prefix}answer"], row[f"{prefix}finished"])
+
+    def _read_partial(self) -> None:
+        self.known |= {key: Completion(*answer) for key, answer in dict(read_json(self._partial)["answers"]).items()}

@@ -1,0 +1,162 @@
+"""From rows to cases: each distinct prompt once, with all of its reference answers."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_lora._chat.messages import Chat, Message
+from lightning_lora._chat.prompter import Prompt, Prompter
+from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora.data._formats.row import Tokens
+from lightning_lora.data._selection import SelectedRow, Selection
+from lightning_lora.data._tokens.cache import short_hash
+from lightning_lora.errors import UserError
+
+Position = tuple[int, int, int]  # a row, a chat of that row, and a turn of that chat
+
+# Why a row gives no case, as worded after "3 rows are left out: ".
+_LEFT_OUT = {
+    "bad": "they are bad rows",
+    "unwanted": "they are marked as not to be learned, so their answers are no references",
+    "text": "they are plain text, with no prompt and answer",
+    "too_long": "their prompts fill all of the model's positions",
+}
+
+
+class Exchange(NamedTuple):
+    """One answer of a row, with what comes before it."""
+
+    position: Position
+    place: str
+    id: object
+    content: Chat | Tokens  # it ends with the answer
+    prompt_hash: int
+
+
+@dataclass
+class Case:
+    position: Position  # of its first row
+    place: str
+    id: object
+    prompt: Prompt
+    ids: list[int]
+    prompt_hash: int
+    references: list[str] = field(default_factory=list)  # as the model would write them, without reasoning
+    functions: set[str] = field(default_factory=set)  # the names of its tools, and of those that its references call
+    has_call: bool = False
+    answer_tokens: int = 0  # of its longest reference, with any reasoning
+
+
+def read_exchanges(
+    selection: Selection, *, all_turns: bool, left_out: Counter[str], is_quiet: bool = False
+) -> list[Exchange]:
+    """The last answer that is learned in each row, or each of them."""
+    found, earlier_calls = [], 0
+    for row in selection.usable():
+        if not (exchanges := list(_exchanges(row))):
+            is_bad = isinstance(row.content, BadRowError)
+            left_out["unwanted" if row.content is None else "bad" if is_bad else "text"] += 1
+        lasts = list({exchange.position[1]: exchange for exchange in exchanges}.values())
+        found += exchanges if all_turns else lasts
+        earlier_calls += sum(map(_has_call, exchanges)) - sum(map(_has_call, lasts))
+    if earlier_calls and not (all_turns or is_quiet):
+        notice(f"Only the last turns are scored. To score {earlier_calls:,} earlier tool calls too, pass --turns all.")
+    return found
+
+
+def trained_prompts(selection: Selection) -> set[int]:
+    return {exchange.prompt_hash for row in selection for exchange in _exchanges(row)}
+
+
+def sample(exchanges: list[Exchange], count: int | None) -> list[Exchange]:
+    """All those of `count` prompts, drawn with a fixed seed: a file may be sorted by its label."""
+    prompts = list(dict.fromkeys(exchange.prompt_hash for exchange in exchanges))
+    if count is None or count >= len(prompts):
+        return exchanges
+    chosen = set(random.Random(0).sample(prompts, count))
+    return [exchange for exchange in exchanges if exchange.prompt_hash in chosen]
+
+
+def make_cases(
+    exchanges: Sequence[Exchange], prompter: Prompter, positions: int | None, left_out: Counter[str]
+) -> list[Case]:
+    """`positions` is the longest row that the model is made for."""
+    cases: dict[tuple[int, ...], Case] = {}
+    for exchange in exchanges:
+        case = _make_case(exchange, prompter)
+        if positions is not None and len(case.ids) >= positions:
+            left_out["too_long"] += 1
+        elif (first := cases.setdefault(tuple(case.ids), case)) is not case:
+            first.references += [text for text in case.references if text not in first.references]
+            first.functions |= case.functions
+            first.has_call |= case.has_call
+            first.answer_tokens = max(first.answer_tokens, case.answer_tokens)
+    return list(cases.values())
+
+
+def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
+    content, origin = exchange.content, (exchange.position, exchange.place, exchange.id)
+    if isinstance(content, Tokens):
+        start = exchange.position[2]
+        ids, answer = content.ids[:start], prompter.before_stop(content.ids[start:])
+        references = [prompter.final_text(prompter.decode(answer, after=ids))]
+        return Case(*origin, prompter.decode(ids), ids, exchange.prompt_hash, references, answer_tokens=len(answer))
+    *turns, last = content.messages
+    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+    prompt: Prompt = turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns
+    try:
+        ids, reference = prompter.encode(prompt, tools=content.tools), prompter.answer_text(content)
+    except UserError as error:
+        raise UserError(f"{exchange.place}: {error}") from None
+    tools: list[Json] = [*(content.tools or ()), *last.get("tool_calls", ())]
+    functions = {tool["function"]["name"] for tool in tools}
+    length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
+    references = [prompter.final_text(reference)]
+    return Case(*origin, prompt, ids, exchange.prompt_hash, references, functions, "tool_calls" in last, length)
+
+
+def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> None:
+    """Raises UserError if nothing is left."""
+    reasons = [f"{count:,} rows are left out: {_LEFT_OUT[why]}." for why, count in left_out.items()]
+    if not has_cases:
+        raise UserError(" ".join([f"{name} has no prompt with a reference answer.", *reasons]))
+    for reason in reasons:
+        notice(f"{name}: {reason}")
+
+
+def default_answer_length(cases: Sequence[Case]) -> int:
+    """Enough for any right answer, without waiting long for a model that never stops."""
+    return max(32, 3 * max(case.answer_tokens for case in cases) // 2 + 16)
+
+
+def _exchanges(row: SelectedRow) -> Iterator[Exchange]:
+    if isinstance(row.content, Tokens):
+        ids, has_loss = row.content
+        for start in (index for index in range(2, len(ids)) if has_loss[index] and not has_loss[index - 1]):
+            end = next((index for index in range(start, len(ids)) if not has_loss[index]), len(ids))
+            tokens = Tokens(ids[:end], has_loss[:end])
+            yield Exchange((row.row, 0, start), row.place, row.id, tokens, short_hash(ascii(ids[:start])))
+    elif isinstance(row.content, list):
+        for number, chat in enumerate(row.content):
+            hashes = list(_prompt_hashes(chat.messages))
+            for turn in chat.learned_turns():
+                until_answer = Chat(chat.messages[: turn + 1], chat.tools)
+                yield Exchange((row.row, number, turn), row.place, row.id, until_answer, hashes[turn])
+
+
+def _prompt_hashes(messages: list[Message]) -> Iterator[int]:
+    """For each turn, of what the user and the tools have said before it, ignoring case and spacing."""
+    speakers = ("user", "tool") if any(message["role"] == "user" for message in messages) else ("system",)
+    so_far = 0
+    for message in messages:
+        yield so_far
+        if message["role"] in speakers:
+            so_far = short_hash(" ".join([str(so_far), *message["content"].casefold().split()]))
+
+
+def _has_call(exchange: Exchange) -> bool:
+    return isinstance(exchange.content, Chat) and "tool_calls" in exchange.content.messages[-1]

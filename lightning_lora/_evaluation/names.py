@@ -1,0 +1,20 @@
+"""The names of the built-in metrics."""
+
+ALWAYS = ("exact_match", "stopped")
+NAMES = (
+    *ALWAYS,
+    *("json_valid", "json_match", "json_fields", "macro_f1", "final_number"),
+    *("tool_name", "tool_arguments", "no_call", "rouge_l", "bleu"),
+)
+FIELD_PREFIX = "field/"
+
+
+def choice_for(name: str) -> str | None:
+    """What to ask for in order to get the built-in metric of this name."""
+    return "json_fields" if name.startswith(FIELD_PREFIX) else name if name in NAMES else None
+
+
+def choice_for_logged(logged: str | None) -> str | None:
+    """The same for a name such as val/exact_match."""
+    stage, _, name = (logged or "").partition("/")
+    return choice_for(name) if stage in ("val", "test") else None

@@ -1,0 +1,87 @@
+"""One model's evaluation as JSON-ready data: a row for each answer, and a summary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._evaluation.cases import Case
+from lightning_lora._evaluation.metrics import Reply
+from lightning_lora._evaluation.scoring import Scorer, Scores
+from lightning_lora._generation.generate import Completion
+from lightning_lora._system.types import Json
+
+_WRONG_LISTED = 20
+
+
+@dataclass
+class Answered:
+    """One model's answers to the cases."""
+
+    keys: Sequence[str]
+    completions: Sequence[Completion]
+    scores: Scores
+
+    @classmethod
+    def of(
+        cls, keys: Sequence[str], completions: Sequence[Completion], scorer: Scorer, prompter: Prompter
+    ) -> "Answered":
+        return cls(keys, completions, scorer.score(replies_of(completions, prompter)))
+
+    def row(self, index: int) -> Json:
+        text, finished = self.completions[index]
+        right = self.scores.verdict(index)[1] == 1
+        scores = self.scores.by_row[index]
+        return {"answer": text, "finished": finished, "right": right, "scores": scores, "key": self.keys[index]}
+
+
+def replies_of(completions: Sequence[Completion], prompter: Prompter) -> list[Reply]:
+    return [Reply(prompter.final_text(text), finished) for text, finished in completions]
+
+
+@dataclass
+class Results:
+    cases: Sequence[Case]
+    tuned: Answered
+    base: Answered | None
+    trained_prompts: set[int] | None  # None where they are not known
+
+    @cached_property
+    def rows(self) -> list[Json]:
+        rows = []
+        for index, case in enumerate(self.cases):
+            row: Json = {"place": case.place} | ({} if case.id is None else {"id": str(case.id)})
+            row |= {"prompt": case.prompt, "references": case.references}
+            row["in_training"] = None if self.trained_prompts is None else case.prompt_hash in self.trained_prompts
+            row |= {"judged_by": self.tuned.scores.verdict(index)[0], **self.tuned.row(index)}
+            if self.base is not None:
+                row |= {f"base_{name}": value for name, value in self.base.row(index).items()}
+            rows.append(row)
+        return rows
+
+    def summary(self) -> Json:
+        tuned, base = self.tuned.scores, self.base and self.base.scores
+        wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
+        labels = tuned.scorer.labels
+        return {
+            "rows": len(self.cases),
+            "references": sum(len(case.references) for case in self.cases),
+            "in_training": None if self.trained_prompts is None else sum(row["in_training"] for row in self.rows),
+            "tuned": tuned.values,
+            "base": base and base.values,
+            "intervals": base and intervals_between(tuned, base),
+            "metric_rows": {name: len(measure.rows) for name, measure in tuned.scorer.measures.items()},
+            "confusion": labels
+            and {"labels": labels.names, "tuned": tuned.confusion(), "base": base and base.confusion()},
+            "wrong": len(wrong),
+            "wrong_where_base_is_right": base and sum(self.rows[index]["base_right"] for index in wrong),
+            "wrong_answers": [self.rows[index] for index in wrong[:_WRONG_LISTED]],
+        }
+
+    def _worst_first(self, index: int) -> tuple[bool, float]:
+        """Those that the base got right come first, and then the lowest scores."""
+        return not self.rows[index].get("base_right"), self.tuned.scores.verdict(index)[1]
+
+
+def intervals_between(first: Scores, second: Scores) -> dict[str, list[float] | None]:
+    return {name: interval and list(interval) for name, interval in first.intervals(second).items()}

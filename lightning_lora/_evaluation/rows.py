@@ -1,0 +1,99 @@
+"""The rows that `evaluate` is asked for, as the same cases for each of its models."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_lora._evaluation.cases import Case, Exchange, explain_left_out, make_cases, read_exchanges, sample
+from lightning_lora._evaluation.run_data import RunData, Shape, file_rows, read_as_trained
+from lightning_lora._generation.generate import InferenceModel
+from lightning_lora._hub.source import max_positions
+from lightning_lora._system.logging import notice
+from lightning_lora.data._formats.detect import Columns
+from lightning_lora.data._readers.entries import check_settings, with_streams
+from lightning_lora.data._selection import Selection
+from lightning_lora.errors import UserError, check_choice, check_number
+
+
+@dataclass(frozen=True)
+class RowRequest:
+    data: object
+    columns: Columns | None
+    system: str | None
+    encoding: str | None
+    on_bad_row: str
+    max_rows: int | None
+    turns: str
+
+    def __post_init__(self) -> None:
+        check_settings(self.columns, self.system, None)
+        check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
+        check_choice("turns", self.turns, ("last", "all"))
+        if self.max_rows is not None:
+            check_number("max_rows", self.max_rows, at_least=1, whole=True)
+        if self.data is None and (self.columns, self.system, self.encoding) != (None, None, None):
+            raise UserError("--columns, --system and --encoding are for the rows of --data.")
+
+
+def shared_cases(
+    request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]
+) -> tuple[str, str, list[list[Case]]]:
+    """The split (test, validation or given), the name of the rows, and each model's cases, in one order."""
+    try:
+        split, selections = _selections(request, runs)
+        left_out: Counter[str] = Counter()
+        exchanges = sample(
+            read_exchanges(selections[0], all_turns=request.turns == "all", left_out=left_out), request.max_rows
+        )
+        cases = [
+            _cases(exchanges, None if selection == selections[0] else selection, model, left_out)
+            for selection, model in zip(selections, models, strict=True)
+        ]
+    except UserError as error:  # the readers word their advice for `fit`
+        raise type(error)(str(error).replace("--data.test", "--data").replace("--data.", "--")) from error.__cause__
+    name = selections[0].sources.name
+    shared = set.intersection(*({case.position for case in own} for own in cases))
+    explain_left_out(left_out, name, has_cases=bool(shared))
+    if len(shared) < len(cases[0]):
+        notice(f"{len(cases[0]) - len(shared):,} prompts are left out, since they do not suit every model.")
+    return split, name, [[case for case in own if case.position in shared] for own in cases]
+
+
+def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list[Selection]]:
+    """The same rows, shaped for each run as its training data was."""
+    first = runs[0]
+    if request.data is None:
+        split, held = first.held_out()
+        others = tuple(entry.columns for entry in held.sources.entries if entry.columns)
+        return split, [
+            held
+            if run.shapes == first.shapes
+            else read_as_trained(lambda shape: held.shaped_by(*shape), run.described, others)
+            for run in runs
+        ]
+    data = with_streams(request.data, {})
+
+    def read(shape: Shape) -> Selection:
+        shape = request.columns or shape[0], shape[1] if request.system is None else request.system
+        return file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
+
+    if request.columns is not None:
+        return "given", [read((None, run.described.get("system"))) for run in runs]
+    others = tuple(columns for run in runs for columns, _ in run.shapes if columns)
+    found = [read_as_trained(read, first.described, others)]
+    return "given", found + [
+        found[0] if run.shapes == first.shapes else read_as_trained(read, run.described, others) for run in runs[1:]
+    ]
+
+
+def _cases(
+    exchanges: list[Exchange], reshaped: Selection | None, model: InferenceModel, left_out: Counter[str]
+) -> list[Case]:
+    if reshaped is not None:
+        wanted = {exchange.position for exchange in exchanges}
+        own = read_exchanges(reshaped, all_turns=True, left_out=Counter())
+        exchanges = [exchange for exchange in own if exchange.position in wanted]
+    too_long: Counter[str] = Counter()
+    cases = make_cases(exchanges, model.prompter, max_positions(model.skeleton.config), too_long)
+    left_out |= too_long
+    return cases

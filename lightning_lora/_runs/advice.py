@@ -1,0 +1,76 @@
+"""What a finished run's own figures suggest, and the command to run next."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from math import isfinite
+from pathlib import Path
+from statistics import fmean
+
+import yaml
+
+from lightning_lora._runs.folder import RunFolder, read_metrics
+from lightning_lora._system.files import exists, read_json
+
+_FEW_UPDATES = 100
+_RISE = 1.02  # times the lowest validation loss
+_LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
+_LATE_FALL = 0.1  # of the loss at the halfway point
+
+
+def advice(folder: RunFolder) -> Iterator[str]:
+    summary, metrics = read_json(folder.summary), read_metrics(folder.metrics) if exists(folder.metrics) else {}
+
+    def losses(name: str) -> dict[int, float]:
+        return {step: row[name] for step, row in sorted(metrics.items()) if name in row and isfinite(row[name])}
+
+    trainer = yaml.safe_load(folder.config.read_bytes())["trainer"]
+    length = "--trainer.max_steps" if trainer["max_steps"] == summary["steps"] else "--trainer.max_epochs"
+    validation, updates = losses("val/loss"), summary["steps"] - summary["skipped_steps"]
+    if rise := _rise(validation, summary["best_step"], length):
+        yield rise
+    elif updates < _FEW_UPDATES and _is_falling(
+        validation if len(validation) > 1 else _by_thirds(losses("train/loss"))
+    ):
+        yield f"The loss was still falling after only {updates} update{'s' * (updates != 1)}. Raise {length}."
+
+
+def next_command(folder: RunFolder) -> str:
+    summary = read_json(folder.summary)
+    data, adapter = summary["data"], summary["adapter"]
+    name = str(folder.path) if adapter == str(folder.adapter) else adapter
+    name = shlex.quote(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)
+    if data["format"] == "text":
+        return f"Next, have it continue a text:\n  lightning-lora generate {name} --compare --prompt TEXT"
+    rows = "" if data["val_examples"] or data.get("test_examples") else " --data HELD_OUT_FILE"
+    return f"Next, check whether its answers are right:\n  lightning-lora evaluate {name}{rows}"
+
+
+def _rise(validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
+    if not validation:
+        return None
+    best, last = min(validation, key=validation.__getitem__), max(validation)
+    if validation[last] - validation[best] <= (_RISE - 1) * abs(validation[best]):
+        return None
+    change = f"from {validation[best]:.4f} to {validation[last]:.4f}"
+    if best == 0:
+        return f"Validation loss has risen since the start, {change}. Lower --model.lr."
+    way_out = f"Lower {length}" + (
+        ", or keep the best step with --export.monitor val/loss." if exported_step is None else "."
+    )
+    return f"Validation loss has risen since step {best:,}, {change}. {way_out}"
+
+
+def _is_falling(losses: dict[int, float]) -> bool:
+    if len(losses) < 2:
+        return False
+    first, *_, last = losses.values()
+    halfway = losses[max((step for step in losses if 2 * step <= max(losses)), default=min(losses))]
+    late = halfway - last
+    return late > 0 and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
+
+
+def _by_thirds(losses: dict[int, float]) -> dict[int, float]:
+    """One batch's loss says little."""
+    values, third = list(losses.values()), len(losses) // 3
+    return dict(enumerate(map(fmean, (values[:third], values[third:-third], values[-third:])))) if third else {}

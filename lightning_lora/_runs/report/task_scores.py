@@ -1,0 +1,52 @@
+"""A run's task metrics as tables: those that were logged in training, and those that `evaluate` has left."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+
+from lightning_lora._evaluation import formatting
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.files import exists, read_json
+from lightning_lora._system.types import Json
+
+_WRONG_SHOWN, _LONGEST_TEXT = 5, 600
+
+
+def during_training(summary: Json, metrics: Mapping[int, Mapping[str, float]]) -> list[Json]:
+    """Before training, at the step that was exported as the best, and at the last one that was scored."""
+    task = summary.get("task") or {}
+    names = task.get("metrics", [])
+    scored = sorted(step for step, row in metrics.items() if names and all(f"val/{name}" in row for name in names))
+    if not (steps := [step for step in scored if step in (0, summary.get("best_step"), scored[-1])]):
+        return []
+    headings = [
+        f"Step {step:,}{', exported' * (step == summary.get('best_step'))}" if step else "Before" for step in steps
+    ]
+    rows = {name: [formatting.score_text(name, metrics[step][f"val/{name}"]) for step in steps] for name in names}
+    return [
+        {"title": f"{task['rows']:,} validation prompt{'s' * (task['rows'] != 1)}", "headings": headings, "rows": rows}
+    ]
+
+
+def evaluations(folder: RunFolder, *, with_answers: bool) -> Iterator[Json]:
+    """A run without sample answers has a report without any of the user's rows."""
+    names = [file.name for file in folder.evaluations.iterdir()] if exists(folder.evaluations) else []
+    for name in sorted(name for name in names if name.endswith(".json")):
+        result = read_json(folder.evaluations / name)
+        if "tuned" not in result:  # the user's own file
+            continue
+        headings, rows = formatting.score_table(result)
+        source = f" of {PurePath(result['data']).name}" if result["split"] == "given" else ""
+        step = "" if result["step"] is None else f", at step {result['step']:,}"
+        wrong = [
+            [formatting.last_turn(row["prompt"]), row["answer"], row["references"][0]]
+            for row in result["wrong_answers"][: _WRONG_SHOWN * with_answers]
+        ]
+        title = formatting.rows_text(result) + source + step
+        yield {
+            "title": title,
+            "headings": headings,
+            "rows": rows,
+            "warning": formatting.leak_warning(result),
+            "wrong_title": f"{title}: {formatting.wrong_title(result)}",
+            "wrong": [[formatting.shortened(text, _LONGEST_TEXT) for text in texts] for texts in wrong],
+        }

@@ -1,0 +1,231 @@
+"""The evaluate command: whether a tuned model's answers to held-out prompts are right, and whether its base's were."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from lightning_lora import commands
+from lightning_lora._evaluation.answers import AnswerFile, answer_key, batches, model_identity
+from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
+from lightning_lora._evaluation.names import choice_for
+from lightning_lora._evaluation.results import Answered, Results, intervals_between
+from lightning_lora._evaluation.rows import RowRequest, shared_cases
+from lightning_lora._evaluation.run_data import RunData
+from lightning_lora._evaluation.scoring import MetricChoice, Scorer, read_choices
+from lightning_lora._export.card_results import measured
+from lightning_lora._export.model_card import add_results
+from lightning_lora._export.saved import SavedModel
+from lightning_lora._generation.generate import InferenceModel, Sampling, answer_budget, complete
+from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.files import AnyPath, is_url, to_path, write_json
+from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
+from lightning_lora.data._formats.detect import Columns
+from lightning_lora.errors import UserError, check_number
+
+Name = str | os.PathLike[str]
+
+
+def evaluate(
+    *runs: Name,
+    data: Name | Iterable[object] | Mapping[str, object] | None = None,
+    columns: Columns | None = None,
+    system: str | None = None,
+    encoding: str | None = None,
+    on_bad_row: str = "error",
+    max_rows: int | None = None,
+    turns: str = "last",
+    metrics: MetricChoice | Sequence[MetricChoice] | None = None,
+    min: Mapping[str, float] | None = None,
+    out: Name | None = None,
+    compare: bool = True,
+    batch_size: int = 32,
+    max_new_tokens: int | None = None,
+    base: Name | None = None,
+    revision: str | None = None,
+    quantize: str = "auto",
+    dtype: str = "auto",
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+    on_progress: Callable[[int, int], object] | None = None,
+) -> Json:
+    """Score greedy answers, and return the results as JSON-ready data. The arguments are the command's flags.
+
+    Args:
+        runs: Runs' folders, adapters, checkpoints or whole models. The result is the first's; `runs` in it has all.
+        data: Rows with answers, given as for training. Default: the first run's test rows, or its validation rows.
+        metrics: Names, import paths, functions or torchmetrics Metrics. Default: chosen from the references.
+        min: The lowest score that passes, by metric. The result's `passed` says whether every run does.
+        out: The JSONL file for the answers.
+        on_progress: Gets the number of answers so far, and their total.
+    """
+    if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
+        raise UserError("evaluate needs the name of a run, an adapter or a model. Give the rows as data=.")
+    check_number("batch_size", batch_size, at_least=1, whole=True)
+    Sampling(1 if max_new_tokens is None else max_new_tokens)  # checks the number
+    request = RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns)
+    minimums = dict(min or {})
+    for name, minimum in minimums.items():
+        check_number(f"The minimum of {name}", minimum, at_least=0 if choice_for(name) else float("-inf"))
+        if choice_for(name) and minimum > 1:
+            raise UserError(f"{name} lies between 0 and 1, so its minimum cannot be {minimum:g}.")
+    choices = [*read_choices(metrics), *filter(None, map(choice_for, minimums))]
+
+    loading = partial(InferenceModel, raw=None, quantize=quantize, dtype=dtype, device=device)
+    subjects = []
+    for run in runs:
+        saved = SavedModel(run, base, revision, trust_remote_code, allow_pickle)
+        folder = RunFolder.around(saved.name) if saved.source.is_folder else None
+        model = loading(saved, compare=compare and _has_base(saved))
+        subjects.append(
+            _Subject(os.fspath(run), saved, model, folder, RunData(saved, None if folder is None else folder.config))
+        )
+    split, source, cases = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
+    sampling = Sampling(max_new_tokens or max(map(default_answer_length, cases)))
+
+    files: dict[AnyPath, AnswerFile] = {}
+    jobs = []
+    for subject, own_cases in zip(subjects, cases, strict=True):
+        path = to_path(out) if out is not None else _default_out(subject.saved, subject.folder, split, data)
+        files[path] = files.get(path) or AnswerFile(path)
+        jobs.append(_Job(subject, own_cases, Scorer(own_cases, choices), sampling, files[path]))
+        jobs[-1].check(minimums)
+    _answer_all(jobs, batch_size, on_progress)
+
+    results = [job.results() for job in jobs]
+    summaries = []
+    for job, result in zip(jobs, results, strict=True):
+        summary: Json = job.describe() | {"data": source, "split": split} | result.summary()
+        summary["below_minimum"] = {name: low for name, low in minimums.items() if summary["tuned"][name] < low - 1e-9}
+        is_first = job is jobs[0]
+        summary["against_first"] = None if is_first else intervals_between(result.tuned.scores, results[0].tuned.scores)
+        summaries.append(summary)
+    for file in files.values():
+        owned = [(job, result) for job, result in zip(jobs, results, strict=True) if job.file is file]
+        file.write([{"model": job.name} | row for job, result in owned for row in result.rows])
+    is_as_trained = (base, system, quantize, dtype) == (None, None, "auto", "auto")
+    for job, summary in zip(jobs, summaries, strict=True) if out is None else ():
+        job.publish(summary, is_as_trained=is_as_trained)
+    return summaries[0] | {"passed": not any(one["below_minimum"] for one in summaries), "runs": summaries}
+
+
+class _Subject(NamedTuple):
+    name: str  # as it was given
+    saved: SavedModel
+    model: InferenceModel
+    folder: RunFolder | None
+    data: RunData
+
+
+class _Job:
+    """One model, and its base if that is compared."""
+
+    def __init__(
+        self, subject: _Subject, cases: list[Case], scorer: Scorer, sampling: Sampling, file: AnswerFile
+    ) -> None:
+        self.name, self.saved, self.model, self.folder, self.data = subject
+        self.cases, self.scorer, self.sampling, self.file = cases, scorer, sampling, file
+        prompter = self.model.prompter
+        settings = [self.model.arithmetic, self.sampling.max_new_tokens, sorted(prompter.stops), prompter.raw]
+        self.keys: dict[bool, list[str]] = {}  # by whether they are the base's
+        for as_base in (False, True) if self.model.compares else (False,):
+            identity = model_identity(self.saved, as_base=as_base)
+            self.keys[as_base] = [answer_key([identity, settings], case.ids) for case in self.cases]
+
+    def check(self, minimums: Mapping[str, float]) -> None:
+        """Before any weights load."""
+        if unknown := minimums.keys() - self.scorer.measures.keys():
+            names = ", ".join(self.scorer.measures)
+            raise UserError(f"There is a minimum for {sorted(unknown)[0]}, which is not among the metrics: {names}.")
+        for case in self.cases:
+            try:
+                answer_budget(self.model.skeleton, case.ids, 1)
+            except UserError as error:
+                raise UserError(f"{case.place}: {error}") from None
+
+    def results(self) -> Results:
+        sides = {
+            as_base: Answered.of(keys, [self.file.known[key] for key in keys], self.scorer, self.model.prompter)
+            for as_base, keys in self.keys.items()
+        }
+        trained = self.data.trained()
+        return Results(self.cases, sides[False], sides.get(True), None if trained is None else trained_prompts(trained))
+
+    def describe(self) -> Json:
+        return {
+            "model": self.name,
+            "step": self.saved.record.step,
+            "base_model": self.saved.base.name if self.model.compares else None,
+            "max_new_tokens": self.sampling.max_new_tokens,
+            "answers": str(self.file.path),
+        }
+
+    def publish(self, summary: Json, *, is_as_trained: bool) -> None:
+        """Beside the answers, in the run's report and in the model card."""
+        figures = {name: value for name, value in summary.items() if name not in ("below_minimum", "against_first")}
+        write_json(self.file.path.with_suffix(".json"), figures)
+        try:
+            if is_as_trained and self.saved.source.is_folder and not self.saved.is_checkpoint:
+                seen = f", {summary['in_training']:,} of them also in training" if summary["in_training"] else ""
+                split = "held-out" if summary["split"] == "given" else summary["split"]
+                described = f"{summary['rows']:,} {split} prompts{seen}"
+                add_results(to_path(self.saved.name), measured(summary["tuned"], split, "evaluate", described))
+            if self.folder is not None:
+                commands.report(str(self.folder.path))
+        except (UserError, OSError) as error:  # the results are saved by now
+            notice(f"The results could not be added to the model card and the report: {error}")
+
+
+def _answer_all(jobs: Sequence[_Job], batch_size: int, on_progress: Callable[[int, int], object] | None) -> None:
+    """One model is in memory at a time. Runs that share a base and a prompt share its answer."""
+    known = {key: answer for job in jobs for key, answer in job.file.known.items()}
+    wanted = {key for job in jobs for keys in job.keys.values() for key in keys}
+    done = len(wanted & known.keys())
+    if done:
+        notice(f"{done:,} of the {len(wanted):,} answers are taken from an earlier evaluation of the same weights.")
+    for job in jobs:
+        model = job.model
+        for as_base, keys in job.keys.items():
+            job.file.add({key: known[key] for key in keys if key in known and key not in job.file.known})
+            missing = {index: job.cases[index].ids for index, key in enumerate(keys) if key not in known}
+            with job.file.keeping_progress():
+                for indices in batches(missing, batch_size):
+                    if on_progress is not None:
+                        on_progress(done, len(wanted))
+                    prompts = [missing[index] for index in indices]
+                    if as_base:
+                        answers = model.complete_as_base(prompts, job.sampling)
+                    else:
+                        answers = complete(model.model, model.prompter, prompts, job.sampling)
+                    new = {keys[index]: answer for index, answer in zip(indices, answers, strict=True)}
+                    job.file.add(new)
+                    known |= new
+                    done += len(new)
+            if as_base or not (job.saved.is_adapter and model.compares):
+                model.unload()
+    if on_progress is not None:
+        on_progress(len(wanted), len(wanted))
+
+
+def _has_base(saved: SavedModel) -> bool:
+    return saved.is_adapter or bool(saved.record.merge) or saved.given_base is not None
+
+
+def _default_out(saved: SavedModel, folder: RunFolder | None, split: str, data: object) -> AnyPath:
+    """Never inside an adapter's folder: that gets shared, and the answers hold the user's rows."""
+    rows = _file_name(PurePath(data).stem) if isinstance(data, str | os.PathLike) else "rows" if data else split
+    model = to_path(saved.name) if is_url(saved.name) else Path(os.path.abspath(saved.name))
+    model_name = _file_name(model.name.removesuffix(".ckpt"))
+    if folder is not None:
+        return folder.evaluations / (f"{rows}.jsonl" if model == folder.adapter else f"{rows}-{model_name}.jsonl")
+    if Path.cwd().is_relative_to(str(model)):
+        raise UserError("The answers hold your rows, so they are not written into the model's folder. Give --out.")
+    return Path("evaluation", f"{model_name}-{rows}.jsonl")
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text).strip("._") or "rows"

@@ -1,0 +1,84 @@
+"""The rows of one split, read again as chats or tokens: neither rendered nor cut to `max_length`."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from lightning_lora._chat.values import BadRowError
+from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._formats.convert import RowConverter
+from lightning_lora.data._formats.detect import Columns
+from lightning_lora.data._formats.row import Content, normalize_name
+from lightning_lora.data._readers.sources import Sources
+from lightning_lora.data._readers.text import TextChunk
+from lightning_lora.errors import UserError
+
+
+class SelectedRow(NamedTuple):
+    row: int  # counted from 0 over all sources, as the token cache does
+    place: str
+    content: Content | BadRowError | None  # None for a row that is marked as not to be learned
+    id: object = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    sources: Sources
+    rows: Set[int] | None = None  # None for all
+    skips_bad_rows: bool = False
+    first_rules: bool = False
+
+    @classmethod
+    def of(cls, corpus: Corpus, split: str) -> Self | None:
+        """`split` is train, val or test. None if it has no row."""
+        own = corpus.test if split == "test" else corpus.parts.get(split)
+        options = corpus.settings.on_bad_row == "skip", corpus.settings.first_rules
+        if own is not None and split != "train":
+            return cls(own.sources, None, *options)
+        if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
+            return None
+        return cls(corpus.parts["train"].sources, set(examples.column("row").tolist()), *options)
+
+    def shaped_by(self, columns: Columns | None, system: str | None) -> Self:
+        entries = [replace(entry, columns=columns, system=system) for entry in self.sources.entries]
+        return replace(self, sources=replace(self.sources, entries=entries))
+
+    def __iter__(self) -> Iterator[SelectedRow]:
+        last = None if self.rows is None else max(self.rows)
+        for row, (place, value, converter) in enumerate(self._values()):
+            if self.rows is None or row in self.rows:
+                yield SelectedRow(row, place, _content(value, converter), _id_of(value))
+            if row == last:
+                return
+
+    def usable(self) -> Iterator[SelectedRow]:
+        """Raises UserError for a bad row, unless those are skipped."""
+        for row in self:
+            if isinstance(row.content, BadRowError) and not self.skips_bad_rows:
+                raise UserError(f"{row.place}: {row.content}.")
+            yield row
+
+    def _values(self) -> Iterator[tuple[str, object, RowConverter]]:
+        room = {entry.name: entry.max_rows for entry in self.sources.entries}
+        for source, entry in zip(self.sources.found, self.sources.entries, strict=True):
+            if room[entry.name] == 0:
+                continue
+            converter, count = RowConverter(entry.columns, entry.system, first_rules=self.first_rules), 0
+            for number, value in converter.rows_of(source.rows(), room[entry.name], is_text=source.kind == "text"):
+                if not isinstance(value, TextChunk) or value.first:
+                    count += 1
+                    yield source.place(number), value, converter
+            if (left := room[entry.name]) is not None:
+                room[entry.name] = left - count
+
+
+def _content(value: object, converter: RowConverter) -> Content | BadRowError | None:
+    try:
+        return value.text if isinstance(value, TextChunk) else converter.convert_wanted(value, set())
+    except BadRowError as error:
+        return error
+
+
+def _id_of(value: object) -> object:
+    fields = value.items() if isinstance(value, dict) else ()
+    return next((item for name, item in fields if normalize_name(name) == "id"), None)
