@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from huggingface_hub import EvalResult
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
@@ -15,8 +14,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.inject import lora_state_dict
 from lightning_lora._evaluation.names import choice_for_logged
-from lightning_lora._export.card_results import measured
-from lightning_lora._export.model_card import add_results
 from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.record import optimizer_settings
 from lightning_lora._export.tokenizer_files import tokenizer_files
@@ -26,7 +23,7 @@ from lightning_lora._system.files import AnyPath, check_writable, recover_folder
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, phase
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Checkpoint, Json
-from lightning_lora.callbacks._task_metrics import TaskMetrics
+from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -67,7 +64,7 @@ class AdapterExport(Callback):
         self.best_step: int | None = None
         self._first_step = self._last_step = self._written_step = -1
         self._tokenizer_files: dict[str, bytes] = {}
-        self._validation: Json = {}  # the latest one's step and figures, for the model card
+        self._validation: Json = {}  # for the model card
 
     @property
     def state_key(self) -> str:
@@ -105,9 +102,9 @@ class AdapterExport(Callback):
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._validation = _validation_of(trainer)
-            if self._written_step == trainer.global_step and trainer.is_global_zero:
-                add_results(self.dirpath, self._results(trainer))
+            self._validation = latest_validation(trainer)
+            if self.monitor is None:  # the last step's card should have its results, so it is written again
+                self._written_step = -1
             self._write_if_best(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, *_: object) -> None:
@@ -129,12 +126,11 @@ class AdapterExport(Callback):
             self._write(trainer, self.dirpath)
 
     def state_dict(self) -> Checkpoint:
-        best = {"best_score": self.best_score, "best_step": self.best_step}
-        return best | {"dirpath": str(self.dirpath.resolve()), "validation": self._validation}
+        return {"best_score": self.best_score, "best_step": self.best_step, "dirpath": str(self.dirpath.resolve())}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         """The best score counts only while the folder still holds its adapter."""
-        step, self._validation = state_dict["best_step"], state_dict.get("validation", {})
+        step = state_dict["best_step"]
         if step is None or exported_step(self.dirpath) == step:
             self.best_score, self.best_step = state_dict["best_score"], step
         else:
@@ -164,31 +160,15 @@ class AdapterExport(Callback):
             tokenizer, files = _tokenizer_of(trainer, module), self._tokenizer_files
             description = data.describe() if isinstance(data, InstructionDataModule) else {}
             (base, revision), step = _base_of(module, model), trainer.global_step
-            settings, results = _training_settings(trainer), self._results(trainer)
-            export = Export(model, base, revision, tokenizer, files, step, description, settings, results)
+            settings = (
+                getattr(module, "export_settings", None) or optimizer_settings(trainer.optimizers) | self._validation
+            )
+            export = Export(model, base, revision, tokenizer, files, step, description, settings)
             for folder in folders if trainer.is_global_zero else ():
                 export.write(folder)
             trainer.strategy.barrier()
         if self.dirpath in folders:
             self._written_step = trainer.global_step
-
-    def _results(self, trainer: Trainer) -> list[EvalResult]:
-        if (latest := self._validation).get("step") != trainer.global_step:
-            return []
-        sampled = measured(latest["task"], "validation", "sample", f"{latest['task_rows']:,} validation prompts")
-        return [*measured(latest["tokens"], "validation", "tokens", "Validation data"), *sampled]
-
-
-def _validation_of(trainer: Trainer) -> Json:
-    logged = trainer.callback_metrics
-    tokens = {name: float(logged[f"val/{name}"]) for name in ("loss", "accuracy") if f"val/{name}" in logged}
-    scored = [entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]]
-    task = next((entry for entry in scored if entry["step"] == trainer.global_step), {"metrics": {}, "rows": 0})
-    return {"step": trainer.global_step, "tokens": tokens, "task": task["metrics"], "task_rows": task["rows"]}
-
-
-def _training_settings(trainer: Trainer) -> Json:
-    return getattr(trainer.lightning_module, "export_settings", None) or optimizer_settings(trainer.optimizers)
 
 
 @contextmanager

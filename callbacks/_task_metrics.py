@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from math import isfinite
 from pathlib import Path
 from typing import cast
 
@@ -86,7 +87,7 @@ class TaskMetrics(Callback):
         self._task = self._prepare(trainer, "val")
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
-        if not trainer.enable_validation:
+        if not trainer.enable_validation or not any(trainer.num_val_batches):
             raise UserError("TaskMetrics scores at each validation, and this run has none.")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -212,3 +213,14 @@ class DefaultTaskMetrics(TaskMetrics):
 def _monitors(trainer: Trainer) -> list[tuple[str, Callback]]:
     named = ((getattr(callback, "monitor", None), callback) for callback in callbacks_of(trainer, Callback))
     return [(name, callback) for name, callback in named if isinstance(name, str)]
+
+
+def latest_validation(trainer: Trainer) -> Json:
+    """For an export's record, once a validation has ended. The names of JSON fields are the user's, and stay out."""
+    logged, step = trainer.callback_metrics, trainer.global_step
+    tokens = {name: float(logged[f"val/{name}"]) for name in ("loss", "accuracy") if f"val/{name}" in logged}
+    found: Json = {"step": step, "tokens": {name: value for name, value in tokens.items() if isfinite(value)}}
+    for entry in (entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]):
+        if entry["step"] == step:
+            found |= {"rows": entry["rows"], "task": {k: v for k, v in entry["metrics"].items() if "/" not in k}}
+    return {"validation": found}

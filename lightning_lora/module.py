@@ -64,6 +64,7 @@ from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
+from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
 
@@ -178,6 +179,7 @@ class LoRAModule(LightningModule):
         self._evaluation = Evaluation(self._objective)
         self._trained_with: Prompting | None = None  # of the last fit, or of a checkpoint
         self._trained_steps = adapters.record.step or 0
+        self._export_settings = adapters.record.training
         self._prompting_entry: Json | None = None
         self._prompter: Prompter | None = None
         self._is_adapter_on = True
@@ -387,7 +389,7 @@ class LoRAModule(LightningModule):
             raise UserError("predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP.")
         if stage == "fit":
             self._refuse_while_disabled("Training")
-            self._trained_with = None
+            self._trained_with, self._export_settings = None, {}
             self._run_state.begin_fit(self.trainer)
 
     @always
@@ -504,11 +506,13 @@ class LoRAModule(LightningModule):
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))
+            self._export_settings = latest_validation(self.trainer)
 
     @always
     def on_train_end(self) -> None:
         lightning_output.log_a_short_run(self.trainer)
         self._trained_with, self._trained_steps = self._prompting(), self.global_step
+        self._export_settings = self.export_settings
 
     def test_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """As `validation_step`, with the metrics under `test/`."""
@@ -589,7 +593,7 @@ class LoRAModule(LightningModule):
         changed = checkpoints.compare(saved, now, resuming=resuming)
         if "lr" not in changed:
             self._run_state.peak_lr = saved["peak_lr"]
-        self._trained_steps = checkpoint.get("global_step", 0)
+        self._trained_steps, self._export_settings = checkpoint.get("global_step", 0), saved.get("training", {})
         if not resuming and (prompting := saved.get(PROMPTING_KEY)):
             self._trained_with = Prompting(stored_tokenizer(prompting) or self.tokenizer, prompting["data"])
         if resuming:
@@ -630,12 +634,12 @@ class LoRAModule(LightningModule):
     @property
     def export_settings(self) -> Json:
         """For AdapterExport. It is not part of the public interface."""
-        if (batching := self._run_state.batching) is None or self._attached is None:  # no fit has begun
-            return self._builder.config.record.training
-        settings = optimizer_settings(self._attached.optimizers)
+        if not self._is_fitting or (batching := self._run_state.batching) is None:
+            return self._export_settings
+        settings = optimizer_settings(self.trainer.optimizers)
         if type(self).configure_optimizers is LoRAModule.configure_optimizers:
             settings["lr"] = self.learning_rate
-        return settings | ({"rows_per_step": batching.step_size} if batching.rows else {})
+        return self._export_settings | settings | ({"rows_per_step": batching.step_size} if batching.rows else {})
 
     @property
     def _attached(self) -> Trainer | None:

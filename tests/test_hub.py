@@ -371,3 +371,18 @@ def test_the_hub_runs_by_hand(folders):
         finally:
             process.terminate()
     assert (found.commit_hash, found.size) == (commit, (folders.adapter / WEIGHTS).stat().st_size)
+
+
+def test_the_card_names_the_licence_of_a_base_on_the_hub(hub, folders, tmp_path):
+    base = shutil.copytree(folders.base, tmp_path / "base")
+    (base / "README.md").write_text("---\nlicense: other\nlicense_name: tide-1.0\nlicense_link: LICENSE\n---\n")
+    hub.publish(BASE, base)
+    LoRAModule(BASE).save_adapter(tmp_path / "adapter")
+    merge(tmp_path / "adapter", tmp_path / "merged")
+    for name in ("adapter", "merged"):
+        card = huggingface_hub.ModelCard.load(tmp_path / name / "README.md")
+        assert (card.data.license, card.data.license_link) == (
+            "other",
+            f"https://huggingface.co/{BASE}/blob/main/LICENSE",
+        )
+        assert "| Licence of the base | tide-1.0 |" in card.text

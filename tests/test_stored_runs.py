@@ -1,6 +1,7 @@
 """What a release stored opens in every later one. Each fixture is a run of two steps, and never changes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from lightning_lora import LoRAModule, PeftAdapterBundle
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.cli import main
-from lightning_lora.commands import export, generate, inspect, merge, verify
+from lightning_lora.commands import evaluate, export, generate, inspect, merge, verify
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -38,6 +39,15 @@ def test_its_checkpoint_is_exported_as_the_adapter_that_was_written_then(stored)
     answers = [generate(one, "Hi", base=base, max_new_tokens=4) for one in (now, then)]
     assert answers[0] == answers[1]
     assert inspect(stored / "run")["parameters"] == inspect(now)["parameters"] > 0
+
+
+def test_it_is_evaluated_on_the_rows_that_it_held_out(stored):
+    config = stored / "run/config.yaml"
+    config.write_text(re.sub(r"train: .*chats", f"train: {stored}/chats", config.read_text()))
+    result = evaluate(stored / "run", base=stored / "base", max_new_tokens=2)
+    held_out = json.loads((stored / "run/summary.json").read_text())["data"]["val_examples"]
+    assert (result["rows"], result["in_training"]) == (held_out, 0)
+    assert "validation prompts, at step 2" in (stored / "run/report.html").read_text()
 
 
 def test_it_resumes_from_its_config_as_it_did_then(stored):

@@ -18,12 +18,11 @@ def split(table: Path, out: Path, held_out: int = 40) -> None:
             references[INSTRUCTION + row["mr"]].append(row["ref"])
     prompts = sorted(references)
     random.Random(0).shuffle(prompts)
-    held, trained = prompts[:held_out], prompts[held_out:]
     files = {
-        "train": [{"prompt": prompt, "completion": text} for prompt in trained for text in references[prompt]],
-        "val": [{"prompt": prompt, "completion": references[prompt][0]} for prompt in held],
-        "references": [{"prompt": prompt, "references": references[prompt]} for prompt in held],
+        name: [{"prompt": prompt, "completion": text} for prompt in chosen for text in references[prompt]]
+        for name, chosen in (("train", prompts[held_out:]), ("test", prompts[:held_out]))
     }
+    files["val"] = [{"prompt": prompt, "completion": references[prompt][0]} for prompt in prompts[:held_out]]
     out.mkdir(parents=True, exist_ok=True)
     for name, rows in files.items():
         (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

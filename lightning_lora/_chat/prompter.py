@@ -19,7 +19,7 @@ from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, object]]
 
-_PLACEHOLDER = "\u2603"
+_ANSWER, _THOUGHT = "\u2603", "\u2604"  # placeholders that no template has
 
 
 class Prompter:
@@ -82,18 +82,21 @@ class Prompter:
 
     def final_text(self, answer: str) -> str:
         """An answer without its reasoning, and without the tags that the template puts around every answer."""
-        opening, closing = self._answer_tags
-        text = answer.rpartition("</think>")[2]
-        return (text.rpartition(opening)[2] if opening else text).strip().removesuffix(closing).strip()
+        openings, closing = self._answer_tags
+        for opening in openings:
+            answer = answer.rpartition(opening)[2]
+        return answer.strip().removesuffix(closing).strip()
 
     @cached_property
-    def _answer_tags(self) -> tuple[str, str]:
-        rendered = ""
-        if not self.raw:
+    def _answer_tags(self) -> tuple[list[str], str]:
+        """What may come just before an answer, with or without reasoning, and what comes after it."""
+        openings, closing = ["</think>"], ""
+        for reasoning in () if self.raw else ({"reasoning_content": _THOUGHT}, {}):
             with suppress(BadRowError, UserError):  # a template may refuse a chat that is this plain
-                rendered = self._renderer.render_answer(Chat([user_turn("-"), assistant_turn(_PLACEHOLDER)]))
-        opening, _, closing = rendered.rpartition("</think>")[2].partition(_PLACEHOLDER)
-        return opening.strip(), self.decode(self.before_stop(self._ids(closing))).strip()
+                text = self._renderer.render_answer(Chat([user_turn("-"), assistant_turn(_ANSWER) | reasoning]))
+                opening, _, closing = text.rpartition(_THOUGHT)[2].rpartition("</think>")[2].partition(_ANSWER)
+                openings.append(opening.strip())
+        return list(filter(None, openings)), self.decode(self.before_stop(self._ids(closing))).strip()
 
     def _ids(self, text: str) -> list[int]:
         try:

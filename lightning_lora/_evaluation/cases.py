@@ -16,7 +16,7 @@ from lightning_lora.data._selection import SelectedRow, Selection
 from lightning_lora.data._tokens.cache import short_hash
 from lightning_lora.errors import UserError
 
-Position = tuple[int, int, int]  # a row, a chat of that row, and a turn of that chat
+Position = tuple[int, int, int]  # a row, a chat of that row, and an answer of that chat
 
 # Why a row gives no case, as worded after "3 rows are left out: ".
 _LEFT_OUT = {
@@ -143,9 +143,9 @@ def _exchanges(row: SelectedRow) -> Iterator[Exchange]:
     elif isinstance(row.content, list):
         for number, chat in enumerate(row.content):
             hashes = list(_prompt_hashes(chat.messages))
-            for turn in chat.learned_turns():
+            for answer, turn in enumerate(chat.learned_turns()):
                 until_answer = Chat(chat.messages[: turn + 1], chat.tools)
-                yield Exchange((row.row, number, turn), row.place, row.id, until_answer, hashes[turn])
+                yield Exchange((row.row, number, answer), row.place, row.id, until_answer, hashes[turn])
 
 
 def _prompt_hashes(messages: list[Message]) -> Iterator[int]:

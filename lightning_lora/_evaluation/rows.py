@@ -67,7 +67,7 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
         others = tuple(entry.columns for entry in held.sources.entries if entry.columns)
         return split, [
             held
-            if run.shapes == first.shapes
+            if _is_alike(run, first)
             else read_as_trained(lambda shape: held.shaped_by(*shape), run.described, others)
             for run in runs
         ]
@@ -82,7 +82,7 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
     others = tuple(columns for run in runs for columns, _ in run.shapes if columns)
     found = [read_as_trained(read, first.described, others)]
     return "given", found + [
-        found[0] if run.shapes == first.shapes else read_as_trained(read, run.described, others) for run in runs[1:]
+        found[0] if _is_alike(run, first) else read_as_trained(read, run.described, others) for run in runs[1:]
     ]
 
 
@@ -97,3 +97,8 @@ def _cases(
     cases = make_cases(exchanges, model.prompter, max_positions(model.skeleton.config), too_long)
     left_out |= too_long
     return cases
+
+
+def _is_alike(run: RunData, first: RunData) -> bool:
+    """A model that does not say how it was trained gets the first one's prompts."""
+    return not run.described or run.shapes == first.shapes

@@ -21,7 +21,7 @@ MetricChoice = str | OwnMetric
 AnyMeasure: TypeAlias = Measure[Any]
 
 _KIND_SHARE = 0.2  # of the rows, from which a kind of reference gets its metrics
-_MAX_LABELS, _MAX_NAMED_LABELS, _LABEL_WORDS = 100, 1000, 5
+_FEW_LABELS, _MAX_LABELS, _MAX_NAMED_LABELS, _LABEL_WORDS = 10, 100, 1000, 5
 # An answer is judged by the first of these that scores it.
 _VERDICTS = ("tool_arguments", "tool_name", "json_match", "final_number", "rouge_l", "exact_match")
 _NEEDS = {
@@ -145,10 +145,12 @@ class Scorer:
 
     @staticmethod
     def _are_labels(targets: Sequence[Target]) -> bool:
-        """Short references that come back from row to row."""
+        """Short references that come back from row to row. In a handful of rows, they may not have come back yet."""
         distinct = {text for target in targets for text in target.references}
-        are_short = all(len(text.split()) <= _LABEL_WORDS for text in distinct)
-        return are_short and 0 < len(distinct) <= min(_MAX_LABELS, 2 / 3 * len(targets))
+        longest = max((len(builtin.words(text)) for text in distinct), default=0)
+        if len(distinct) <= min(_MAX_LABELS, 2 / 3 * len(targets)):
+            return bool(distinct) and all(len(text.split()) <= _LABEL_WORDS and len(text) < 100 for text in distinct)
+        return len(distinct) <= _FEW_LABELS and longest <= 2 and not any(one.has_marked_number for one in targets)
 
 
 @dataclass

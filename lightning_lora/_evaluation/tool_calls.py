@@ -11,10 +11,10 @@ from lightning_lora._evaluation.parsing import parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _CALL_KEYS = {"name", "id", "type", *_ARGUMENT_KEYS}
-# Each gives the name and the value of an argument: for Qwen3-Coder and Seed, MiniMax, and GLM.
+# Each gives the name and the value of an argument: for Qwen3-Coder, for MiniMax and DeepSeek, and for GLM.
 _TAGGED_ARGUMENTS = (
     re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL),
-    re.compile(r'<parameter name="([^"]+)">(.*?)</parameter>', re.DOTALL),
+    re.compile(r'parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>', re.DOTALL),
     re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL),
 )
 _MARKER_CHARACTERS = 8

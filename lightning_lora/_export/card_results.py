@@ -7,6 +7,8 @@ from math import isfinite
 import yaml
 from huggingface_hub import EvalResult, ModelCard
 
+from lightning_lora._export.record import ExportRecord
+
 _SECTION = re.compile(r"(?:^## Results\n.*?)?(?=^## Use\n)", re.DOTALL | re.MULTILINE)
 _PLAIN_NAME = re.compile(r"\w+")  # which leaves out the names of JSON fields and of sources, since they are the user's
 
@@ -27,6 +29,15 @@ def measured(values: Mapping[str, float], split: str, kind: str, description: st
         for name, value in values.items()
         if _PLAIN_NAME.fullmatch(name) and isfinite(value)
     ]
+
+
+def validated(record: ExportRecord) -> list[EvalResult]:
+    """The results of training's own validation, if that was of the exported step."""
+    found = record.training.get("validation", {})
+    if not found or found["step"] != record.step:
+        return []
+    sampled = measured(found.get("task", {}), "validation", "sample", f"Validation prompts ({found.get('rows', 0):,})")
+    return [*measured(found["tokens"], "validation", "tokens", "Validation data"), *sampled]
 
 
 def results_in(card: str) -> list[EvalResult]:

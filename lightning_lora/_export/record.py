@@ -29,7 +29,7 @@ class ExportRecord:
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
     vocab_size: int | None = None  # the rows of the base's embeddings, in training
-    training: Json = field(default_factory=dict)  # optimizer, lr, weight_decay and rows_per_step, for the model card
+    training: Json = field(default_factory=dict)  # for the model card: the optimizer's settings, and a validation
     merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
 
     @classmethod

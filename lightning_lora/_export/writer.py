@@ -2,12 +2,10 @@
 
 import copy
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
-from huggingface_hub import EvalResult
 from safetensors.torch import load_file, save
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -15,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
-from lightning_lora._export.card_results import with_results
+from lightning_lora._export.card_results import validated, with_results
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
 from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
@@ -55,7 +53,6 @@ class Export:
     step: int
     data: Json = field(default_factory=dict)
     training: Json = field(default_factory=dict)
-    results: Sequence[EvalResult] = ()
 
     def __post_init__(self) -> None:
         self._weights: _PeftModelWeights | PeftAdapterBundle
@@ -78,7 +75,7 @@ class Export:
             if is_replaceable(folder / CARD_FILE) and (scratch / CONFIG_FILE).exists():
                 config = read_json(scratch / CONFIG_FILE)
                 card = adapter_card(config, record, self._load_options(), rslora=self._weights.rslora)
-                (scratch / CARD_FILE).write_text(with_results(card, self.results), encoding="utf-8")
+                (scratch / CARD_FILE).write_text(with_results(card, validated(record)), encoding="utf-8")
 
     def _take_probe(self) -> Probe | None:
         if task_type(self._bare_model) != CAUSAL_LM:

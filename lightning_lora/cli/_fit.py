@@ -229,8 +229,9 @@ class StepProgressBar(TQDMProgressBar):
             self._print_line(
                 f"step {trainer.global_step}  validation loss {logged['val/loss']:.4f}  "
                 f"perplexity {logged['val/perplexity']:.4f}  token accuracy {logged['val/accuracy']:.4f}"
-                + (f"  exact match {logged['val/exact_match']:.4f}" if "val/exact_match" in logged else "")
             )
+            if "val/exact_match" in logged:
+                self._print_line(f"step {trainer.global_step}  exact match {logged['val/exact_match']:.4f}")
 
     def on_exception(self, *_: object) -> None:
         with suppress(TypeError):  # there is no bar yet

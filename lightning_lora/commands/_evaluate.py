@@ -172,7 +172,7 @@ class _Job:
             if is_as_trained and self.saved.source.is_folder and not self.saved.is_checkpoint:
                 seen = f", {summary['in_training']:,} of them also in training" if summary["in_training"] else ""
                 split = "held-out" if summary["split"] == "given" else summary["split"]
-                described = f"{summary['rows']:,} {split} prompts{seen}"
+                described = f"{split.capitalize()} prompts ({summary['rows']:,}{seen})"
                 add_results(to_path(self.saved.name), measured(summary["tuned"], split, "evaluate", described))
             if self.folder is not None:
                 commands.report(str(self.folder.path))

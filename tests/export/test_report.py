@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lightning_lora.cli import main
-from lightning_lora.commands import report, verify
+from lightning_lora.commands import evaluate, report, verify
 from lightning_lora.errors import UserError
 from tests.exports import cli, edit_json
 
@@ -42,8 +42,12 @@ def opened(browser, file):
 def test_fit_leaves_a_report_that_shows_the_run_offline(run, browser):
     page, summary = opened(browser, run / "report.html"), json.loads((run / "summary.json").read_text())
     assert f"{summary['val_loss_before']:.4f} → {summary['val_loss']:.4f}" in page.inner_text("#results")
-    for name in ("loss", "lr", "grad_norm", "loss_scale", "profile"):
+    for name in ("loss", "lr", "grad_norm", "profile"):
         assert page.locator(f"#chart-{name} svg").bounding_box()["width"] > 250
+    assert not page.locator("#chart-loss_scale, #chart-metric-exact_match").count()  # they would be flat
+    assert "Before\tStep 4\nexact_match\t0.0%\t0.0%" in page.inner_text("#task")
+    tops = [page.locator(f"#{name}").bounding_box()["y"] for name in ("task", "answers", "charts", "results")]
+    assert tops == sorted(tops)
     assert page.locator("#validation-0 use").count() == summary["steps"] + 1
     assert page.locator("article h3").all_inner_texts()[1].startswith("Before training")
     assert "27" in page.inner_text("#data") and "backward" in page.inner_text("#profile")
@@ -55,8 +59,10 @@ def test_fit_leaves_a_report_that_shows_the_run_offline(run, browser):
 
 def test_users_text_stays_text(run, browser, tmp_path):
     copy = shutil.copytree(run, tmp_path / "<b>run & co")
+    evaluate(copy, data=[{"prompt": MARKUP, "completion": json.dumps({MARKUP: 1})}], max_new_tokens=2)
     page = opened(browser, report(copy, run, out=tmp_path / "both.html"))
     assert page.locator("article pre").first.inner_text() == MARKUP
+    assert page.locator(".wrong pre").first.inner_text() == MARKUP and f"field/{MARKUP}" in page.inner_text("#task")
     assert page.title() == "<b>run & co, first - lightning-lora" and not page.locator("script, img, b").count()
 
 
@@ -94,7 +100,8 @@ def test_any_metric_of_an_objective_is_shown(run, browser, tmp_path):
 
 def test_a_run_that_has_only_begun_has_a_report(run, tmp_path):
     shutil.copy(run / "config.yaml", tmp_path)
-    assert "No step has been logged yet" in report(tmp_path).read_text()
+    page = report(tmp_path).read_text()
+    assert "No step has been logged yet" in page and "No answers have been scored" in page
 
 
 def test_damaged_records_are_named_and_the_old_report_stays(run, tmp_path):

@@ -9,9 +9,17 @@ import torch
 from lightning import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader
+from torchmetrics.text import WordErrorRate
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler, WarmupCosine
+from lightning_lora.callbacks import (
+    AdapterExport,
+    GracefulCheckpoint,
+    LossScaling,
+    PhaseProfiler,
+    TaskMetrics,
+    WarmupCosine,
+)
 from lightning_lora.errors import UserError
 from tests import runs, tiny
 
@@ -88,6 +96,19 @@ def stop_and_resume(folder, strategy):
     return found | {"resumed": fit(folder, "scratch", model, strategy=strategy, ckpt_path=saves / "last.ckpt")}
 
 
+def score(folder, **options):
+    """Five prompts in three batches, which two ranks cannot share evenly."""
+
+    def code(answer, reference):
+        return sum(answer.encode())
+
+    task = TaskMetrics(["bleu", code, WordErrorRate()], max_new_tokens=3, batch_size=2)
+    data = InstructionDataModule(folder / "train.jsonl", val=folder / "val.jsonl")
+    trainer = runs.trainer(task, max_steps=1, limit_train_batches=1, **options)
+    trainer.fit(LoRAModule(folder / "base", dtype="float32", lr=0), data)
+    return task.history, {name: float(value) for name, value in trainer.callback_metrics.items() if "val/code" in name}
+
+
 def predict(folder, **options):
     """Five prompts, which two ranks cannot share evenly."""
     module = LoRAModule(folder / "base", dtype="float32")
@@ -113,6 +134,7 @@ def main(folder):
         for name, model in MODELS.items():
             results[strategy, name] = fit(folder, f"{strategy}-{name}", model, strategy=strategy)
     results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
+    results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
     results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:
         runs.trainer(devices=2, strategy=ModelParallelStrategy()).fit(LoRAModule(folder / "absent"), runs.loader({}))

@@ -81,6 +81,12 @@ def test_two_ranks_predict_and_test_each_row_once_and_in_order(two, folder):
         assert rank["predict"][2][0] == pytest.approx(metrics[0], rel=1e-5)
 
 
+def test_task_metrics_count_each_row_once_on_two_ranks(two, folder):
+    history, logged = ranks.score(folder)
+    assert history[-1]["rows"] == 5 and logged["val/code"] == pytest.approx(history[-1]["metrics"]["code"])
+    assert [rank["scores"] for rank in two] == [[(history, logged)] * 2] * 2
+
+
 def test_a_strategy_that_cannot_be_served_is_refused_before_loading(two):
     assert "Tensor parallelism is not supported" in two[0]["tensor parallel"]
     other = type("OtherStrategy", (ParallelStrategy,), {})

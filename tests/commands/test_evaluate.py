@@ -1,0 +1,227 @@
+"""evaluate, against counts of stock PEFT's own answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import transformers
+from huggingface_hub import ModelCard
+
+from lightning_lora.cli import main
+from lightning_lora.commands import evaluate, merge
+from lightning_lora.errors import UserError
+from tests import exports, tiny
+from tests.data.samples import write_jsonl
+from tests.exports import cli
+
+TEAMS = {"bill": "pay", "card": "pay", "fee": "pay", "box": "post", "van": "post", "map": "post"}
+ROWS = [{"word": word, "team": team, "n": index % 2} for index, (word, team) in enumerate(TEAMS.items())]
+COLUMNS = {"prompt": "Route {word}", "response": {"team": "team", "odd": "n"}}
+# Three prompts of training, one with another reference and one with two, and a new prompt.
+HELD = [ROWS[0], ROWS[3] | {"team": "pay"}, ROWS[4] | {"n": 1}, ROWS[4], {"word": "other", "team": "pay", "n": 0}]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lightning_lora._runs.report.write.charts", lambda *_: [])
+
+
+def fit(base, out, train, *flags):
+    common = ["--model.base", base, "--data.train", train, "--out", out, "--trainer.accelerator", "cpu"]
+    quick = ["--model.dtype", "float32", "--samples.count", 0, "--trainer.enable_checkpointing", False]
+    main(["fit", *map(str, [*common, *quick, "--task.max_rows", 0, *flags])])
+    return out
+
+
+@pytest.fixture(scope="module")
+def trained(base_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("routing")
+    flags = ["--data.columns", json.dumps(COLUMNS), "--data.system", "Be brief.", "--data.val_fraction", 0]
+    flags += ["--data.test", write_jsonl(folder / "held.jsonl", HELD), "--trainer.enable_checkpointing", True]
+    flags += ["--model.lr", 1e-2, "--model.targets", "all-linear,lm_head", "--trainer.max_steps", 90]
+    return fit(base_folder, folder / "run", write_jsonl(folder / "train.jsonl", ROWS), *flags)
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def test_the_scores_are_counts_of_stock_pefts_answers(run, base_folder, capsys):
+    result = json.loads(cli(capsys, "evaluate", run, "--json", "--batch_size", 3).out)
+    model = peft.PeftModel.from_pretrained(exports.load(base_folder), run / "adapter")
+    tokenizer, references = transformers.AutoTokenizer.from_pretrained(run / "adapter"), {}
+    for row in HELD:
+        references.setdefault(f"Route {row['word']}", []).append({"team": row["team"], "odd": row["n"]})
+
+    def answers():
+        chats = ([{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}] for text in references)
+        return [exports.stock_answer(model, tokenizer, chat, result["max_new_tokens"]) for chat in chats]
+
+    def parsed(answer):
+        try:
+            return dict(json.loads(answer))
+        except (ValueError, TypeError):
+            return {}
+
+    def counts(texts):
+        pairs = list(zip(texts, references.values(), strict=True))
+        fields = {
+            f"field/{name}": sum(any(parsed(text).get(name) == one[name] for one in wanted) for text, wanted in pairs)
+            for name in ("team", "odd")
+        }
+        matches = sum(text in map(json.dumps, wanted) for text, wanted in pairs)
+        return fields | {"exact_match": matches, "json_valid": sum(bool(parsed(text)) for text in texts)}
+
+    tuned = answers()
+    with model.disable_adapter():
+        base = answers()
+    written = lines(result["answers"])
+    assert [row["answer"] for row in written] == tuned and [row["base_answer"] for row in written] == base
+    for side, texts in (("tuned", tuned), ("base", base)):
+        assert {name: count / 4 for name, count in counts(texts).items()}.items() <= result[side].items()
+    assert result["tuned"]["exact_match"] >= 0.5 and result["base"]["exact_match"] == 0
+    assert (result["rows"], result["references"], result["in_training"], result["split"]) == (4, 5, 3, "test")
+    assert [row["in_training"] for row in written] == [True, True, True, False]
+
+
+def test_it_prints_the_table_the_warning_and_the_wrong_answers_and_exits_below_a_minimum(run, capsys):
+    printed = cli(capsys, "evaluate", run, "--min", "json_valid=0.5", "--min", "exact_match=0.9", status=1)
+    assert "Difference (95% interval)" in printed.out and "3 of these prompts were also in training" in printed.out
+    assert "held.jsonl, line 2 (also in training)\n  Prompt        Route box" in printed.out
+    assert "below the minimum of 0.9" in printed.err and "json_valid" not in printed.err
+    cli(capsys, "evaluate", run, "--min", "exact_match=0.5")
+
+
+def test_wrong_answers_that_the_base_got_right_come_first(run):
+    def is_garbled(answer, reference, prompt):
+        return "other" in str(prompt) and not answer.startswith("{")
+
+    result = evaluate(run, metrics=is_garbled)
+    assert [(row["place"][-1], row["base_right"]) for row in result["wrong_answers"][:2]] == [("5", True), ("1", False)]
+    assert result["wrong_where_base_is_right"] == 1
+
+
+def test_a_checkpoint_and_a_merged_model_score_as_the_adapter_does_and_runs_are_compared(run, base_folder):
+    merge(run, "merged")
+    exports.by_peft("other", base_folder, target_modules=["q_proj"])
+    result = evaluate(run, run / "checkpoints/last.ckpt", "merged", "other", base_folder)
+    adapter, checkpoint, merged, other, plain = result["runs"]
+    assert adapter["tuned"] == checkpoint["tuned"] == merged["tuned"] and adapter["base"] == merged["base"]
+    assert other["against_first"]["json_valid"][1] < 0 and merged["against_first"]["json_valid"][1] > 0
+    assert plain["base"] is None and plain["tuned"] == other["base"] and plain["in_training"] is None
+    assert [Path(one["answers"]).name for one in (adapter, checkpoint, merged)] == [
+        "test.jsonl",
+        "test-last.jsonl",
+        "merged-test.jsonl",
+    ]
+
+
+def test_an_interrupted_evaluation_goes_on_and_other_weights_start_over(run):
+    def progress(stop_at=None):
+        seen = []
+
+        def note(done, total):
+            seen.append(done)
+            if done == stop_at:
+                raise KeyboardInterrupt
+
+        return seen, note
+
+    whole = evaluate(run, out="whole.jsonl", batch_size=1)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(run, out="cut.jsonl", batch_size=1, on_progress=progress(5)[1])
+    assert not Path("cut.jsonl").exists()
+    seen, note = progress()
+    assert evaluate(run, out="cut.jsonl", batch_size=1, on_progress=note)["tuned"] == whole["tuned"]
+    assert seen == [5, 6, 7, 8] and lines("cut.jsonl") == lines("whole.jsonl")
+    assert sorted(file.name for file in Path().glob("*.jsonl*")) == ["cut.jsonl", "whole.jsonl"]
+    assert not (run / "evaluation").exists()
+
+    exports.edit_json(run / "adapter/adapter_config.json", lora_alpha=1)
+    seen, note = progress()
+    assert evaluate(run, out="cut.jsonl", on_progress=note)["tuned"]["exact_match"] == 0
+    assert seen == [4, 8]  # only the base's answers are kept
+
+
+def test_rows_of_a_file_are_shaped_as_in_training_unless_told_otherwise(run):
+    Path("rows.csv").write_text("word,team,n,question\nbill,pay,0,Hi\n")
+    [row] = lines(evaluate(run, data="rows.csv", compare=False)["answers"])
+    assert [turn["content"] for turn in row["prompt"]] == ["Be brief.", "Route bill"] and "base_answer" not in row
+    [row] = lines(
+        evaluate(run, data="rows.csv", columns={"prompt": "question", "response": "team"}, system="Go.")["answers"]
+    )
+    assert [turn["content"] for turn in row["prompt"]] == ["Go.", "Hi"] and row["references"] == ["pay"]
+    assert evaluate(run, data=iter(ROWS), max_rows=2)["tuned"]["exact_match"] == 1
+
+
+def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder, tmp_path):
+    train = tiny.write_chats(tmp_path / "chats.jsonl", 12)
+    run = fit(base_folder, tmp_path / "split", train, "--data.val_fraction", 0.25, "--samples.count", 3)
+    result = evaluate(run, max_new_tokens=2)
+    shown = {sample["prompt"] for sample in json.loads((run / "samples.json").read_text())["samples"]}
+    assert {f"<|user|>{row['prompt']}<|end|><|assistant|>" for row in lines(result["answers"])} == shown
+    assert (result["rows"], result["in_training"], result["split"]) == (3, 0, "validation")
+    train.write_text(train.read_text().replace("Count", "Tally"))
+    with pytest.raises(UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows"):
+        evaluate(run)
+    assert evaluate(run, data=train, max_new_tokens=2)["in_training"] is None
+
+
+def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(run):
+    result = evaluate(run)
+    evaluate(run, data=ROWS)
+    evaluate(run, data=ROWS[:2])
+    merge(run, "merged")
+    assert "4 test prompts, at step 90" in (run / "report.html").read_text()
+    assert "Route box" not in (run / "report.html").read_text()  # it has no sample answers
+    for folder in (run / "adapter", Path("merged")):
+        card = ModelCard.load(folder / "README.md")
+        found = {
+            one.dataset_name: one.metric_value for one in card.data.eval_results if one.metric_type == "exact_match"
+        }
+        assert found == {
+            "Test prompts (4, 3 of them also in training)": result["tuned"]["exact_match"],
+            "Held-out prompts (2, 2 of them also in training)": 1,
+        }
+        assert not any(word in str(card) for word in ("Route", "team", "post", "Be brief", "held.jsonl"))
+        assert card.text.count("## Results") == 1 and "| Peak learning rate | 0.01 |" in card.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--min exact_match=90", "lies between 0 and 1"),
+        ("--min exact_match", "give a metric and a number"),
+        ("--min accuracy=0.5", "accuracy, which is not among the metrics: exact_match, json_valid"),
+        ("--min tool_name=0.5", "needs a reference that is a tool call"),
+        ("--metrics f1", "Unknown metric 'f1'"),
+        ("--data absent.jsonl", "absent.jsonl"),
+        ("--data text.txt", "they are plain text"),
+        ("--data bad.jsonl", "bad.jsonl, line 2"),
+        ("--data bad.jsonl --on_bad_row skip --out bad.jsonl", "bad.jsonl exists, and evaluate did not write it"),
+        ("--out run", "evaluate did not write it"),
+        ("--system Hi", "are for the rows of --data"),
+        ("--max_rows 0", "max_rows must be a whole number"),
+    ],
+)
+def test_a_mistake_is_named_before_any_weights_load(flags, message, run, capsys, monkeypatch):
+    monkeypatch.setattr("lightning_lora._generation.generate.load_weights", None)
+    Path("text.txt").write_text("Only some words.")
+    bad = write_jsonl(Path("bad.jsonl"), [ROWS[0], {"word": "box"}]).read_text()
+    assert message in cli(capsys, "evaluate", run, *flags.split(), status=2).err
+    assert Path("bad.jsonl").read_text() == bad and not (run / "evaluation").exists()
+
+
+def test_a_users_text_stays_text_in_the_terminal(run, capsys):
+    rows = [{"prompt": f"[red]\x1b[2J{index}", "completion": f"[/b]{index % 2}"} for index in range(4)]
+    printed = cli(capsys, "evaluate", run, "--data", write_jsonl(Path("odd.jsonl"), rows), "--max_new_tokens", 2).out
+    assert "[red]\\x1b[2J0" in printed and "\x1b" not in printed
+    assert ["[/b]1", "0", "0", "2"] in [line.split() for line in printed.splitlines()]

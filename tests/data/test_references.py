@@ -1,0 +1,54 @@
+"""With each of TRL's chat templates, an answer as training teaches it is scored as right, and another one is not."""
+
+from collections import Counter
+
+import pytest
+
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._evaluation.cases import make_cases, read_exchanges
+from lightning_lora._evaluation.metrics import Reply
+from lightning_lora._evaluation.scoring import Scorer
+from lightning_lora.data._module import corpus_of
+from lightning_lora.data._selection import Selection
+from lightning_lora.errors import UserError
+from tests.data.samples import TOOLS, call, examples, make_tokenizer, prepared, turns
+from tests.data.test_masks import NAMES
+
+
+def scores_of(tokenizer, references, answers):
+    """Each answer is the tokens that training would teach for it. All are scored against the first reference."""
+    rows = [{"messages": [*turns(f"Q{index}"), last]} for index, last in enumerate([*references, *answers])]
+    has_calls = "tool_calls" in references[0]
+    data = prepared([row | ({"tools": TOOLS} if has_calls else {}) for row in rows], tokenizer, max_length=20_000)
+    prompter = Prompter(data.export_tokenizer(), data.describe())
+    exchanges = read_exchanges(Selection.of(corpus_of(data), "train"), all_turns=False, left_out=Counter())
+    cases = make_cases(exchanges, prompter, None, Counter())[: len(references)]
+    scorer, found = Scorer(cases, ["auto"]), []
+    for _, labels in examples(data)[len(references) :]:
+        text = prompter.decode(prompter.before_stop(label for label in labels if label != -100))
+        found.append(scorer.score([Reply(prompter.final_text(text), True)] * len(cases)).by_row)
+    return found
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_reasoning_and_the_templates_own_tags_are_no_part_of_an_answer(name, shipped):
+    answer = {"role": "assistant", "content": "Leith"}
+    answers = [answer, answer | {"reasoning_content": "Not Oban."}, answer | {"content": "Oban"}]
+    found = scores_of(make_tokenizer(shipped(name)), [answer], answers)
+    assert [rows[0]["exact_match"] for rows in found] == [True, True, False]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tool_call_is_read_in_the_templates_own_spelling(name, shipped):
+    right, text = call({"port": "Leith", "days": 2}), {"role": "assistant", "content": "I would use tide, but no."}
+    other_function = call({"port": "Leith", "days": 2})
+    other_function["tool_calls"][0]["function"]["name"] = "moon"
+    answers = [call({"days": 2, "port": "Leith"}, id="call_2"), call({"port": "Oban", "days": 2}), other_function, text]
+    try:
+        found = scores_of(make_tokenizer(shipped(name)), [right, text], answers)
+    except UserError as error:
+        assert "the chat template" in str(error)
+        pytest.skip("the template cannot show tools")
+    assert [rows[0]["tool_name"] for rows in found] == [True, True, False, False]
+    assert [rows[0]["tool_arguments"] for rows in found] == [True, False, False, False]
+    assert [rows[1]["no_call"] for rows in found] == [False, False, False, True]
