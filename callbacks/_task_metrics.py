@@ -56,10 +56,10 @@ class TaskMetrics(Callback):
 
     Args:
         metrics: Names, import paths, functions or torchmetrics Metrics. Default: chosen from the references.
-        data: A file or rows with answers. Default: the validation data, and for a test the test data.
+        data: A file or rows with answers. Default: the validation data. A test takes the test data if there is any.
         max_rows: How many prompts to draw. Default: 32. In `fit`, 0 turns the task metrics off.
         max_new_tokens: The most tokens in an answer. Default: from the longest reference.
-        batch_size: The most prompts that are answered together. Default: 32.
+        batch_size: The most prompts that are answered together. Default: 32, or fewer where memory is tight.
         turns: Which answers of a conversation to score: last or all. Default: last.
     """
 
@@ -78,7 +78,7 @@ class TaskMetrics(Callback):
         check_choice("turns", turns or "last", ("last", "all"))
         self.history: list[Json] = []  # step, rows and metrics, for each time that it has scored
         self._choices, self._data = read_choices(metrics), with_streams(data, {})
-        self._max_rows, self._batch_size = max_rows or _ROWS, batch_size or _ROWS
+        self._max_rows, self._batch_size = max_rows or _ROWS, batch_size
         self._max_new_tokens, self._all_turns = max_new_tokens, turns == "all"
         self._task: _Task | None = None
         self._answers: dict[int, Completion] | None = None  # this rank's, in the validation that is running
@@ -149,7 +149,7 @@ class TaskMetrics(Callback):
             raise UserError("TaskMetrics needs the module to have a `tokenizer`.")
         else:
             prompter = Prompter(tokenizer)
-        if self._data is not None:
+        if self._data is not None and (split == "val" or selection is None):
             selection = read_as_trained(lambda shape: file_rows(self._data, split, shape, None, False), described)
         if selection is None:
             raise UserError(f"TaskMetrics needs `data`, or an InstructionDataModule with `{split}` rows.")
@@ -159,7 +159,8 @@ class TaskMetrics(Callback):
         """The batches are the same on any number of ranks. The ranks of a sharded model all run each of them."""
         model = cast(PreTrainedModel, trainer.lightning_module.model)
         answers: dict[int, Completion] = {}
-        every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, self._batch_size))
+        size = self._batch_size or _batch_size_for(trainer.lightning_module, task)
+        every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
         for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
             prompts = [task.cases[index].ids for index in indices]
             answers.update(zip(indices, complete(model, task.prompter, prompts, task.sampling), strict=True))
@@ -184,9 +185,11 @@ class DefaultTaskMetrics(TaskMetrics):
         is_monitored = any(choice_for_logged(name) for name, _ in _monitors(trainer))
         try:
             task = super()._prepare(trainer, split)
-        except UserError:  # as for plain text, or a run with no validation rows
+        except Exception as error:
             if is_monitored:
                 raise
+            if not isinstance(error, UserError):  # which is usual: for plain text, or a run with no validation rows
+                notice(f"The run has no task metrics: {error!r}")
             return None
         return task if task and (is_monitored or task.sampling.max_new_tokens <= _SHORT_ANSWER) else None
 
@@ -208,6 +211,15 @@ class DefaultTaskMetrics(TaskMetrics):
             super()._log(trainer, values, rows)
         else:  # a callback of the user's logs such a name
             self._task = None
+
+
+def _batch_size_for(module: LightningModule, task: _Task) -> int:
+    """Where memory is tight, a batch's KV cache should take no more of it than a training pass does."""
+    memory = getattr(module, "memory_settings", {})
+    if not memory.get("activation_checkpointing"):
+        return _ROWS
+    longest = max(len(case.ids) for case in task.cases) + task.sampling.max_new_tokens
+    return max(1, min(_ROWS, 2 * memory["micro_batch_tokens"] // longest))
 
 
 def _monitors(trainer: Trainer) -> list[tuple[str, Callback]]:

@@ -181,10 +181,12 @@ def _print_results(folder: RunFolder) -> None:
 
 def _task_rows(folder: RunFolder, summary: Json) -> dict[str, str]:
     """The first few metrics. The report has all."""
-    tables = during_training(summary, read_metrics(folder.metrics) if exists(folder.metrics) else {})
-    shown = [(name, values) for table in tables for name, values in table["rows"].items()][:_TASK_METRICS_SHOWN]
-    lines = [f"{name} {' -> '.join(values)}" for name, values in shown]
-    return {"Task metrics": f"\n{'':<17}".join([tables[0]["title"], *lines])} if lines else {}
+    if not (tables := during_training(summary, read_metrics(folder.metrics) if exists(folder.metrics) else {})):
+        return {}
+    (table,) = tables
+    steps = "" if summary["best_step"] is None else f" ({' -> '.join(table['headings']).lower()})"
+    lines = [f"{name} {' -> '.join(values)}" for name, values in table["rows"].items()]
+    return {"Task metrics": f"\n{'':<17}".join([table["title"] + steps, *lines[:_TASK_METRICS_SHOWN]])}
 
 
 class StepProgressBar(TQDMProgressBar):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -45,6 +46,21 @@ def test_the_stock_callbacks_monitor_it_and_evaluate_agrees_on_the_best_adapter(
 def test_it_does_not_change_the_weights(base_folder):
     with_it, without = (fit(base_folder, *own, model={"dropout": 0.3}) for own in ([TaskMetrics(max_new_tokens=3)], []))
     judge.assert_identical(runs.weights(with_it.lightning_module), runs.weights(without.lightning_module))
+
+
+def test_where_memory_is_tight_fewer_prompts_share_a_batch(base_folder, chats_file):
+    class Widths(Callback):
+        def on_fit_start(self, trainer, module):
+            self.found = []
+            module.model.register_forward_pre_hook(self.note, with_kwargs=True)
+
+        def note(self, model, args, kwargs):
+            self.found += [len(kwargs["input_ids"])] if kwargs.get("use_cache") else []
+
+    widths, tight = Widths(), {"activation_checkpointing": True, "micro_batch_tokens": 32}
+    data = InstructionDataModule(ROWS, val=chats_file)
+    fit(base_folder, widths, TaskMetrics(max_rows=6, max_new_tokens=2), data=data, model=tight, max_steps=1)
+    assert max(widths.found) in (3, 4)  # a prompt has 13 or 14 tokens
 
 
 def test_the_sample_is_bounded_and_fixed_and_a_test_scores_the_test_rows(base_folder, chats_file):
@@ -109,6 +125,6 @@ def test_fit_scores_short_answers_before_and_after_and_more_if_asked(
     common = f"--model.base {base_folder} --data.train {rows} --data.val {rows} --data.batch_size 1 --samples.count 0"
     printed = cli(capsys, "fit", *f"{common} --trainer.accelerator cpu --out run {flags}".split()).out
     assert [step for step, row in read_metrics(tmp_path / "run/metrics.csv").items() if "val/stopped" in row] == steps
-    assert ("3 validation prompts\n                 exact_match 0.0% -> " in printed) == bool(steps)
+    assert bool(re.search(r"3 validation prompts.*\n +exact_match 0.0% -> ", printed)) == bool(steps)
     assert bool(json.loads((tmp_path / "run/summary.json").read_text())["task"]) == bool(steps)
     assert printed.endswith("  lightning-lora evaluate run\n")
