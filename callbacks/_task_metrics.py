@@ -133,7 +133,8 @@ class TaskMetrics(Callback):
         monitors = _monitors(trainer) if trainer.state.fn == "fit" else []
         scorer = Scorer(cases, [*self._choices, *filter(None, (choice_for_logged(name) for name, _ in monitors))])
         for name, callback in monitors:
-            if name.removeprefix("val/") in scorer.measures and getattr(callback, "mode", None) == "min":
+            measure = scorer.measures.get(name.removeprefix("val/"))
+            if measure and not measure.is_error and getattr(callback, "mode", None) == "min":
                 owner = type(callback).__name__
                 notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
         return _Task(cases, scorer, prompter, Sampling(self._max_new_tokens or default_answer_length(cases)))

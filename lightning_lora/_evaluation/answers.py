@@ -64,7 +64,7 @@ class AnswerFile:
                     read()
             except (KeyError, TypeError, ValueError, OSError):
                 raise UserError(
-                    f"{file} exists, and evaluate did not write it. Move it, or give another --out."
+                    f"{file} exists, and is not as evaluate writes it. Move it, or give another --out."
                 ) from None
 
     def add(self, answers: Mapping[str, Completion]) -> None:

@@ -74,11 +74,12 @@ def trained_prompts(selection: Selection) -> set[int]:
 
 def sample(exchanges: list[Exchange], count: int | None) -> list[Exchange]:
     """All those of `count` prompts, drawn with a fixed seed: a file may be sorted by its label."""
-    prompts = list(dict.fromkeys(exchange.prompt_hash for exchange in exchanges))
-    if count is None or count >= len(prompts):
+    if count is None or count >= len(exchanges):
         return exchanges
-    chosen = set(random.Random(0).sample(prompts, count))
-    return [exchange for exchange in exchanges if exchange.prompt_hash in chosen]
+    keys = [short_hash(ascii(_prompt_of(exchange))) for exchange in exchanges]
+    prompts = list(dict.fromkeys(keys))
+    chosen = set(random.Random(0).sample(prompts, min(count, len(prompts))))
+    return [exchange for key, exchange in zip(keys, exchanges, strict=True) if key in chosen]
 
 
 def make_cases(
@@ -156,6 +157,12 @@ def _prompt_hashes(messages: list[Message]) -> Iterator[int]:
         yield so_far
         if message["role"] in speakers:
             so_far = short_hash(" ".join([str(so_far), *message["content"].casefold().split()]))
+
+
+def _prompt_of(exchange: Exchange) -> object:
+    if isinstance(exchange.content, Tokens):
+        return exchange.prompt_hash
+    return exchange.content.messages[:-1], exchange.content.tools
 
 
 def _has_call(exchange: Exchange) -> bool:

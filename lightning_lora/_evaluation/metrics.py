@@ -80,6 +80,7 @@ class Measure(Generic[Statistic]):
     combine: Callable[[Sequence[Statistic]], float]
     is_share: bool = True
     groups: int = 200  # for the jackknife
+    is_error: bool = False  # less is better
 
 
 def mean_of(name: str, rows: Sequence[int], score: Callable[[Reply, Target], float]) -> Measure[float]:

@@ -41,7 +41,11 @@ def own_measures(given: OwnMetric, targets: Sequence[Target]) -> list[Measure[fl
     if isinstance(given, Metric):
         compute = _Stateful(given, name, targets)
         keys = _keys(compute([(first.references[0], first.references)]), name)
-        return [Measure(key, rows, _row, partial(_value, compute, key), is_share=False, groups=20) for key in keys]
+        is_error = given.higher_is_better is False
+        return [
+            Measure(key, rows, _row, partial(_value, compute, key), is_share=False, groups=20, is_error=is_error)
+            for key in keys
+        ]
     score = _Function(given, name)
     keys = _keys(score.results(Reply(first.references[0], True), first)[0], name)
     return [Measure(key, rows, partial(score.best, key), fmean, is_share=False) for key in keys]

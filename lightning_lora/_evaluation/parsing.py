@@ -11,7 +11,7 @@ _NUMBER = r"(?:(?<![\w)\]])[-\u2212]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\w)
 _MARKED = [
     re.compile(rf"####\s*\$?({_NUMBER})(?=[^\w\n]*(?:\n|$))"),  # as in GSM8K; "#### 1. Title" is a heading
     re.compile(rf"\\boxed\{{\s*\\?\$?({_NUMBER})\s*\\?%?\s*\}}"),
-    re.compile(rf"\banswer(?: is|:)[\s:*$]*({_NUMBER})(?=[^\w\n]*(?:\n|$))", re.IGNORECASE),
+    re.compile(rf"\banswer(?: is|:)[\s:*$]*({_NUMBER})(?=\*\*|[^\w\n]*(?:\n|$))", re.IGNORECASE),
     re.compile(rf"\A\$?({_NUMBER})%?\.?\Z"),
 ]
 _LONGEST_NUMBER = 100  # characters

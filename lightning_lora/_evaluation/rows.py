@@ -1,5 +1,6 @@
 """The rows that `evaluate` is asked for, as the same cases for each of its models."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +51,9 @@ def shared_cases(
             for selection, model in zip(selections, models, strict=True)
         ]
     except UserError as error:  # the readers word their advice for `fit`
-        raise type(error)(str(error).replace("--data.test", "--data").replace("--data.", "--")) from error.__cause__
+        raise type(error)(
+            re.sub(r"--data\.(?=\w)", "--", str(error).replace("--data.test", "--data"))
+        ) from error.__cause__
     name = selections[0].sources.name
     shared = set.intersection(*({case.position for case in own} for own in cases))
     explain_left_out(left_out, name, has_cases=bool(shared))

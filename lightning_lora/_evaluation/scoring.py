@@ -99,7 +99,7 @@ class Scorer:
         prose = [target for target in texts if self._is_prose(target)]
         has_sentences = bool(prose) and median(len(builtin.words(target.references[0])) for target in prose) >= 4
         kinds = {
-            ("tool_name", "tool_arguments", "no_call"): any(target.calls for target in self.targets),
+            ("tool_name", "tool_arguments", "no_call"): any(one.calls or one.has_tools for one in self.targets),
             ("json_valid", "json_match", "json_fields"): is_common([target for target in self.targets if target.json]),
             ("macro_f1",): self._has_labels and is_common(texts),
             ("final_number",): is_common([target for target in texts if target.has_marked_number]),

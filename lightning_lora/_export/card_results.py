@@ -36,7 +36,9 @@ def validated(record: ExportRecord) -> list[EvalResult]:
     found = record.training.get("validation", {})
     if not found or found["step"] != record.step:
         return []
-    sampled = measured(found.get("task", {}), "validation", "sample", f"Validation prompts ({found.get('rows', 0):,})")
+    sampled = measured(
+        found.get("task", {}), "validation", "sample", f"Validation sample in training ({found.get('rows', 0):,})"
+    )
     return [*measured(found["tokens"], "validation", "tokens", "Validation data"), *sampled]
 
 

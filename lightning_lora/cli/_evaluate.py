@@ -17,6 +17,7 @@ from lightning_lora.cli._console import progress_bar, say
 from lightning_lora.cli._parser import Parser, add_loading_flags, export_parser
 
 _SECONDS_BETWEEN_LINES = 15
+_MODELS = {"this model": "tuned", "the base": "base"}
 _MAX_LABELS_SHOWN, _WRONG_SHOWN, _LONGEST_TEXT = 12, 5, 300
 
 
@@ -101,8 +102,9 @@ def _print_results(runs: Sequence[Json]) -> None:
         _print_table(*formatting.score_table(run))
         if warning := formatting.leak_warning(run):
             say(f"{warning}\n", "yellow")
-        if any(scores["stopped"] < 1 for scores in (run["tuned"], run["base"]) if scores):
-            say(f"Answers that did not stop were cut at {run['max_new_tokens']:,} tokens. See --max_new_tokens.\n")
+        if cut := [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]:
+            limit = f"{run['max_new_tokens']:,} tokens"
+            say(f"Some answers of {' and of '.join(cut)} were cut at {limit}. See --max_new_tokens.\n")
         if len(runs) == 1:
             _print_confusion(run["confusion"])
             _print_wrong(run)

@@ -20,6 +20,7 @@ from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
+from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import say, size
 from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
@@ -232,8 +233,9 @@ class StepProgressBar(TQDMProgressBar):
                 f"step {trainer.global_step}  validation loss {logged['val/loss']:.4f}  "
                 f"perplexity {logged['val/perplexity']:.4f}  token accuracy {logged['val/accuracy']:.4f}"
             )
-            if "val/exact_match" in logged:
-                self._print_line(f"step {trainer.global_step}  exact match {logged['val/exact_match']:.4f}")
+            scores = latest_validation(trainer)["validation"].get("task", {})
+            if line := "  ".join(f"{name} {value:.4f}" for name, value in scores.items()):
+                self._print_line(f"step {trainer.global_step}  {line}")
 
     def on_exception(self, *_: object) -> None:
         with suppress(TypeError):  # there is no bar yet

@@ -1,15 +1,15 @@
 """The evaluate command: whether a tuned model's answers to held-out prompts are right, and whether its base's were."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from lightning_lora import commands
 from lightning_lora._evaluation.answers import AnswerFile, answer_key, batches, model_identity
 from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
+from lightning_lora._evaluation.destination import Destination
 from lightning_lora._evaluation.names import choice_for
 from lightning_lora._evaluation.results import Answered, Results, intervals_between
 from lightning_lora._evaluation.rows import RowRequest, shared_cases
@@ -20,13 +20,15 @@ from lightning_lora._export.model_card import add_results
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.generate import InferenceModel, Sampling, answer_budget, complete
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._system.files import AnyPath, is_url, to_path, write_json
+from lightning_lora._system.files import AnyPath, to_path
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.errors import UserError, check_number
 
 Name = str | os.PathLike[str]
+
+_DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "last"}  # of the options that change a result; or None
 
 
 def evaluate(
@@ -64,7 +66,7 @@ def evaluate(
         on_progress: Gets the number of answers so far, and their total.
     """
     if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
-        raise UserError("evaluate needs the name of a run, an adapter or a model. Give the rows as data=.")
+        raise UserError('evaluate takes the names of runs or models, as in evaluate("runs/a", "runs/b", data=rows).')
     check_number("batch_size", batch_size, at_least=1, whole=True)
     Sampling(1 if max_new_tokens is None else max_new_tokens)  # checks the number
     request = RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns)
@@ -87,12 +89,26 @@ def evaluate(
     split, source, cases = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
     sampling = Sampling(max_new_tokens or max(map(default_answer_length, cases)))
 
+    given: Json = {
+        "max_rows": max_rows,
+        "max_new_tokens": max_new_tokens,
+        "columns": columns,
+        "system": system,
+        "base": base,
+    }
+    given |= {"quantize": quantize, "dtype": dtype, "turns": turns}
+    changed = {name: str(value) for name, value in given.items() if value != _DEFAULTS.get(name)}
+
     files: dict[AnyPath, AnswerFile] = {}
     jobs = []
     for subject, own_cases in zip(subjects, cases, strict=True):
-        path = to_path(out) if out is not None else _default_out(subject.saved, subject.folder, split, data)
+        has_own_rows = data is not None or subject.saved.record.data == subjects[0].saved.record.data
+        options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
+        home = None if subject.folder is None else subject.folder.path
+        kept = Destination.choose(subject.saved.name, home, split, data, options) if out is None else None
+        path = to_path(out or "") if kept is None else kept.answers
         files[path] = files.get(path) or AnswerFile(path)
-        jobs.append(_Job(subject, own_cases, Scorer(own_cases, choices), sampling, files[path]))
+        jobs.append(_Job(subject, own_cases, Scorer(own_cases, choices), sampling, files[path], kept, options))
         jobs[-1].check(minimums)
     _answer_all(jobs, batch_size, on_progress)
 
@@ -107,9 +123,8 @@ def evaluate(
     for file in files.values():
         owned = [(job, result) for job, result in zip(jobs, results, strict=True) if job.file is file]
         file.write([{"model": job.name} | row for job, result in owned for row in result.rows])
-    is_as_trained = (base, system, quantize, dtype) == (None, None, "auto", "auto")
-    for job, summary in zip(jobs, summaries, strict=True) if out is None else ():
-        job.publish(summary, is_as_trained=is_as_trained)
+    for job, summary in zip(jobs, summaries, strict=True):
+        job.publish(summary)
     return summaries[0] | {"passed": not any(one["below_minimum"] for one in summaries), "runs": summaries}
 
 
@@ -121,14 +136,20 @@ class _Subject(NamedTuple):
     data: RunData
 
 
+@dataclass
 class _Job:
     """One model, and its base if that is compared."""
 
-    def __init__(
-        self, subject: _Subject, cases: list[Case], scorer: Scorer, sampling: Sampling, file: AnswerFile
-    ) -> None:
-        self.name, self.saved, self.model, self.folder, self.data = subject
-        self.cases, self.scorer, self.sampling, self.file = cases, scorer, sampling, file
+    subject: _Subject
+    cases: list[Case]
+    scorer: Scorer
+    sampling: Sampling
+    file: AnswerFile
+    destination: Destination | None  # None if the user has named the file
+    options: dict[str, str]  # those that were given, and change the result
+
+    def __post_init__(self) -> None:
+        self.name, self.saved, self.model, self.folder, self.data = self.subject
         prompter = self.model.prompter
         settings = [self.model.arithmetic, self.sampling.max_new_tokens, sorted(prompter.stops), prompter.raw]
         self.keys: dict[bool, list[str]] = {}  # by whether they are the base's
@@ -141,6 +162,8 @@ class _Job:
         if unknown := minimums.keys() - self.scorer.measures.keys():
             names = ", ".join(self.scorer.measures)
             raise UserError(f"There is a minimum for {sorted(unknown)[0]}, which is not among the metrics: {names}.")
+        for name in (name for name in minimums if self.scorer.measures[name].is_error):
+            raise UserError(f"A lower {name} is better, so it cannot have a minimum. Use a function that negates it.")
         for case in self.cases:
             try:
                 answer_budget(self.model.skeleton, case.ids, 1)
@@ -161,16 +184,19 @@ class _Job:
             "step": self.saved.record.step,
             "base_model": self.saved.base.name if self.model.compares else None,
             "max_new_tokens": self.sampling.max_new_tokens,
+            "options": self.options,
             "answers": str(self.file.path),
         }
 
-    def publish(self, summary: Json, *, is_as_trained: bool) -> None:
-        """Beside the answers, in the run's report and in the model card."""
-        figures = {name: value for name, value in summary.items() if name not in ("below_minimum", "against_first")}
-        write_json(self.file.path.with_suffix(".json"), figures)
+    def publish(self, summary: Json) -> None:
+        """Beside the answers, in the run's report and, with the default options, in the model card."""
+        if self.destination is None:
+            return
+        self.destination.write_results(summary)
         try:
-            if is_as_trained and self.saved.source.is_folder and not self.saved.is_checkpoint:
+            if self.saved.source.is_folder and not (self.options or self.saved.is_checkpoint):
                 seen = f", {summary['in_training']:,} of them also in training" if summary["in_training"] else ""
+                seen = ", not checked against training" if summary["in_training"] is None else seen
                 split = "held-out" if summary["split"] == "given" else summary["split"]
                 described = f"{split.capitalize()} prompts ({summary['rows']:,}{seen})"
                 add_results(to_path(self.saved.name), measured(summary["tuned"], split, "evaluate", described))
@@ -213,19 +239,3 @@ def _answer_all(jobs: Sequence[_Job], batch_size: int, on_progress: Callable[[in
 
 def _has_base(saved: SavedModel) -> bool:
     return saved.is_adapter or bool(saved.record.merge) or saved.given_base is not None
-
-
-def _default_out(saved: SavedModel, folder: RunFolder | None, split: str, data: object) -> AnyPath:
-    """Never inside an adapter's folder: that gets shared, and the answers hold the user's rows."""
-    rows = _file_name(PurePath(data).stem) if isinstance(data, str | os.PathLike) else "rows" if data else split
-    model = to_path(saved.name) if is_url(saved.name) else Path(os.path.abspath(saved.name))
-    model_name = _file_name(model.name.removesuffix(".ckpt"))
-    if folder is not None:
-        return folder.evaluations / (f"{rows}.jsonl" if model == folder.adapter else f"{rows}-{model_name}.jsonl")
-    if Path.cwd().is_relative_to(str(model)):
-        raise UserError("The answers hold your rows, so they are not written into the model's folder. Give --out.")
-    return Path("evaluation", f"{model_name}-{rows}.jsonl")
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", text).strip("._") or "rows"

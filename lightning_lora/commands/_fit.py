@@ -11,6 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora import callbacks, commands
+from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.writer import exported_step
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
@@ -108,6 +109,9 @@ def _task_metrics(settings: RunSettings, own: Sequence[Callback], *, by_default:
     has_own = any(isinstance(callback, callbacks.TaskMetrics) for callback in own)
     if given and has_own:
         raise UserError("--task sets a TaskMetrics, and --trainer.callbacks has one too. Give only one.")
+    monitor = settings.export["monitor"]
+    if given.get("max_rows") == 0 and choice_for_logged(monitor) and by_default and not own:
+        raise UserError(f"--export.monitor is {monitor}, but --task.max_rows 0 turns the task metrics off.")
     if given:
         return [] if given.get("max_rows") == 0 else [callbacks.TaskMetrics(**given)]
     return [DefaultTaskMetrics()] if by_default and not has_own else []

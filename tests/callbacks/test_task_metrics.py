@@ -37,7 +37,7 @@ def test_the_stock_callbacks_monitor_it_and_evaluate_agrees_on_the_best_adapter(
     assert (export.best_step, export.best_score, saver.best_model_score) == (trainer.global_step, 1, 1)
     card = ModelCard.load(tmp_path / "adapter/README.md").data.eval_results
     assert {
-        one.metric_type: one.metric_value for one in card if one.dataset_name == "Validation prompts (3)"
+        one.metric_type: one.metric_value for one in card if one.dataset_name == "Validation sample in training (3)"
     }.items() == {name: round(value, 4) for name, value in task.history[-1]["metrics"].items()}.items()
     result = evaluate(tmp_path / "adapter", data=ROWS, max_new_tokens=8, out=tmp_path / "answers.jsonl")
     assert (result["base"], result["tuned"]) == (task.history[0]["metrics"], task.history[-1]["metrics"])

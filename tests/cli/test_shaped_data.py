@@ -80,3 +80,45 @@ def test_a_run_under_the_first_reading_rules_resumes_on_its_own_examples(name, t
     trainer.fit(module, data, ckpt_path=stored / f"{name}.ckpt")
     torch.testing.assert_close(dict(module.state_dict()), load_file(stored / f"{name}.safetensors"), atol=1e-4, rtol=0)
     assert "earlier reading rules" in caplog.text and data.state_dict()["rules"] == 1
+
+
+SHAPE = {"prompt": "Subject: {subject}", "response": {"team": "2024", "by": "{body}"}}
+BLOCK = """data:
+  columns: &shape
+    prompt: |-
+      Subject: {subject}
+    response: {team: "2024", by: "{body}"}
+  train: rows.jsonl
+  val: [{path: rows.jsonl, columns: *shape}]
+"""
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data.train", "rows.jsonl", "--data.columns", json.dumps(SHAPE)],
+        ["--data.train", "rows.jsonl", "--data.columns", yaml.safe_dump(SHAPE, sort_keys=False)],
+        [
+            "--data.train=rows.jsonl",
+            "--data.columns.prompt",
+            SHAPE["prompt"],
+            "--data.columns.response",
+            json.dumps(SHAPE["response"]),
+        ],
+        ["--data.train", json.dumps([{"path": "rows.jsonl", "columns": SHAPE, "system": "Be: brief", "weight": 2}])],
+        ["--data", json.dumps({"train": "rows.jsonl", "columns": SHAPE})],
+        ["--config", "block.yaml"],
+    ],
+)
+def test_a_template_that_looks_like_yaml_stays_text_in_a_run_and_in_its_config(
+    flags, base_folder, tmp_path, monkeypatch, quick_reports
+):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(Path("rows.jsonl"), [row | {"2024": row["team"]} for row in TICKETS[:2]])
+    Path("block.yaml").write_text(BLOCK)
+    quick = ["--samples.count", "0", "--task.max_rows", "0", "--trainer.max_steps", "1"]
+    main(["fit", "--model.base", str(base_folder), *flags, *quick, "--out", "run"])
+    main(["fit", "--out", "run", "--resume", "--trainer.max_steps", "2"])
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert (summary["steps"], summary["data"]["sources"][0]["columns"]) == (2, SHAPE)
+    assert summary["data"]["sources"][0]["system"] in (None, "Be: brief")

@@ -13,7 +13,7 @@ from lightning_lora.cli import main
 from lightning_lora.commands import evaluate, merge
 from lightning_lora.errors import UserError
 from tests import exports, tiny
-from tests.data.samples import write_jsonl
+from tests.data.samples import TOOLS, turns, write_jsonl
 from tests.exports import cli
 
 TEAMS = {"bill": "pay", "card": "pay", "fee": "pay", "box": "post", "van": "post", "map": "post"}
@@ -160,6 +160,8 @@ def test_rows_of_a_file_are_shaped_as_in_training_unless_told_otherwise(run):
     )
     assert [turn["content"] for turn in row["prompt"]] == ["Go.", "Hi"] and row["references"] == ["pay"]
     assert evaluate(run, data=iter(ROWS), max_rows=2)["tuned"]["exact_match"] == 1
+    alike = [{"messages": turns("Hi", "Yes", system=f"Rule {index}")} for index in range(5)]
+    assert evaluate(run, data=alike, max_rows=2, max_new_tokens=1)["rows"] == 2
 
 
 def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder, tmp_path):
@@ -170,9 +172,12 @@ def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder
     assert {f"<|user|>{row['prompt']}<|end|><|assistant|>" for row in lines(result["answers"])} == shown
     assert (result["rows"], result["in_training"], result["split"]) == (3, 0, "validation")
     train.write_text(train.read_text().replace("Count", "Tally"))
-    with pytest.raises(UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows"):
+    with pytest.raises(
+        UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows with --data\."
+    ):
         evaluate(run)
-    assert evaluate(run, data=train, max_new_tokens=2)["in_training"] is None
+    assert evaluate(run, data=write_jsonl(tmp_path / "one.jsonl", lines(train)[:1]))["in_training"] is None
+    assert "Held-out prompts (1, not checked against training)" in (run / "adapter/README.md").read_text()
 
 
 def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(run):
@@ -195,6 +200,30 @@ def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(r
         assert card.text.count("## Results") == 1 and "| Peak learning rate | 0.01 |" in card.text
 
 
+def test_no_evaluation_replaces_one_of_other_rows_or_options_or_a_file_of_the_users(run, base_folder):
+    other = fit(base_folder, Path("other"), tiny.write_chats(Path("chats.jsonl"), 2), "--trainer.max_steps", 1)
+    evaluate(run)
+    (gold := run / "evaluation/gold.json").write_text(json.dumps(ROWS[:1]))
+    kept = {file: file.read_bytes() for file in [*(run / "evaluation").iterdir(), run / "adapter/README.md"]}
+    evaluate(run, max_rows=1, max_new_tokens=1)
+    evaluate(run, data=gold, system="Be rude.")
+    assert evaluate(run, other, compare=False, max_new_tokens=1)["runs"][1]["options"]["rows_of"] == str(run)
+    assert {file: file.read_bytes() for file in kept} == kept
+    assert "Evaluated with --system Be rude." in (run / "report.html").read_text()
+    assert "Test prompts" not in (other / "adapter/README.md").read_text()
+
+    files = [
+        evaluate(run, data=data)["answers"] for data in (gold, write_jsonl(Path("test.jsonl"), ROWS[:1]), gold, None)
+    ]
+    assert len(set(files)) == 3 and Path(files[-1]).name == "test.jsonl" and gold.read_bytes() == kept[gold]
+
+
+def test_a_model_that_calls_a_tool_for_no_reason_is_caught_even_if_no_reference_calls_one(base_folder):
+    rows = [{"messages": turns("Hi", "Hello to you too."), "tools": TOOLS}]
+    run = fit(base_folder, Path("tools"), write_jsonl(Path("rows.jsonl"), rows), "--data.chat_template", "plain")
+    assert "no_call" in evaluate(run, data=rows, max_new_tokens=1)["tuned"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -202,12 +231,13 @@ def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(r
         ("--min exact_match", "give a metric and a number"),
         ("--min accuracy=0.5", "accuracy, which is not among the metrics: exact_match, json_valid"),
         ("--min tool_name=0.5", "needs a reference that is a tool call"),
+        ("--metrics torchmetrics.text.WordErrorRate --min word_error_rate=0.5", "A lower word_error_rate is better"),
         ("--metrics f1", "Unknown metric 'f1'"),
         ("--data absent.jsonl", "absent.jsonl"),
         ("--data text.txt", "they are plain text"),
         ("--data bad.jsonl", "bad.jsonl, line 2"),
-        ("--data bad.jsonl --on_bad_row skip --out bad.jsonl", "bad.jsonl exists, and evaluate did not write it"),
-        ("--out run", "evaluate did not write it"),
+        ("--data bad.jsonl --on_bad_row skip --out bad.jsonl", "bad.jsonl exists, and is not as evaluate writes it"),
+        ("--out run", "is not as evaluate writes it"),
         ("--system Hi", "are for the rows of --data"),
         ("--max_rows 0", "max_rows must be a whole number"),
     ],

@@ -81,6 +81,7 @@ def test_macro_f1_and_the_confusion_matrix_count_an_unknown_label_as_a_miss():
         ("The answer is -5. ", -5),
         ("From 10-4 we get \\boxed{6} apples in 2 bags", 6),
         ("#### 1. Add them\nThat makes 12", 12),
+        ("The answer is **18** for 2 kids", 18),
         ("It takes 3-4", 4),
         ("half, or 1/2", 0.5),
         ("1/0", None),

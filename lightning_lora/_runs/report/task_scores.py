@@ -7,8 +7,18 @@ from lightning_lora._evaluation import formatting
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
 
 _WRONG_SHOWN, _LONGEST_TEXT = 5, 600
+
+
+def task_tables(
+    folder: RunFolder, summary: Json, metrics: Mapping[int, Mapping[str, float]], *, with_answers: bool
+) -> list[Json]:
+    """What describes the exported adapter comes first. Without `with_answers`, they hold none of the user's rows."""
+    exported = summary.get("best_step") or summary.get("steps")
+    tables = [*_evaluations(folder, exported, with_answers=with_answers), *during_training(summary, metrics)]
+    return sorted(tables, key=lambda table: table.get("is_aside", False))
 
 
 def during_training(summary: Json, metrics: Mapping[int, Mapping[str, float]]) -> list[Json]:
@@ -27,12 +37,14 @@ def during_training(summary: Json, metrics: Mapping[int, Mapping[str, float]]) -
     ]
 
 
-def evaluations(folder: RunFolder, *, with_answers: bool) -> Iterator[Json]:
-    """A run without sample answers has a report without any of the user's rows."""
+def _evaluations(folder: RunFolder, exported: int | None, *, with_answers: bool) -> Iterator[Json]:
     names = [file.name for file in folder.evaluations.iterdir()] if exists(folder.evaluations) else []
     for name in sorted(name for name in names if name.endswith(".json")):
-        result = read_json(folder.evaluations / name)
-        if "tuned" not in result:  # the user's own file
+        try:
+            result = read_json(folder.evaluations / name)
+        except UserError:
+            continue
+        if "identity" not in result:  # the user's own file
             continue
         headings, rows = formatting.score_table(result)
         source = f" of {PurePath(result['data']).name}" if result["split"] == "given" else ""
@@ -42,11 +54,23 @@ def evaluations(folder: RunFolder, *, with_answers: bool) -> Iterator[Json]:
             for row in result["wrong_answers"][: _WRONG_SHOWN * with_answers]
         ]
         title = formatting.rows_text(result) + source + step
+        warnings = [formatting.leak_warning(result), _options_text(result["options"])]
+        if result["in_training"] is None:
+            warnings.append("These prompts were not checked against those of training.")
+        if is_other_step := result["step"] not in (None, exported):
+            warnings.append("This is not the step that the run's adapter holds now.")
         yield {
             "title": title,
+            "is_aside": is_other_step or bool(result["options"]),
             "headings": headings,
             "rows": rows,
-            "warning": formatting.leak_warning(result),
+            "warning": " ".join(filter(None, warnings)),
             "wrong_title": f"{title}: {formatting.wrong_title(result)}",
             "wrong": [[formatting.shortened(text, _LONGEST_TEXT) for text in texts] for texts in wrong],
         }
+
+
+def _options_text(options: Mapping[str, str]) -> str:
+    flags = [f"--{name} {formatting.shortened(value, 60)}" for name, value in options.items() if name != "rows_of"]
+    flags += [f"the rows of {options['rows_of']}"] if "rows_of" in options else []
+    return f"Evaluated with {', '.join(flags)}." if flags else ""

@@ -12,7 +12,7 @@ import yaml
 
 from lightning_lora._runs.folder import RunFolder, read_metrics
 from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
-from lightning_lora._runs.report.task_scores import during_training, evaluations
+from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
@@ -80,7 +80,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         if "Sources" in data:
             data["Sources"] = ", ".join(f"{one['name']} ({one['per_epoch']:,})" for one in summary["data"]["sources"])
         task_columns = [f"val/{metric}" for metric in (summary.get("task") or {}).get("metrics", ())]
-        scores = [*evaluations(folder, with_answers=bool(samples)), *during_training(summary, metrics)]
+        scores = task_tables(folder, summary, metrics, with_answers=bool(samples))
         tables = {"results": _results(summary, metrics, task_columns), "data": data, "settings": settings}
         tables["profile"] = _phases(profile)
         return _Run(name, own_colour, metrics, profile, samples, task_columns, scores, tables)
