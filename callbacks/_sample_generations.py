@@ -19,6 +19,7 @@ from lightning_lora._system.files import check_writable, exists, read_json, to_p
 from lightning_lora._system.lightning_internals import datamodule_of, phase
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
+from lightning_lora.callbacks._prompting import language_model, prompting
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
 
@@ -68,23 +69,17 @@ class SampleGenerations(Callback):
             check_writable(self.dirpath)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not hasattr(getattr(pl_module, "model", None), "generate"):
-            raise UserError("SampleGenerations needs a module whose `model` is a transformers language model.")
+        language_model(trainer, "SampleGenerations")
         self._questions, self._sampled_step, self._trained = [], None, False
         if not (self.prompts or self.count):
             return
-        data, tokenizer = datamodule_of(trainer), getattr(pl_module, "tokenizer", None)
-        if isinstance(data, InstructionDataModule):
-            self._prompter = Prompter(data.export_tokenizer(), data.describe())
-            if not self.prompts:
-                examples = getattr(data.val_dataloader(), "dataset", ())
-                self._questions = list(islice(_questions(examples, self._prompter), self.count))
-        elif not self.prompts:
+        data = datamodule_of(trainer)
+        if not (self.prompts or isinstance(data, InstructionDataModule)):
             raise UserError("Without an InstructionDataModule, SampleGenerations needs prompts=.")
-        elif tokenizer is None and not getattr(pl_module, "train_on_bytes", False):
-            raise UserError("SampleGenerations needs the module to have a `tokenizer`.")
-        else:
-            self._prompter = Prompter(tokenizer)
+        self._prompter, _ = prompting(trainer, "SampleGenerations")
+        if isinstance(data, InstructionDataModule) and not self.prompts:
+            examples = getattr(data.val_dataloader(), "dataset", ())
+            self._questions = list(islice(_questions(examples, self._prompter), self.count))
         self._questions += [_Question(self._prompter.encode(prompt), prompt) for prompt in self.prompts or ()]
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
-from typing import cast
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torchmetrics import Metric
-from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.answers import batches
@@ -33,6 +31,7 @@ from lightning_lora._system.lightning_internals import callbacks_of, datamodule_
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
+from lightning_lora.callbacks._prompting import language_model, prompting
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._readers.entries import with_streams
@@ -120,13 +119,12 @@ class TaskMetrics(Callback):
         return not (trainer.sanity_checking and trainer.global_step)
 
     def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
-        model = getattr(trainer.lightning_module, "model", None)
-        if not hasattr(model, "generate"):
-            raise UserError("TaskMetrics needs a module whose `model` is a transformers language model.")
-        selection, prompter, max_length = self._find_rows(trainer, split)
+        model = language_model(trainer, "TaskMetrics")
+        prompter, described = prompting(trainer, "TaskMetrics")
+        selection = self._find_rows(trainer, split, described)
         left_out: Counter[str] = Counter()
         exchanges = read_exchanges(selection, all_turns=self._all_turns, left_out=left_out, is_quiet=True)
-        limit = min(filter(None, [max_length, max_positions(cast(PreTrainedModel, model).config)]), default=None)
+        limit = min(filter(None, [described.get("max_length"), max_positions(model.config)]), default=None)
         cases = make_cases(sample(exchanges, self._max_rows), prompter, limit, left_out)
         if not cases:
             explain_left_out(left_out, f"TaskMetrics: {selection.sources.name}", has_cases=False)
@@ -139,26 +137,18 @@ class TaskMetrics(Callback):
                 notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
         return _Task(cases, scorer, prompter, Sampling(self._max_new_tokens or default_answer_length(cases)))
 
-    def _find_rows(self, trainer: Trainer, split: str) -> tuple[Selection, Prompter, int | None]:
-        """Also the longest example that training takes."""
-        data, module = datamodule_of(trainer), trainer.lightning_module
-        described, selection = {}, None
-        if isinstance(data, InstructionDataModule):
-            described = data.describe()
-            prompter, selection = Prompter(data.export_tokenizer(), described), Selection.of(corpus_of(data), split)
-        elif (tokenizer := getattr(module, "tokenizer", None)) is None and not getattr(module, "train_on_bytes", False):
-            raise UserError("TaskMetrics needs the module to have a `tokenizer`.")
-        else:
-            prompter = Prompter(tokenizer)
+    def _find_rows(self, trainer: Trainer, split: str, described: Json) -> Selection:
+        data = datamodule_of(trainer)
+        selection = Selection.of(corpus_of(data), split) if isinstance(data, InstructionDataModule) else None
         if self._data is not None and (split == "val" or selection is None):
             selection = read_as_trained(lambda shape: file_rows(self._data, split, shape, None, False), described)
         if selection is None:
             raise UserError(f"TaskMetrics needs `data`, or an InstructionDataModule with `{split}` rows.")
-        return selection, prompter, described.get("max_length")
+        return selection
 
     def _answer(self, trainer: Trainer, task: _Task) -> dict[int, Completion]:
         """The batches are the same on any number of ranks. The ranks of a sharded model all run each of them."""
-        model = cast(PreTrainedModel, trainer.lightning_module.model)
+        model = language_model(trainer, "TaskMetrics")
         answers: dict[int, Completion] = {}
         size = self._batch_size or _batch_size_for(trainer.lightning_module, task)
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
@@ -228,12 +218,17 @@ def _monitors(trainer: Trainer) -> list[tuple[str, Callback]]:
     return [(name, callback) for name, callback in named if isinstance(name, str)]
 
 
+def current_scores(trainer: Trainer) -> Json | None:
+    """The entry of a TaskMetrics' `history` for this step."""
+    latest = [entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]]
+    return next((entry for entry in reversed(latest) if entry["step"] == trainer.global_step), None)
+
+
 def latest_validation(trainer: Trainer) -> Json:
     """For an export's record, once a validation has ended. The names of JSON fields are the user's, and stay out."""
     logged, step = trainer.callback_metrics, trainer.global_step
     tokens = {name: float(logged[f"val/{name}"]) for name in ("loss", "accuracy") if f"val/{name}" in logged}
     found: Json = {"step": step, "tokens": {name: value for name, value in tokens.items() if isfinite(value)}}
-    for entry in (entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]):
-        if entry["step"] == step:
-            found |= {"rows": entry["rows"], "task": {k: v for k, v in entry["metrics"].items() if "/" not in k}}
+    if scores := current_scores(trainer):
+        found |= {"rows": scores["rows"], "task": {k: v for k, v in scores["metrics"].items() if "/" not in k}}
     return {"validation": found}

@@ -78,7 +78,7 @@ class Prompter:
         try:
             return self.decode(self.before_stop(self._ids(self._renderer.render_answer(chat))))
         except BadRowError as error:
-            raise UserError(f"The answer cannot be used: {str(error).partition('. Choose a template')[0]}.") from None
+            raise UserError(f"The answer cannot be used: {_reason(error)}.") from None
 
     def final_text(self, answer: str) -> str:
         """An answer without its reasoning, and without the tags that the template puts around every answer."""
@@ -110,13 +110,17 @@ class Prompter:
         try:
             return self._renderer.render_prompt(messages, read_tools(schemas, "tools"))
         except BadRowError as error:
-            reason = str(error).partition(". Choose a template")[0]  # advice for training only
-            raise UserError(f"The prompt cannot be used: {reason}.") from None
+            raise UserError(f"The prompt cannot be used: {_reason(error)}.") from None
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
         day = date.fromisoformat(self._data.get("template_date") or date.today().isoformat())
         return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
+
+
+def _reason(error: BadRowError) -> str:
+    """Without the advice that is for training only."""
+    return str(error).partition(". Choose a template")[0]
 
 
 def _messages(prompt: Prompt, system: str | None, trained_system: str | None) -> list[Message]:

@@ -30,12 +30,16 @@ def batches(prompts: Mapping[int, Sequence[int]], size: int) -> Iterator[list[in
         start += count
 
 
-def model_identity(saved: SavedModel, *, as_base: bool) -> list[object]:
-    """It differs between any two models that may answer differently."""
+def model_identities(saved: SavedModel, *, with_base: bool) -> dict[bool, list[object]]:
+    """By whether it is the base's. An identity differs between any two models that may answer differently."""
+
+    def digests(*names: str) -> list[object]:
+        return [sha256(file) for name in names if (file := saved.folder / name).exists()]
+
     if not saved.is_adapter:
-        return _weights_identity(saved.base if as_base else saved.source)
-    own = [GENERATION_FILE] if as_base else [GENERATION_FILE, CONFIG_FILE, WEIGHTS_FILE]
-    return [*_weights_identity(saved.base), *(sha256(file) for name in own if (file := saved.folder / name).exists())]
+        return {False: _weights_identity(saved.source)} | ({True: _weights_identity(saved.base)} if with_base else {})
+    base = _weights_identity(saved.base) + digests(GENERATION_FILE)
+    return {False: base + digests(CONFIG_FILE, WEIGHTS_FILE)} | ({True: base} if with_base else {})
 
 
 def _weights_identity(source: ModelSource) -> list[object]:
@@ -56,7 +60,7 @@ class AnswerFile:
         self.path, self._partial = path, path.with_name(f"{path.name}.partial")
         check_writable(path.parent)
         self.known: dict[str, Completion] = {}
-        self._unsaved: dict[str, Completion] = {}
+        self._unsaved = False
         self._save_at = 0.0
         for file, read in ((path, self._read_finished), (self._partial, self._read_partial)):
             try:
@@ -69,7 +73,7 @@ class AnswerFile:
 
     def add(self, answers: Mapping[str, Completion]) -> None:
         self.known |= answers
-        self._unsaved |= answers
+        self._unsaved |= bool(answers)
         if time.monotonic() >= self._save_at:
             self._save()
 
@@ -90,7 +94,7 @@ class AnswerFile:
         if self._unsaved:
             began = time.monotonic()
             write_json(self._partial, {"answers": self.known})
-            self._unsaved = {}
+            self._unsaved = False
             self._save_at = began + 50 * (time.monotonic() - began)  # it is written whole, so a long one less often
 
     def _read_finished(self) -> None:

@@ -90,7 +90,7 @@ class RunData:
         for first_rules in (False, True):
             with suppress(UserError):
                 corpus = corpus_as_of(data, day, first_rules=first_rules)
-                now, digest = corpus.describe(), corpus.split_digest()
+                now, digest = corpus.describe(), corpus.split_digest
                 if all(now[name] == then.get(name) for name in compared) and then.get("split_digest", digest) == digest:
                     return corpus
         raise UserError(f"The training data has changed since: {_names(arguments['train'])}.")

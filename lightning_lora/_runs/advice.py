@@ -3,14 +3,13 @@
 import os
 import shlex
 from collections.abc import Iterator
-from math import isfinite
 from pathlib import Path
 from statistics import fmean
 
 import yaml
 
-from lightning_lora._runs.folder import RunFolder, read_metrics
-from lightning_lora._system.files import exists, read_json
+from lightning_lora._runs.folder import Metrics, RunFolder, series
+from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
 _RISE = 1.02  # times the lowest validation loss
@@ -18,11 +17,9 @@ _LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
 _LATE_FALL = 0.1  # of the loss at the halfway point
 
 
-def advice(folder: RunFolder) -> Iterator[str]:
-    summary, metrics = read_json(folder.summary), read_metrics(folder.metrics) if exists(folder.metrics) else {}
-
+def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     def losses(name: str) -> dict[int, float]:
-        return {step: row[name] for step, row in sorted(metrics.items()) if name in row and isfinite(row[name])}
+        return dict(zip(*series(metrics, name), strict=True))
 
     trainer = yaml.safe_load(folder.config.read_bytes())["trainer"]
     length = "--trainer.max_steps" if trainer["max_steps"] == summary["steps"] else "--trainer.max_epochs"
@@ -35,8 +32,7 @@ def advice(folder: RunFolder) -> Iterator[str]:
         yield f"The loss was still falling after only {updates} update{'s' * (updates != 1)}. Raise {length}."
 
 
-def next_command(folder: RunFolder) -> str:
-    summary = read_json(folder.summary)
+def next_command(folder: RunFolder, summary: Json) -> str:
     data, adapter = summary["data"], summary["adapter"]
     name = str(folder.path) if adapter == str(folder.adapter) else adapter
     name = shlex.quote(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)

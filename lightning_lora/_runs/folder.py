@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,8 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, to_path, write_text
 from lightning_lora.errors import UserError
+
+Metrics = Mapping[int, Mapping[str, float]]  # by step
 
 SAMPLES_FILE = "samples.json"
 _SECONDS_BETWEEN_SAVES = 10
@@ -40,6 +43,9 @@ class RunFolder:
         """The run that holds this adapter or checkpoint."""
         runs = map(cls, cls(path).path.parents[:2])
         return next((run for run in runs if exists(run.config) and exists(run.summary)), None)
+
+    def logged_metrics(self) -> dict[int, dict[str, float]]:
+        return read_metrics(self.metrics) if exists(self.metrics) else {}
 
     @contextmanager
     def claimed(self, *, resuming: bool) -> Iterator[None]:
@@ -138,3 +144,8 @@ def read_metrics(path: AnyPath) -> dict[int, dict[str, float]]:
             }
     except (KeyError, ValueError, TypeError, AttributeError, csv.Error) as error:
         raise UserError(f"{path} is not as fit wrote it ({error!r}). Restore it, or delete it.") from error
+
+
+def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:
+    steps = [step for step in sorted(metrics) if math.isfinite(metrics[step].get(name, math.nan))]
+    return steps, [metrics[step][name] for step in steps]

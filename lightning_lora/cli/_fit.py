@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.advice import advice, next_command
-from lightning_lora._runs.folder import RunFolder, read_metrics
+from lightning_lora._runs.folder import Metrics, RunFolder
 from lightning_lora._runs.report.task_scores import during_training
 from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.lightning_internals import datamodule_of
@@ -162,27 +162,27 @@ class _PrintSetup(Callback):
 
 
 def _print_results(folder: RunFolder) -> None:
-    summary = read_json(folder.summary)
+    summary, metrics = read_json(folder.summary), folder.logged_metrics()
     losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
     unchanged = " (no step has changed it)" if summary["steps"] == summary["skipped_steps"] else ""
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
-        **_task_rows(folder, summary),
+        **_task_rows(summary, metrics),
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Run folder": folder.path,
         "Report": folder.report if exists(folder.report) else None,
         "Adapter": summary["adapter"] + unchanged,
     }
     say("".join(f"\n{name:<17}{text}" for name, text in rows.items() if text))
-    for line in advice(folder):
+    for line in advice(folder, summary, metrics):
         say(f"\n{line}", "yellow")
-    say(f"\n{next_command(folder)}")
+    say(f"\n{next_command(folder, summary)}")
 
 
-def _task_rows(folder: RunFolder, summary: Json) -> dict[str, str]:
+def _task_rows(summary: Json, metrics: Metrics) -> dict[str, str]:
     """The first few metrics. The report has all."""
-    if not (tables := during_training(summary, read_metrics(folder.metrics) if exists(folder.metrics) else {})):
+    if not (tables := during_training(summary, metrics)):
         return {}
     (table,) = tables
     steps = "" if summary["best_step"] is None else f" ({' -> '.join(table['headings']).lower()})"

@@ -15,16 +15,16 @@ _LIST_KEYS = ("data.train", "data.val", "data.test", "samples.prompts")
 _COLUMNS_KEY = "data.columns"  # its texts may be nested
 _TIME_KEY = "trainer.val_check_interval"  # YAML reads 10:00:00:00 as a number in base 60
 OUTPUT_KEYS = ("out", "export.dirpath", "profile.dirpath", "trainer.default_root_dir")
-SOURCE_KEYS: tuple[str, ...] = (
+SOURCE_KEYS = (
     "ckpt_path",
     "model.base",
     "model.adapter",
     "model.teacher",
     "model.tokenizer",
     "data.tokenizer",
+    "task.data",
 )
-SOURCE_KEYS += ("task.data",)
-TEXT_KEYS: tuple[str, ...] = (
+TEXT_KEYS = (
     *_LIST_KEYS,
     _TIME_KEY,
     *OUTPUT_KEYS,
@@ -32,8 +32,8 @@ TEXT_KEYS: tuple[str, ...] = (
     "model.base_path",
     "model.revision",
     "data.system",
+    _COLUMNS_KEY,
 )
-TEXT_KEYS += (_COLUMNS_KEY,)
 _ENTRY_TEXTS = ("path", "name", "system", "columns")  # of a mapping in a list of data
 _PLACEHOLDER = re.compile(r"verbatim-(\d+)-text")
 

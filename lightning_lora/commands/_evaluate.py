@@ -7,9 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from lightning_lora import commands
-from lightning_lora._evaluation.answers import AnswerFile, answer_key, batches, model_identity
+from lightning_lora._evaluation.answers import AnswerFile, answer_key, batches, model_identities
 from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
-from lightning_lora._evaluation.destination import Destination
 from lightning_lora._evaluation.names import choice_for
 from lightning_lora._evaluation.results import Answered, Results, intervals_between
 from lightning_lora._evaluation.rows import RowRequest, shared_cases
@@ -17,16 +16,15 @@ from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import MetricChoice, Scorer, read_choices
 from lightning_lora._export.card_results import measured
 from lightning_lora._export.model_card import add_results
-from lightning_lora._export.saved import SavedModel
+from lightning_lora._export.saved import Name, SavedModel
 from lightning_lora._generation.generate import InferenceModel, Sampling, answer_budget, complete
+from lightning_lora._runs.destination import Destination
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, to_path
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.errors import UserError, check_number
-
-Name = str | os.PathLike[str]
 
 _DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "last"}  # of the options that change a result; or None
 
@@ -95,8 +93,10 @@ def evaluate(
         "columns": columns,
         "system": system,
         "base": base,
+        "quantize": quantize,
+        "dtype": dtype,
+        "turns": turns,
     }
-    given |= {"quantize": quantize, "dtype": dtype, "turns": turns}
     changed = {name: str(value) for name, value in given.items() if value != _DEFAULTS.get(name)}
 
     files: dict[AnyPath, AnswerFile] = {}
@@ -104,8 +104,7 @@ def evaluate(
     for subject, own_cases in zip(subjects, cases, strict=True):
         has_own_rows = data is not None or subject.saved.record.data == subjects[0].saved.record.data
         options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
-        home = None if subject.folder is None else subject.folder.path
-        kept = Destination.choose(subject.saved.name, home, split, data, options) if out is None else None
+        kept = Destination.choose(subject.saved.name, subject.folder, split, data, options) if out is None else None
         path = to_path(out or "") if kept is None else kept.answers
         files[path] = files.get(path) or AnswerFile(path)
         jobs.append(_Job(subject, own_cases, Scorer(own_cases, choices), sampling, files[path], kept, options))
@@ -152,17 +151,17 @@ class _Job:
         self.name, self.saved, self.model, self.folder, self.data = self.subject
         prompter = self.model.prompter
         settings = [self.model.arithmetic, self.sampling.max_new_tokens, sorted(prompter.stops), prompter.raw]
-        self.keys: dict[bool, list[str]] = {}  # by whether they are the base's
-        for as_base in (False, True) if self.model.compares else (False,):
-            identity = model_identity(self.saved, as_base=as_base)
-            self.keys[as_base] = [answer_key([identity, settings], case.ids) for case in self.cases]
+        self.keys = {  # by whether they are the base's
+            as_base: [answer_key([identity, settings], case.ids) for case in self.cases]
+            for as_base, identity in model_identities(self.saved, with_base=self.model.compares).items()
+        }
 
     def check(self, minimums: Mapping[str, float]) -> None:
         """Before any weights load."""
         if unknown := minimums.keys() - self.scorer.measures.keys():
             names = ", ".join(self.scorer.measures)
             raise UserError(f"There is a minimum for {sorted(unknown)[0]}, which is not among the metrics: {names}.")
-        for name in (name for name in minimums if self.scorer.measures[name].is_error):
+        if name := next((name for name in minimums if self.scorer.measures[name].is_error), None):
             raise UserError(f"A lower {name} is better, so it cannot have a minimum. Use a function that negates it.")
         for case in self.cases:
             try:

@@ -14,7 +14,8 @@ from lightning_lora._system.files import exists, read_json, write_json, write_te
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.types import Checkpoint
 from lightning_lora._training.checkpoint import plain
-from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler, TaskMetrics
+from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.callbacks._task_metrics import current_scores
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.module import LoRAModule
 
@@ -82,7 +83,7 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         metrics = {name: float(value) for name, value in logged.items() if name.startswith("val/")}
         self._state["val_loss_before" if trainer.sanity_checking else "val_loss"] = metrics.get("val/loss")
         self._state["validated_step"] = trainer.global_step
-        for latest in (entry for task in callbacks_of(trainer, TaskMetrics) for entry in task.history[-1:]):
+        if latest := current_scores(trainer):
             self._state["task"] = {"rows": latest["rows"], "metrics": list(latest["metrics"])}
         self.metrics.add(trainer.global_step, metrics)
         self._write_summary(trainer, finished=trainer.state.fn != "fit")

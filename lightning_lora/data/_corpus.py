@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -183,6 +184,7 @@ class Corpus:
             "stop_token_ids": sorted({token for report in reports for token in report.stop_token_ids}),
         }
 
+    @cached_property
     def split_digest(self) -> str | None:
         """Of the set of prompts that are trained on."""
         if not self.train:

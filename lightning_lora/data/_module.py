@@ -212,7 +212,7 @@ class InstructionDataModule(LightningDataModule):
     def describe(self) -> Json:
         """Counts and settings, ready for JSON. It holds no text of any row."""
         corpus = self._ready()
-        return corpus.describe() | {"arguments": corpus.arguments, "split_digest": corpus.split_digest()}
+        return corpus.describe() | {"arguments": corpus.arguments, "split_digest": corpus.split_digest}
 
     def export_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from lightning_lora._runs.advice import advice, next_command
@@ -11,8 +9,7 @@ def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=N
     (folder / "metrics.csv").write_text(f"step,{column}\n{rows}")
     (folder / "config.yaml").write_text(f"trainer:\n  max_steps: {max_steps}\n")
     summary = {"steps": every * (len(losses) - 1), "skipped_steps": 0, "best_step": best_step, "data": data}
-    (folder / "summary.json").write_text(json.dumps(summary | {"adapter": str(folder / "adapter")}))
-    return RunFolder(folder)
+    return RunFolder(folder), summary | {"adapter": str(folder / "adapter")}
 
 
 @pytest.mark.parametrize(
@@ -31,13 +28,14 @@ def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=N
     ],
 )
 def test_advice_is_given_only_where_the_figures_show_it(losses, options, expected, tmp_path):
-    lines = list(advice(run(tmp_path, losses, **options)))
+    folder, summary = run(tmp_path, losses, **options)
+    lines = list(advice(folder, summary, folder.logged_metrics()))
     assert [expected in line for line in lines] == [True] if expected else not lines
 
 
 def test_the_next_command_suits_the_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "my run").mkdir()
-    without_rows = next_command(run(folder, [1], data={"format": "messages", "val_examples": 0}))
+    without_rows = next_command(*run(folder, [1], data={"format": "messages", "val_examples": 0}))
     assert without_rows.endswith("lightning-lora evaluate 'my run' --data HELD_OUT_FILE")
-    assert "generate 'my run'" in next_command(run(folder, [1], data={"format": "text", "val_examples": 3}))
+    assert "generate 'my run'" in next_command(*run(folder, [1], data={"format": "text", "val_examples": 3}))

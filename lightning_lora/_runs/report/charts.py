@@ -1,9 +1,8 @@
 """The report's charts, as SVG. The names of runs are not in them, but in the page's legend."""
 
 import io
-import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lightning_lora._runs.folder import Metrics, series
 from lightning_lora._system.types import Json
-
-Metrics = Mapping[int, Mapping[str, float]]
 
 _PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c564b")
 _STYLE: Any = {
@@ -79,11 +77,6 @@ def charts(runs: Sequence[Metrics], profiles: Sequence[Json], task_columns: Coll
         if any(profile.get("steps") for profile in profiles):
             drawn.append({"name": "profile", "title": "Share of the time", "svg": _svg(_profile(profiles), "profile")})
     return drawn
-
-
-def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:
-    steps = [step for step in sorted(metrics) if math.isfinite(metrics[step].get(name, math.nan))]
-    return steps, [metrics[step][name] for step in steps]
 
 
 def _charts_of(runs: Sequence[Metrics], task_columns: Collection[str]) -> Iterator[_Chart]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 
 from lightning_lora._evaluation import formatting
-from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.folder import Metrics, RunFolder
 from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -12,16 +12,14 @@ from lightning_lora.errors import UserError
 _WRONG_SHOWN, _LONGEST_TEXT = 5, 600
 
 
-def task_tables(
-    folder: RunFolder, summary: Json, metrics: Mapping[int, Mapping[str, float]], *, with_answers: bool
-) -> list[Json]:
+def task_tables(folder: RunFolder, summary: Json, metrics: Metrics, *, with_answers: bool) -> list[Json]:
     """What describes the exported adapter comes first. Without `with_answers`, they hold none of the user's rows."""
     exported = summary.get("best_step") or summary.get("steps")
     tables = [*_evaluations(folder, exported, with_answers=with_answers), *during_training(summary, metrics)]
     return sorted(tables, key=lambda table: table.get("is_aside", False))
 
 
-def during_training(summary: Json, metrics: Mapping[int, Mapping[str, float]]) -> list[Json]:
+def during_training(summary: Json, metrics: Metrics) -> list[Json]:
     """Before training, at the step that was exported as the best, and at the last one that was scored."""
     task = summary.get("task") or {}
     names = task.get("metrics", [])

@@ -10,8 +10,8 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from lightning_lora._runs.folder import RunFolder, read_metrics
-from lightning_lora._runs.report.charts import Metrics, charts, colour, columns, metric_title, series
+from lightning_lora._runs.folder import Metrics, RunFolder, series
+from lightning_lora._runs.report.charts import charts, colour, columns, metric_title
 from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.types import Json
@@ -62,7 +62,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
     """A run that has not finished may lack any file but its config."""
     if not exists(folder.config):
         raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the --out of a fit.")
-    metrics = read_metrics(folder.metrics) if exists(folder.metrics) else {}
+    metrics = folder.logged_metrics()
     summary = read_json(folder.summary) if exists(folder.summary) else {}
     try:
         settings = dict(_flatten(dict(yaml.safe_load(folder.config.read_bytes()))))

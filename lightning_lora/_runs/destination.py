@@ -7,6 +7,7 @@ import re
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, exists, is_url, read_json, to_path, write_json
 from lightning_lora._system.types import Json
 from lightning_lora.data._readers.entries import has_only_paths, with_absolute_paths
@@ -18,7 +19,7 @@ class Destination(NamedTuple):
     identity: str  # a digest of the model's place, the rows' place and the options
 
     @classmethod
-    def choose(cls, model_name: str, run: AnyPath | None, split: str, data: object, options: Json) -> "Destination":
+    def choose(cls, model_name: str, run: RunFolder | None, split: str, data: object, options: Json) -> "Destination":
         """Never inside a model's folder: that gets shared, and the answers hold the user's rows."""
         model = to_path(model_name) if is_url(model_name) else Path(os.path.abspath(model_name))
         label = _file_name(model.name.removesuffix(".ckpt"))
@@ -30,8 +31,8 @@ class Destination(NamedTuple):
             else "rows"
         )
         if run is not None:
-            folder, place = run / "evaluation", str(model).removeprefix(str(run))  # a run may be moved
-            name = rows if model == run / "adapter" else f"{rows}-{label}"
+            folder, place = run.evaluations, str(model).removeprefix(str(run.path))  # a run may be moved
+            name = rows if model == run.adapter else f"{rows}-{label}"
         elif Path.cwd().is_relative_to(str(model)):
             raise UserError("The answers hold your rows, so they are not written into the model's folder. Give --out.")
         else:
