@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._export.from_checkpoint import PROMPTING_KEY
+from lightning_lora._export.peft_check import say_if_merge_is_needed
 from lightning_lora._export.record import optimizer_settings
 from lightning_lora._export.writer import save_adapter
 from lightning_lora._forward.batch import Batch
@@ -29,9 +31,10 @@ from lightning_lora._forward.runner import Runner
 from lightning_lora._generation.generate import answer
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.base import Base
+from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.nf4.quantize import base_dtype, cast_base
 from lightning_lora._models.sharding import is_sharded, shard_base
-from lightning_lora._models.structure import embedding_rows
+from lightning_lora._models.structure import embedding_rows, plain_path
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
 from lightning_lora._objectives.custom import CustomLoss, Scores, TokenLosses
@@ -41,6 +44,7 @@ from lightning_lora._system.devices import choose_device, parse_dtype
 from lightning_lora._system.lightning_internals import (
     callbacks_of,
     datamodule_of,
+    is_restoring_fit,
     remove_callbacks,
     returns_predictions,
     run_first,
@@ -63,9 +67,12 @@ from lightning_lora._training.prompting import Prompting, stored_tokenizer
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
-from lightning_lora.callbacks import LossScaling, PhaseProfiler
+from lightning_lora._training.tokens import TokenConfig
+from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._corpus import TokenUse
+from lightning_lora.data._module import corpus_of
 from lightning_lora.errors import UserError, check_number
 
 __all__ = ["LoRAModule"]
@@ -83,12 +90,15 @@ class LoRAModule(LightningModule):
         rank: The adapters' rank.
         alpha: The adapters' output is scaled by alpha / rank.
         dropout: Dropout on the adapters' input.
-        targets: all-linear, attention, qv or layer names; one, or several in a list or between commas.
+        targets: all-linear, attention, qv, experts or layer names; one, or several in a list or between commas.
         modules_to_save: Names of modules to train and save whole, such as lm_head or embed_tokens.
+        new_tokens: Tokens to add to the tokenizer. Their rows in the embeddings and the head are trained.
+        train_tokens: More tokens, or ids, whose rows are trained. auto finds those that the base has never learned.
+        dora: DoRA: train the length of each output's weights apart from their direction.
         rslora: Scale by alpha / sqrt(rank) instead.
         rank_pattern: Other ranks for the layers whose path ends in a match of these regular expressions.
         alpha_pattern: The same for alpha.
-        quantize: nf4 stores the base's linear layers in 4 bits (QLoRA).
+        quantize: nf4 stores the base's linear layers and experts in 4 bits (QLoRA).
         dtype: The base's dtype: auto, float32, bfloat16 or float16. The adapters are always float32.
         lr: The learning rate; under a schedule, its peak.
         weight_decay: AdamW's weight decay.
@@ -124,6 +134,9 @@ class LoRAModule(LightningModule):
         dropout: float = 0.0,
         targets: str | list[str] = "all-linear",
         modules_to_save: str | list[str] | None = None,
+        new_tokens: list[str] | None = None,
+        train_tokens: Literal["auto"] | list[int | str] | None = "auto",
+        dora: bool = False,
         rslora: bool = False,
         rank_pattern: dict[str, int] | None = None,
         alpha_pattern: dict[str, float] | None = None,
@@ -158,12 +171,13 @@ class LoRAModule(LightningModule):
         self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
         targets = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else targets
-        lora = LoRA(rank, alpha, dropout, rslora)
+        lora = (DoRA if dora else LoRA)(rank, alpha, dropout, rslora)
         adapters = AdapterConfig(lora, targets, rank_pattern, alpha_pattern, modules_to_save)
         if adapter is not None:
             adapters = adapters.starting_from(adapter)
         source = Base(base, revision, trust_remote_code, allow_pickle)
-        self._builder = ModelBuilder(source, adapters, quantize, parse_dtype(dtype), tokenizer)
+        tokens = TokenConfig.of(new_tokens, train_tokens)
+        self._builder = ModelBuilder(source, adapters, quantize, parse_dtype(dtype), tokenizer, tokens)
         self.base_path = base_path or self.base_path
         self._run_state = RunState(seed=int(torch.randint(2**31, (), device="cpu")), peak_lr=float(lr))
 
@@ -281,7 +295,11 @@ class LoRAModule(LightningModule):
 
     @property
     def vocab_size(self) -> int:
-        return embedding_rows(self._builder.base.skeleton)
+        return embedding_rows(self.model if self._is_loaded else self._builder.base.skeleton)
+
+    def can_grow_for(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """For InstructionDataModule. It is not part of the public interface."""
+        return self._builder.tokens.can_grow_for(tokenizer)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -398,14 +416,13 @@ class LoRAModule(LightningModule):
         shard = self._attached is not None and shards(self.trainer.strategy)
         if not self._is_loaded:
             self._load(device, on_host=shard)
-        if is_sharded(self.model):
-            return
-        cast_base(self.model, self._planned_dtype)
-        if shard:
-            shard_base(self.model, device)
-            self.to(device)  # the projection is no part of the model
-            for parameter in trained_parameters(self):
-                torch.distributed.broadcast(parameter.data, src=0)
+        if not is_sharded(self.model):
+            cast_base(self.model, self._planned_dtype)
+        if self._attached is not None:
+            self._builder.tokens.choose(self.model, *self._tokens_in_data(), fitting=self._is_fitting)
+        # A checkpoint may yet want the experts unquantized, which shards no longer allow.
+        if shard and not (is_restoring_fit() and nf4_experts(self.model)):
+            self._shard()
 
     def configure_optimizers(self) -> Optimizer | OptimizerLRSchedulerConfig:
         # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
@@ -418,6 +435,9 @@ class LoRAModule(LightningModule):
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         self._load_with_objective()
+        self._builder.tokens.announce(self.model)
+        if not callbacks_of(self.trainer, AdapterExport):  # which says so itself
+            say_if_merge_is_needed(self.model)
         self._take_tuned_lr()
         state = self._run_state
         state.memory = self.trainer.strategy.broadcast(state.memory or self.memory_settings)  # one for all ranks
@@ -449,8 +469,10 @@ class LoRAModule(LightningModule):
         key = [self._run_state.seed, self.current_epoch, accumulator.batch_idx, self.global_rank]
         if accumulator.calls:  # a second call on one batch gets other dropout masks
             key.append(len(accumulator.calls))
+        rows = Batch(batch)
+        self._builder.tokens.watch(self.model, rows.rows)
         with seeded(self.device, *key):
-            return step.train(Batch(batch), trainer, accumulator)
+            return step.train(rows, trainer, accumulator)
 
     @always
     def on_before_backward(self, loss: Tensor) -> None:
@@ -559,6 +581,8 @@ class LoRAModule(LightningModule):
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
         """The base's keys may be absent. With `strict`, none of the adapters' may."""
         self._ensure_loaded()
+        given = {plain_path(key).removeprefix("model."): tensor for key, tensor in state_dict.items()}
+        self._builder.tokens.follow(self.model, given, strict=strict)
         state, missing = checkpoints.match_keys(state_dict, super().state_dict(), self.state_dict(), strict=strict)
         return super().load_state_dict(state, strict=False, assign=assign)._replace(missing_keys=missing)
 
@@ -582,6 +606,10 @@ class LoRAModule(LightningModule):
             return  # a subclass's hook has written it in place of ours
         resuming = self._is_fitting
         saved = read_entry(checkpoint)
+        if saved["quantize"] and not saved.get("nf4_experts"):
+            self._keep_float_experts()
+        if resuming and shards(self.trainer.strategy):
+            self._shard()
         if resuming:
             self._load_with_objective()  # to know the teacher by its weights
         elif self.projection is None:  # the projection matters only to training
@@ -605,7 +633,7 @@ class LoRAModule(LightningModule):
         optimizer = self._optimizer_config
         entry = {
             "format_version": FORMAT_VERSION,
-            **self._builder.checkpoint_entry(base_dtype(self.model)),
+            **self._builder.checkpoint_entry(self.model),
             "optimizer": optimizer.description or optimizer.name,
             "lr": optimizer.lr,
             "weight_decay": optimizer.weight_decay,
@@ -619,6 +647,12 @@ class LoRAModule(LightningModule):
         if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
             return Prompting(data.export_tokenizer(), data.describe())
         return self._trained_with or Prompting(self.tokenizer, self._builder.config.record.data)
+
+    def _tokens_in_data(self) -> tuple[PreTrainedTokenizerBase | None, TokenUse | None]:
+        if not isinstance(data := datamodule_of(self._attached), InstructionDataModule):
+            return self.tokenizer, None
+        corpus = corpus_of(data)
+        return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
     def _refuse_while_disabled(self, action: str) -> None:
         if not self._is_adapter_on:
@@ -666,12 +700,28 @@ class LoRAModule(LightningModule):
         return asked or self._builder.base.natural_dtype(self._planned_device)
 
     def _load(self, device: torch.device, *, on_host: bool = False) -> None:
-        self.model = self._builder.build(device, self._planned_dtype, self._run_state.seed, on_host=on_host)
+        tokens = self._builder.token_config
+        tokenizer = self.tokenizer if tokens.new or tokens.named else None
+        self.model = self._builder.build(device, self._planned_dtype, self._run_state.seed, tokenizer, on_host=on_host)
         self.to("cpu" if on_host else device)
+
+    def _shard(self) -> None:
+        if not is_sharded(self.model):
+            shard_base(self.model, self._planned_device)
+            self.to(self._planned_device)  # the projection is no part of the model
+            for parameter in trained_parameters(self):
+                torch.distributed.broadcast(parameter.data, src=0)
+
+    def _keep_float_experts(self) -> None:
+        if self._is_loaded:
+            self._builder.keep_float_experts(self.model)
+        else:
+            self._builder.float_experts = True
 
     def _ensure_loaded(self) -> Runner:
         if not self._is_loaded:
             self._load(self._planned_device)
+        self._builder.base.given_experts.clear()
         assert self._builder.runner is not None
         return self._builder.runner
 

@@ -35,6 +35,10 @@ class Adapter(ABC):
     def with_dropout(self, dropout: float) -> Self:
         return replace(self, dropout=dropout)  # type: ignore[type-var]
 
+    def parameter_name(self, path: str) -> str | None:
+        """Where PEFT adapts a parameter and not a module: its name, for `target_parameters` and the patterns."""
+        return None
+
     @property
     def rank_and_alpha(self) -> tuple[int, float]:
         config = self.peft_config()
@@ -54,7 +58,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def weight_update(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        """What a merge adds to the base's (d_out, d_in) weight, as a new fp32 tensor."""
+        """What a merge adds to the base's (d_out, d_in) weight, or to a stack of those, as a new fp32 tensor."""
 
     @abstractmethod
     def factors(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +29,7 @@ class LoRA(Adapter):
     dropout: float = 0.0
     rslora: bool = False
 
-    tensor_names = (A, B)
+    tensor_names: ClassVar[tuple[str, ...]] = (A, B)
     lora_plus_names = (B,)
 
     def __post_init__(self) -> None:
@@ -45,7 +45,7 @@ class LoRA(Adapter):
         d_in, d_out = features(base_layer)
         return {A: (self.rank, d_in), B: (d_out, self.rank)}
 
-    def build(self, base_layer: nn.Module, generator: torch.Generator | None = None) -> "LoRALinear":
+    def build(self, base_layer: nn.Module, generator: torch.Generator | None = None) -> AdapterLayer:
         return LoRALinear(base_layer, self, generator)
 
     @classmethod
@@ -78,12 +78,7 @@ class LoRALinear(AdapterLayer):
         self.in_features, self.out_features = features(base_layer)
         self.rank, self.alpha, self.dropout, self.rslora = lora.rank, lora.alpha, lora.dropout, lora.rslora
         self.scale = lora.scale
-        device = self.weight.device
-        drawn_on = "meta" if device.type == "meta" else "cpu"  # so that a seed gives the same A on every device
-        bound = self.in_features**-0.5
-        a = torch.empty(self.rank, self.in_features, dtype=torch.float32, device=drawn_on)
-        self.lora_A = _Matrix(a.uniform_(-bound, bound, generator=generator).to(device))
-        self.lora_B = _Matrix(torch.zeros(self.out_features, self.rank, dtype=torch.float32, device=device))
+        self.lora_A, self.lora_B = new_matrices(lora.shapes(base_layer), self.weight.device, generator)
         self.train(base_layer.training)
 
     @property
@@ -103,6 +98,19 @@ class LoRALinear(AdapterLayer):
     def active_dropout(self) -> float:
         return self.dropout if self.training else 0.0
 
+    # These three let a variant run through the same fused products.
+
+    @property
+    def inner_bias(self) -> Tensor | None:
+        return self.bias
+
+    @property
+    def inner_dropout(self) -> float:
+        return self.active_dropout
+
+    def finish(self, out: Tensor) -> Tensor:
+        return out
+
     @contextmanager
     def disabled(self) -> Iterator[None]:
         scale, self.scale = self.scale, 0.0
@@ -117,17 +125,27 @@ class LoRALinear(AdapterLayer):
             return lora_linears(x, [self], gate, activation)[0]
         x = x if gate is None else activation(gate) * x
         out = self.base_layer(x)
-        down = F.linear(F.dropout(x.float(), self.dropout, self.training), self.lora_A.weight)
+        down = F.linear(F.dropout(x.float(), self.inner_dropout), self.lora_A.weight)
         return (out + F.linear(down, self.lora_B.weight) * self.scale).to(out.dtype)
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}, dropout={self.dropout}"
 
 
-class _Matrix(nn.Module):
+class Matrix(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
+
+
+def new_matrices(
+    shapes: Mapping[str, tuple[int, ...]], device: torch.device, generator: torch.Generator | None
+) -> tuple[Matrix, Matrix]:
+    """A random A, and a B of zeros."""
+    drawn_on = "meta" if device.type == "meta" else "cpu"  # so that a seed gives the same A on every device
+    bound = shapes[A][1] ** -0.5
+    a = torch.empty(shapes[A], dtype=torch.float32, device=drawn_on).uniform_(-bound, bound, generator=generator)
+    return Matrix(a.to(device)), Matrix(torch.zeros(shapes[B], dtype=torch.float32, device=device))
 
 
 def lora_linears(
@@ -141,7 +159,7 @@ def lora_linears(
     flat_gate = None if gate is None else flat_input(gate)
     matrices = [*(layer.lora_A.weight for layer in layers), *(layer.lora_B.weight for layer in layers)]
     outputs = _LoRAMatmul.apply(flat_input(x), flat_gate, activation, layers, *matrices)
-    return [out.view(*x.shape[:-1], out.shape[-1]) for out in outputs]
+    return [layer.finish(out).view(*x.shape[:-1], out.shape[-1]) for layer, out in zip(layers, outputs, strict=True)]
 
 
 class _LoRAMatmul(torch.autograd.Function):
@@ -157,7 +175,7 @@ class _LoRAMatmul(torch.autograd.Function):
         *matrices: Tensor,  # each layer's A, then each layer's B
     ) -> tuple[Tensor, ...]:
         a_list, b_list = matrices[: len(layers)], matrices[len(layers) :]
-        dtype, dropout = matmul_dtype(x), layers[0].active_dropout
+        dtype, dropout = matmul_dtype(x), layers[0].inner_dropout
         scales = [layer.scale / (1 - dropout) for layer in layers]
         down_scale = scales.pop() if len(layers) == 1 else 1.0  # several layers fold their scales into A instead
         outputs = []
@@ -167,7 +185,7 @@ class _LoRAMatmul(torch.autograd.Function):
             down = (inputs if keep is None else inputs * keep) @ _stack(a_list, scales, dtype).T  # (tokens, ranks)
             down = down if scales else down.mul_(down_scale)
             for layer, part, b in zip(layers, down.split([len(a) for a in a_list], 1), b_list, strict=True):
-                out = F.linear(part, b.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
+                out = F.linear(part, b.to(dtype), None if layer.inner_bias is None else layer.inner_bias.to(dtype))
                 out.addmm_(inputs, base_weight(layer.base_layer, dtype).T)  # in this order, bf16 rounds the sum once
                 outputs.append(out.to(x.dtype))
         ctx.save_for_backward(x, gate, down, keep, *matrices)

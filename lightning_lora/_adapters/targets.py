@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import nn
 
+from lightning_lora._models.experts.storage import expert_layers, other_experts, routers
 from lightning_lora._models.structure import LINEAR_TYPES, leaf, linear_layers, output_head, plain_path, text_decoder
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora.errors import UserError
 
-PRESETS = ("all-linear", "attention", "qv")
+PRESETS = ("all-linear", "attention", "qv", "experts")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "q_lin", "v_lin", "q_b_proj"}
 # Where one matrix makes the values together with the keys or queries, the preset adapts all of it.
@@ -59,13 +60,15 @@ def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
     layers = decoder_layers | {
         path: m for path, m in model.named_modules() if m is head and isinstance(m, LINEAR_TYPES)
     }
+    fused = {path: layer for path, layer in (routers(model) | expert_layers(model)).items() if path not in layers}
     chosen: set[str] = set()
     for name in split_names(targets, "targets"):
         named = [path for path in layers if ends_with(path, name)]
+        named += [path for path in fused if "." in name and ends_with(path, name)]  # a bare down_proj is a linear layer
         if name in PRESETS and (name == targets or not named):  # in a list, a layer may have a preset's name
             named = _preset_layers(model, name, decoder_layers)
         chosen.update(_require_any(named, name, layers))
-    return _require_any([path for path in layers if path in chosen], targets, layers)
+    return _require_any([path for path in layers | fused if path in chosen], targets, layers)
 
 
 def select_modules(model: nn.Module, names: str | Sequence[str]) -> list[str]:
@@ -107,9 +110,20 @@ def without_containers(model: nn.Module, paths: Iterable[str]) -> list[str]:
 def _preset_layers(model: nn.Module, preset: str, layers: Collection[str]) -> list[str]:
     left_out = left_out_of_presets(model, layers)
     paths = [path for path in layers if path not in left_out]
+    if preset == "experts":
+        return _experts(model, paths)
     if preset == "attention":
         return [path for path in paths if _in_attention(model, path)]
     return paths if preset == "all-linear" else [path for path in paths if leaf(path) in _QUERY_OR_VALUE | _FUSED]
+
+
+def _experts(model: nn.Module, layers: Iterable[str]) -> list[str]:
+    """The routed ones, fused or not. Shared experts are ordinary layers, which all-linear has."""
+    if found := [*(path for path in layers if ".experts." in path), *expert_layers(model)]:
+        return found
+    if others := other_experts(model):
+        raise UserError(f"The target 'experts' cannot adapt {others[0]}, which only the model's own code can run.")
+    raise UserError(f"The target 'experts' matches no layer: {type(model).__name__} is no mixture of experts.")
 
 
 def _in_attention(model: nn.Module, path: str) -> bool:

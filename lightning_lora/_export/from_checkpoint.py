@@ -5,24 +5,27 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora._adapters.inject import inject
+from lightning_lora._adapters.dora import DoRA
+from lightning_lora._adapters.experts import PARAMETER_KINDS
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._export.bundle import LayerWeights, PeftAdapterBundle, install, modules_for, saved_adapters
+from lightning_lora._adapters.tokens import IDS, ROWS
+from lightning_lora._export.bundle import LayerWeights, PeftAdapterBundle
+from lightning_lora._export.install import attach
 from lightning_lora._export.peft_config import CONFIG_FILE
+from lightning_lora._export.peft_weights import Rows
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
 from lightning_lora._export.writer import Export
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.base import files_fingerprint
 from lightning_lora._models.load import load_weights
-from lightning_lora._models.structure import plain_path
+from lightning_lora._models.structure import leaf, plain_path
 from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.files import exists, is_url, local_copy, to_path
@@ -55,10 +58,9 @@ def add_probe(folder: Path, checkpoint: str, base: ModelSource, tokenizer: PreTr
             f"{checkpoint} was trained on other weights than those of {base.name}. Give its base with --base."
         )
     bundle, record = PeftAdapterBundle.load(folder), ExportRecord.read(folder)
-    model = load_weights(base, record.quantize, DTYPES[record.dtype or "float32"], torch.device("cpu"))
-    adapters = {path: adapter.with_dropout(bundle.dropout) for path, adapter in saved_adapters(bundle, model).items()}
-    inject(model, adapters, torch.Generator(), whole=list(modules_for(bundle, model)))
-    install(bundle, model)
+    dtype, cpu = DTYPES[record.dtype or "float32"], torch.device("cpu")
+    model = load_weights(base, record.quantize, dtype, cpu, float_experts=record.has_float_experts)
+    attach(bundle, model)
     name = os.path.abspath(base.name) if base.is_folder else base.name
     files = tokenizer_files(tokenizer, model.config)
     Export(model, name, base.commit(), tokenizer, files, record.step or 0, record.data, record.training).write(folder)
@@ -73,18 +75,24 @@ def _unpack(name: str) -> Path:
     prompting = entry.get(PROMPTING_KEY) or _prompting_of_run(name)
     write_files(prompting["tokenizer_files"], folder)
     settings = {"quantize": entry["quantize"], "dtype": entry["dtype"], "data": prompting["data"]}
+    settings["nf4_experts"] = entry.get("nf4_experts", [])
     ExportRecord(step=checkpoint["global_step"], training=entry.get("training", {}), **settings).write(folder)
     return folder
 
 
 def _bundle(name: str, entry: Json, state: Mapping[str, Tensor]) -> PeftAdapterBundle:
-    common = LoRA(entry["rank"], entry["alpha"], entry["dropout"], entry["rslora"])
+    common = (DoRA if entry.get("dora") else LoRA)(entry["rank"], entry["alpha"], entry["dropout"], entry["rslora"])
     options = {"revision": entry["revision"], "rslora": common.rslora, "dropout": common.dropout}
     bundle = PeftAdapterBundle(common.rank, common.alpha, entry["base"], **options)
     left = {plain_path(key).removeprefix("model."): tensor for key, tensor in state.items() if key.startswith("model.")}
     for path, (rank, alpha) in entry["layers"].items():
         tensors = {part: left.pop(f"{path}.{part}") for part in common.tensor_names if f"{path}.{part}" in left}
-        bundle.layers[path] = LayerWeights(replace(common, rank=int(rank), alpha=alpha), tensors)
+        kind = PARAMETER_KINDS.get(entry.get("parameter_kinds", {}).get(path), type(common))
+        bundle.layers[path] = LayerWeights(kind(int(rank), alpha, common.dropout, common.rslora), tensors)
+    for path in [key.removesuffix(f".{ROWS}") for key in left if key.endswith(f".{ROWS}")]:
+        bundle.tokens[path] = Rows(left.pop(f"{path}.{IDS}").tolist(), left.pop(f"{path}.{ROWS}"))
+    for path in entry.get("stored_weights", ()):
+        bundle.stored[path] = {leaf(key): left.pop(key) for key in list(left) if key.startswith(f"{path}.")}
     for path in entry.get("modules_to_save", ()):
         keys = [key for key in left if key.startswith(f"{path}.")]
         bundle.modules[path] = {key.removeprefix(f"{path}."): left.pop(key) for key in keys}

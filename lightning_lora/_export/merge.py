@@ -1,99 +1,23 @@
 """Merging an adapter into its base, one tensor at a time."""
 
-import functools
 import math
-import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
 import torch
-import torch.nn.functional as F
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._export.bundle import LayerWeights
+from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.install import layers_for, modules_for, stored_for, tokens_for, vocabulary_size
 from lightning_lora._export.record import ExportRecord
-from lightning_lora._hub.source import ModelSource
-from lightning_lora._inspect.checkpoint import read_checkpoint
+from lightning_lora._export.stored_base import NF4Weight, StoredBase
+from lightning_lora._models.experts.storage import expert_layers
+from lightning_lora._models.structure import embedding_rows, paths_in, weight_of
+from lightning_lora._models.vocabulary import is_tied, vocabulary_layers, with_rows
 from lightning_lora._system.devices import DTYPES, dtype_name
-from lightning_lora._system.files import write_json
-from lightning_lora._system.transformers_internals import Conversion, stored_forms
-from lightning_lora.errors import MissingFileError, UserError
-
-if TYPE_CHECKING:  # slow to import
-    from bitsandbytes.functional import QuantState
-
-_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_NF4_MARK = ".quant_state.bitsandbytes__nf4"
-_NF4_STATE = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _NF4_MARK)
-
-
-@dataclass
-class NF4Weight:
-    """By bitsandbytes' functions alone, so that `merge` and `verify` do not rely on our layers."""
-
-    codes: Tensor
-    state: "QuantState"
-
-    @classmethod
-    def quantize(cls, weight: Tensor, *, double_quant: bool) -> "NF4Weight":
-        """`weight` is (d_out, d_in), in the dtype that training loaded it in."""
-        from bitsandbytes.functional import quantize_4bit
-
-        weight = weight.contiguous()
-        return cls(*quantize_4bit(weight, blocksize=64, compress_statistics=double_quant, quant_type="nf4"))
-
-    def dequantize(self) -> Tensor:
-        """(d_out, d_in), in fp32."""
-        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
-
-        state, block = self.state, self.state.blocksize
-        absmax = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-        # One block a row, whatever the layer's shape: the CPU kernel is wrong where a block spans two rows.
-        rows = QuantState(absmax.float(), (len(absmax), block), blocksize=block, quant_type="nf4", dtype=torch.float32)
-        codes = self.codes.reshape(-1).view(torch.uint8)
-        codes = F.pad(codes, (0, -len(codes) % (block // 2)))
-        return dequantize_4bit(codes.view(-1, 1), rows).view(-1)[: math.prod(state.shape)].view(*state.shape)
-
-
-class StoredBase:
-    """A base's safetensors files. A key names a tensor there, and a name is that of a model's parameter."""
-
-    def __init__(self, source: ModelSource, skeleton: PreTrainedModel) -> None:
-        self.source, self.skeleton = source, skeleton
-        self.tensors = read_checkpoint(source.name, source.commit()).tensors
-        source.fetch_companions()
-        self._fetch = functools.cache(source.fetch)
-        self.nf4_keys = {key.removesuffix(_NF4_MARK) for key in self.tensors if key.endswith(_NF4_MARK)}
-        state_keys = {key + suffix for key in self.nf4_keys for suffix in _NF4_STATE}
-        self.keys = [key for key in self.tensors if key not in state_keys]
-        self.key_of, self.conversions = stored_forms(self.keys, skeleton)
-        sizes: Counter[torch.dtype] = Counter()
-        for key in self.keys:
-            if self.tensors[key].dtype in _FLOATS and key not in self.nf4_keys:
-                sizes[_FLOATS[self.tensors[key].dtype]] += self.tensors[key].size
-        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
-
-    def read(self, key: str) -> Tensor:
-        """An NF4 weight comes dequantized, as (d_out, d_in)."""
-        if key not in self.nf4_keys:
-            return self._read(key)
-        state = {suffix[1:]: self._read(key + suffix) for suffix in _NF4_STATE if key + suffix in self.tensors}
-        from bitsandbytes.functional import QuantState
-
-        return NF4Weight(self._read(key), QuantState.from_dict(state, torch.device("cpu"))).dequantize()
-
-    def _read(self, key: str) -> Tensor:
-        if (file := self._fetch(self.tensors[key].file)) is None:
-            raise MissingFileError(f"{self.source.name} has no {self.tensors[key].file}.")
-        with safe_open(file, "pt") as opened:  # anew each time, so that the pages read so far do not stay mapped
-            return opened.get_tensor(key).clone()
+from lightning_lora._system.transformers_internals import Conversion
+from lightning_lora.errors import UserError
 
 
 class MergedWeights:
@@ -102,14 +26,16 @@ class MergedWeights:
     def __init__(
         self,
         base: StoredBase,
-        layers: Mapping[str, LayerWeights],
-        modules: Mapping[str, Mapping[str, Tensor]],
+        bundle: PeftAdapterBundle,
         nf4: ExportRecord | None,
         dtype: torch.dtype,
     ) -> None:
-        self._replaced = {f"{path}.{name}": tensor for path, own in modules.items() for name, tensor in own.items()}
-        self._base, self._layers, self._nf4, self._dtype = base, layers, nf4, dtype
-        self._nf4_paths = set(nf4.nf4_layers if nf4 else ())
+        skeleton = base.skeleton
+        self._base, self._layers, self._nf4, self._dtype = base, layers_for(bundle, skeleton), nf4, dtype
+        self._nf4_paths = {*nf4.nf4_layers, *paths_in(skeleton, nf4.nf4_experts).values()} if nf4 else set()
+        self._experts = expert_layers(skeleton)
+        self._replaced = _by_name(modules_for(bundle, skeleton))
+        self._vocabulary = _Vocabulary(bundle, skeleton)
         self._update_squares = self._error_squares = 0.0
         self._read_from = {key: key for key in base.keys}  # by the key that is written
         self._name_of = {key: name for name, key in base.key_of.items()}
@@ -132,35 +58,51 @@ class MergedWeights:
                 yield key, tensor.clone()  # safetensors refuses views of one tensor
 
     def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
-        path = name.removesuffix(".weight")
+        path, tensor = name.removesuffix(".weight"), self._vocabulary.changed(name, tensor)
         if name in self._replaced:
             tensor = self._replaced[name].to(self._dtype if tensor.dtype == self._base.dtype else tensor.dtype)
         elif was_nf4 or path in self._nf4_paths or path in self._layers:
             tensor = self._merge_layer(path, tensor, was_nf4=was_nf4)
         elif tensor.dtype == self._base.dtype:  # a tensor of another dtype is stored so on purpose
             tensor = tensor.to(self._dtype)
+        tensor = self._vocabulary.with_trained_rows(name, tensor)
         may_overflow = tensor.dtype == torch.float16 and self._base.dtype != torch.float16
         if may_overflow and not tensor.isfinite().all():
             raise UserError(f"{name} has values too large for {dtype_name(self._dtype)}. Use another --dtype.")
         return tensor
 
     def _merge_layer(self, path: str, stored: Tensor, *, was_nf4: bool) -> Tensor:
-        skeleton = self._base.skeleton
-        conv1d = isinstance(skeleton.get_submodule(path), Conv1D)  # whose weight is (d_in, d_out)
+        if path in self._experts:
+            return self._merge_experts(path, stored)
+        layer = self._base.skeleton.get_submodule(path)
+        conv1d = isinstance(layer, Conv1D)  # whose weight is (d_in, d_out)
         weight = stored.T if conv1d and not was_nf4 else stored  # (d_out, d_in)
-        if (weight.T if conv1d else weight).shape != skeleton.get_parameter(f"{path}.weight").shape:
-            raise UserError(f"The base's weight of {path} has the shape {list(stored.shape)}, unlike its config.json.")
-        if self._nf4 and path in self._nf4_paths and not was_nf4:
-            as_loaded = weight.to(DTYPES.get(self._nf4.dtype or "", weight.dtype))
-            weight = NF4Weight.quantize(as_loaded, double_quant=self._nf4.double_quant).dequantize()
-        if path in self._layers:
-            adapter, tensors = self._layers[path]
-            update = adapter.weight_update(weight, tensors)
-            self._update_squares += float(update.norm()) ** 2
-            exact = update.add_(weight)  # in fp32, so that the sum is rounded once
-            weight = exact.to(self._dtype)
-            self._error_squares += float((exact - weight).norm()) ** 2
-        return (weight.T if conv1d else weight).to(self._dtype)
+        if path not in self._vocabulary.paths:
+            _check_shape(path, weight.T if conv1d else weight, layer)
+        weight = self._updated(path, weight if was_nf4 else self._as_trained(path, weight))
+        return weight.T if conv1d else weight
+
+    def _merge_experts(self, path: str, stored: Tensor) -> Tensor:
+        _check_shape(path, stored, layer := self._experts[path])
+        weight = self._as_trained(path, stored)
+        return self._updated(path, weight.mT).mT if layer.is_transposed else self._updated(path, weight)
+
+    def _as_trained(self, path: str, weight: Tensor) -> Tensor:
+        if not (self._nf4 and path in self._nf4_paths):
+            return weight
+        as_loaded = weight.to(DTYPES.get(self._nf4.dtype or "", weight.dtype))
+        return NF4Weight.quantize(as_loaded, double_quant=self._nf4.double_quant or path in self._experts).dequantize()
+
+    def _updated(self, path: str, weight: Tensor) -> Tensor:
+        if path not in self._layers:
+            return weight.to(self._dtype)
+        adapter, tensors = self._layers[path]
+        update = adapter.weight_update(weight, tensors)
+        self._update_squares += float(update.norm()) ** 2
+        exact = update.add_(weight)  # in fp32, so that the sum is rounded once
+        weight = exact.to(self._dtype)
+        self._error_squares += float((exact - weight).norm()) ** 2
+        return weight
 
     def _untie_head(self) -> bool:
         """Where the head shares the embeddings' matrix, a change to one of them must leave the other alone."""
@@ -168,9 +110,8 @@ class MergedWeights:
         shared = skeleton.get_input_embeddings().weight
         names = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p is shared]
         stored = [key_of[name] for name in names if name in key_of]
-        if not (
-            stored and any(name.removesuffix(".weight") in self._layers or name in self._replaced for name in names)
-        ):
+        is_changed = any(name.removesuffix(".weight") in self._layers or name in self._replaced for name in names)
+        if not (stored and (is_changed or self._vocabulary.has_own_head_rows)):
             return False
         for name in names:
             if name not in key_of:
@@ -179,13 +120,16 @@ class MergedWeights:
 
     def _select_conversions(self) -> list[Conversion]:
         """Those that make a weight which changes, and is not stored as it is. They replace their stored keys."""
-        changed = [f"{path}.weight" for path in (*self._layers, *self._nf4_paths)] + list(self._replaced)
+        changed = [path if path in self._experts else f"{path}.weight" for path in (*self._layers, *self._nf4_paths)]
+        changed += self._replaced
         missing = set(changed) - set(self._name_of.values())
         selected = []
-        if missing and not self._base.nf4_keys:
+        if missing:
             shapes = {key: tensor.shape for key, tensor in self._base.tensors.items()}
             for conversion in self._base.conversions:
-                if made := missing.intersection(conversion.names(shapes)):
+                if self._base.nf4_keys.isdisjoint(conversion.patterns) and (
+                    made := missing.intersection(conversion.names(shapes))
+                ):
                     selected.append(conversion)
                     missing -= made
                     for key in conversion.patterns:
@@ -199,33 +143,37 @@ class MergedWeights:
         return selected
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> list[Path]:
-    """Holds one shard in memory, where huggingface_hub's splitting needs every tensor up front."""
-    shard_of: dict[str, int] = {}
-    shard: dict[str, Tensor] = {}
-    sizes = [0]  # of each shard
+class _Vocabulary:
+    """What an adapter changes in the embeddings and the head, besides LoRA and modules that are trained whole."""
 
-    def save() -> None:
-        try:
-            save_file(shard, folder / f"part-{len(sizes) - 1}", metadata={"format": "pt"})
-        except SafetensorError as error:  # such as a full disk
-            raise OSError(f"Cannot write the merged weights: {error}") from error
-        shard.clear()
+    def __init__(self, bundle: PeftAdapterBundle, skeleton: PreTrainedModel) -> None:
+        self.paths = list(vocabulary_layers(skeleton))
+        self._rows, self._size = embedding_rows(skeleton), vocabulary_size(bundle, skeleton)
+        self._stored, self._tokens = _by_name(stored_for(bundle, skeleton)), tokens_for(bundle, skeleton)
+        self.has_own_head_rows = self.paths[-1] in self._tokens
+        if is_tied(skeleton):
+            names = [f"{path}.weight" for path in self.paths]
+            self._stored |= {name: self._stored[other] for other in names if other in self._stored for name in names}
+            if self.paths[0] in self._tokens:
+                self._tokens.setdefault(self.paths[1], self._tokens[self.paths[0]])
 
-    for key, tensor in tensors:
-        if shard and sizes[-1] + tensor.nbytes > shard_bytes:
-            save()
-            sizes.append(0)
-        shard[key], shard_of[key] = tensor.contiguous(), len(sizes) - 1
-        sizes[-1] += tensor.nbytes
-    save()
+    def changed(self, name: str, tensor: Tensor) -> Tensor:
+        """As training had it, before any trained rows."""
+        if name in self._stored:
+            return self._stored[name].to(tensor.dtype, copy=True)
+        is_resized = name.rpartition(".")[0] in self.paths and len(tensor) == self._rows
+        return with_rows(tensor, self._size) if is_resized else tensor
 
-    names = ["model.safetensors"]
-    if len(sizes) > 1:
-        names = [f"model-{number:05}-of-{len(sizes):05}.safetensors" for number in range(1, len(sizes) + 1)]
-        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": {key: names[n] for key, n in shard_of.items()}}
-        write_json(folder / "model.safetensors.index.json", index)
-    for number, name in enumerate(names):
-        (folder / f"part-{number}").rename(folder / name)
-        shutil.copymode(folder / "config.json", folder / name)  # safetensors makes files that only their owner can read
-    return [folder / name for name in names]
+    def with_trained_rows(self, name: str, tensor: Tensor) -> Tensor:
+        if (rows := self._tokens.get(name.removesuffix(".weight"))) is None:
+            return tensor
+        return tensor.index_copy_(0, torch.tensor(rows.ids), rows.values.to(tensor.dtype))
+
+
+def _by_name(modules: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{path}.{name}": tensor for path, own in modules.items() for name, tensor in own.items()}
+
+
+def _check_shape(path: str, stored: Tensor, layer: nn.Module) -> None:
+    if stored.shape != weight_of(layer).shape:
+        raise UserError(f"The base's weight of {path} has the shape {list(stored.shape)}, unlike its config.json.")

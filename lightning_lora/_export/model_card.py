@@ -40,6 +40,7 @@ class LoadOptions:
     can_quantize: bool = True  # whether transformers would quantize the layers that training did
     is_causal: bool = True
     head_arguments: str = ""
+    vocabulary: int | None = None  # the rows to resize the base to
 
     @classmethod
     def of(cls, config: PreTrainedConfig, has_tokenizer: bool) -> "LoadOptions":
@@ -88,12 +89,16 @@ def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rs
         imports += ", BitsAndBytesConfig"
         setup.append(f"nf4 = BitsAndBytesConfig({nf4})")
         arguments += ", quantization_config=nf4"
+        if record.nf4_experts:
+            setup.append("# The experts were in NF4 too, which transformers cannot do. Merge to get the trained model.")
     elif record.quantize:
         setup.append("# Trained on an NF4 base, which transformers cannot quantize. Merge it to get the trained model.")
     code = ["from peft import PeftModel", f"from transformers import {imports}", "", *setup]
     code.append(f"base = {options.auto_class}.from_pretrained({arguments})")
     if not options.auto_class:
         code = [code[0], "", _FOLDER, "base = ...  # the model as it was before it got LoRA layers"]
+    if options.vocabulary:
+        code.append(f"base.resize_token_embeddings({options.vocabulary})")
     code.append("model = PeftModel.from_pretrained(base, folder)")
     code += _generation_code(record.data, options)
     return _card(base, revision, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
@@ -115,7 +120,13 @@ def _adapter_facts(config: Json, *, rslora: bool) -> Json:
         facts["rsLoRA"] = "Yes. The alpha above is the training alpha times the square root of the rank"
     if isinstance(targets := config.get("target_modules"), list):
         facts["Target layers"] = ", ".join(sorted({target.rpartition(".")[2] for target in targets}))
+    rows = config.get("trainable_token_indices") or {}
     return facts | {
+        "Target parameters": ", ".join(
+            sorted({".".join(name.split(".")[-2:]) for name in config.get("target_parameters") or ()})
+        ),
+        "DoRA": config.get("use_dora"),
+        "Trained tokens": max(map(len, rows.values()), default=0) if isinstance(rows, dict) else len(rows),
         "Dropout": config.get("lora_dropout"),
         "Saved whole": ", ".join(config.get("modules_to_save") or ()),
     }

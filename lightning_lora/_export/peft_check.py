@@ -6,14 +6,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.lora import LoRA
+from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import bypassed_names
+from lightning_lora._adapters.tokens import rows_in_use, token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.peft_config import cached_config, without_weights, wrapper_of
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers, embedding_rows, leaf, saved_modules
 from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
+from lightning_lora._models.vocabulary import is_tied, resize_vocabulary, vocabulary_layers
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora.errors import UserError
@@ -33,10 +37,17 @@ def check_exportable(model: nn.Module, base: str | None, revision: str | None, *
         notice(f"{problem[0]} The weights are trained already, so they are kept. `merge` needs no PEFT.")
     if differing_scales(model):
         notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
-    if (whole := saved_modules(model)) and task_type(model) == CAUSAL_LM:
-        notice(
-            f"The adapter holds all of {next(iter(whole))}. PEFT loads that; vLLM and llama.cpp need a merged model."
-        )
+    say_if_merge_is_needed(model)
+
+
+def say_if_merge_is_needed(model: nn.Module) -> None:
+    adapters = {path: layer.adapter for path, layer in adapter_layers(model).items()}
+    extras = [f"all of {path}" for path in (*saved_modules(model), *stored_weights(model))]
+    extras += ["rows for single tokens"] * bool(token_rows(model))
+    extras += ["DoRA's magnitudes" for adapter in adapters.values() if isinstance(adapter, DoRA)]
+    extras += ["LoRA on fused weights" for path, adapter in adapters.items() if adapter.parameter_name(path)]
+    if extras and task_type(model) == CAUSAL_LM:
+        notice(f"The adapter holds {extras[0]}. PEFT loads that; vLLM and llama.cpp need a merged model.")
 
 
 def export_problem(model: nn.Module, base: str | None, revision: str | None) -> tuple[str, str] | None:
@@ -53,12 +64,15 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
     published = config if config is not None and type(config) is type(model.config) else model.config
     stock = wrapper_of(model, config) or without_weights(cls, published)
 
+    bundle = PeftAdapterBundle.from_model(model, base, revision=revision)
+    if _records_new_rows(model, embedding_rows(stock)):
+        resize_vocabulary(stock, embedding_rows(model))
     if embedding_rows(model) != embedding_rows(stock):
         return (
             f"The model's embeddings have {embedding_rows(model):,} rows, and those of {base} have "
-            f"{embedding_rows(stock):,}. An adapter does not record that, so the change would be lost.",
-            "Load the model again, resize it, and save it and its tokenizer with save_pretrained before it gets "
-            "adapters. Then give that folder as the base.",
+            f"{embedding_rows(stock):,}. This adapter does not record that, so the change would be lost.",
+            "Give the larger model to a LoRAModule, and leave train_tokens at auto. Or resize it and save it with its "
+            "tokenizer, using save_pretrained, before it gets adapters. Then give that folder as the base.",
         )
     layers = adapter_layers(model)
     sometimes_called = bypassed_names(model) & weight_reads(model).called
@@ -67,8 +81,19 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
             return f"PEFT would ignore an adapter on {path}, whose weight the model reads directly.", _OTHER_TARGETS
     if len(layers) > _MAX_LAYERS:
         return None
-    error = _peft_load_error(stock, PeftAdapterBundle.from_model(model, base, revision=revision))
+    error = _peft_load_error(stock, bundle)
     return (f"PEFT could not load this adapter: {error.rstrip('.')}.", _OTHER_TARGETS) if error else None
+
+
+def _records_new_rows(model: nn.Module, base_rows: int) -> bool:
+    """Whether the vocabulary has grown, and the adapter holds every new row of both layers."""
+    new, whole = set(range(base_rows, embedding_rows(model))), {*saved_modules(model), *stored_weights(model)}
+    is_stored_once = is_tied(model) and stored_weights(model)
+    for path, layer in vocabulary_layers(model).items():
+        rows = rows_in_use(layer)
+        if not (path in whole or is_stored_once or (rows is not None and new <= set(rows.ids))):
+            return False
+    return bool(new)
 
 
 def differing_scales(model: nn.Module) -> bool:
@@ -86,10 +111,11 @@ def _peft_load_error(stock: nn.Module, bundle: PeftAdapterBundle) -> str | None:
             config = peft.LoraConfig(**json.loads(json.dumps(bundle.peft_config())))
             adapted = peft.get_peft_model(stock, config, low_cpu_mem_usage=True)
             wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            accepted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=bool(bundle.stored))
             if missing := wanted.keys() - stored.keys():
                 return f"it would also look for {min(missing)}"
             for key, tensor in stored.items():
-                if key not in wanted or wanted[key].shape != tensor.shape:
+                if key not in accepted or accepted[key].shape != tensor.shape:
                     return f"the base has no place for {key}"
             loaded = peft.set_peft_model_state_dict(adapted, stored, low_cpu_mem_usage=True)
             unexpected = loaded.unexpected_keys  # type: ignore[attr-defined]

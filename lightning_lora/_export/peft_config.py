@@ -29,6 +29,7 @@ RSLORA_MARK = "trained_with_rslora"  # in the weights file's metadata
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "revision"}
 # The tensors themselves say which layers are adapted.
 _TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
+_TARGETING |= {"target_parameters", "trainable_token_indices", "modules_to_tie"}
 _NO_EFFECT = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping", "runtime_config"}
 _NO_EFFECT |= {"megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"}
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
@@ -53,10 +54,8 @@ def read_config(folder: Path) -> Json:
         return value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in known or not value
 
     refused = [f"{key}={value!r}" for key, value in config.items() if not is_supported(key, value)]
-    if config.get("modules_to_save") and config.get("ensure_weight_tying"):
-        refused.append("modules_to_save with ensure_weight_tying")
     if refused:
-        raise UserError(f"{file} asks for {', '.join(refused)}. Only plain LoRA and rsLoRA adapters are supported.")
+        raise UserError(f"{file} asks for {', '.join(refused)}. That is not supported. Merge it with PEFT instead.")
     if missing := [key for key in ("r", "lora_alpha") if key not in config]:
         raise UserError(f"{file} has no {missing[0]}.")
     return config

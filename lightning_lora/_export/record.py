@@ -28,6 +28,7 @@ class ExportRecord:
     probe: bool = False
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
+    nf4_experts: list[str] = field(default_factory=list)  # the fused weights that were in NF4 too
     vocab_size: int | None = None  # the rows of the base's embeddings, in training
     training: Json = field(default_factory=dict)  # for the model card: the optimizer's settings, and a validation
     merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests
@@ -45,6 +46,11 @@ class ExportRecord:
             raise UserError(f"{file} is not as lightning-lora wrote it ({error!r}).") from error
         return record
 
+    @property
+    def has_float_experts(self) -> bool:
+        """Whether QLoRA left any fused experts unquantized. The adapter then fits them as they are."""
+        return bool(self.quantize) and not self.nf4_experts
+
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, asdict(self))
 
@@ -54,7 +60,7 @@ class ExportRecord:
             "quantize": self.quantize in (None, "nf4"),
             "dtype": self.dtype in (None, *DTYPES),
             "vocab_size": isinstance(self.vocab_size, int | None),
-            "nf4_layers": all(isinstance(path, str) for path in self.nf4_layers),
+            "nf4_layers": all(isinstance(path, str) for path in [*self.nf4_layers, *self.nf4_experts]),
             "stop_token_ids": all(isinstance(token, int) for token in self.data.get("stop_token_ids", [])),
             "chat_template_kwargs": isinstance(self.data.get("chat_template_kwargs", {}), dict),
             "system": isinstance(self.data.get("system"), str | None),

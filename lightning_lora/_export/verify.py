@@ -13,15 +13,24 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.merge import NF4Weight
+from lightning_lora._export.install import vocabulary_size
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
+from lightning_lora._export.peft_weights import layer_of
 from lightning_lora._export.probe import Probe, same_sketch, sketch, tokenizer_digests
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._export.stored_base import NF4Weight
 from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_in, published_class_name
+from lightning_lora._models.structure import (
+    embedding_rows,
+    is_wrapped,
+    output_head,
+    paths_in,
+    published_class_name,
+    unwrapped,
+)
+from lightning_lora._models.vocabulary import untrained_rows
 from lightning_lora._system.files import read_json, sha256
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
@@ -75,6 +84,24 @@ def hold_in_nf4(model: nn.Module, paths: Sequence[str], dtype: torch.dtype, *, d
         register_parametrization(layer, "weight", _Dequantize(nf4, dtype, isinstance(layer, Conv1D)), unsafe=True)
 
 
+def round_experts(model: nn.Module, paths: Sequence[str]) -> None:
+    """Through NF4 and back. PEFT cannot adapt a parameter that is held in another form."""
+    for path in paths_in(model, paths).values():
+        if (weight := dict(model.named_parameters()).get(path)) is not None:
+            weight.data = NF4Weight.quantize(weight.data, double_quant=True).dequantize().to(weight.dtype)
+
+
+def resize_for(saved: SavedModel, model: PreTrainedModel) -> None:
+    """As the adapter's card tells its users to."""
+    try:
+        size = vocabulary_size(PeftAdapterBundle.load(saved.folder), model)
+    except UserError:  # PEFT knows more kinds of adapter, and says what is wrong with a damaged one
+        return
+    if size > embedding_rows(model):
+        with quietly(), torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(size)
+
+
 class _Dequantize(nn.Module):
     def __init__(self, nf4: NF4Weight, dtype: torch.dtype, transposed: bool) -> None:
         super().__init__()
@@ -109,7 +136,8 @@ def adapter_layers(probe: Probe | None, model: peft.PeftModel) -> Check:
         found = dict(_peft_sketches(model))
     except UserError as error:  # a scale that no training can have had
         return Check("layers", False, str(error))
-    paths = paths_in(model.get_base_model(), probe.layers)
+    own = {unwrapped(path): path for path in found}
+    paths = {path: path if path in found else own.get(unwrapped(path), path) for path in probe.layers}
     sketches = {paths[path]: trained for path, trained in probe.layers.items()}
     problems = [f"{path} was not trained" for path in found if path not in sketches]
     for path, trained in sketches.items():
@@ -123,24 +151,25 @@ def adapter_layers(probe: Probe | None, model: peft.PeftModel) -> Check:
 def whole_modules(saved: SavedModel, probe: Probe) -> Check:
     """The probe's few tokens reach only a few rows of an embedding."""
     try:
-        found = module_digests(PeftAdapterBundle.load(saved.folder).modules)
+        found = module_digests(PeftAdapterBundle.load(saved.folder).other_parts)
     except UserError as error:
         return Check("modules", False, str(error))
     problems = [
         f"{path} is not the trained one" for path in found | probe.modules if found.get(path) != probe.modules.get(path)
     ]
-    return from_problems("modules", problems, f"all {len(found):,} modules that are saved whole are the trained ones")
+    return from_problems("modules", problems, f"all {len(found):,} modules and sets of token rows are the trained ones")
 
 
 def _peft_sketches(model: peft.PeftModel) -> Iterator[tuple[str, list[float]]]:
     """Of each layer as PEFT loaded it, with the scale that PEFT worked out."""
     config = model.peft_config["default"].to_dict()
-    kind = adapter_kind(config)
     state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    for path, layer in model.get_base_model().named_modules():
-        keys = {name: f"{KEY_PREFIX}{path}.{name}" for name in kind.tensor_names}
+    for key_path, layer in model.get_base_model().named_modules():
+        path, kind = layer_of(key_path, config)
+        keys = {name: f"{KEY_PREFIX}{key_path}.{name}" for name in kind.tensor_names}
         if all(key in state for key in keys.values()):
-            adapter = kind.from_peft(config | {"r": 1, "lora_alpha": layer.scaling["default"]})
+            rank = layer.r["default"]
+            adapter = kind.from_peft({"r": rank, "lora_alpha": rank * layer.scaling["default"]})
             yield path, sketch(adapter, {name: state[key] for name, key in keys.items()})
 
 
@@ -187,7 +216,16 @@ def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[C
         yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else why)
 
 
-def stop_token(saved: SavedModel) -> Check:
+def unlearned_stops(saved: SavedModel, model: nn.Module) -> list[int]:
+    """Those that the head cannot tell from other tokens, since nothing has trained their rows."""
+    head = output_head(model)
+    if not isinstance(head, nn.Linear):  # PEFT has wrapped it
+        return []
+    learned = [token for token in saved.record.data.get("stop_token_ids", []) if token < len(head.weight)]
+    return untrained_rows(head.weight, learned, zeros=False)
+
+
+def stop_token(saved: SavedModel, unlearned: Sequence[int]) -> Check:
     learned, file = saved.record.data.get("stop_token_ids"), saved.folder / GENERATION_FILE
     if not learned:
         return Check("stop token", None, "the export does not say what ended its answers")
@@ -197,6 +235,10 @@ def stop_token(saved: SavedModel) -> Check:
         return Check("stop token", False, str(error))
     lost = [token for token in learned if token not in (stops if isinstance(stops, list) else [stops])]
     problems = [f"answers end with token {token}, at which {GENERATION_FILE} does not stop" for token in lost]
+    problems += [
+        f"the model cannot tell the stop token {token} from other tokens that it never learned. Train with train_tokens"
+        for token in unlearned
+    ]
     return from_problems(
         "stop token", problems, f"generation stops at token id {', '.join(map(str, learned))}, as in training"
     )

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
 from lightning_lora._adapters.targets import outermost, without_containers
+from lightning_lora._export.peft_weights import Weights
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.structure import adapter_layers, base_weight, is_conv1d, leaf, plain_path, saved_modules
 from lightning_lora._models.tasks import pretraining_heads, task_heads, task_type
-
-Weights = dict[str, Tensor]  # a module's state dict, on the CPU
 
 _CLASSIFIERS = ("classifier", "score")
 # By task type, the names that PEFT adds to `modules_to_save`, and then insists on finding.

@@ -21,6 +21,7 @@ from lightning_lora._export.probe import PROBE_FILE, Probe
 from lightning_lora._export.record import RECORD_FILE, ExportRecord
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
 from lightning_lora._export.whole_modules import module_digests
+from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_subclass
@@ -86,7 +87,7 @@ class Export:
             notice(f"The adapter is saved without a probe, so verify cannot compare its outputs: {error!r}")
             return None
         if isinstance(self._weights, PeftAdapterBundle):
-            probe.modules = module_digests(self._weights.modules)
+            probe.modules = module_digests(self._weights.other_parts)
         return probe
 
     @property
@@ -105,6 +106,13 @@ class Export:
             return LoadOptions.of(model.config, has_tokenizer)
         config = peft_config.cached_config(self.base_model, self.revision)
         options = LoadOptions.of(config or model.config, has_tokenizer)
+        base_rows = getattr(config and config.get_text_config(), "vocab_size", None)
+        if (
+            base_rows != embedding_rows(model)
+            and isinstance(self._weights, PeftAdapterBundle)
+            and self._weights.other_parts
+        ):
+            options.vocabulary = embedding_rows(model)
         if is_nf4(model):
             stock = peft_config.wrapper_of(model, config) or peft_config.without_weights(cls, model.config)
             reads = weight_reads(stock)  # in bitsandbytes' layers, these reads would find packed bytes
@@ -132,6 +140,7 @@ class Export:
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
+            nf4_experts=nf4_experts(self.model),
             vocab_size=embedding_rows(self.model) if self._probe is not None else None,
         )
 

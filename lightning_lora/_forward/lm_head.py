@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from lightning_lora._adapters.tokens import TokenRows, rows_in_use
 from lightning_lora._forward.kernels.patching import Pass, Patch
 from lightning_lora._models.structure import is_plain_linear
 
@@ -24,8 +25,13 @@ class LMHead:
     @property
     def is_intact(self) -> bool:
         """False once the caller has unfrozen the layer or replaced its `forward`."""
-        frozen = not any(parameter.requires_grad for parameter in self.layer.parameters())
+        frozen = not any(parameter.requires_grad for parameter in self.layer.parameters(recurse=False))
         return frozen and isinstance(self.layer.forward, HeadPatch)
+
+    @property
+    def token_rows(self) -> TokenRows | None:
+        """Those that take the place of some of the layer's own."""
+        return rows_in_use(self.layer)
 
     def scale_and_cap_(self, raw: Tensor) -> Tensor:
         """From the layer's output to the model's logits, in place."""

@@ -12,11 +12,15 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from lightning_lora._adapters.inject import inject, without_adapters
+from lightning_lora._adapters.dora import fixed_weights
+from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._chat.prompter import Prompt, Prompter
-from lightning_lora._export.bundle import PeftAdapterBundle, install, modules_for, saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.install import attach, saved_adapters
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import ModelSource, max_positions
+from lightning_lora._models.experts.storage import expert_layers, unquantize_experts
+from lightning_lora._models.experts.weights import NF4Experts
 from lightning_lora._models.load import load_skeleton, load_weights
 from lightning_lora._models.modes import evaluating
 from lightning_lora._models.nf4.linear import NF4Linear
@@ -95,7 +99,7 @@ def complete(
     device, width, pad = device_of(model), max(map(len, prompts)), min(stops, default=0)
     padded = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
-    with evaluating(model), quietly():
+    with evaluating(model), fixed_weights(model), quietly():
         seed_device(device, secrets.randbits(63) if sampling.seed is None else sampling.seed)
         output = model.generate(  # type: ignore[operator]
             input_ids=padded,
@@ -168,7 +172,7 @@ class InferenceModel:
         self.skeleton = load_skeleton(self._source, self._source.config())
         if saved.is_adapter:
             self._bundle = PeftAdapterBundle.load(saved.folder)
-            self._sizes = saved_adapters(self._bundle, self.skeleton)
+            saved_adapters(self._bundle, self.skeleton)  # checks that they fit
         elif compare:
             saved.base.config()
         if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
@@ -202,8 +206,7 @@ class InferenceModel:
     def model(self) -> PreTrainedModel:
         model = self._load(self._source)
         if self._saved.is_adapter:
-            inject(model, self._sizes, whole=list(modules_for(self._bundle, model)))
-            install(self._bundle, model)
+            attach(self._bundle, model)
             if (self._saved.folder / GENERATION_FILE).is_file():
                 with self._saved.source.loading("generation config"), quietly():
                     model.generation_config = GenerationConfig.from_pretrained(self._saved.folder)
@@ -214,7 +217,8 @@ class InferenceModel:
         return self.model if self._saved.is_adapter else self._load(self._saved.base)
 
     def _load(self, source: ModelSource) -> PreTrainedModel:
-        model = load_weights(source, self._quantize, self._dtype, self._device)
+        float_experts = self._saved.is_adapter and self._saved.record.has_float_experts
+        model = load_weights(source, self._quantize, self._dtype, self._device, float_experts=float_experts)
         if self._device.type == "cpu":
             _dequantize_if_it_fits(model, self._dtype)
         return model
@@ -232,9 +236,11 @@ def _usable_device(device: str) -> torch.device:
 def _dequantize_if_it_fits(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """On a CPU, dequantizing every weight again for each token would take most of the time."""
     layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, NF4Linear)}
-    needed = sum(layer.in_features * layer.out_features for layer in layers.values()) * dtype.itemsize
+    experts = {path: layer for path, layer in expert_layers(model).items() if isinstance(layer, NF4Experts)}
+    needed = sum(layer.shape.numel() for layer in (*layers.values(), *experts.values())) * dtype.itemsize
     if needed > free_memory(torch.device("cpu")) / 4:
         return
+    unquantize_experts(model, {path: layer.dequantize(dtype) for path, layer in experts.items()})
     for path, layer in layers.items():
         plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
         plain.weight, plain.bias = nn.Parameter(layer.dequantize(dtype), requires_grad=False), layer.bias  # type: ignore[assignment]

@@ -13,11 +13,14 @@ from lightning_lora._forward.kernels.attention import materializes_weights
 from lightning_lora._forward.kernels.fused_lora import is_gated
 from lightning_lora._memory.estimate import ActivationEstimate
 from lightning_lora._models import structure
+from lightning_lora._models.experts.storage import expert_layers, layer_at
+from lightning_lora._models.experts.weights import expert_sizes
 from lightning_lora._models.structure import features, layer_settings
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.transformers_internals import attention_implementations
 
 _OUTPUTS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "fc_out", "dense_4h_to_h", "w2"}
+_CHOICES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _ACTIVATION_STEPS = {"NewGELUActivation": 4, "FastGELUActivation": 5, "QuickGELUActivation": 2}  # each saves a tensor
 
 
@@ -26,6 +29,12 @@ class _Widths(NamedTuple):
     inner: int  # of the MLP
     queries: int
     keys: int
+
+
+class _Experts(NamedTuple):
+    saved: int  # bytes per token, in all blocks
+    temporary: int  # values per token, while one block runs
+    weight: int  # the values that are dequantized at once
 
 
 def estimate_activations(
@@ -60,7 +69,9 @@ def estimate_activations(
         if not (name == "down_proj" and is_gated(parts[parent])):
             inputs[parent, name in _OUTPUTS] = features(layers[path])[0]
     values = sum(inputs.values()) + sum(_saved_by(path, part, adapters, widths) for path, part in parts.items())
-    if any("expert" in path for path in parts):
+    experts = _experts_estimate(model, adapters, itemsize, grouped=device.type == "cuda" and dtype == torch.bfloat16)
+    saved += experts.saved
+    if not experts.saved and any("expert" in path for path in parts):
         expert = _mean(config, "moe_intermediate_size") or _mean(config, "intermediate_size") or inner
         values += len(stack) * (_mean(config, "num_experts_per_tok") or 2) * (4 * expert + hidden)
     saved += values * itemsize
@@ -81,15 +92,32 @@ def estimate_activations(
         saved=saved / max(1, len(stack)) + 2 * (widths.queries + widths.keys) * attention_itemsize,
         saved_shared=2 * widths.keys * attention_itemsize,
         saved_pair=heads * _with_fp32_copy(itemsize) if saves_weights else 0,
-        temporary=(3 * inner + 4 * hidden) * matmul_itemsize,
+        temporary=(max(3 * inner, experts.temporary) + 4 * hidden) * matmul_itemsize,
         temporary_pair=3 * heads * 4 if makes_weights else 0,
         hidden_state=hidden * itemsize,
-        weight_copy=largest * matmul_itemsize if nf4 or upcasts else 0,
+        weight_copy=(max(largest, experts.weight) if nf4 or upcasts else 0) * matmul_itemsize,
         head_copy=vocabulary * embedded * matmul_itemsize if upcasts else 0,
         vocabulary=vocabulary,
         logit=_with_fp32_copy(matmul_itemsize) + (4 if getattr(config, "final_logit_softcapping", None) else 0),
-        chunked=head is not None and all(model.get_submodule(path) is not head for path in adapters),
+        chunked=head is not None and all(layer_at(model, path) is not head for path in adapters),
     )
+
+
+def _experts_estimate(
+    model: PreTrainedModel, adapters: Mapping[str, Adapter], itemsize: int, *, grouped: bool
+) -> _Experts:
+    """`grouped` products take all experts at once."""
+    config = model.config.get_text_config()
+    choices = next(filter(None, (_mean(config, name) for name in _CHOICES)), 2)
+    saved = temporary = weight = 0
+    for path, layer in expert_layers(model).items():
+        count, d_in, d_out = expert_sizes(layer)
+        saved += choices * adapters[path].activation_bytes(layer, itemsize) if path in adapters else 0
+        if not path.endswith(".down_proj"):  # the input, the router's scores, and each choice's projection and indices
+            saved += d_in * itemsize + 8 * count + choices * (d_out * itemsize + 24)
+            temporary = max(temporary, (3 * choices if grouped else 2) * (d_in + d_out))
+        weight = max(weight, d_in * d_out * (count if grouped else 1))
+    return _Experts(saved, temporary, weight)
 
 
 def _saved_by(path: str, part: nn.Module, adapted: Container[str], widths: _Widths) -> int:

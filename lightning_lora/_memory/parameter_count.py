@@ -6,17 +6,22 @@ import torch
 from torch import nn
 
 from lightning_lora._inspect.describe import nf4_bytes
-from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._models.experts.storage import expert_layers
+from lightning_lora._models.experts.weights import expert_sizes
 from lightning_lora._models.nf4.quantize import float_weights, quantizable
+from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import blocks, embedding_weight, features, output_head, text_decoder
 
 
-def base_size(model: nn.Module, dtype: torch.dtype, *, to_quantize: bool) -> tuple[int, int]:
+def base_size(
+    model: nn.Module, dtype: torch.dtype, *, to_quantize: bool, float_experts: bool = False
+) -> tuple[int, int]:
     """The base's parameters and bytes. `to_quantize` counts layers that are still floats as the NF4 they will be."""
     floats = sum(weight.numel() for weight in float_weights(model).values())
-    packed = [math.prod(features(layer)) for layer in model.modules() if isinstance(layer, NF4Linear)]
+    packed = [layer.shape.numel() for layer in model.modules() if isinstance(layer, NF4Tensor)]
     if to_quantize and not packed:
         packed = [math.prod(features(model.get_submodule(path))) for path in quantizable(model)]
+        packed += [] if float_experts else [math.prod(expert_sizes(layer)) for layer in expert_layers(model).values()]
         floats -= sum(packed)
     return floats + sum(packed), floats * dtype.itemsize + sum(map(nf4_bytes, packed))
 
@@ -34,6 +39,6 @@ def unpacked_parameters(module: nn.Module) -> int:
     """All parameters, with an NF4 layer's bytes and scales counted as the weights that they stand for."""
     count = sum(parameter.numel() for parameter in module.parameters())
     for layer in module.modules():
-        if isinstance(layer, NF4Linear):
-            count += math.prod(features(layer)) - sum(p.numel() for p in layer.parameters() if p is not layer.bias)
+        if isinstance(layer, NF4Tensor):
+            count += layer.shape.numel() - sum(part.numel() for part in layer.storage)
     return count

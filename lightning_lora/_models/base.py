@@ -14,10 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
+from lightning_lora._models.experts.storage import expert_layers, quantize_experts
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
-from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
-from lightning_lora._models.structure import refuse_adapted
+from lightning_lora._models.nf4.tensor import NF4Tensor
+from lightning_lora._models.structure import refuse_adapted, weight_of
 from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.files import sha256
 from lightning_lora._system.logging import notice
@@ -52,6 +53,7 @@ class Base:
         self.path: str | None = (os.path.abspath(name) if self.source.is_folder else name) or None
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
         self._as_given: dict[str, str] | None = None
+        self.given_experts: dict[str, Tensor] = {}  # kept until it is known that no checkpoint wants them back
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -89,16 +91,31 @@ class Base:
         return best_dtype(device) if self.given is None else base_dtype(self.given)
 
     def load(
-        self, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
+        self,
+        quantize: str | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        on_host: bool = False,
+        float_experts: bool = False,
     ) -> PreTrainedModel:
         if self.given is None:
-            return load_weights(self.source, quantize, dtype, device, on_host=on_host)
+            return load_weights(self.source, quantize, dtype, device, on_host=on_host, float_experts=float_experts)
         adopt_nf4(self.given)
         self._as_given = self._as_given or object_fingerprint(self.given)
         cast_base(self.given, dtype)
         if quantize and not self.is_nf4:
             quantize_nf4(self.given)
+        if quantize and not float_experts:
+            self.given_experts |= quantize_experts(self.given)
         return self.given.train()
+
+    def float_experts(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """The fused experts as they were before NF4. An object's are empty once it has been used."""
+        if self.given is not None:
+            return self.given_experts
+        layers = expert_layers(load_weights(self.source, None, dtype, torch.device("cpu")))
+        return {path: weight_of(layer).data for path, layer in layers.items()}
 
     def identity(self) -> dict[str, object]:
         """What a checkpoint keeps in order to know this base again in another dtype or place. Call it after `load`."""
@@ -112,7 +129,7 @@ class Base:
 
 def fingerprint(model: nn.Module, quantized_on: torch.device | None = None) -> dict[str, str]:
     """Of the weights as they are trained on."""
-    packed = [layer.packed for layer in model.modules() if isinstance(layer, NF4Linear)]
+    packed = [layer.packed for layer in model.modules() if isinstance(layer, NF4Tensor)]
     kind = dtype_name(base_dtype(model)) + (f", nf4 on {(quantized_on or packed[0].device).type}" if packed else "")
     return {"kind": kind, "digest": _digest(map(_sample, (*float_weights(model).values(), *packed)))}
 
@@ -133,7 +150,7 @@ def files_fingerprint(source: ModelSource) -> dict[str, str] | None:
 
 def object_fingerprint(model: nn.Module) -> dict[str, str]:
     """Of a model as it is given. Rounded to bf16, it is the same whether the caller loaded it in that or in fp32."""
-    if base_dtype(model) == torch.float16 or any(isinstance(layer, NF4Linear) for layer in model.modules()):
+    if base_dtype(model) == torch.float16 or any(isinstance(layer, NF4Tensor) for layer in model.modules()):
         return fingerprint(model)
     return {"kind": "object", "digest": _digest(_sample(w).bfloat16() for w in float_weights(model).values())}
 

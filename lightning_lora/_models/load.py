@@ -16,6 +16,8 @@ from torch.nn.modules import module as torch_hooks
 from torch.overrides import TorchFunctionMode
 
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.experts.forward import set_projection
+from lightning_lora._models.experts.storage import accept_unquantized_experts, expert_layers, quantizing_experts
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
@@ -41,17 +43,30 @@ def load_base(
     check_choice("quantize", quantize, (None, "nf4"))
     place = choose_device(device)
     source = ModelSource(os.fspath(base), revision, trust_remote_code, allow_pickle)
-    return load_weights(source, quantize, parse_dtype(dtype) or best_dtype(place), place)
+    model = load_weights(source, quantize, parse_dtype(dtype) or best_dtype(place), place)
+    accept_unquantized_experts(model)
+    return model
 
 
 def load_weights(
-    source: ModelSource, quantize: str | None, dtype: torch.dtype, device: torch.device, *, on_host: bool = False
+    source: ModelSource,
+    quantize: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    on_host: bool = False,
+    float_experts: bool = False,
 ) -> transformers.PreTrainedModel:
-    """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time."""
+    """With `on_host`, the model is left in host memory, and `device` only quantizes it, one tensor at a time.
+
+    With `float_experts`, fused experts are not quantized.
+    """
     config = source.config()
     quantizing = not stored_as_nf4(config) and bool(quantize)
     skeleton = load_skeleton(source, config)
-    home = torch.device("cpu") if on_host else device
+    packs_experts = bool(quantize and not float_experts and expert_layers(skeleton))
+    final = torch.device("cpu") if on_host else device
+    home = torch.device("cpu") if packs_experts else final  # transformers would reserve room for them as floats
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": home}}
     if quantizing:  # transformers quantizes each tensor as it reads it
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -66,8 +81,9 @@ def load_weights(
     with quietly(), releasing_pages(), ExitStack() as hooks:
         if quantizing:
             hooks.enter_context(torch_hooks.register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
-        if quantizing and device != home:
+        if (quantizing or packs_experts) and device != home:
             hooks.enter_context(_QuantizingOn(device))
+        experts = hooks.enter_context(quantizing_experts(final)) if packs_experts else {}
         model, missing = source.model(_auto_class(config, source), **options)
     if missing:
         raise UserError(
@@ -75,6 +91,10 @@ def load_weights(
             "which would be left random. Is it a complete causal language model?"
         )
     adopt_nf4(model)
+    for (module, name), layer in experts.items():
+        set_projection(module, name, layer)
+    if home != final:
+        nn.Module.to(model, final)  # transformers' own `to` refuses some quantized models
     cast_base(model, base_dtype(model))  # a checkpoint in NF4 remembers the dtype that it was quantized from
     if quantize:
         refuse_unquantized(model)

@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 from torch import nn
 
-from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, float_weights
+from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import blocks, text_decoder
 
 
@@ -26,7 +26,7 @@ def shard_base(model: nn.Module, device: torch.device) -> None:
     for block in stack:
         sharded = {p for p in float_weights(block).values() if p.dtype == dtype and p.ndim > 1 and owners[p] == 1}
         for layer in block.modules():
-            if isinstance(layer, NF4Linear):
+            if isinstance(layer, NF4Tensor):
                 # FSDP takes only floats. On CUDA it copies 16-bit ones through fp32, which rewrites the bits of a NaN.
                 layer.packed.data = layer.packed.data.view(torch.float32)
                 sharded.add(layer.packed)

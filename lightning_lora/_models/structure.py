@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.base import AdapterLayer
+from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora.errors import UserError
 
@@ -20,6 +21,9 @@ _WRAPPERS = ("model", "language_model", "text_model")
 # A module that is trained whole has these two attributes.
 FROZEN_WEIGHTS = "frozen_weights"  # its state dict before training
 DTYPE_MARKER = "base_dtype_marker"  # a buffer in the base's dtype, which follows the model's casts
+TOKEN_ROWS = (
+    "token_adapter.trainable_tokens_delta"  # the parameter of the embeddings or the head that holds trained rows
+)
 
 
 def plain_path(path: str) -> str:
@@ -42,6 +46,10 @@ def text_decoder(model: nn.Module) -> nn.Module:
 def output_head(model: nn.Module) -> nn.Module | None:
     get_head = getattr(model, "get_output_embeddings", None)
     return get_head() if get_head else None
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    return layer.weight  # type: ignore[return-value]
 
 
 def embedding_weight(model: nn.Module) -> Tensor:
@@ -125,7 +133,8 @@ def is_hybrid(model: nn.Module) -> bool:
 
 
 def has_fused_experts(model: nn.Module) -> bool:
-    return any("expert" in name and p.ndim == 3 for name, p in model.named_parameters())
+    has_stack = any("expert" in name and p.ndim == 3 for name, p in model.named_parameters())
+    return has_stack or any(map(is_fused_experts, model.modules()))
 
 
 def has_dropout(model: nn.Module) -> bool:
@@ -188,5 +197,6 @@ def is_wrapped(path: str) -> bool:
 def paths_in(model: nn.Module, paths: Iterable[str]) -> dict[str, str]:
     """What `model` calls each of the layers. One that it does not have keeps its path."""
     present = [path for path, _ in model.named_modules()]
+    present += [name for name, parameter in model.named_parameters() if parameter.ndim == 3]  # of fused experts
     own = {unwrapped(path): path for path in present} | {path: path for path in present}
     return {path: own.get(path) or own.get(unwrapped(path), path) for path in paths}

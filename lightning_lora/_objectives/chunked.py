@@ -44,8 +44,9 @@ def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> Values:
 def chunked_loss(states: Tensor, head: LMHead | None, chunk_loss: ChunkLoss) -> Values:
     """The values for all positions. Only "loss" has a gradient."""
     others: Values = {}
-    with_grad = torch.is_grad_enabled() and states.requires_grad
-    loss = _ChunkedLoss.apply(states, head, chunk_loss, others, with_grad)
+    rows = head.token_rows.values if head and head.token_rows else None
+    with_grad = torch.is_grad_enabled() and (states.requires_grad or (rows is not None and rows.requires_grad))
+    loss = _ChunkedLoss.apply(states, rows, head, chunk_loss, others, with_grad)
     return others | {"loss": loss}
 
 
@@ -59,12 +60,31 @@ class Logits:
             self.dtype, self.vocabulary = matmul_dtype(head.layer.weight), len(head.layer.weight)
             self.weight = head.layer.weight.to(self.dtype)  # (vocabulary, hidden)
             self.bias = None if head.layer.bias is None else head.layer.bias.to(self.dtype)
+        self.ids: Tensor | None = None  # of the tokens with trained rows
+        if head is not None and (trained := head.token_rows) is not None:
+            self.ids, self.rows = trained.index, trained.values.detach().to(head.layer.weight.dtype).to(self.dtype)
 
     def __getitem__(self, chunk: slice) -> Tensor:
         """(chunk, vocabulary) in fp32, for the caller to overwrite."""
         if self.head is None:
             return self.states[chunk].to(torch.float32, copy=True)
-        return self.head.scale_and_cap_(F.linear(self.states[chunk].to(self.dtype), self.weight, self.bias).float())
+        states = self.states[chunk].to(self.dtype)
+        raw = F.linear(states, self.weight, self.bias)
+        if self.ids is not None:
+            raw.index_copy_(
+                1, self.ids, F.linear(states, self.rows, None if self.bias is None else self.bias[self.ids])
+            )
+        return self.head.scale_and_cap_(raw.float())
+
+    def backward_(self, grad: Tensor, out: Tensor) -> Tensor | None:
+        """From a chunk's gradient to that of its states, in `out`. Returns the columns of the trained rows."""
+        if self.ids is None:
+            torch.mm(grad.to(self.dtype), self.weight, out=out)
+            return None
+        columns = grad[:, self.ids]
+        torch.mm(grad.index_fill_(1, self.ids, 0).to(self.dtype), self.weight, out=out)
+        out.addmm_(columns.to(self.dtype), self.rows)
+        return columns
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -75,14 +95,20 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: AutogradContext, states: Tensor, head: LMHead | None, loss_of: ChunkLoss, others: Values, with_grad: bool
+        ctx: AutogradContext,
+        states: Tensor,
+        rows: Tensor | None,
+        head: LMHead | None,
+        loss_of: ChunkLoss,
+        others: Values,
+        with_grad: bool,
     ) -> Tensor:
         source = Logits(states, head)
         scale = _FP16_SCALE if source.dtype == torch.float16 else 1.0
         cap = head.cap if head and with_grad else None
         grad = torch.empty_like(states, dtype=source.dtype) if with_grad else None
         size = chunk_positions(source.vocabulary, states.device)
-        values = []
+        values, columns = [], []
         for start in range(0, max(1, len(states)), size):
             chunk = slice(start, start + size)
             logits = source[chunk]
@@ -93,15 +119,20 @@ class _ChunkedLoss(torch.autograd.Function):
             if grad is not None and head is None:
                 grad[chunk] = logits
             elif grad is not None:
-                logits = logits if scale == 1 else logits.mul_(scale)
-                torch.mm(logits.to(source.dtype), source.weight, out=grad[chunk])
+                found = source.backward_(logits if scale == 1 else logits.mul_(scale), out=grad[chunk])
+                columns += [] if found is None else [found]
             del logits, cap_slope
         others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})
-        ctx.save_for_backward(grad)
+        ctx.save_for_backward(grad, *((torch.cat(columns), states) if columns else ()))
         ctx.factor, ctx.dtype = (head.scale if head else 1) / scale, states.dtype
         return others.pop("loss")
 
     @staticmethod
     def backward(ctx: AutogradContext, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,) = ctx.saved_tensors  # (positions, hidden)
-        return (grad.float() * (grad_loss * ctx.factor)[:, None]).to(ctx.dtype), None, None, None, None
+        grad, *for_rows = ctx.saved_tensors  # (positions, hidden)
+        weights, grad_rows = (grad_loss * ctx.factor)[:, None], None
+        if for_rows:
+            columns, states = for_rows  # (positions, trained tokens) and (positions, hidden)
+            with torch.autocast(grad.device.type, enabled=False):
+                grad_rows = (columns * weights).T @ states.float()
+        return (grad.float() * weights).to(ctx.dtype), grad_rows, None, None, None, None

@@ -10,7 +10,7 @@ from lightning import Trainer
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint, fits, largest_pass, target_tokens
-from lightning_lora._memory.parameter_count import base_size, sharded_size
+from lightning_lora._memory.parameter_count import sharded_size
 from lightning_lora._models.structure import output_head
 from lightning_lora._objectives.base import Objective
 from lightning_lora._system.devices import free_memory
@@ -77,7 +77,7 @@ class MemoryPlanner:
         if any(model.get_submodule(path) is output_head(model) for path in builder.whole):
             activations = replace(activations, chunked=False)
         ranks = 1 if trainer is None else trainer.num_devices * trainer.num_nodes
-        base = base_size(model, self.dtype, to_quantize=nf4)[1]
+        base = builder.base_size(model, self.dtype)[1]
         if trainer is not None and shards(trainer.strategy):
             base = sharded_size(model, self.dtype, base, ranks)
         # A batch's early passes keep theirs apart. Ranks sum theirs in a flat copy, and DDP has its buckets.

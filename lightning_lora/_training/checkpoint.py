@@ -33,7 +33,10 @@ def plain(value: Any) -> Any:
 
 def without_base(state: dict[str, Tensor], module: nn.Module, prefix: str) -> dict[str, Tensor]:
     """Changes the module's `state` in place. The keys that stay lose what torch's wrappers put into them."""
-    kept = {plain_path(name) for name, p in module.named_parameters() if p.requires_grad} | set(lora_state_dict(module))
+    trained = lora_state_dict(model) if (model := dict(module.named_children()).get("model")) is not None else {}
+    kept = {plain_path(name) for name, p in module.named_parameters() if p.requires_grad} | {
+        f"model.{key}" for key in trained
+    }
     for key in [key for key in state if key.startswith(f"{prefix}model.")]:
         value, plain_key = state.pop(key), plain_path(key.removeprefix(prefix))
         if plain_key in kept:
@@ -71,6 +74,9 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     if resuming:
         before["lora_plus_ratio"], after["lora_plus_ratio"] = (e.get("lora_plus_ratio", 1) for e in (saved, now))
     before["modules_to_save"], after["modules_to_save"] = (e.get("modules_to_save", []) for e in (saved, now))
+    before["dora"], after["dora"] = (entry.get("dora", False) for entry in (saved, now))
+    if resuming:
+        before["new_tokens"], after["new_tokens"] = (entry.get("new_tokens", []) for entry in (saved, now))
     before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))

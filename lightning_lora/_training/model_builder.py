@@ -12,8 +12,11 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.inject import inject, lora_outside, refuse_quantized
+from lightning_lora._adapters.dora import DoRA
+from lightning_lora._adapters.experts import PARAMETER_KINDS
+from lightning_lora._adapters.inject import adapter_for, inject, lora_outside, refuse_quantized
 from lightning_lora._adapters.lora import LoRA
+from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import (
     has_preset,
     is_within,
@@ -22,8 +25,9 @@ from lightning_lora._adapters.targets import (
     select_modules,
     split_names,
 )
-from lightning_lora._export.bundle import PeftAdapterBundle, install, modules_for, saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.from_checkpoint import adapter_folder
+from lightning_lora._export.install import install, modules_for, saved_adapters
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.saved import SavedModel
@@ -32,13 +36,23 @@ from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import ModelSource, may_be_hub_id
 from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base, fingerprint
+from lightning_lora._models.experts.storage import (
+    expert_layers,
+    layer_at,
+    nf4_experts,
+    other_experts,
+    unquantize_experts,
+)
 from lightning_lora._models.nf4.linear import NF4Linear
-from lightning_lora._models.nf4.quantize import quantizable
-from lightning_lora._models.structure import has_dropout, has_fused_experts
+from lightning_lora._models.nf4.quantize import base_dtype, quantizable
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.structure import has_dropout
+from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import local_copy
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
+from lightning_lora._training.tokens import TokenChooser, TokenConfig
 from lightning_lora.errors import UserError, check_choice
 
 _DEFAULTS = {"rank": 16, "alpha": 32, "rslora": False}
@@ -70,7 +84,10 @@ class AdapterConfig:
             has_pattern = getattr(self, f"{name}_pattern", None)  # then the layers are compared one by one
             if asked not in (default, own) and not has_pattern:
                 raise UserError(f"{name} is {asked}, but the adapter in {adapter} has {own}. Leave {name} out.")
-        lora = replace(self.lora, rank=saved.rank, alpha=saved.alpha, rslora=saved.rslora)
+        has_dora = any(isinstance(layer.adapter, DoRA) for layer in saved.layers.values())
+        if isinstance(self.lora, DoRA) and not has_dora:
+            raise UserError(f"dora is set, but the adapter in {adapter} is plain LoRA. Leave dora out.")
+        lora = (DoRA if has_dora else LoRA)(saved.rank, saved.alpha, self.lora.dropout, saved.rslora)
         folder = folder.absolute()
         return replace(self, lora=lora, asked=self.lora, saved=saved, folder=folder, record=ExportRecord.read(folder))
 
@@ -80,9 +97,13 @@ class AdapterConfig:
         if self.saved is None:
             return self._asked_for(model, self.lora, whole)
         own = saved_adapters(self.saved, model)
-        saved = {path: adapter.with_dropout(self.lora.dropout) for path, adapter in own.items()}
+        saved: dict[str, Adapter] = {}
+        for path, adapter in own.items():
+            rank, alpha = adapter.rank_and_alpha
+            saved[path] = adapter_for(model, path, replace(self.lora, rank=rank, alpha=alpha))
         if split_names(self.targets, "targets") != ["all-linear"] or self.rank_pattern or self.alpha_pattern:
-            as_given = replace(self.asked or self.lora, rslora=self.lora.rslora)
+            asked = self.asked or self.lora
+            as_given = replace(self.lora, rank=asked.rank, alpha=asked.alpha)
             if all(saved != self._asked_for(model, lora, whole) for lora in (self.lora, as_given)):
                 raise UserError(
                     "The saved adapter has other layers than targets and the patterns ask for. Leave them out."
@@ -103,7 +124,8 @@ class AdapterConfig:
         asked: dict[str, Adapter] = {}
         for path in select_layers(model, self.targets):
             rank = per_layer(self.rank_pattern, path, lora.rank)
-            asked[path] = replace(lora, rank=rank, alpha=per_layer(self.alpha_pattern, path, lora.alpha))
+            alpha = per_layer(self.alpha_pattern, path, lora.alpha)
+            asked[path] = adapter_for(model, path, replace(lora, rank=rank, alpha=alpha))
         return lora_outside(asked, whole)
 
     def hyperparameters(self, adapters: Mapping[str, Adapter], whole: Sequence[str]) -> Json:
@@ -117,6 +139,7 @@ class AdapterConfig:
             "rank": rank,
             "alpha": alpha,
             "rslora": self.lora.rslora,
+            "dora": isinstance(self.lora, DoRA),
             "targets": list(adapters),
             "modules_to_save": list(whole) or None,
             "rank_pattern": {path: own for path, (own, _) in sizes.items() if own != rank} or None,
@@ -131,11 +154,14 @@ class ModelBuilder:
     quantize: str | None
     dtype: torch.dtype | None  # None for "auto"
     given_tokenizer: Tokenizer | None
+    token_config: TokenConfig
     runner: Runner | None = None  # this and the identity are known once the model is built
     identity: Json = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_choice("quantize", self.quantize, (None, "nf4"))
+        self.tokens = TokenChooser(self.token_config, self.base)
+        self.float_experts = self.quantize is None or self.config.record.has_float_experts
 
     @cached_property
     def adapters(self) -> dict[str, Adapter]:
@@ -148,12 +174,14 @@ class ModelBuilder:
         paths = self.config.whole_modules(model)
         if paths and self.is_nf4:
             nf4 = [*quantizable(model), *(path for path, m in model.named_modules() if isinstance(m, NF4Linear))]
+            nf4 += [] if self.float_experts else expert_layers(model)
             refuse_quantized([path for path in paths if any(is_within(layer, [path]) for layer in nf4)])
         return {path: sum(p.numel() for p in model.get_submodule(path).parameters()) for path in sorted(paths)}
 
     @property
     def adapter_parameters(self) -> int:
-        shapes = (adapter.shapes(self.base.skeleton.get_submodule(path)) for path, adapter in self.adapters.items())
+        model = self.base.skeleton
+        shapes = (adapter.shapes(layer_at(model, path)) for path, adapter in self.adapters.items())
         return sum(math.prod(shape) for layer in shapes for shape in layer.values()) + sum(self.whole.values())
 
     @property
@@ -169,28 +197,56 @@ class ModelBuilder:
         if given is None and folder and (folder / "tokenizer_config.json").is_file():
             given = folder  # it has the chat template that the adapter was trained with
         if not isinstance(given, str | os.PathLike):
-            return self.base.tokenizer if given is None else given
+            return self.token_config.extended(self.base.tokenizer if given is None else given)
         if (tokenizer := ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()) is None:
             raise UserError(f"{given} holds no tokenizer.")
-        return tokenizer
+        return self.token_config.extended(tokenizer)
 
-    def build(self, device: torch.device, dtype: torch.dtype, seed: int, *, on_host: bool) -> PreTrainedModel:
+    def build(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        on_host: bool,
+    ) -> PreTrainedModel:
         """With `on_host`, the model stays in host memory and `device` only quantizes it."""
         with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
             whole, adapters = list(self.whole), self.adapters  # a wrong target fails here, before any weights load
-            model = self.base.load(self.quantize, dtype, device, on_host=on_host)
+            self.tokens.check(tokenizer)
+            model = self.base.load(self.quantize, dtype, device, on_host=on_host, float_experts=self.float_experts)
             self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
             inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)
             if self.config.saved is not None:
                 install(self.config.saved, model)
+            self.tokens.start(model, tokenizer)
             self.runner = select_path(model)
         if why := self.runner.slower_because:
             notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")
-        if has_fused_experts(model):
-            notice("This model's fused expert weights are not linear layers, so they get neither LoRA nor NF4.")
+        if others := other_experts(model):
+            notice(f"Fused expert weights such as {others[0]} are of a kind that gets neither LoRA nor NF4.")
+        if self.quantize and self.float_experts and expert_layers(model):
+            notice("The experts stay unquantized, as they were when this adapter was trained.")
+        if self.config.saved is not None and is_tied(model) and vocabulary_layers(model).keys() <= set(whole):
+            notice("The embeddings and the head are each trained on their own, even if they were tied before.")
         if self.config.record.quantize and not self.is_nf4:
             notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
         return model
+
+    def keep_float_experts(self, model: nn.Module) -> None:
+        """For a checkpoint of a QLoRA run whose experts were not quantized."""
+        self.float_experts = True
+        if not nf4_experts(model):
+            return
+        if is_sharded(model) or not (weights := self.base.float_experts(base_dtype(model))):
+            raise UserError(
+                "This checkpoint was trained with unquantized experts, and the model has run with its experts in NF4. "
+                "Load the checkpoint into a new module, on one device or with `fit`."
+            )
+        notice("The experts stay unquantized, as they were in this checkpoint's run.")
+        unquantize_experts(model, weights)
+        self.identity["weights"]["digest"] = fingerprint(model)["digest"]
 
     def add_layers_of(self, saved: Mapping[str, Sequence[float]], model: nn.Module) -> None:
         """A checkpoint keeps its layers, including any that its preset would now leave out."""
@@ -203,8 +259,11 @@ class ModelBuilder:
             self.adapters |= extra
             inject(model, extra)
 
+    def base_size(self, model: nn.Module, dtype: torch.dtype) -> tuple[int, int]:
+        return base_size(model, dtype, to_quantize=self.is_nf4, float_experts=self.float_experts)
+
     def summary(self, model: nn.Module, dtype: torch.dtype, trainable: int) -> Json:
-        parameters, size = base_size(model, dtype, to_quantize=self.is_nf4)
+        parameters, size = self.base_size(model, dtype)
         return {
             "base": self.base.path,
             "adapted_layers": len(self.adapters),
@@ -217,16 +276,22 @@ class ModelBuilder:
             "memory_bytes": size + 4 * self.adapter_parameters,
         }
 
-    def checkpoint_entry(self, dtype: torch.dtype) -> Json:
+    def checkpoint_entry(self, model: nn.Module) -> Json:
+        kinds: dict[type, str] = {kind: name for name, kind in PARAMETER_KINDS.items()}
         return {
             "base": self.base.path,
             "revision": self.base.revision,
             **self.identity,
-            "dtype": dtype_name(dtype),
+            "dtype": dtype_name(base_dtype(model)),
             "quantize": "nf4" if self.is_nf4 else None,
             **asdict(self.config.lora),
             "layers": {path: list(adapter.rank_and_alpha) for path, adapter in self.adapters.items()},
             "modules_to_save": list(self.whole),
+            "dora": isinstance(self.config.lora, DoRA),
+            "parameter_kinds": {path: kinds[type(one)] for path, one in self.adapters.items() if type(one) in kinds},
+            "nf4_experts": nf4_experts(model),
+            "new_tokens": list(self.token_config.new),
+            "stored_weights": list(stored_weights(model)),
         }
 
     def hyperparameters(self) -> Json:

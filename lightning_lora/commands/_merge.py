@@ -5,12 +5,15 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_lora._export.bundle import PeftAdapterBundle, layers_for, modules_for, saved_adapters
+from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.card_results import results_in, with_results
-from lightning_lora._export.merge import MergedWeights, StoredBase, write_shards
+from lightning_lora._export.install import saved_adapters, vocabulary_size
+from lightning_lora._export.merge import MergedWeights
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.probe import PROBE_FILE
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._export.shards import write_shards
+from lightning_lora._export.stored_base import StoredBase
 from lightning_lora._export.tokenizer_files import save_tokenizer
 from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
 from lightning_lora._models.load import load_skeleton, stored_as_nf4
@@ -57,7 +60,8 @@ def merge(
     source = replace(saved.base, revision=saved.base.commit())
     skeleton, base_is_nf4 = load_skeleton(source, config), stored_as_nf4(config)
     saved_adapters(bundle, skeleton)  # checks that they fit
-    if record.vocab_size not in (None, embedding_rows(skeleton)):
+    base_rows, rows = embedding_rows(skeleton), vocabulary_size(bundle, skeleton)
+    if record.vocab_size not in (None, rows):
         raise UserError(
             f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {source.name} has "
             f"{embedding_rows(skeleton):,}. Give the base of training with --base."
@@ -72,9 +76,9 @@ def merge(
 
     stored = StoredBase(source, skeleton)
     out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
-    weights = MergedWeights(stored, layers_for(bundle, skeleton), modules_for(bundle, skeleton), nf4, out_dtype)
+    weights = MergedWeights(stored, bundle, nf4, out_dtype)
     with atomic_folder(target, owned=["config.json"]) as scratch:
-        _write_config(source, scratch, dtype_name(out_dtype), untie=weights.unties)
+        _write_config(source, scratch, dtype_name(out_dtype), rows if rows > base_rows else None, untie=weights.unties)
         _copy_companions(saved, source, scratch)
         shards = write_shards(weights, scratch, int(shard_mb * 1e6))
         facts = {
@@ -99,13 +103,15 @@ def merge(
     return {"out": str(target), **facts, "shards": len(shards), "trained_on_nf4": bool(record.quantize or base_is_nf4)}
 
 
-def _write_config(source: ModelSource, folder: Path, dtype: str, *, untie: bool) -> None:
+def _write_config(source: ModelSource, folder: Path, dtype: str, vocab_size: int | None, *, untie: bool) -> None:
     """The base's own file, changed as little as possible, so that older readers still read it."""
     config = read_json(Path(str(source.fetch("config.json"))))
     for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         if untie and (part is config or part is config.get("text_config")):
             part["tie_word_embeddings"] = False
+    if vocab_size is not None:
+        config.get("text_config", config)["vocab_size"] = vocab_size
     config["dtype"] = dtype
     config.pop("quantization_config", None)
     if not source.is_folder and "auto_map" in config:  # the code stays in the base's repository

@@ -23,7 +23,7 @@ from lightning_lora.module import LoRAModule
 _LATER_DEFAULTS = {
     **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
     **dict.fromkeys(("data.system", "data.max_rows")),
-    "model.lora_plus_ratio": 1,
+    **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
 }
 
 

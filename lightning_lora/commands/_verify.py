@@ -69,6 +69,7 @@ class _Verifier:
     def __init__(self, saved: SavedModel, tolerance: float | None) -> None:
         self._saved, self._record, self._given_tolerance = saved, saved.record, tolerance
         self.drift = self.effect = math.nan
+        self._unlearned_stops: list[int] = []
         self.tolerance = tolerance or math.nan
 
     def run(self) -> Iterator[Check]:
@@ -81,7 +82,7 @@ class _Verifier:
                 yield Check("probe", False, str(error))
         yield from self._adapter(probe) if saved.is_adapter else self._merged(probe)
         yield from checks.tokenizer_and_template(saved, probe)
-        yield checks.stop_token(saved)
+        yield checks.stop_token(saved, self._unlearned_stops)
 
     def _adapter(self, probe: Probe | None) -> Iterator[Check]:
         saved, record = self._saved, self._record
@@ -90,7 +91,9 @@ class _Verifier:
             return
         dtype, text_only = record.dtype or "float32", not checks.has_wrapper_paths(saved.folder)
         base, problems = checks.load_model(saved.base, DTYPES[dtype], text_only=text_only)
+        checks.resize_for(saved, base)
         problems += checks.embedding_problems(saved, base)
+        checks.round_experts(base, record.nf4_experts)
         compute_dtype = DTYPES.get(probe.arithmetic, torch.float32) if probe else torch.float32
         checks.hold_in_nf4(base, record.nf4_layers, compute_dtype, double_quant=record.double_quant)
         try:
@@ -99,6 +102,7 @@ class _Verifier:
         except Exception as error:  # whatever it is, the adapter's users will meet it too
             yield Check("keys", False, f"PEFT cannot load it on this base: {' '.join(str(error).split())[:300]}")
             return
+        self._unlearned_stops = checks.unlearned_stops(saved, model)
         yield checks.adapter_keys(saved, model)
         yield checks.adapter_layers(probe, model)
         if probe is not None and probe.modules:
@@ -135,6 +139,7 @@ class _Verifier:
             yield Check("keys", False, str(error))
             return
         problems += checks.embedding_problems(saved, model)
+        self._unlearned_stops = checks.unlearned_stops(saved, model)
         yield from_problems("keys", problems, "no missing weights")
         if probe is None:
             yield Check("outputs", None, NO_PROBE)

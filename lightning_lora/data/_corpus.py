@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -132,6 +133,14 @@ class TokenizedData:
         return np.delete(firsts, originals)
 
 
+class TokenUse(NamedTuple):
+    """Counts by token id."""
+
+    anywhere: np.ndarray  # in any part of the data
+    inputs: np.ndarray  # before another token, in the training data
+    targets: np.ndarray  # with loss, in the training data
+
+
 @dataclass
 class Corpus:
     renderer: ChatRenderer
@@ -143,6 +152,14 @@ class Corpus:
     test: TokenizedData | None
     system: str | None  # the data module's own
     arguments: Json  # the data module's, with which `evaluate` finds these rows again
+
+    @cached_property
+    def token_use(self) -> TokenUse:
+        parts = self.parts | ({} if self.test is None else {"test": self.test})
+        size = max(part.store.report.largest_id for part in parts.values()) + 1
+        counts = {name: part.store.token_counts(size) for name, part in parts.items()}
+        _, inputs, targets = counts.get("train", np.zeros((3, size), np.int64))
+        return TokenUse(np.sum([part[0] for part in counts.values()], axis=0), inputs, targets)
 
     @property
     def mix(self) -> Mix | None:

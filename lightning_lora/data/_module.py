@@ -162,10 +162,11 @@ class InstructionDataModule(LightningDataModule):
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
         largest = max(part.store.report.largest_id for part in parts.values())
-        if (vocab_size := getattr(model, "vocab_size", None)) and largest >= vocab_size:
+        vocab_size, can_grow_for = getattr(model, "vocab_size", None), getattr(model, "can_grow_for", lambda _: False)
+        if vocab_size and largest >= vocab_size and not (largest < len(tokenizer) and can_grow_for(tokenizer)):
             raise UserError(
                 f"The data holds token id {largest}, but the model's vocabulary has {vocab_size} tokens. "
-                "Is this the model's own tokenizer?"
+                "Is this the model's own tokenizer? Tokens that you have added to that need train_tokens=auto."
             )
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:

@@ -13,7 +13,7 @@ import torch
 from lightning import Callback
 
 from lightning_lora import LoRAModule
-from lightning_lora._export import merge as _shards
+from lightning_lora._export import shards as _shards
 from lightning_lora.cli import main
 from tests.cli.test_fit import ROOT, assert_same_run, failure, long_run
 from tests.exports import trained

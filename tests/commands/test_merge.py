@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from lightning_lora import LoRAModule
-from lightning_lora._export import merge as _shards
+from lightning_lora._export import shards as _shards
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.commands import merge, verify
 from lightning_lora.errors import UserError

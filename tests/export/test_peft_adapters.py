@@ -67,14 +67,10 @@ def test_another_tools_qlora_merges_into_the_dequantized_weights_when_asked(base
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, "modules_to_save"),
         ({"bias": "all"}, "bias='all'"),
         ({"lora_bias": True}, "lora_bias"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
-        ({"target_modules": ["lm_head"]}, "lm_head.base_layer.weight"),
     ],
     ids=str,
 )

@@ -12,13 +12,19 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._adapters.dora import DoRALinear
 from lightning_lora._adapters.lora import LoRALinear
+from lightning_lora._forward.kernels.experts import FusedExperts
 from lightning_lora._forward.kernels.fused_lora import GATED_PARTS, FusedGatedMLP, SharedInput, is_gated
 from lightning_lora._forward.kernels.norm import FusedNorm, rms_norm
 from lightning_lora._forward.kernels.patching import Patch
 from lightning_lora._forward.kernels.rope import FusedRotary, rotary
+from lightning_lora._models.experts.forward import ExpertsForward
+from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._system.logging import notice
 from lightning_lora._system.transformers_internals import stock_rotary
+
+_FUSABLE = (LoRALinear, DoRALinear)
 
 
 def find_fusions(block: nn.Module, failures: set[str] | None = None) -> list[Patch]:
@@ -30,7 +36,11 @@ def find_fusions(block: nn.Module, failures: set[str] | None = None) -> list[Pat
 def _may_patch(module: nn.Module) -> bool:
     """A `forward` of its own may be a hook that must run. On a norm, a method is one of transformers' hub kernels."""
     own = vars(module).get("forward")
-    return own is None or (inspect.ismethod(own) and type(module).__name__.endswith("RMSNorm"))
+    return (
+        own is None
+        or isinstance(own, ExpertsForward)
+        or (inspect.ismethod(own) and type(module).__name__.endswith("RMSNorm"))
+    )
 
 
 def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patch]:
@@ -41,7 +51,9 @@ def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patc
             offset = next((offset for offset in (0, 1) if passes(_is_rms_norm, module, weight, offset, eps)), None)
             if offset is not None:
                 yield FusedNorm(module, offset, eps)
-    elif is_gated(module) and type(module.down_proj) is LoRALinear and _accepts(module.forward, 1):
+    elif is_fused_experts(module):
+        yield FusedExperts(module)
+    elif is_gated(module) and type(module.down_proj) in _FUSABLE and _accepts(module.forward, 1):
         if passes(_is_plain_gate, module):
             yield FusedGatedMLP(module)
             yield from _shared_input(module, ("gate_proj", "up_proj"), "gated_mlp")
@@ -54,7 +66,9 @@ def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patc
 
 def _shared_input(parent: nn.Module, names: Sequence[str], fusion: str) -> list[Patch]:
     children = (getattr(parent, name, None) for name in names)
-    layers = [child for child in children if type(child) is LoRALinear and _may_patch(child)]
+    layers = [
+        child for child in children if isinstance(child, LoRALinear) and type(child) in _FUSABLE and _may_patch(child)
+    ]
     if len(layers) < 2 or len({layer.in_features for layer in layers}) > 1:
         return []
     return [SharedInput(layer, layers, fusion) for layer in layers]

@@ -1,4 +1,4 @@
-"""A frozen linear layer stored in NF4, with bitsandbytes' kernels and none of its modules."""
+"""A frozen linear layer stored in NF4."""
 
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._models.modes import is_upcasting
+from lightning_lora._models.nf4.tensor import BLOCK, NF4Tensor, frozen
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext
 from lightning_lora.errors import UserError
@@ -16,37 +17,15 @@ if TYPE_CHECKING:  # bitsandbytes is slow to import
     from bitsandbytes.functional import QuantState
     from bitsandbytes.nn import Linear4bit
 
-BLOCK = 64
 
-
-class NF4Linear(nn.Module):
-    """Stands in for `Linear4bit`, which on some CPUs repacks its weight in eval mode and then gives wrong gradients.
-
-    Its tensors are frozen parameters, not buffers, which DDP would send to every rank again and again.
-    """
-
-    _PACKED = "weight"
+class NF4Linear(NF4Tensor):
+    """Stands in for `Linear4bit`, which on some CPUs repacks its weight in eval mode and then gives wrong gradients."""
 
     def __init__(self, packed: Tensor, state: "QuantState", bias: Tensor | None, *, from_conv1d: bool) -> None:
-        super().__init__()
-        self.dtype: torch.dtype = state.dtype  # of the base's other weights
+        super().__init__(packed, state)
         self.out_features, self.in_features = state.shape
         self.from_conv1d = from_conv1d
-        self.block = state.blocksize
-        self.nested_block = state.state2.blocksize if state.nested else None
-        self.offset = float(state.offset) if state.nested else 0.0
-        packed = packed.reshape(-1).view(torch.uint8)
-        if spare := -packed.numel() % (self.block // 2):
-            packed = F.pad(packed, (0, spare))
-        self.register_parameter(self._PACKED, _frozen(packed))
-        self.absmax = _frozen(state.absmax)
-        self.nested_absmax = _frozen(state.state2.absmax) if state.nested else None
-        self.nested_code = _frozen(state.state2.code) if state.nested else None
-        self.bias = None if bias is None else _frozen(bias)
-
-    @property
-    def packed(self) -> nn.Parameter:
-        return getattr(self, self._PACKED)
+        self.bias = None if bias is None else frozen(bias)
 
     @classmethod
     def quantize(cls, layer: nn.Module) -> "NF4Linear":
@@ -67,20 +46,6 @@ class NF4Linear(nn.Module):
         if getattr(state, "packing_format_for_cpu", False):
             raise UserError("bitsandbytes has repacked this model for inference. Load it afresh to train it.")
         return cls(layer.weight.data, state, layer.bias, from_conv1d=getattr(layer, "source_cls", None) is Conv1D)
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """The weight, (d_out, d_in)."""
-        from bitsandbytes import functional as bnb
-
-        absmax: Tensor = self.absmax
-        if self.nested_block is not None:
-            absmax = bnb.dequantize_blockwise(
-                absmax, absmax=self.nested_absmax, code=self.nested_code, blocksize=self.nested_block
-            ).add_(self.offset)
-        # One block a row, whatever the layer's shape: the CPU kernel is wrong where a block spans two rows.
-        state = bnb.QuantState(absmax, (absmax.numel(), self.block), None, self.block, quant_type="nf4", dtype=dtype)
-        blocks = bnb.dequantize_4bit(self.packed.view(torch.uint8).view(-1, 1), state)
-        return blocks.view(-1)[: self.out_features * self.in_features].view(self.out_features, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
         return _NF4Matmul.apply(flat_input(x), self).view(*x.shape[:-1], self.out_features)
@@ -123,7 +88,3 @@ def flat_input(x: Tensor) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     return x.reshape(-1, x.shape[-1])
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), requires_grad=False)

@@ -7,9 +7,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._models.nf4.linear import NF4Linear, ReadableNF4Linear
+from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import (
     DTYPE_MARKER,
     FROZEN_WEIGHTS,
+    TOKEN_ROWS,
     adapter_layers,
     leaf,
     linear_layers,
@@ -68,16 +70,16 @@ def _nf4_class(path: str, read: frozenset[str]) -> type[NF4Linear]:
 
 
 def is_nf4(model: nn.Module) -> bool:
-    return any(isinstance(layer, NF4Linear) for layer in model.modules())
+    return any(isinstance(layer, NF4Tensor) for layer in model.modules())
 
 
 def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The base's parameters that hold plain numbers: neither adapters nor NF4's tensors."""
     apart = {p for layer in adapter_layers(model).values() for p in layer.tensors().values()}
     for layer in model.modules():
-        if isinstance(layer, NF4Linear):
-            apart.update(p for p in layer.parameters() if p is not layer.bias)
-    weights = dict(model.named_parameters())
+        if isinstance(layer, NF4Tensor):
+            apart.update(layer.storage)
+    weights = {name: p for name, p in model.named_parameters() if not name.endswith(TOKEN_ROWS)}
     for path, module in saved_modules(model).items():
         apart.update(module.parameters())
         frozen = {f"{path}.{name}": p for name, p in vars(module)[FROZEN_WEIGHTS].items()}
@@ -96,7 +98,7 @@ def cast_base(model: nn.Module, dtype: torch.dtype) -> None:
         for parameter in float_weights(model).values():
             parameter.data = parameter.data.to(dtype)
     for layer in model.modules():
-        if isinstance(layer, NF4Linear):
+        if isinstance(layer, NF4Tensor):
             layer.dtype = dtype
     for module in saved_modules(model).values():
         setattr(module, DTYPE_MARKER, module.get_buffer(DTYPE_MARKER).to(dtype))

@@ -35,6 +35,7 @@ _ENTRY = np.dtype(
         ("content", "<u8"),  # a hash of the whole row
     ]
 )
+_COUNTED_AT_ONCE = 2**22
 _TOKEN = np.dtype("<i4")  # the id if the token has loss, else its complement
 
 
@@ -117,6 +118,17 @@ class Store:
     def split(self, mask: np.ndarray) -> tuple["Store", "Store"]:
         """The examples where `mask` is false, and those where it is true."""
         return Store(self.folder, np.flatnonzero(~mask)), Store(self.folder, np.flatnonzero(mask))
+
+    def token_counts(self, size: int) -> np.ndarray:
+        """(3, size): how often each id occurs, is followed by another, and has loss, in the whole cache entry."""
+        coded = np.zeros(2 * size, np.int64)
+        for start in range(0, len(self._tokens), _COUNTED_AT_ONCE):
+            coded += np.bincount(self._tokens[start : start + _COUNTED_AT_ONCE] + size, minlength=2 * size)
+        anywhere = coded[size:] + coded[:size][::-1]
+        last = self._tokens[self._index["start"] + self._index["length"] - 1]
+        return np.stack(
+            [anywhere, anywhere - np.bincount(np.where(last < 0, ~last, last), minlength=size), coded[size:]]
+        )
 
     def is_complete(self) -> bool:
         try:

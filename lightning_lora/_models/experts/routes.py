@@ -1,0 +1,93 @@
+"""The rows that each expert takes, and products over them: expert by expert, or grouped into one kernel.
+
+A row is one choice of one token. Rows are sorted by their expert.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ALIGNMENT = 8  # grouped products want each width to be a multiple of 16 bytes
+_BF16_MULTIPLE = 16  # a CPU compiles its bf16 matmuls anew for each shape, so an expert's rows are rounded up to this
+
+
+class OneExpert(NamedTuple):
+    experts: int
+    rows: slice
+
+    def product(self, x: Tensor, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
+        return x @ matrix if onto is None else onto.addmm_(x, matrix)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """Summed over the expert's rows."""
+        return left.T @ right
+
+    def of_rows(self, values: Tensor) -> Tensor:
+        return values[self.experts]
+
+    def add_to(self, total: Tensor, tokens: Tensor, values: Tensor) -> None:
+        total.index_add_(0, tokens, values.float())
+
+
+class AllExperts(NamedTuple):
+    """Nothing here waits for the device."""
+
+    ends: Tensor  # (experts,): where each one's rows end
+    row_experts: Tensor  # (rows,)
+    places: Tensor  # (tokens, choices): each one's row
+    experts: slice = slice(None)
+    rows: slice = slice(None)
+
+    def product(self, x: Tensor, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
+        out = F.grouped_mm(x, matrix, offs=self.ends)
+        return out if onto is None else out.add_(onto)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        is_idle = self.ends.diff(prepend=self.ends.new_zeros(1)) == 0  # the kernel may leave their results unwritten
+        return F.grouped_mm(left.T, right, offs=self.ends).masked_fill_(is_idle[:, None, None], 0)
+
+    def of_rows(self, values: Tensor) -> Tensor:
+        return values[self.row_experts]
+
+    def add_to(self, total: Tensor, tokens: Tensor, values: Tensor) -> None:
+        total.add_(values[self.places].sum(1, dtype=torch.float32))  # unlike `index_add_`, in a fixed order
+
+
+Group = OneExpert | AllExperts
+
+
+class Routes(NamedTuple):
+    choices: Tensor  # (rows,): each row's index in the flattened (tokens, choices)
+    is_real: Tensor | None  # (rows,): false for a row that only rounds its expert's up
+    groups: Sequence[Group]
+
+
+def has_grouped_products(x: Tensor, widths: Sequence[int]) -> bool:
+    """Elsewhere torch would itself loop over the experts, and need all their weights dequantized at once."""
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and hasattr(F, "grouped_mm")):
+        return False
+    return torch.cuda.get_device_capability(x.device) >= (8, 0) and not any(width % ALIGNMENT for width in widths)
+
+
+def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool) -> Routes:
+    """`chosen` is (tokens, choices), and `dtype` that of the products."""
+    row_experts, choices = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(row_experts, torch.arange(experts, device=chosen.device), right=True, out_int32=True)
+    if grouped:
+        return Routes(choices, None, [AllExperts(ends, row_experts, choices.argsort().view(chosen.shape))])
+
+    counts = sizes = np.diff(np.array(ends.tolist()), prepend=0)
+    is_real = None
+    if chosen.is_cpu and dtype == torch.bfloat16 and counts.max() > _BF16_MULTIPLE:
+        sizes = counts + -counts % _BF16_MULTIPLE
+        within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+        last = np.repeat(counts - 1, sizes)
+        choices = choices[torch.from_numpy(np.repeat(counts.cumsum() - counts, sizes) + np.minimum(within, last))]
+        is_real = torch.from_numpy(within <= last)
+    spans = zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)
+    groups = [OneExpert(expert, slice(end - size, end)) for expert, (size, end) in enumerate(spans) if size]
+    return Routes(choices, is_real, groups)

@@ -1,0 +1,270 @@
+"""Which tokens get trained rows: those that are asked for, and those of the data that the base has never learned."""
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AddedToken, PreTrainedTokenizerBase
+
+from lightning_lora._adapters.base import AdapterLayer
+from lightning_lora._adapters.stored_weights import own_weights, replace_weights
+from lightning_lora._adapters.tokens import IDS, set_token_rows, takes_token_rows, token_rows
+from lightning_lora._export.peft_config import cached_config
+from lightning_lora._forward.batch import Row
+from lightning_lora._models.base import Base
+from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, weight_of
+from lightning_lora._models.vocabulary import is_tied, resize_vocabulary, untrained_rows, vocabulary_layers
+from lightning_lora._system.logging import notice
+from lightning_lora.data._corpus import TokenUse
+from lightning_lora.errors import UserError
+
+Tokenizer = PreTrainedTokenizerBase
+_COMMON_TARGETS = 256  # besides the added tokens, this many of the commonest targets are checked
+_MIN_USES = 5
+_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class TokenConfig:
+    new: Sequence[str]
+    named: Sequence[str | int]
+    is_auto: bool
+
+    @classmethod
+    def of(cls, new_tokens: object, train_tokens: object) -> "TokenConfig":
+        is_auto = isinstance(train_tokens, str) and train_tokens == "auto"
+        if isinstance(train_tokens, str) and not is_auto:
+            raise UserError(f'train_tokens must be "auto", a list of tokens or ids, or None, not {train_tokens!r}.')
+        new = _listed([new_tokens] if isinstance(new_tokens, str) else new_tokens, "new_tokens", (str,))
+        return cls(
+            [str(token) for token in new], [] if is_auto else _listed(train_tokens, "train_tokens", (str, int)), is_auto
+        )
+
+    def extended(self, tokenizer: Tokenizer | None) -> Tokenizer | None:
+        """A copy with the new tokens, where it lacks any."""
+        if tokenizer is None and self.new:
+            raise UserError("new_tokens needs a tokenizer, and the base has none. Give the module tokenizer=.")
+        vocabulary = tokenizer.get_vocab() if tokenizer is not None and self.new else {}
+        if tokenizer is not None and (missing := [token for token in self.new if token not in vocabulary]):
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
+        return tokenizer
+
+    def ids(self, tokenizer: Tokenizer | None, rows: int) -> list[int]:
+        """Of the tokens that are asked for. `rows` are those of the base."""
+        asked = [*self.new, *self.named]
+        vocabulary = tokenizer.get_vocab() if tokenizer is not None and asked else {}
+        size, found = max(rows, max(vocabulary.values(), default=0) + 1), set()
+        for token in asked:
+            number = token if isinstance(token, int) else vocabulary.get(token, -1)
+            if number < 0 and isinstance(token, str) and tokenizer is not None:  # as text, such as " the"
+                pieces = tokenizer.encode(token, add_special_tokens=False)
+                number = pieces[0] if len(pieces) == 1 else -1
+            if not 0 <= number < size:
+                raise UserError(f"train_tokens has {token!r}, which is no token of this model. Add it with new_tokens.")
+            found.add(number)
+        return sorted(found)
+
+
+@dataclass
+class TokenChooser:
+    config: TokenConfig
+    base: Base
+    asked: list[int] = field(default_factory=list)  # this and the rest are known once the model is built
+    base_rows: int = 0
+    _to_announce: dict[int, str] = field(default_factory=dict)
+    _unchecked: dict[int, str] = field(default_factory=dict)  # added tokens that a user's own loader may yet bring
+
+    def can_grow_for(self, tokenizer: Tokenizer) -> bool:
+        """Whether it is the base's tokenizer with more tokens, and not another model's."""
+        if not (self.config.is_auto or self.config.new or self.config.named):
+            return False
+        if self.base.tokenizer is None:
+            known = {
+                token: at for token, at in tokenizer.get_vocab().items() if at < embedding_rows(self.base.skeleton)
+            }
+            return tokenizer.get_vocab().keys() <= known.keys() | tokenizer.get_added_vocab().keys()
+        return self.base.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items()
+
+    def check(self, tokenizer: Tokenizer | None) -> None:
+        """Before any weights load. `tokenizer` is needed only where tokens are asked for."""
+        self.base_rows = embedding_rows(self.base.skeleton)
+        self.asked = self.config.ids(tokenizer, self.base_rows)
+
+    def start(self, model: nn.Module, tokenizer: Tokenizer | None) -> None:
+        """As the model is built."""
+        base_rows = self.base_rows
+        published = None if self.base.given is None else cached_config(self.base.path, self.base.revision)
+        if published is not None and (self.config.is_auto or self.asked):  # the caller may have resized the model
+            self._add(model, range(getattr(published.get_text_config(), "vocab_size", base_rows), base_rows), None)
+        self._add(model, self.asked, tokenizer)
+
+    def choose(self, model: nn.Module, tokenizer: Tokenizer | None, use: TokenUse | None, *, fitting: bool) -> None:
+        """Once the data is known. `use` is None for a user's own loader."""
+        self._unchecked = {}
+        if tokenizer is None:
+            return
+        vocabulary = tokenizer.get_vocab() if self.config.new else {}
+        if missing := [token for token in self.config.new if token not in vocabulary]:
+            raise UserError(
+                f"The data's own tokenizer lacks the new token {missing[0]!r}. Give it to the module instead."
+            )
+        added, rows = set(tokenizer.get_added_vocab().values()), embedding_rows(model)
+        if not self.config.is_auto:
+            if use is not None and len(use.anywhere) > rows:
+                raise UserError(
+                    f"The data holds token id {len(use.anywhere) - 1}, which has no row. Add it to train_tokens."
+                )
+            return
+        if use is None:
+            self._unchecked = {at: token for token, at in tokenizer.get_added_vocab().items() if fitting}
+            own = set(() if self.base.tokenizer is None else self.base.tokenizer.get_vocab().values())
+            beyond = set(range(rows, len(tokenizer))) - own - {tokenizer.pad_token_id}
+            wanted = beyond if beyond and self.can_grow_for(tokenizer) else set()
+        else:
+            wanted = set((rows + np.flatnonzero(use.anywhere[rows:])).tolist())
+            if fitting:
+                common = [
+                    at for at in np.argsort(-use.targets)[:_COMMON_TARGETS].tolist() if use.targets[at] >= _MIN_USES
+                ]
+                inputs, targets = (set(np.flatnonzero(counts).tolist()) for counts in (use.inputs, use.targets))
+                wanted |= self._untrained(model, (added | set(common)) & inputs, (added | set(common)) & targets)
+        self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
+        self._add(model, wanted, tokenizer)
+
+    def announce(self, model: nn.Module) -> None:
+        """As training begins, when a checkpoint has had its say."""
+        trained = _trained_ids(model)
+        if names := [name for at, name in sorted(self._to_announce.items()) if at in trained]:
+            notice(
+                f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
+                "and the head are trained too. For plain LoRA, set train_tokens to None (null in a config)."
+            )
+        self._to_announce = {}
+
+    def watch(self, model: nn.Module, rows: Sequence[Row]) -> None:
+        """A user's own loader shows its tokens only batch by batch, when it is too late to add parameters."""
+        if not (self._unchecked and rows):
+            return
+        found = self._unchecked.keys() & set(np.concatenate([row.labels[1:] for row in rows]).tolist())
+        targets = {at: self._unchecked.pop(at) for at in found}
+        if targets and (names := [targets[at] for at in sorted(self._untrained(model, (), targets))]):
+            notice(f"The base has never learned {_shown(names)}, and LoRA alone will not. Set train_tokens={names!r}.")
+
+    def follow(self, model: nn.Module, state: Mapping[str, Tensor], *, strict: bool) -> None:
+        """Give the model the rows, the vocabulary and the stored weights that `state` has, so that it loads."""
+        layers = vocabulary_layers(model)
+        ids = {path: state[f"{path}.{IDS}"].tolist() for path in layers if f"{path}.{IDS}" in state}
+        if not (ids or strict):  # a part of the weights says nothing of the rest
+            return
+        if token_rows(model) and (lost := [at for at in self.asked if not any(at in own for own in ids.values())]):
+            raise UserError(
+                f"These weights have no row for token {lost[0]}. Leave it out of new_tokens and train_tokens."
+            )
+        weights = {
+            path: {
+                name: state[key]
+                for name in own_weights(layer)
+                for key in (f"{path}.{name}", f"{path}.base_layer.{name}")
+                if key in state
+            }
+            for path, layer in layers.items()
+        }
+        sizes = [max(own) + 1 for own in ids.values()] + [
+            len(own["weight"]) for own in weights.values() if "weight" in own
+        ]
+        resize_vocabulary(model, max([self.base_rows, *sizes]))
+        for path, layer in layers.items():
+            if FROZEN_WEIGHTS not in vars(layer) and not weight_of(layer).requires_grad:
+                replace_weights(layer, weights[path])
+        set_token_rows(model, ids)
+
+    def _untrained(self, model: nn.Module, inputs: Collection[int], targets: Collection[int]) -> set[int]:
+        """A layer that is trained in another way needs no rows."""
+        layers, trained = list(vocabulary_layers(model).values()), _trained_ids(model)
+        if len(layers) < 2 or _obstacle(model):
+            return set()
+        found = set()
+        for layer, ids in zip(layers, (inputs, targets), strict=True):
+            if not weight_of(layer).requires_grad:
+                found.update(
+                    untrained_rows(
+                        weight_of(layer), [at for at in sorted(ids) if at < len(weight_of(layer)) and at not in trained]
+                    )
+                )
+        return found
+
+    def _add(self, model: nn.Module, ids: Iterable[int], tokenizer: Tokenizer | None) -> None:
+        """With a tokenizer, the rows that mean nothing yet get a better start."""
+        if not (ids := sorted(set(ids) - _trained_ids(model))):
+            return
+        if obstacle := _obstacle(model):
+            raise UserError(f"Token {ids[0]} needs a row of its own, but {obstacle}")
+        rows, size = embedding_rows(model), max(embedding_rows(model), ids[-1] + 1)
+        if size > rows and tokenizer is not None:
+            size = max(size, len(tokenizer))  # as AutoPeftModel will resize the base
+        resize_vocabulary(model, size)
+        ids = sorted({*ids, *range(rows, size)})  # a resized base has none of these
+        layers = vocabulary_layers(model)
+        frozen = [path for path, layer in layers.items() if FROZEN_WEIGHTS not in vars(layer)]
+        holders = frozen[:1] if is_tied(model) else frozen
+        present = {path: own.ids for path, own in token_rows(model).items()}
+        set_token_rows(model, present | {path: sorted({*ids, *present.get(path, ())}) for path in holders})
+        if tokenizer is not None:
+            self._start_rows(model, ids, tokenizer)
+
+    @torch.no_grad()
+    def _start_rows(self, model: nn.Module, ids: Sequence[int], tokenizer: Tokenizer) -> None:
+        """Each starts as the mean of the rows that spell it for the base. That sets it apart from other unused rows."""
+        speller, held = self.base.tokenizer or tokenizer, token_rows(model)
+        known = speller.get_vocab()
+        texts = {at: text for at in ids if isinstance(text := tokenizer.convert_ids_to_tokens(at), str)}
+        pieces = {
+            at: speller.encode(text, add_special_tokens=False, split_special_tokens=True) for at, text in texts.items()
+        }
+        for path, layer in vocabulary_layers(model).items():
+            weight = weight_of(layer)
+            blank = {at for at, text in texts.items() if at >= self.base_rows or known.get(text) != at}
+            for at in blank.union(untrained_rows(weight, sorted(texts.keys() - blank))):
+                if not (others := [piece for piece in pieces[at] if piece not in texts and piece < self.base_rows]):
+                    continue
+                if path in held:
+                    held[path].values[held[path].ids.index(at)] = weight[others].float().mean(0)
+                elif FROZEN_WEIGHTS in vars(layer):
+                    weight[at] = weight[others].mean(0)
+
+
+def _trained_ids(model: nn.Module) -> set[int]:
+    return {at for rows in token_rows(model).values() for at in rows.ids}
+
+
+def _obstacle(model: nn.Module) -> str | None:
+    """Why PEFT could not load rows into these layers, and the way out."""
+    layers = vocabulary_layers(model)
+    whole = [FROZEN_WEIGHTS in vars(layer) for layer in layers.values()]
+    both = f"give modules_to_save both {' and '.join(path.rpartition('.')[2] for path in layers)}."
+    for (path, layer), is_whole in zip(layers.items(), whole, strict=True):
+        if isinstance(layer, AdapterLayer):
+            return f"{path} has LoRA. Take it out of targets, or {both}"
+        if not is_whole and not takes_token_rows(layer):
+            return f"{path} is a {type(layer).__name__}, whose rows PEFT cannot load. Instead, {both}"
+    if whole == [False, True] and is_tied(model):
+        return f"the head is trained whole, and is tied to the embeddings. Leave it out, or {both}"
+    return None
+
+
+def _listed(given: object, argument: str, kinds: tuple[type, ...]) -> list[str | int]:
+    if given is None:
+        return []
+    items = list(given) if isinstance(given, Iterable) else [given, None]
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    if any(type(item) not in kinds or item == "" for item in items):
+        raise UserError(f"{argument} must be a list of tokens, each in quotes, not {given!r}.")
+    return list(dict.fromkeys(item for item in items if isinstance(item, str | int)))
+
+
+def _shown(names: Sequence[object]) -> str:
+    return ", ".join(map(repr, names[:_SHOWN])) + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
