@@ -61,12 +61,52 @@ CONFIGS = {
     "bloom": ("bloom", _COMMON),
     "falcon": ("falcon", _COMMON | {"alibi": True}),
     "lfm2": ("lfm2", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
-    "gpt_oss": ("gpt_oss", _LLAMA | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_oss": (
+        "gpt_oss",
+        _LLAMA | {"head_dim": 16, "sliding_window": 7, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+}
+
+_DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# For the tests that name them. Those that take every entry of CONFIGS leave these out.
+FAMILIES = {
+    "qwen3_5": ("qwen3_5_text", _LLAMA | _DELTA_NET),
+    "qwen3_next": ("qwen3_next", _LLAMA | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32}),
+    "llama4": (
+        "llama4_text",
+        _LLAMA
+        | {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 2, "moe_layers": [1]}
+        | {"no_rope_layers": [1, 0], "attention_chunk_size": 9, "floor_scale": 8, "attn_scale": 0.5},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _LLAMA
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 32}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 7}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    ),
+    "mixtral": ("mixtral", _LLAMA | _LOCAL_EXPERTS),
+    "granitemoe": ("granitemoe", _LLAMA | _LOCAL_EXPERTS),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _LLAMA
+        | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 16}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 32}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    ),
 }
 
 
 def model(name="llama", seed=0, **changes):
-    kind, settings = CONFIGS[name]
+    kind, settings = (CONFIGS | FAMILIES)[name]
     config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings | changes)))
     with torch.random.fork_rng():
         torch.manual_seed(seed)

@@ -43,6 +43,7 @@ class Batch:
             rows = [replace(row, group=int(group)) for row, group in zip(rows, groups, strict=True)]
         self.tokens = sum(len(row.ids) for row in rows)
         self.rows = [row for row in rows if len(row.supervised)]
+        self.all_rows = [row for row in rows if len(row.ids)]  # also those that have no loss
 
     def by_source(self) -> dict[str | None, "Batch"]:
         """The rows of each entry of the data, if our loader has named them."""
@@ -51,6 +52,7 @@ class Batch:
         parts: dict[str | None, Batch] = {name: copy.copy(self) for name in sources}
         for name, part in parts.items():
             part.rows = [row for row in self.rows if row.index in sources[name]]
+            part.all_rows = [row for row in self.all_rows if row.index in sources[name]]
         return parts
 
 

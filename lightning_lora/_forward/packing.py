@@ -1,7 +1,7 @@
 """Sequence packing: the rows of a pass end to end, with each shared prefix once."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +44,46 @@ class Packing:
         self.whole_rows = send(self.places) if any(self.shared) else None  # gathers each row's keys and values
         self.attention_kernels: set[str] = set()  # the names of those that ran
         self.attention_log: list[AttentionInputs] | None = None  # where it is a list, each attention adds to it
+        self._batches: dict[float, Batches] = {}
+
+    def batches(self, max_padding: float) -> "Batches":
+        """`max_padding` limits a batch's tokens, over those of its rows."""
+        if max_padding not in self._batches:
+            self._batches[max_padding] = Batches.of(self, max_padding)
+        return self._batches[max_padding]
+
+
+class Batches(NamedTuple):
+    """The whole rows of a pass in batches of similar length, each row padded on the right with its last token."""
+
+    places: list[Tensor]  # for each batch, (rows, longest): the indices of its tokens in the packed sequence
+    outputs: Tensor  # for each token of the packed sequence, its index in the concatenated batches
+
+    @classmethod
+    def of(cls, packing: Packing, max_padding: float) -> "Batches":
+        device = packing.input_ids.device
+        places, outputs, start = [], np.empty(sum(packing.own), np.int64), 0
+        for rows in _by_length(packing.lengths, max_padding):
+            longest = packing.lengths[rows[0]]
+            padded = [np.pad(packing.places[row], (0, longest - packing.lengths[row]), "edge") for row in rows]
+            places.append(to_device(np.stack(padded), device))
+            for row in rows:
+                own = np.arange(packing.shared[row], packing.lengths[row])
+                outputs[packing.places[row][own]] = start + own
+                start += longest
+        return cls(places, to_device(outputs, device))
+
+
+def _by_length(lengths: Sequence[int], max_padding: float) -> list[list[int]]:
+    """The rows' numbers in batches, each with its longest row first."""
+    batches: list[list[int]] = []
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        joined = [*batches[-1], row] if batches else []
+        if joined and len(joined) * lengths[joined[0]] <= max_padding * sum(lengths[member] for member in joined):
+            batches[-1] = joined
+        else:
+            batches.append([row])
+    return batches
 
 
 def shared_prefixes(rows: Sequence[Row], *, share: bool) -> list[int]:

@@ -61,24 +61,37 @@ class Runner:
     slower_because: str | None = None
     blocks: Sequence[nn.Module] = ()
     fused: Sequence[str] = ()
+    has_mixers: bool = False  # layers that take the rows of a packed pass apart, each with its whole prefix
     checkpointing: bool = False
     compiler: Compiler = EAGER
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
-    def run(self, model: nn.Module, rows: Sequence[Row], *, share: bool, capture: Capture | None = None) -> Tensor:
-        """The head's input at each supervised position, (positions, hidden); the logits where `head` is None."""
+    def run(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        *,
+        share: bool,
+        capture: Capture | None = None,
+        router_losses: list[Tensor] | None = None,
+    ) -> Tensor:
+        """The head's input at each supervised position, (positions, hidden); the logits where `head` is None.
+
+        `router_losses` receives the model's auxiliary loss times the rows' tokens, once for each call of the model.
+        """
         device = device_of(model)
         if len(rows) > 1 and (self.layout == "rows" or any(len(row.ids) > self.alone_above for row in rows)):
             if is_sharded(model):  # all ranks must call the model equally often
                 raise UserError("This model takes one row at a time, so under FSDP2 it cannot take groups of rows.")
-            return torch.cat([self.run(model, [row], share=False) for row in rows])
+            return torch.cat([self.run(model, [row], share=False, router_losses=router_losses) for row in rows])
 
         if self.layout != "packed":
             packing, (input_ids, mask, supervised) = None, _pad(rows, device)
             inputs = {"input_ids": input_ids, "attention_mask": mask}
         else:
             in_cpu_bf16 = device.type == "cpu" and matmul_dtype(embedding_weight(model)) == torch.bfloat16
-            packing = Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_cpu_bf16 else 1)
+            may_fill = router_losses is None  # the routers' loss would count the filler rows
+            packing = Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_cpu_bf16 and may_fill else 1)
             supervised = packing.supervised
             inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
             inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
@@ -90,6 +103,8 @@ class Runner:
         with inside(this_pass):
             output = model(**inputs, use_cache=False, return_dict=True)
 
+        if router_losses is not None:
+            router_losses.append(output.aux_loss.float() * sum(len(row.ids) for row in rows))
         if packing is not None:
             self.attention_kernels |= packing.attention_kernels
             packing.attention_log = None  # a checkpointed block attends again in the backward pass

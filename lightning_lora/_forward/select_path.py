@@ -1,9 +1,10 @@
 """Choosing the fastest path on which a model is still exact, by running it on a few tokens."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +14,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.kernels import attention
 from lightning_lora._forward.kernels.find_fusions import find_fusions
+from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, find_mixers, mixer_patches
 from lightning_lora._forward.kernels.patching import remove_patches
+from lightning_lora._forward.kernels.positions import (
+    DynamicRopePatch,
+    TemperaturePatch,
+    is_dynamic_rope,
+    tunes_temperature,
+)
+from lightning_lora._forward.kernels.sinks import has_sinks
 from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
 from lightning_lora._models.modes import UpcastMode, evaluating
@@ -24,31 +33,66 @@ from lightning_lora.errors import UserError
 
 _LENGTH = 6
 # Settings that tie a token's result to the length of the whole sequence, which no short check would show.
-_LONG_RANGE = ("attn_temperature_tuning", "index_topk", "use_dynamic_ntk", "use_logn_attn")
+_LONG_RANGE = ("index_topk", "use_dynamic_ntk", "use_logn_attn")
 _LEAKS = "it mixes tokens outside standard attention"
 
 
 def select_path(model: PreTrainedModel) -> Runner:
     """Installs the attention function and the patches that the path needs."""
-    config = model.config.get_text_config()
-    has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
     remove_patches(model)  # a teacher may have been through this before
-    with evaluating(model), quietly():
-        stock_attention = "eager" if has_softcap else model.get_correct_attn_implementation(None)
+    with evaluating(model), quietly(), _trial_settings(model):
+        stock_attention = "eager" if _has_softcap(model) else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock_attention)
         reference = _Reference(model)
         runner = _patch_blocks(model, reference.runner)
 
-        # Where a model has no SDPA form, its own attention may do more than it passes on to ours.
-        why = "it has no standard attention" if stock_attention == "eager" and not has_softcap else None
-        why = why or next((f"it sets {key}" for key in _LONG_RANGE if getattr(config, key, None)), None)
-        why = why or reference.why_not(replace(runner, layout="packed"))
-        if why is None:
-            why = None if runner.head else "its LM head is not a plain frozen linear layer"
-            return replace(runner, layout="packed", slower_because=why, attention_kernels=set())
+        if (why := why_never_packed(model)) is None:
+            packed = _patch_for_packing(runner)
+            if (why := reference.why_not(packed)) is None:
+                why = None if runner.head else "its LM head is not a plain frozen linear layer"
+                return replace(packed, slower_because=why, attention_kernels=set())
+            remove_patches(model, (*MIXER_PATCHES, TemperaturePatch))
         model.set_attn_implementation(stock_attention)
         padded = replace(runner, layout="padded", slower_because=why)
         return replace(runner, slower_because=why) if reference.why_not(padded) else padded
+
+
+def why_never_packed(model: PreTrainedModel) -> str | None:
+    """What rules packing out before any trial, so that it needs no weights."""
+    decoder, config = text_decoder(model), model.config.get_text_config()
+    # Where a model has no SDPA form, its own attention may do more than it passes on to ours. Sinks are passed on.
+    if _is_eager_only(model) and not has_sinks(decoder):
+        attends = any(type(module).__name__.endswith("Attention") for module in decoder.modules())
+        if attends or not find_mixers(decoder):
+            return "it has no standard attention"
+    return next((f"it sets {key}" for key in _LONG_RANGE if getattr(config, key, None)), None)
+
+
+def _has_softcap(model: PreTrainedModel) -> bool:
+    return getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None
+
+
+def _is_eager_only(model: PreTrainedModel) -> bool:
+    return not _has_softcap(model) and model.get_correct_attn_implementation(None) == "eager"
+
+
+@contextmanager
+def _trial_settings(model: PreTrainedModel) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in filter(tunes_temperature, model.modules()):  # or it would show only after thousands of tokens
+            undo.enter_context(mock.patch.multiple(layer, floor_scale=2, attn_scale=4.0, create=True))
+        config = model.config.get_text_config()
+        if getattr(config, "output_router_logits", False):  # the hooks that collect them cannot be pickled
+            undo.enter_context(mock.patch.object(config, "output_router_logits", False))
+        yield
+
+
+def _patch_for_packing(runner: Runner) -> Runner:
+    mixers = [mixer for block in runner.blocks for mixer in find_mixers(block)]
+    tuned = [layer for block in runner.blocks for layer in block.modules() if tunes_temperature(layer)]
+    for patch in [*(patch for mixer in mixers for patch in mixer_patches(mixer)), *map(TemperaturePatch, tuned)]:
+        patch.install()
+    return replace(runner, layout="packed", has_mixers=bool(mixers))
 
 
 def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
@@ -60,6 +104,8 @@ def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
             patch.install()
             fused.add(patch.name)
         BlockPatch(block, index).install()
+    for rope in filter(is_dynamic_rope, text_decoder(model).modules()):
+        DynamicRopePatch(rope).install()
     return replace(runner, blocks=stack, fused=sorted(fused))
 
 
@@ -97,7 +143,8 @@ class _Reference:
         try:
             with ExitStack() as hooks:
                 if runner.layout == "packed":  # NaN spreads along every path between rows, however faint
-                    self.model.set_attn_implementation(attention.NAME)
+                    name = attention.EAGER_NAME if _is_eager_only(self.model) else attention.NAME
+                    self.model.set_attn_implementation(name)
                     hooks.enter_context(self.model.get_input_embeddings().register_forward_hook(poison))
                 found = self._last_row(runner, [self.other, self.row])
         except attention.Unsupported as reason:
@@ -150,9 +197,11 @@ class _Reference:
 def _rope_limit(config: PreTrainedConfig) -> float:
     """The length past which the model rescales its rotary frequencies for everything in the pass."""
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
+    limits = [config.max_position_embeddings for kind in kinds if kind.get("rope_type") == "dynamic"]
+    limits += [
         kind.get("original_max_position_embeddings") or config.max_position_embeddings
-        for kind in (rope, *rope.values())
-        if isinstance(kind, dict) and kind.get("rope_type") in ("dynamic", "longrope")
+        for kind in kinds
+        if kind.get("rope_type") == "longrope"
     ]
     return min(limits, default=math.inf)

@@ -30,6 +30,7 @@ class Forward:
     may_share_prefixes: bool
     has_dropout: bool
     custom_loss: CustomLoss | None  # takes the place of the cross-entropy
+    router_losses: list[Tensor] | None = None  # a list in a pass whose loss includes the routers'
 
     @property
     def model(self) -> nn.Module:
@@ -42,11 +43,13 @@ class Forward:
     @property
     def shares_prefixes(self) -> bool:
         uses_dropout = self.has_dropout and self.module.training
-        return self.may_share_prefixes and not uses_dropout  # shared tokens would share one dropout mask
+        # Shared tokens would share one dropout mask, and count only once in the routers' loss.
+        return self.may_share_prefixes and not uses_dropout and self.router_losses is None
 
     def hidden_states(self, rows: Sequence[Row], capture: Capture | None = None) -> Tensor:
         """(supervised tokens, hidden), in the rows' order. These are the logits where `runner.head` is None."""
-        return self.runner.run(self.model, rows, share=self.shares_prefixes, capture=capture)
+        share = self.shares_prefixes
+        return self.runner.run(self.model, rows, share=share, capture=capture, router_losses=self.router_losses)
 
     def scores(self, rows: Sequence[Row]) -> TokenScores:
         """Any function of these log-probabilities has the right gradient, and no full logits are made."""

@@ -73,6 +73,11 @@ def attention_implementations(config: PreTrainedConfig) -> dict[str, str]:
     return {key: part._attn_implementation for key, part in parts.items() if part is not None}
 
 
+def eager_attention(attention: type[nn.Module]) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """The function that an attention class falls back on. Each model has its own, in no registry."""
+    return inspect.unwrap(attention.forward).__globals__["eager_attention_forward"]
+
+
 def stock_rotary(attention: type[nn.Module]) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """The function by which an attention class rotates, where `with_rotary` can replace it."""
     if _with_global(attention.forward, _ROTARY, None) is None:

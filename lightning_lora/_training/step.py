@@ -17,6 +17,7 @@ from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
+from lightning_lora._objectives.router import RouterLoss
 from lightning_lora._system.devices import seed_device
 from lightning_lora._system.lightning_internals import compiler_of
 from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
@@ -32,6 +33,7 @@ class Step:
     forward: Forward
     splitter: Splitter
     objective: Objective
+    router_loss: RouterLoss | None
 
     @classmethod
     def build(
@@ -46,59 +48,68 @@ class Step:
         runner.checkpointing = memory["activation_checkpointing"]
         runner.compiler = Compiler(compiler_of(module))
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
-        splitter = objective.restrict(splitter)
+        splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"
         forward = Forward(module, runner, may_share, has_dropout(module.get_submodule("model")), custom_loss)
-        return cls(forward, splitter, objective)
+        return cls(forward, splitter, objective, RouterLoss.of(forward.model))
 
     def train(self, batch: Batch, trainer: Trainer, accumulator: Accumulator) -> Tensor:
         """The batch's mean loss. It has the gradient of all passes, though only the last keeps its activations."""
         units = self.objective.count(batch.rows)
         scale = accumulator.expected_gradient(units, trainer)
-        *early_passes, last_pass = self._split(batch)
+        *early_passes, last_pass = self._split(batch, self.router_loss)
 
         totals: Sums = {}
         early_gradient: Tensor | int = 0
         if early_passes:
             deferred = DeferredGradient(trained_parameters(self.forward.module), scale)
             for rows in early_passes:
-                sums = self._run(batch, rows)
+                sums = self._run(batch, rows, self.router_loss)
                 totals = add_sums(totals, sums)
                 with self.forward.phase("backward"):
                     deferred.add(sums["loss"])
             early_gradient = deferred.as_loss()  # made first, so that backward reaches it after the activations
 
-        sums = self._run(batch, last_pass)
+        sums = self._run(batch, last_pass, self.router_loss)
         totals = add_sums(totals, sums)
         accumulator.calls.append(Totals(totals, units, batch.tokens))
         last_gradient = sums["loss"] - sums["loss"].detach()
         return (totals["loss"] + early_gradient + last_gradient) / max(1, units)
 
     def evaluate(self, batch: Batch) -> Totals:
+        """Without the routers' loss, so that `val/loss` does not depend on the batches or their passes."""
         totals: Sums = {}
-        for rows in self._split(batch):
-            totals = add_sums(totals, self._run(batch, rows))
+        for rows in self._split(batch, None):
+            totals = add_sums(totals, self._run(batch, rows, None))
         return Totals(totals, self.objective.count(batch.rows), batch.tokens)
 
     def loss(self, batch: Batch) -> Tensor:
         """The batch's mean loss with the graph of all its passes, for a caller outside the training loop."""
-        losses = [self._run(batch, rows)["loss"] for rows in self._split(batch)]
+        losses = [self._run(batch, rows, self.router_loss)["loss"] for rows in self._split(batch, self.router_loss)]
         return torch.stack(losses).sum() / max(1, self.objective.count(batch.rows))
 
-    def _split(self, batch: Batch) -> list[list[Row]]:
-        passes = self.splitter.split(batch.rows, share=self.forward.shares_prefixes)
+    def _split(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
+        if router_loss is None:
+            passes = self.splitter.split(batch.rows, share=self.forward.shares_prefixes)
+        else:
+            passes = self.splitter.split_whole(batch.all_rows)
         if is_sharded(self.forward.model):  # each pass gathers the weights, so all ranks must make as many
             most = torch.tensor(len(passes), device=self.forward.device)
             torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
             passes += [EMPTY_PASS] * (int(most) - len(passes))
         return passes
 
-    def _run(self, batch: Batch, rows: list[Row]) -> Sums:
+    def _run(self, batch: Batch, rows: list[Row], router_loss: RouterLoss | None) -> Sums:
+        forward = self.forward if router_loss is None else replace(self.forward, router_losses=[])
         if self.forward.custom_loss is not None:
             self.forward.custom_loss.batch = batch.inputs
         # The weights are in the compute dtype already. Autocast would only make the Trainer's precision a second path.
         with torch.autocast(self.forward.device.type, enabled=False):
-            sums = self.objective(self.forward, rows)
+            sums = self.objective(forward, rows)
+        if router_loss is not None and forward.router_losses:
+            # Each of the batch's tokens has an equal part in it, and the batch counts by its units.
+            weight = 0.0 if rows is EMPTY_PASS else self.objective.count(batch.rows) / batch.tokens
+            sums = router_loss.added_to(sums, weight * torch.stack(forward.router_losses).sum())
         if self.forward.module.training and torch.is_grad_enabled() and not sums["loss"].requires_grad:
             raise UserError(f"{type(self.forward.model).__name__} passes no gradient to any of the adapted layers.")
         return sums

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,12 @@ import torch
 from lightning import Trainer
 
 from lightning_lora._forward.batch import Batch, supervised_tokens
+from lightning_lora._forward.kernels.mixers import find_mixers
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
+from lightning_lora._models.structure import text_decoder
+from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
 from lightning_lora._training.strategies import accept_strategy, shards
@@ -133,8 +137,10 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     free = available - sum(fixed.values())
 
     settings = planner.choose(free, longest)
-    splitter = planner.config.splitter(settings, device)
-    share = planner.config.share_prefixes and not builder.has_dropout
+    model = builder.base.skeleton
+    has_mixers, has_router_loss = bool(find_mixers(text_decoder(model))), asks_for_router_loss(model)
+    splitter = replace(planner.config.splitter(settings, device), has_mixers=has_mixers, trim=not has_router_loss)
+    share = planner.config.share_prefixes and not builder.has_dropout and not has_router_loss
     works = (
         footprint.work(size, checkpointing=settings["activation_checkpointing"], training=training)
         for size, training in _passes(data, splitter, share, longest, planner.trainer)
@@ -169,7 +175,8 @@ def _passes(
         batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
     for batch in islice(loader, min(batches, _BATCHES_TRIED)):
         for one_pass in splitter.split(Batch(batch).rows, share=share):
-            lengths, shared = [len(row.ids) for row in one_pass], sum(shared_prefixes(one_pass, share=share))
+            lengths = [len(row.ids) for row in one_pass]
+            shared = sum(shared_prefixes(one_pass, share=share and not splitter.has_mixers))
             yield PassSize(sum(lengths) - shared, shared, supervised_tokens(one_pass), max(lengths)), True
     if batches > _BATCHES_TRIED:  # the longest row may be in a batch that was not tried
         yield largest_pass(longest, longest), True

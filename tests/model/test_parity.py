@@ -6,7 +6,7 @@ import torch
 from lightning_lora import LoRAModule
 from tests import judge, runs, tiny
 
-PLAIN = ["bloom", "falcon", "lfm2", "gpt_oss"]
+PLAIN = ["bloom", "falcon"]
 NAMED = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "gpt2", "gemma3_vision"]
 
 

@@ -5,12 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.packing import Packing
+
+if TYPE_CHECKING:
+    from lightning_lora._forward.kernels.mixers import Regrouped
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Pass:
     head_input: Tensor | None = None
     after_block: Callable[[int, object], None] | None = None  # is given each block's number and output
     sibling_outputs: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # input and output
+    mixer_input: "Regrouped | None" = None
 
 
 class _Running(threading.local):
@@ -71,9 +75,9 @@ class Patch(ABC):
     def patched(self, this_pass: Pass, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def remove_patches(model: nn.Module) -> None:
+def remove_patches(model: nn.Module, kinds: type[Patch] | tuple[type[Patch], ...] = Patch) -> None:
     for module in model.modules():
-        if isinstance(patch := vars(module).get("forward"), Patch):
+        while isinstance(patch := vars(module).get("forward"), kinds):
             del vars(module)["forward"]
             if patch.own_forward is not None:
                 vars(module)["forward"] = patch.own_forward

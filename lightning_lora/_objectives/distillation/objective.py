@@ -164,7 +164,11 @@ class Distillation(Objective):
         assert self._loaded is not None
         runner = self._loaded.runner
         layout = max(splitter.layout, runner.layout, key=LAYOUTS.index)
-        return replace(splitter, layout=layout, alone_above=min(splitter.alone_above, runner.alone_above))
+        alone_above, has_mixers = (
+            min(splitter.alone_above, runner.alone_above),
+            splitter.has_mixers or runner.has_mixers,
+        )
+        return replace(splitter, layout=layout, alone_above=alone_above, has_mixers=has_mixers)
 
     def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
         student, nf4 = footprint.student, bool(self.teacher.quantize)
