@@ -435,7 +435,7 @@ class LoRAModule(LightningModule):
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         self._load_with_objective()
-        self._builder.tokens.announce(self.model)
+        self._builder.tokens.begin_training(self.model)
         if not callbacks_of(self.trainer, AdapterExport):  # which says so itself
             say_if_merge_is_needed(self.model)
         self._take_tuned_lr()

@@ -15,10 +15,11 @@ from lightning_lora._adapters.base import Adapter, AdapterLayer
 from lightning_lora._adapters.lora import A, B, LoRA
 from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import is_within
-from lightning_lora._adapters.tokens import ROWS, token_rows
+from lightning_lora._adapters.tokens import ROWS, rows_in_use, token_rows
 from lightning_lora._export import peft_config as peft
 from lightning_lora._export.peft_weights import Rows, Weights, key_paths, read_weights, stored_key_path
 from lightning_lora._export.whole_modules import whole_modules
+from lightning_lora._hub.source import cached_config
 from lightning_lora._models.structure import adapter_layers, is_conv1d, paths_in, plain_path
 from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.vocabulary import vocabulary_layers
@@ -62,6 +63,7 @@ class PeftAdapterBundle:
         self.task_type: str | None = CAUSAL_LM
         self._model_class: type | None = None
         self._conv1d = False
+        self._with_rows: set[str] = set()  # the stored layers that PEFT wraps for token rows, a tied head among them
         self._targets: list[str] | None = None  # short names, where they select the same layers
 
     def __len__(self) -> int:
@@ -128,7 +130,7 @@ class PeftAdapterBundle:
         config = mode(layer.adapter for layer in layers.values()).peft_config()
         bundle = cls(config["r"], config["lora_alpha"], base_model, revision=revision)
         bundle.rslora, bundle.dropout = config["use_rslora"], config["lora_dropout"]
-        wrapper = peft.wrapper_of(model, peft.cached_config(base_model, revision))
+        wrapper = peft.wrapper_of(model, cached_config(base_model, revision))
         modules = whole_modules(model, base_model, revision)
         if all(is_within(path, modules) for path in layers):
             holder = next(module for module in modules if is_within(next(iter(layers)), [module]))
@@ -144,6 +146,7 @@ class PeftAdapterBundle:
         bundle.modules = {published[path]: weights for path, weights in modules.items()}
         for path, rows in token_rows(model).items():
             bundle.tokens[published[path]] = Rows(rows.ids, gather_to_cpu(rows.values))
+        bundle._with_rows = {published[path] for path, layer in vocabulary_layers(model).items() if rows_in_use(layer)}
         for path, own in stored_weights(model).items():
             bundle.stored[published[path]] = {
                 name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()
@@ -158,7 +161,11 @@ class PeftAdapterBundle:
         places = key_paths({path: layer.adapter for path, layer in self.layers.items()})
         parts = {places[path]: layer.tensors for path, layer in self.layers.items()} | self.modules
         for path, weights in self.stored.items():
-            parts[stored_key_path(path, has_lora=path in self.layers, has_rows=path in self.tokens)] = weights
+            parts[
+                stored_key_path(
+                    path, has_lora=path in self.layers, has_rows=path in self._with_rows or path in self.tokens
+                )
+            ] = weights
         parts |= {path: {ROWS: rows.values} for path, rows in self.tokens.items()}
         return {f"{peft.KEY_PREFIX}{path}.{name}": t for path, tensors in parts.items() for name, t in tensors.items()}
 

@@ -12,7 +12,8 @@ from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import bypassed_names
 from lightning_lora._adapters.tokens import rows_in_use, token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.peft_config import cached_config, without_weights, wrapper_of
+from lightning_lora._export.peft_config import without_weights, wrapper_of
+from lightning_lora._hub.source import cached_config
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import float_weights
 from lightning_lora._models.structure import adapter_layers, embedding_rows, leaf, saved_modules

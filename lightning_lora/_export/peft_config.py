@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from lightning_lora._adapters.inject import adapter_kind
 from lightning_lora._adapters.lora import LoRA
@@ -115,17 +115,6 @@ def _rounded(alpha: float) -> float:
     """To 12 digits, so that saving and loading gives the very same alpha. An int where it is whole."""
     rounded = float(f"{alpha:.12g}")
     return int(rounded) if rounded.is_integer() else rounded
-
-
-def cached_config(base: str | None, revision: str | None) -> PreTrainedConfig | None:
-    """The base's config if it is on this disk. An export may name a base that does not exist."""
-    if not base:
-        return None
-    try:
-        with quietly():
-            return AutoConfig.from_pretrained(base, revision=revision, local_files_only=True, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None
 
 
 def wrapper_of(model: nn.Module, config: PreTrainedConfig | None) -> nn.Module | None:

@@ -57,7 +57,7 @@ def layer_of(key_path: str, config: Json) -> tuple[str, type[Adapter]]:
     """The inverse of `key_paths`, with the kind of adapter."""
     module, targets = key_path.removesuffix(".base_layer"), config.get("target_parameters") or ()
     names = [name for name in (*_PROJECTIONS, "weight") if any(ends_with(f"{module}.{name}", one) for one in targets)]
-    if names == ["weight"]:
+    if "weight" in names:
         return key_path, RouterLoRA
     # A bare name such as down_proj is a parameter only of the experts.
     if leaf(module).endswith("experts"):

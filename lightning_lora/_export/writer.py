@@ -21,6 +21,7 @@ from lightning_lora._export.probe import PROBE_FILE, Probe
 from lightning_lora._export.record import RECORD_FILE, ExportRecord
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
 from lightning_lora._export.whole_modules import module_digests
+from lightning_lora._hub.source import cached_config
 from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
@@ -104,7 +105,7 @@ class Export:
             return LoadOptions(has_tokenizer)
         if is_peft_model(self.model):
             return LoadOptions.of(model.config, has_tokenizer)
-        config = peft_config.cached_config(self.base_model, self.revision)
+        config = cached_config(self.base_model, self.revision)
         options = LoadOptions.of(config or model.config, has_tokenizer)
         base_rows = getattr(config and config.get_text_config(), "vocab_size", None)
         if (

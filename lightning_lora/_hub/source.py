@@ -19,6 +19,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import Snapshot, UnavailableError
+from lightning_lora._system.logging import quietly
 from lightning_lora.errors import MissingFileError, UserError
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -192,3 +193,16 @@ def max_positions(config: PreTrainedConfig) -> int | None:
     """The longest row that the model is made for, if its config says."""
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
+
+
+def cached_config(base: str | None, revision: str | None) -> transformers.PreTrainedConfig | None:
+    """The base's config if it is on this disk. An export may name a base that does not exist."""
+    if not base:
+        return None
+    try:
+        with quietly():
+            return transformers.AutoConfig.from_pretrained(
+                base, revision=revision, local_files_only=True, trust_remote_code=False
+            )
+    except (OSError, ValueError):
+        return None

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import UnavailableError
-from lightning_lora._hub.source import ModelSource
+from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.experts.storage import expert_layers, quantize_experts
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.nf4.tensor import NF4Tensor
-from lightning_lora._models.structure import refuse_adapted, weight_of
+from lightning_lora._models.structure import embedding_rows, refuse_adapted, weight_of
 from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.files import sha256
 from lightning_lora._system.logging import notice
@@ -53,6 +53,7 @@ class Base:
         self.path: str | None = (os.path.abspath(name) if self.source.is_folder else name) or None
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
         self._as_given: dict[str, str] | None = None
+        self._before_resizing: dict[str, str] | None = None
         self.given_experts: dict[str, Tensor] = {}  # kept until it is known that no checkpoint wants them back
 
     @cached_property
@@ -82,6 +83,15 @@ class Base:
         except UserError:
             return None  # an object's name need not lead anywhere
 
+    @cached_property
+    def added_rows(self) -> range:
+        """The token ids by which the caller has resized a given model."""
+        published = None if self.given is None else cached_config(self.source.name, self.source.revision)
+        if self.given is None or published is None:
+            return range(0)
+        rows = embedding_rows(self.given)
+        return range(getattr(published.get_text_config(), "vocab_size", rows), rows)
+
     @property
     def is_nf4(self) -> bool:
         return stored_as_nf4(self.config) or (self.given is not None and is_nf4(self.given))
@@ -103,6 +113,8 @@ class Base:
             return load_weights(self.source, quantize, dtype, device, on_host=on_host, float_experts=float_experts)
         adopt_nf4(self.given)
         self._as_given = self._as_given or object_fingerprint(self.given)
+        if self.added_rows:
+            self._before_resizing = object_fingerprint(self.given, without=self.added_rows)
         cast_base(self.given, dtype)
         if quantize and not self.is_nf4:
             quantize_nf4(self.given)
@@ -122,6 +134,7 @@ class Base:
         file = self.source.fetch("config.json") if self.given is None else None
         return {
             "source": files_fingerprint(self.source) if self.given is None else self._as_given,
+            "before_resizing": self._before_resizing,
             "config": dict(_flat(json.loads(json.dumps(self.config.to_dict(), default=str)))),
             "config_file": file and sha256(file)[:16],
         }
@@ -148,8 +161,16 @@ def files_fingerprint(source: ModelSource) -> dict[str, str] | None:
     return {"kind": "files", "digest": _digest(map(sample, sorted(tensors)[:: 1 + len(tensors) // _MAX_TENSORS]))}
 
 
-def object_fingerprint(model: nn.Module) -> dict[str, str]:
-    """Of a model as it is given. Rounded to bf16, it is the same whether the caller loaded it in that or in fp32."""
+def object_fingerprint(model: nn.Module, without: range | None = None) -> dict[str, str]:
+    """Of a model as it is given. Rounded to bf16, it is the same whether the caller loaded it in that or in fp32.
+
+    `without` are added rows, which transformers draws at random.
+    """
+    if without:
+        weights = (
+            w[: without.start] if len(w.shape) and len(w) == without.stop else w for w in float_weights(model).values()
+        )
+        return {"kind": dtype_name(base_dtype(model)), "digest": _digest(map(_sample, weights))}
     if base_dtype(model) == torch.float16 or any(isinstance(layer, NF4Tensor) for layer in model.modules()):
         return fingerprint(model)
     return {"kind": "object", "digest": _digest(_sample(w).bfloat16() for w in float_weights(model).values())}

@@ -55,6 +55,14 @@ def resize_vocabulary(model: nn.Module, size: int) -> None:
             vars(module)["vocab_size"] = size
 
 
+@torch.no_grad()
+def reset_rows(model: nn.Module, start: int) -> None:
+    """The frozen rows from `start` on become the mean of those before."""
+    for weight in map(weight_of, vocabulary_layers(model).values()):
+        if not weight.requires_grad:
+            weight[start:] = _mean_row(weight[:start])
+
+
 def with_rows(tensor: Tensor, size: int) -> Tensor:
     if size <= len(tensor):
         return tensor[:size]

@@ -102,6 +102,8 @@ def _weights_differ(saved: Json, now: Json) -> bool | None:
     keys = ["weights", "source"]
     if "nf4 on" in now["weights"]["kind"] and not now["weights"]["kind"].endswith("cpu"):
         keys.reverse()  # two GPUs need not quantize to the very same bits
+    if saved.get("trains_added_rows"):
+        keys.insert(0, "before_resizing")
     for key in keys:
         if saved.get(key) and now.get(key) and saved[key]["kind"] == now[key]["kind"]:
             return saved[key]["digest"] != now[key]["digest"]

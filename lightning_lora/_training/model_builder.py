@@ -25,6 +25,7 @@ from lightning_lora._adapters.targets import (
     select_modules,
     split_names,
 )
+from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.from_checkpoint import adapter_folder
 from lightning_lora._export.install import install, modules_for, saved_adapters
@@ -291,6 +292,7 @@ class ModelBuilder:
             "parameter_kinds": {path: kinds[type(one)] for path, one in self.adapters.items() if type(one) in kinds},
             "nf4_experts": nf4_experts(model),
             "new_tokens": list(self.token_config.new),
+            "trains_added_rows": bool(self.base.added_rows and (token_rows(model) or self.whole)),
             "stored_weights": list(stored_weights(model)),
         }
 

@@ -12,11 +12,10 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 from lightning_lora._adapters.base import AdapterLayer
 from lightning_lora._adapters.stored_weights import own_weights, replace_weights
 from lightning_lora._adapters.tokens import IDS, set_token_rows, takes_token_rows, token_rows
-from lightning_lora._export.peft_config import cached_config
 from lightning_lora._forward.batch import Row
 from lightning_lora._models.base import Base
 from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, weight_of
-from lightning_lora._models.vocabulary import is_tied, resize_vocabulary, untrained_rows, vocabulary_layers
+from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabulary, untrained_rows, vocabulary_layers
 from lightning_lora._system.logging import notice
 from lightning_lora.data._corpus import TokenUse
 from lightning_lora.errors import UserError
@@ -96,10 +95,8 @@ class TokenChooser:
 
     def start(self, model: nn.Module, tokenizer: Tokenizer | None) -> None:
         """As the model is built."""
-        base_rows = self.base_rows
-        published = None if self.base.given is None else cached_config(self.base.path, self.base.revision)
-        if published is not None and (self.config.is_auto or self.asked):  # the caller may have resized the model
-            self._add(model, range(getattr(published.get_text_config(), "vocab_size", base_rows), base_rows), None)
+        if self.config.is_auto or self.asked:
+            self._add(model, self.base.added_rows, None)
         self._add(model, self.asked, tokenizer)
 
     def choose(self, model: nn.Module, tokenizer: Tokenizer | None, use: TokenUse | None, *, fitting: bool) -> None:
@@ -121,9 +118,7 @@ class TokenChooser:
             return
         if use is None:
             self._unchecked = {at: token for token, at in tokenizer.get_added_vocab().items() if fitting}
-            own = set(() if self.base.tokenizer is None else self.base.tokenizer.get_vocab().values())
-            beyond = set(range(rows, len(tokenizer))) - own - {tokenizer.pad_token_id}
-            wanted = beyond if beyond and self.can_grow_for(tokenizer) else set()
+            wanted = {at for at in self._unknown_to_base(tokenizer) if at >= rows and at != tokenizer.pad_token_id}
         else:
             wanted = set((rows + np.flatnonzero(use.anywhere[rows:])).tolist())
             if fitting:
@@ -131,13 +126,16 @@ class TokenChooser:
                     at for at in np.argsort(-use.targets)[:_COMMON_TARGETS].tolist() if use.targets[at] >= _MIN_USES
                 ]
                 inputs, targets = (set(np.flatnonzero(counts).tolist()) for counts in (use.inputs, use.targets))
+                wanted |= self._unknown_to_base(tokenizer) & (inputs | targets) if not _obstacle(model) else set()
                 wanted |= self._untrained(model, (added | set(common)) & inputs, (added | set(common)) & targets)
         self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
         self._add(model, wanted, tokenizer)
 
-    def announce(self, model: nn.Module) -> None:
-        """As training begins, when a checkpoint has had its say."""
-        trained = _trained_ids(model)
+    def begin_training(self, model: nn.Module) -> None:
+        """By now, a checkpoint has had its say."""
+        trained, added = _trained_ids(model), self.base.added_rows
+        if added and trained.issuperset(added):  # without the adapter, they are then as a resized base has them
+            reset_rows(model, added.start)
         if names := [name for at, name in sorted(self._to_announce.items()) if at in trained]:
             notice(
                 f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
@@ -181,6 +179,12 @@ class TokenChooser:
             if FROZEN_WEIGHTS not in vars(layer) and not weight_of(layer).requires_grad:
                 replace_weights(layer, weights[path])
         set_token_rows(model, ids)
+
+    def _unknown_to_base(self, tokenizer: Tokenizer) -> set[int]:
+        """The ids that a larger tokenizer adds to the base's."""
+        own = self.base.tokenizer
+        known = self.base_rows if own is None else len(own)
+        return set(range(known, len(tokenizer))) if len(tokenizer) > known and self.can_grow_for(tokenizer) else set()
 
     def _untrained(self, model: nn.Module, inputs: Collection[int], targets: Collection[int]) -> set[int]:
         """A layer that is trained in another way needs no rows."""

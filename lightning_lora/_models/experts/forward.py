@@ -45,8 +45,8 @@ def run_experts(experts: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) 
     """`chosen` and `weights` are the router's, each (tokens, choices)."""
     inputs = flat_input(x)
     dtype, layers = matmul_dtype(inputs), [projection(experts, name) for name in projection_names(experts)]
-    count, d_model, d_up = expert_sizes(without_adapter(layers[0]))
-    grouped = routes.has_grouped_products(inputs, (d_model, d_up, expert_sizes(without_adapter(layers[1]))[1]))
+    count, d_model, d_up = expert_sizes(layers[0])
+    grouped = routes.has_grouped_products(inputs, (d_model, d_up, expert_sizes(layers[1])[1]))
     found = routes.route(chosen, count, dtype, grouped=grouped)
     row_weights = weights.flatten().float()[found.choices]
     if found.is_real is not None:

@@ -57,7 +57,8 @@ def projection_names(experts: nn.Module) -> tuple[str, str]:
 
 
 def expert_sizes(layer: nn.Module) -> tuple[int, int, int]:
-    """(experts, d_in, d_out) of a FloatExperts or an NF4Experts."""
+    """(experts, d_in, d_out) of a FloatExperts or an NF4Experts, with or without an adapter."""
+    layer = without_adapter(layer)
     assert isinstance(layer, FloatExperts | NF4Experts)
     count, rows, columns = layer.shape
     return (count, rows, columns) if layer.is_transposed else (count, columns, rows)
