@@ -5,14 +5,21 @@ import re
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from lightning_lora import LoRAModule, PeftAdapterBundle
+from lightning_lora._export.saved import SavedModel
+from lightning_lora._generation.generate import InferenceModel
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.cli import main
 from lightning_lora.commands import evaluate, export, generate, inspect, merge, verify
+from tests import judge
+from tests.exports import load, logits
+
+AS_TRAINED = {"compare": False, "raw": None, "quantize": "auto", "dtype": "auto", "device": "cpu"}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -81,3 +88,31 @@ def test_such_a_run_resumes_with_its_layers_and_is_told_that_peft_refuses_them(m
     resumes_as_it_did_then(mamba)
     assert len(PeftAdapterBundle.load(mamba / "run/adapter")) == 4
     assert "PEFT could not load this adapter" in caplog.text
+
+
+@pytest.fixture
+def mixtral(tmp_path):
+    """QLoRA with unquantized experts, on a base that has never learned its chat markers, and with no rows for them."""
+    return shutil.copytree(Path(__file__).parent / "fixtures" / "format-1-experts", tmp_path / "stored")
+
+
+def test_a_run_keeps_its_unquantized_experts_and_stays_plain_lora(mixtral):
+    resumes_as_it_did_then(mixtral)
+    assert all("lora_" in key for key in load_file(mixtral / "run/adapter/adapter_model.safetensors"))
+    assert not json.loads((mixtral / "run/adapter/lightning_lora.json").read_text())["nf4_experts"]
+
+
+def test_every_way_to_open_it_has_the_unquantized_experts(mixtral):
+    base, adapter, checkpoint = mixtral / "base", mixtral / "run/adapter", mixtral / "run/checkpoints/last.ckpt"
+    expected = logits(peft.PeftModel.from_pretrained(judge.round_to_nf4(load(base)), adapter))
+    merge(checkpoint, mixtral / "merged", base=base)
+    models = [
+        LoRAModule.load_from_checkpoint(checkpoint, base=base),
+        LoRAModule.load_from_checkpoint(checkpoint, base=load(base)),
+        LoRAModule(base, adapter=adapter, quantize="nf4", dtype="float32"),
+        InferenceModel(SavedModel(adapter, base, None, False), **AS_TRAINED).model,
+        load(mixtral / "merged"),
+    ]
+    for model in models:
+        torch.testing.assert_close(logits(model.eval()), expected, atol=1e-5, rtol=1e-5)
+    assert [check["name"] for check in verify(adapter, base=base)["checks"] if not check["passed"]] == ["stop token"]

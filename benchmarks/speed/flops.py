@@ -4,9 +4,11 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
 
 from benchmarks.speed.job import RANK, Example, supervised
+from benchmarks.speed.models import skeleton
+from lightning_lora._models.experts.storage import expert_layers
+from lightning_lora._models.experts.weights import expert_sizes
 from lightning_lora._models.structure import features, layer_settings, linear_layers
 
 
@@ -16,11 +18,11 @@ def model_flops(folder: Path, examples: list[Example]) -> int:
     Per token, a frozen weight costs 4 FLOPs (forward and input gradient) and an adapter weight costs 6. The LM head
     counts only for supervised tokens. Causal attention costs 6 * length**2 * width per layer and row.
     """
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    head, text = model.get_output_embeddings(), config.get_text_config()
+    model = skeleton(folder)
+    head, text = model.get_output_embeddings(), model.config.get_text_config()
     shapes = [features(layer) for layer in linear_layers(model).values() if layer is not head]
+    for layer in expert_layers(model).values():
+        shapes += [expert_sizes(layer)[1:]] * text.num_experts_per_tok
     per_token = sum(4 * d_in * d_out + 6 * RANK * (d_in + d_out) for d_in, d_out in shapes)
     width = max(layer_settings(text, "head_dim"), default=0) * text.num_attention_heads or text.hidden_size
     total = 0

@@ -1,7 +1,7 @@
 """One benchmark run. LitGPT's environment imports this too, so it may use only the standard library."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NotRequired, Self, TypedDict
@@ -47,6 +47,8 @@ class Job:
     settings: Settings  # specific to the contender
     scratch: str
     started: float  # `time.time()` just before the process started
+    linear_layers: list[str] = field(default_factory=list)
+    experts: list[str] = field(default_factory=list)  # the fused weights, which get LoRA too
 
     @classmethod
     def read(cls, path: str) -> Self:

@@ -10,9 +10,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.speed.job import Job, Measurement, Settings
+from benchmarks.speed.models import skeleton
 from benchmarks.speed.process import Child, offline_on_one_device
 from benchmarks.speed.roster import CONTENDERS
 from benchmarks.speed.workloads import Workload
+from lightning_lora._models.experts.storage import expert_layers
+from lightning_lora._models.structure import linear_layers
 
 # The allocator setting that `lightning-lora fit` uses. It works for any program on glibc.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(10**12)}
@@ -44,7 +47,10 @@ class Launcher:
     variables: dict[str, str] = field(default_factory=dict)  # for every contender's environment
 
     def job(self, workload: Workload, nf4: bool, settings: Settings, folder: Path) -> Job:
+        model = skeleton(self.model)
         return Job(
+            linear_layers=list(linear_layers(model)),
+            experts=list(expert_layers(model)),
             model=str(self.model),
             rows_file=str(workload.rows_file),
             examples_file=str(workload.examples_file),

@@ -59,11 +59,14 @@ def save_random_config(name: str, folder: Path, rows: Sequence[Mapping[str, obje
     tokenizer.save_pretrained(folder)
 
 
+def skeleton(folder: Path) -> transformers.PreTrainedModel:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+
+
 def weight_shapes(folder: Path) -> dict[str, torch.Size]:
     """Shapes by parameter name. A tied weight appears once."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    return {name: weight.shape for name, weight in model.named_parameters()}
+    return {name: weight.shape for name, weight in skeleton(folder).named_parameters()}
 
 
 def save_random_weights(folder: Path, device: torch.device) -> None:

@@ -39,7 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", type=Path, help=f"The folder that holds {', '.join(FILES.values())}.")
     add("--workloads", nargs="+", default=list(FILES), metavar="NAME[=FILE]", help=f"Default: {' '.join(FILES)}.")
-    add("--contenders", nargs="+", choices=list(CONTENDERS), help="Default: all; trl-padded only on a GPU.")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=list(CONTENDERS),
+        help="Default: all but ours-dora; trl-padded only on a GPU.",
+    )
     add(
         "--models",
         nargs="+",

@@ -25,6 +25,7 @@ class Contender:
     tuned: bool = False  # whether to give a peer its fastest micro-batch size
     cpu_settings: Settings = field(default_factory=dict)
     cuda_settings: Settings = field(default_factory=dict)
+    by_default: bool = True
     by_default_on_cpu: bool = True
 
     @property
@@ -44,6 +45,7 @@ class Contender:
 CONTENDERS = {
     "ours": Contender("ours"),
     "ours-checkpointing": Contender("ours", {"model.activation_checkpointing": True}),
+    "ours-dora": Contender("ours", {"model.dora": True}, by_default=False),
     "trl-defaults": Contender("trl_peft"),
     "trl-best": Contender(
         "trl_peft",
@@ -69,4 +71,8 @@ CONTENDERS = {
 
 
 def default_contenders(device: str) -> list[str]:
-    return [name for name, contender in CONTENDERS.items() if device != "cpu" or contender.by_default_on_cpu]
+    return [
+        name
+        for name, contender in CONTENDERS.items()
+        if contender.by_default and (device != "cpu" or contender.by_default_on_cpu)
+    ]

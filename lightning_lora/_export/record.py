@@ -29,6 +29,7 @@ class ExportRecord:
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
     nf4_experts: list[str] = field(default_factory=list)  # the fused weights that were in NF4 too
+    trains_head: bool = False  # in any way: whole, with LoRA or by some of its rows
     vocab_size: int | None = None  # the rows of the base's embeddings, in training
     training: Json = field(default_factory=dict)  # for the model card: the optimizer's settings, and a validation
     merge: Json = field(default_factory=dict)  # base, revision, weights, dtype and the shards' digests

@@ -219,7 +219,7 @@ def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[C
 def unlearned_stops(saved: SavedModel, model: nn.Module) -> list[int]:
     """Those that the head cannot tell from other tokens, since nothing has trained their rows."""
     head = output_head(model)
-    if not isinstance(head, nn.Linear):  # PEFT has wrapped it
+    if not isinstance(head, nn.Linear) or saved.record.trains_head:
         return []
     learned = [token for token in saved.record.data.get("stop_token_ids", []) if token < len(head.weight)]
     return untrained_rows(head.weight, learned, zeros=False)

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.lora import A, LoRA
+from lightning_lora._adapters.tokens import rows_in_use
 from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.card_results import validated, with_results
@@ -141,6 +142,7 @@ class Export:
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
+            trains_head=_trains_head(self._bare_model),
             nf4_experts=nf4_experts(self.model),
             vocab_size=embedding_rows(self.model) if self._probe is not None else None,
         )
@@ -229,3 +231,8 @@ def _nf4_layers(model: nn.Module) -> dict[str, bool]:
         elif hasattr(layer, "quant_state") and getattr(layer.weight, "quant_type", None) == "nf4":
             layers[path] = bool(getattr(layer.weight, "compress_statistics", False))
     return layers
+
+
+def _trains_head(model: nn.Module) -> bool:
+    head = output_head(model)
+    return head is not None and (rows_in_use(head) is not None or any(p.requires_grad for p in head.parameters()))

@@ -34,6 +34,10 @@ _TOKENS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|em
 _HEAD = re.compile(r"(^|\.)(lm_head(\.decoder)?|embed_out|predictions\.decoder|vocab_projector|proj_out)\.weight$")
 _LOOKUP = re.compile(r"embed(dings?|_tokens\w{0,32}|_positions)?$|(^|\.)(wpe|emb|relative_attention_bias)$")
 _EXPERTS = re.compile(r"\.experts\.|\.(router|(mlp|moe|block_sparse_moe|feed_forward)\.gate)$")
+_EXPERT_WEIGHT = re.compile(
+    r"\.experts\.([0-9]{1,9}\.\w{1,64}\.weight|(gate_up|up|down)_proj)$|_moe\.(input|output)_linear\.weight$"
+)
+_FUSED_LORA = re.compile(r"\.experts(\.base_layer)?\.lora_")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 _TOWER = re.compile(r"(^|\.)(vision_(tower|model)|visual|audio_(tower|model)|multi_modal_projector)\.")
 # Layers that read or write the hidden state, whatever the width of their other side.
@@ -52,8 +56,9 @@ def describe(checkpoint: StoredWeights) -> Json:
     counts = {name: math.prod(tensor.shape) if roles[name] == "parameter" else 0 for name, tensor in tensors.items()}
     counts |= {name: 2 * tensor.size for name, tensor in tensors.items() if roles[name] in ("nf4", "fp4")}
     linear = [name for name in tensors if not checkpoint.is_adapter and _is_linear(name, tensors[name], roles[name])]
+    experts = [name for name in tensors if _EXPERT_WEIGHT.search(name) and len(tensors[name].shape) > 1]
     total = sum(counts.values())
-    in_nf4 = 2 * total + sum(nf4_bytes(counts[name]) - 2 * counts[name] for name in linear)
+    in_nf4 = 2 * total + sum(nf4_bytes(counts[name]) - 2 * counts[name] for name in (*linear, *experts))
     memory = {"float32": 4 * total, "float16": 2 * total, "nf4": None if checkpoint.is_adapter else in_nf4}
     if packed := next((name for name, role in roles.items() if role == "packed"), None):
         notes.append(f"{packed} holds integers packed in a way that the header does not describe.")
@@ -111,7 +116,8 @@ def _dimensions(checkpoint: StoredWeights, roles: dict[str, Role], notes: list[s
 def _adapter(checkpoint: StoredWeights, notes: list[str]) -> Json:
     """The tensors say what is adapted, and at which rank: a config may give only a pattern."""
     matrices = {name: tensor for name, tensor in checkpoint.tensors.items() if _LORA.search(name) and tensor.shape}
-    ranks = Counter(tensor.shape[0] for tensor in matrices.values())
+    # The matrices of fused experts are stacked, and their number is not stored.
+    ranks = Counter(tensor.shape[0] for name, tensor in matrices.items() if not _FUSED_LORA.search(name))
     rank = _setting(checkpoint, int, "r")
     if ranks and set(ranks) != {rank or min(ranks)}:
         notes.append(f"The matrices have rank {', '.join(map(str, sorted(ranks)))}.")
@@ -119,7 +125,7 @@ def _adapter(checkpoint: StoredWeights, notes: list[str]) -> Json:
         "base_model": _setting(checkpoint, str, "base_model_name_or_path") or None,
         "rank": rank if rank in ranks or not ranks else ranks.most_common(1)[0][0],
         "alpha": _setting(checkpoint, float, "lora_alpha"),
-        "targets": sorted({_LORA.split(name)[0].rpartition(".")[2] for name in matrices}),
+        "targets": sorted({_LORA.split(name)[0].removesuffix(".base_layer").rpartition(".")[2] for name in matrices}),
     }
 
 
@@ -161,7 +167,7 @@ def _token_embedding(tensors: Mapping[str, StoredTensor]) -> str | None:
 
 
 def _is_linear(name: str, tensor: StoredTensor, role: Role) -> bool:
-    """Whether it is the weight of a layer that LoRA and NF4 apply to. transformers fuses experts into other layers."""
+    """Whether it is the weight of a linear layer. transformers fuses experts into other layers."""
     path, _, last = name.rpartition(".")
     if len(tensor.shape) != 2 or role not in ("parameter", "nf4", "fp4", "packed"):
         return False

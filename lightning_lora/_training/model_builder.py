@@ -28,7 +28,7 @@ from lightning_lora._adapters.targets import (
 from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.from_checkpoint import adapter_folder
-from lightning_lora._export.install import install, modules_for, saved_adapters
+from lightning_lora._export.install import install, modules_for, saved_adapters, tokens_for
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.saved import SavedModel
@@ -47,7 +47,7 @@ from lightning_lora._models.experts.storage import (
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, quantizable
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import has_dropout
+from lightning_lora._models.structure import embedding_weight, has_dropout
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import local_copy
@@ -183,7 +183,20 @@ class ModelBuilder:
     def adapter_parameters(self) -> int:
         model = self.base.skeleton
         shapes = (adapter.shapes(layer_at(model, path)) for path, adapter in self.adapters.items())
-        return sum(math.prod(shape) for layer in shapes for shape in layer.values()) + sum(self.whole.values())
+        return (
+            sum(math.prod(shape) for layer in shapes for shape in layer.values())
+            + sum(self.whole.values())
+            + self.token_parameters
+        )
+
+    @property
+    def token_parameters(self) -> int:
+        """Of the rows that are known before any weights or data are: a saved adapter's, and those asked for."""
+        model, saved = self.base.skeleton, self.config.saved
+        layers = (1 if is_tied(model) else 2) - len(vocabulary_layers(model).keys() & self.whole.keys())
+        asked = len({*self.token_config.new, *self.token_config.named}) * embedding_weight(model).shape[1]
+        held = 0 if saved is None else sum(rows.values.numel() for rows in tokens_for(saved, model).values())
+        return max(held, asked * layers)
 
     @property
     def is_nf4(self) -> bool:
@@ -219,9 +232,9 @@ class ModelBuilder:
             model = self.base.load(self.quantize, dtype, device, on_host=on_host, float_experts=self.float_experts)
             self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
             inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)
-            if self.config.saved is not None:
-                install(self.config.saved, model)
-            self.tokens.start(model, tokenizer)
+            if (saved := self.config.saved) is not None:
+                install(saved, model)
+            self.tokens.start(model, tokenizer, () if saved is None else modules_for(saved, model))
             self.runner = select_path(model)
         if why := self.runner.slower_because:
             notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")

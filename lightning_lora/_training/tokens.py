@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import AddedToken, PreTrainedTokenizerBase
 
@@ -17,6 +16,7 @@ from lightning_lora._models.base import Base
 from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, weight_of
 from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabulary, untrained_rows, vocabulary_layers
 from lightning_lora._system.logging import notice
+from lightning_lora._training.first_rows import start_as_end_of_text, start_by_spelling
 from lightning_lora.data._corpus import TokenUse
 from lightning_lora.errors import UserError
 
@@ -75,6 +75,8 @@ class TokenChooser:
     asked: list[int] = field(default_factory=list)  # this and the rest are known once the model is built
     base_rows: int = 0
     _to_announce: dict[int, str] = field(default_factory=dict)
+    _learned_whole: set[int] = field(default_factory=set)  # in layers that are trained whole, and so need no rows
+    _just_started: set[int] = field(default_factory=set)  # the rows that we have set, and nothing has trained yet
     _unchecked: dict[int, str] = field(default_factory=dict)  # added tokens that a user's own loader may yet bring
 
     def can_grow_for(self, tokenizer: Tokenizer) -> bool:
@@ -93,8 +95,10 @@ class TokenChooser:
         self.base_rows = embedding_rows(self.base.skeleton)
         self.asked = self.config.ids(tokenizer, self.base_rows)
 
-    def start(self, model: nn.Module, tokenizer: Tokenizer | None) -> None:
-        """As the model is built."""
+    def start(self, model: nn.Module, tokenizer: Tokenizer | None, saved_whole: Collection[str]) -> None:
+        """As the model is built. `saved_whole` are the modules that an adapter has brought."""
+        if vocabulary_layers(model).keys() <= set(saved_whole):
+            self._learned_whole = set(range(embedding_rows(model)))
         if self.config.is_auto or self.asked:
             self._add(model, self.base.added_rows, None)
         self._add(model, self.asked, tokenizer)
@@ -109,27 +113,20 @@ class TokenChooser:
             raise UserError(
                 f"The data's own tokenizer lacks the new token {missing[0]!r}. Give it to the module instead."
             )
-        added, rows = set(tokenizer.get_added_vocab().values()), embedding_rows(model)
-        if not self.config.is_auto:
-            if use is not None and len(use.anywhere) > rows:
-                raise UserError(
-                    f"The data holds token id {len(use.anywhere) - 1}, which has no row. Add it to train_tokens."
-                )
-            return
+        if self.config.is_auto:
+            wanted = self._wanted(model, tokenizer, use, fitting=fitting)
+            self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
+            self._add(model, wanted, tokenizer)
+            if use is None and fitting:
+                self._unchecked = {at: token for token, at in tokenizer.get_added_vocab().items()}
         if use is None:
-            self._unchecked = {at: token for token, at in tokenizer.get_added_vocab().items() if fitting}
-            wanted = {at for at in self._unknown_to_base(tokenizer) if at >= rows and at != tokenizer.pad_token_id}
-        else:
-            wanted = set((rows + np.flatnonzero(use.anywhere[rows:])).tolist())
-            if fitting:
-                common = [
-                    at for at in np.argsort(-use.targets)[:_COMMON_TARGETS].tolist() if use.targets[at] >= _MIN_USES
-                ]
-                inputs, targets = (set(np.flatnonzero(counts).tolist()) for counts in (use.inputs, use.targets))
-                wanted |= self._unknown_to_base(tokenizer) & (inputs | targets) if not _obstacle(model) else set()
-                wanted |= self._untrained(model, (added | set(common)) & inputs, (added | set(common)) & targets)
-        self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
-        self._add(model, wanted, tokenizer)
+            return
+        if len(use.anywhere) > embedding_rows(model):
+            raise UserError(
+                f"The data holds token id {len(use.anywhere) - 1}, which has no row. Add it to train_tokens."
+            )
+        if stops := self._just_started.intersection(use.stops):
+            start_as_end_of_text(model, stops, (self.base.tokenizer or tokenizer).eos_token_id)
 
     def begin_training(self, model: nn.Module) -> None:
         """By now, a checkpoint has had its say."""
@@ -141,7 +138,7 @@ class TokenChooser:
                 f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
                 "and the head are trained too. For plain LoRA, set train_tokens to None (null in a config)."
             )
-        self._to_announce = {}
+        self._to_announce, self._just_started = {}, set()
 
     def watch(self, model: nn.Module, rows: Sequence[Row]) -> None:
         """A user's own loader shows its tokens only batch by batch, when it is too late to add parameters."""
@@ -179,6 +176,22 @@ class TokenChooser:
             if FROZEN_WEIGHTS not in vars(layer) and not weight_of(layer).requires_grad:
                 replace_weights(layer, weights[path])
         set_token_rows(model, ids)
+        self._just_started = set()
+        if all(FROZEN_WEIGHTS in vars(layer) for layer in layers.values()):
+            self._learned_whole = set(range(embedding_rows(model)))
+
+    def _wanted(self, model: nn.Module, tokenizer: Tokenizer, use: TokenUse | None, *, fitting: bool) -> set[int]:
+        rows = embedding_rows(model)
+        if use is None:
+            return {at for at in self._unknown_to_base(tokenizer) if at >= rows and at != tokenizer.pad_token_id}
+        without_a_row = set((rows + np.flatnonzero(use.anywhere[rows:])).tolist())
+        if not fitting or _obstacle(model):
+            return without_a_row
+        inputs, targets = (set(np.flatnonzero(counts).tolist()) for counts in (use.inputs, use.targets))
+        commonest = np.argsort(-use.targets)[:_COMMON_TARGETS].tolist()
+        checked = {*tokenizer.get_added_vocab().values(), *(at for at in commonest if use.targets[at] >= _MIN_USES)}
+        unknown = self._unknown_to_base(tokenizer) & (inputs | targets)
+        return without_a_row | unknown | self._untrained(model, checked & inputs, checked & targets)
 
     def _unknown_to_base(self, tokenizer: Tokenizer) -> set[int]:
         """The ids that a larger tokenizer adds to the base's."""
@@ -203,7 +216,7 @@ class TokenChooser:
 
     def _add(self, model: nn.Module, ids: Iterable[int], tokenizer: Tokenizer | None) -> None:
         """With a tokenizer, the rows that mean nothing yet get a better start."""
-        if not (ids := sorted(set(ids) - _trained_ids(model))):
+        if not (ids := sorted(set(ids) - _trained_ids(model) - self._learned_whole)):
             return
         if obstacle := _obstacle(model):
             raise UserError(f"Token {ids[0]} needs a row of its own, but {obstacle}")
@@ -215,30 +228,12 @@ class TokenChooser:
         layers = vocabulary_layers(model)
         frozen = [path for path, layer in layers.items() if FROZEN_WEIGHTS not in vars(layer)]
         holders = frozen[:1] if is_tied(model) else frozen
+        if not holders:
+            self._learned_whole.update(ids)
         present = {path: own.ids for path, own in token_rows(model).items()}
         set_token_rows(model, present | {path: sorted({*ids, *present.get(path, ())}) for path in holders})
         if tokenizer is not None:
-            self._start_rows(model, ids, tokenizer)
-
-    @torch.no_grad()
-    def _start_rows(self, model: nn.Module, ids: Sequence[int], tokenizer: Tokenizer) -> None:
-        """Each starts as the mean of the rows that spell it for the base. That sets it apart from other unused rows."""
-        speller, held = self.base.tokenizer or tokenizer, token_rows(model)
-        known = speller.get_vocab()
-        texts = {at: text for at in ids if isinstance(text := tokenizer.convert_ids_to_tokens(at), str)}
-        pieces = {
-            at: speller.encode(text, add_special_tokens=False, split_special_tokens=True) for at, text in texts.items()
-        }
-        for path, layer in vocabulary_layers(model).items():
-            weight = weight_of(layer)
-            blank = {at for at, text in texts.items() if at >= self.base_rows or known.get(text) != at}
-            for at in blank.union(untrained_rows(weight, sorted(texts.keys() - blank))):
-                if not (others := [piece for piece in pieces[at] if piece not in texts and piece < self.base_rows]):
-                    continue
-                if path in held:
-                    held[path].values[held[path].ids.index(at)] = weight[others].float().mean(0)
-                elif FROZEN_WEIGHTS in vars(layer):
-                    weight[at] = weight[others].mean(0)
+            self._just_started |= start_by_spelling(model, ids, tokenizer, self.base.tokenizer, self.base_rows)
 
 
 def _trained_ids(model: nn.Module) -> set[int]:

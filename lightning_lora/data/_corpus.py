@@ -139,6 +139,7 @@ class TokenUse(NamedTuple):
     anywhere: np.ndarray  # in any part of the data
     inputs: np.ndarray  # before another token, in the training data
     targets: np.ndarray  # with loss, in the training data
+    stops: list[int]  # the ids that end its answers
 
 
 @dataclass
@@ -159,7 +160,8 @@ class Corpus:
         size = max(part.store.report.largest_id for part in parts.values()) + 1
         counts = {name: part.store.token_counts(size) for name, part in parts.items()}
         _, inputs, targets = counts.get("train", np.zeros((3, size), np.int64))
-        return TokenUse(np.sum([part[0] for part in counts.values()], axis=0), inputs, targets)
+        stops = self.train.report.stop_token_ids if self.train else []
+        return TokenUse(np.sum([part[0] for part in counts.values()], axis=0), inputs, targets, stops)
 
     @property
     def mix(self) -> Mix | None:

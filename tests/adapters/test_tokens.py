@@ -10,7 +10,7 @@ from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.commands import plan, verify
 from lightning_lora.errors import UserError
-from tests import runs, tiny
+from tests import judge, runs, tiny
 from tests.adapters import stock
 from tests.exports import WEIGHTS, edit_tensors, load, logits
 
@@ -124,6 +124,23 @@ def test_a_new_row_starts_as_the_mean_of_its_spelling(base_folder):
     ):
         rows = module.state_dict()[f"{path}.token_adapter.trainable_tokens_delta"]
         torch.testing.assert_close(rows, layer.weight[spelling].mean(0, keepdim=True))
+
+
+def test_a_new_stop_token_starts_as_the_bases_end_of_text_in_the_head(base_folder):
+    module = fit(
+        LoRAModule(base_folder, new_tokens=["<|im_start|>", "<|im_end|>"], lr=0, dtype="float32"),
+        chat_template="chatml",
+    )
+    head = module.state_dict()["model.lm_head.token_adapter.trainable_tokens_delta"]
+    assert torch.equal(head[1], tiny.model().lm_head.weight[END]) and not torch.equal(head[0], head[1])
+
+
+def test_rows_that_a_saved_adapter_has_learned_are_not_started_again(base_folder, tmp_path):
+    for name, options in {"rows": {}, "whole": {"modules_to_save": ["embed_tokens", "lm_head"]}}.items():
+        first = fit(LoRAModule(base_folder, new_tokens=NEW, lr=0.01, **options), TAGGED, AdapterExport(tmp_path / name))
+        for again in ({}, {"new_tokens": NEW}):
+            second = fit(LoRAModule(base_folder, adapter=tmp_path / name, lr=0, **again), TAGGED)
+            judge.assert_identical(runs.weights(second), runs.weights(first))
 
 
 def larger_tokenizer():

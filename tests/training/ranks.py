@@ -37,6 +37,13 @@ MODELS = {
     "nf4": {"quantize": "nf4", "activation_checkpointing": True, "micro_batch_tokens": 60},
     "nf4-bf16": {"quantize": "nf4", "dtype": "bfloat16", "micro_batch_tokens": 1},
     "taught": {"teacher": tiny.model(seed=3), "hidden_weight": 1.0, "attention_weight": 1.0},
+    "dora": {"dora": True, "quantize": "nf4", "new_tokens": ["Count"], "train_tokens": ["<|end|>"]},
+    "experts": {
+        "base": "experts",
+        "targets": ["qv", "experts"],
+        "quantize": "nf4",
+        "new_tokens": [f"{n}." for n in range(13)],
+    },
     "extended": {"kind": Weighted, "modules_to_save": ["input_layernorm"], "micro_batch_tokens": 1},
 }
 STRATEGIES = {
@@ -64,7 +71,7 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     torch.manual_seed(0)
     devices, model = 2 if strategy else 1, dict(model)
     module, watch, scaling = (
-        model.pop("kind", LoRAModule)(folder / "base", **{"lr": 1e-3, "dtype": "float32"} | model),
+        model.pop("kind", LoRAModule)(folder / model.pop("base", "base"), **{"lr": 1e-3, "dtype": "float32"} | model),
         runs.Watch(),
         LossScaling(8),
     )
@@ -73,7 +80,8 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     options = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
     trainer = runs.trainer(*ours, *callbacks, max_epochs=3, accumulate_grad_batches=3, gradient_clip_val=1.0, **options)
     trainer.fit(module, data, ckpt_path=ckpt_path)
-    weight = module.model.model.layers[0].mlp.up_proj.weight
+    mlp = module.model.model.layers[0].mlp
+    weight = mlp.experts.down_proj.base_layer.weight if hasattr(mlp, "experts") else mlp.up_proj.weight
     return {
         "weights": runs.weights(module),
         "gradients": watch.gradients,
@@ -85,8 +93,8 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     }
 
 
-def stop_and_resume(folder, strategy):
-    model, saves = MODELS["nf4"] | {"dropout": 0.1}, folder / f"{strategy}-saves"
+def stop_and_resume(folder, strategy, model=MODELS["nf4"] | {"dropout": 0.1}):
+    saves = folder / f"{strategy}-saves"
     found = {"unbroken": fit(folder, "scratch", model, strategy=strategy)}
     try:
         stop = OnLastRank(2, lambda _: signal.raise_signal(signal.SIGTERM))
@@ -134,6 +142,7 @@ def main(folder):
         for name, model in MODELS.items():
             results[strategy, name] = fit(folder, f"{strategy}-{name}", model, strategy=strategy)
     results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
+    results["resume", "fsdp2"] = stop_and_resume(folder, "fsdp2", MODELS["experts"])
     results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
     results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:

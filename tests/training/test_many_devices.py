@@ -20,6 +20,7 @@ from tests.training import ranks
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny.save_base(folder / "base")
+    tiny.save_base(folder / "experts", "qwen3_moe")
     tiny.write_chats(folder / "train.jsonl", 13)
     tiny.write_chats(folder / "val.jsonl", 5)
     return folder
@@ -63,14 +64,14 @@ def test_two_ranks_equal_one_with_twice_the_batch(strategy, model, two, folder):
     assert len({(f / "adapter_config.json").read_text() for f in exports}) == 1
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "stock"])
+@pytest.mark.parametrize("strategy", ["ddp", "stock", "fsdp2"])
 def test_a_signal_to_one_rank_stops_both_and_they_resume_bit_for_bit(strategy, two, folder):
     for rank in two:
         found = rank["resume", strategy]
         assert found["status"] == 143
         judge.assert_identical(found["resumed"]["weights"], found["unbroken"]["weights"])
     saved = torch.load(folder / f"{strategy}-saves/last.ckpt", weights_only=True)
-    assert saved["global_step"] == 3 and all(".lora_" in key for key in saved["state_dict"])
+    assert saved["global_step"] == 3 and all(".lora_" in key or ".token_adapter." in key for key in saved["state_dict"])
 
 
 def test_two_ranks_predict_and_test_each_row_once_and_in_order(two, folder):

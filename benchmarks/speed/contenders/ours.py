@@ -35,6 +35,8 @@ def flags(job: Job) -> list[str]:
         "model.base": job.model,
         "model.rank": RANK,
         "model.alpha": ALPHA,
+        "model.targets": "all-linear,experts" if job.experts else "all-linear",
+        "model.train_tokens": None,
         "model.lr": LR,
         "model.dtype": job.dtype,
         "model.quantize": "nf4" if job.nf4 else None,

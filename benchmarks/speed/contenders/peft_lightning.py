@@ -29,7 +29,7 @@ class PeftModule(LightningModule):
         base = transformers.AutoModelForCausalLM.from_pretrained(job.model, **loading_options(job))
         if job.settings.get("activation_checkpointing"):
             base.gradient_checkpointing_enable({"use_reentrant": False})
-        self.model = peft.get_peft_model(base, lora_config()).train()
+        self.model = peft.get_peft_model(base, lora_config(job)).train()
         self.job, self.meter = job, Meter(job)
         self.meter.model = self.model
         self.counts = [len(supervised(example["labels"])) for example in job.examples["train"]]

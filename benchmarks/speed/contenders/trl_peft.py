@@ -51,7 +51,7 @@ def train(job: Job) -> None:
     }
     rows = datasets.Dataset.from_list(job.examples["train"])
     config = SFTConfig(job.scratch, **arguments | settings)
-    trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config())
+    trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config(job))
     meter = Meter(job)
     meter.model = trainer.model
     meter.used = _settings_in_force(trainer) | {"attention": attention, "attention_passed_over": passed_over}
