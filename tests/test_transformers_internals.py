@@ -57,3 +57,12 @@ def test_stored_keys_map_to_the_models_parameters_and_back(name, converts, tmp_p
         parameters |= converted
         check(conversion.stored(converted), {key: stored[key] for key in conversion.patterns})
     check(parameters, dict(model.state_dict()))
+
+
+def test_an_attention_class_has_its_own_eager_function():
+    from lightning_lora._system.transformers_internals import eager_attention
+
+    layer = tiny.model("gpt_oss").model.layers[0].self_attn
+    query, key = torch.zeros(1, 4, 1, 16), torch.zeros(1, 2, 1, 16)
+    _, weights = eager_attention(type(layer))(layer, query, key, key, None, scaling=1.0)
+    torch.testing.assert_close(weights.flatten(), torch.sigmoid(-layer.sinks), msg=f"Eager attention {CHANGED}")

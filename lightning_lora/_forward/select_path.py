@@ -145,6 +145,8 @@ class _Reference:
                 if runner.layout == "packed":  # NaN spreads along every path between rows, however faint
                     name = attention.EAGER_NAME if _is_eager_only(self.model) else attention.NAME
                     self.model.set_attn_implementation(name)
+                    if name == attention.EAGER_NAME:  # outside a packed pass, it must find the model's own attention
+                        self._last_row(self.runner, [self.row])
                     hooks.enter_context(self.model.get_input_embeddings().register_forward_hook(poison))
                 found = self._last_row(runner, [self.other, self.row])
         except attention.Unsupported as reason:

@@ -25,6 +25,12 @@ def test_attention_in_padded_batches_equals_peft(name, prefix, checkpointing, as
     assert module.execution_path()["attention"] == ["sdpa_batched"]
 
 
+def test_sinks_in_padded_batches_equal_peft(as_on_an_older_gpu):
+    module = LoRAModule(tiny.model("gpt_oss"))
+    check_one_step(module, tiny.model("gpt_oss"), tiny.rows(prefix=12))
+    assert "sdpa_batched" in module.execution_path()["attention"]
+
+
 def test_padded_batches_need_no_mask_and_no_call_for_each_row(as_on_an_older_gpu, monkeypatch):
     module, calls, stock = LoRAModule(tiny.model()), [], torch.nn.functional.scaled_dot_product_attention
 

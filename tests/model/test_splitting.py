@@ -35,6 +35,16 @@ def test_a_pass_grows_past_what_is_enough_only_for_a_long_prefix():
     assert [len(part) for part in split(rows_of(*tiny.rows([200] * 8, prefix=600)))] == [8]
 
 
+def test_a_shared_prefix_counts_in_full_where_mixers_compute_it_for_each_row():
+    passes = Splitter(4096, 1024, has_mixers=True).split(rows_of(*tiny.rows([200] * 8, prefix=600)), share=True)
+    assert [len(part) for part in passes] == [5, 3]
+
+
+def test_a_padded_pass_holds_rows_of_similar_length():
+    passes = Splitter(4096, 2048, "padded").split(rows_of(*tiny.rows([30, 500, 40, 480, 20])))
+    assert [[len(row.ids) for row in part] for part in passes] == [[500, 480], [40, 30, 20]]
+
+
 def computed_tokens(rows, **options):
     module, counts = LoRAModule(tiny.model(), **options), []
     module.model.get_input_embeddings().register_forward_hook(lambda _, args, __: counts.append(args[0].numel()))

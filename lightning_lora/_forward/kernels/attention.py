@@ -1,6 +1,6 @@
 """Attention within each row of a packed sequence, registered with transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, cast
 
@@ -147,7 +147,8 @@ def _attention(
     return output[..., :d_value].to(dtype).contiguous(), None
 
 
-def _attention_or_eager(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+def _attention_or_eager(module: nn.Module, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
+    function: Callable[..., tuple[Tensor, Tensor | None]]
     function = eager_attention(type(module)) if _current_packing() is None else _attention
     return function(module, *args, **kwargs)
 
