@@ -26,9 +26,9 @@ def test_rows_longer_than_a_block_of_queries(name, prefix):
     check_one_step(module, tiny.model(name), tiny.rows([520, 515], prefix=prefix))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
 def test_nf4_equals_peft_on_the_dequantized_weights(name):
-    module = LoRAModule(tiny.model(name), quantize="nf4", targets=["q_proj", "o_proj"])
+    module = LoRAModule(tiny.model(name), quantize="nf4")
     check_one_step(module, judge.round_to_nf4(tiny.model(name)), tiny.rows(prefix=12))
 
 
