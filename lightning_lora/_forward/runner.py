@@ -61,6 +61,8 @@ class Runner:
     slower_because: str | None = None
     blocks: Sequence[nn.Module] = ()
     fused: Sequence[str] = ()
+    patches: Sequence[Patch] = ()  # in the order of their installation
+    has_attention: bool = False  # whether a packed pass goes through ours
     has_mixers: bool = False  # layers that take the rows of a packed pass apart, each with its whole prefix
     checkpointing: bool = False
     compiler: Compiler = EAGER
@@ -96,6 +98,8 @@ class Runner:
             inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
             inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
 
+        for patch in self.patches:
+            patch.restore()
         head = self.head.layer if self.head else None
         this_pass = Pass(packing, self.compiler, self.checkpointing and torch.is_grad_enabled(), head)
         if capture is not None:
@@ -106,6 +110,11 @@ class Runner:
         if router_losses is not None:
             router_losses.append(output.aux_loss.float() * sum(len(row.ids) for row in rows))
         if packing is not None:
+            if self.has_attention and not packing.attention_kernels:
+                raise UserError(
+                    "The model's attention implementation was changed after it was loaded, so packed rows would see "
+                    "each other. Remove the call of set_attn_implementation."
+                )
             self.attention_kernels |= packing.attention_kernels
             packing.attention_log = None  # a checkpointed block attends again in the backward pass
         states = output.logits if this_pass.head_input is None else this_pass.head_input

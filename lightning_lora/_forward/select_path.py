@@ -50,7 +50,8 @@ def select_path(model: PreTrainedModel) -> Runner:
             packed = _patch_for_packing(runner)
             if (why := reference.why_not(packed)) is None:
                 why = None if runner.head else "its LM head is not a plain frozen linear layer"
-                return replace(packed, slower_because=why, attention_kernels=set())
+                has_attention = bool(packed.attention_kernels)
+                return replace(packed, slower_because=why, has_attention=has_attention, attention_kernels=set())
             remove_patches(model, (*MIXER_PATCHES, TemperaturePatch))
         model.set_attn_implementation(stock_attention)
         padded = replace(runner, layout="padded", slower_because=why)
@@ -90,23 +91,25 @@ def _trial_settings(model: PreTrainedModel) -> Iterator[None]:
 def _patch_for_packing(runner: Runner) -> Runner:
     mixers = [mixer for block in runner.blocks for mixer in find_mixers(block)]
     tuned = [layer for block in runner.blocks for layer in block.modules() if tunes_temperature(layer)]
-    for patch in [*(patch for mixer in mixers for patch in mixer_patches(mixer)), *map(TemperaturePatch, tuned)]:
+    patches = [*(patch for mixer in mixers for patch in mixer_patches(mixer)), *map(TemperaturePatch, tuned)]
+    for patch in patches:
         patch.install()
-    return replace(runner, layout="packed", has_mixers=bool(mixers))
+    return replace(runner, layout="packed", patches=[*runner.patches, *patches], has_mixers=bool(mixers))
 
 
 def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
     stack = list(blocks(text_decoder(model)).values())
     failures: set[str] = set()
-    fused = set()
+    fusions = []
     for index, block in enumerate(stack):
-        for patch in find_fusions(block, failures):
-            patch.install()
-            fused.add(patch.name)
+        for fusion in find_fusions(block, failures):
+            fusion.install()
+            fusions.append(fusion)
         BlockPatch(block, index).install()
-    for rope in filter(is_dynamic_rope, text_decoder(model).modules()):
-        DynamicRopePatch(rope).install()
-    return replace(runner, blocks=stack, fused=sorted(fused))
+    ropes = [DynamicRopePatch(rope) for rope in text_decoder(model).modules() if is_dynamic_rope(rope)]
+    for rope in ropes:
+        rope.install()
+    return replace(runner, blocks=stack, fused=sorted({fusion.name for fusion in fusions}), patches=[*fusions, *ropes])
 
 
 class _Reference:

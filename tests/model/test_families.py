@@ -5,7 +5,9 @@ import torch
 
 from lightning_lora import LoRAModule
 from lightning_lora._forward import select_path
+from lightning_lora._forward.kernels.norm import FusedNorm
 from lightning_lora._forward.kernels.positions import TemperaturePatch
+from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 from tests.model.test_parity import check_one_step
 
@@ -65,6 +67,30 @@ def test_a_mixer_projects_a_shared_prefix_once_and_no_padding(monkeypatch):
     monkeypatch.setattr(type(layer), "forward", counting)
     module.training_step(tiny.padded(tiny.rows([10, 11, 30], prefix=40)))
     assert tokens == [40 + 9 + 10 + 29]  # a row's last token predicts nothing
+
+
+def test_a_hybrid_loaded_by_name_stays_exact_and_fused_as_transformers_renews_its_kernels(tmp_path):
+    module = LoRAModule(tiny.save_base(tmp_path, "qwen3_5"), dtype="float32")
+    assert module.model.use_kernels
+    check_one_step(module, tiny.model("qwen3_5"), tiny.rows())
+    assert isinstance(module.model.model.layers[0].input_layernorm.forward, FusedNorm)
+
+
+def test_a_forward_that_is_wrapped_around_a_mixer_still_runs_and_keeps_the_rows_apart():
+    module, calls = LoRAModule(tiny.model("lfm2")), []
+    mixer = module.model.model.layers[0].conv
+    inner = mixer.forward
+    mixer.forward = lambda **inputs: calls.append(1) or inner(**inputs)
+    expected = judge.mean_loss(tiny.model("lfm2"), tiny.rows()).item()
+    assert module.training_step(tiny.padded(tiny.rows())).item() == pytest.approx(expected, rel=1e-5)
+    assert calls
+
+
+def test_another_attention_implementation_is_refused_in_a_packed_pass():
+    module = LoRAModule(tiny.model("gpt_oss"))
+    module.model.set_attn_implementation("eager")
+    with pytest.raises(UserError, match="set_attn_implementation"):
+        module.training_step(tiny.padded(tiny.rows()))
 
 
 def test_a_mixer_that_is_not_found_sends_the_model_to_padded_batches(monkeypatch):

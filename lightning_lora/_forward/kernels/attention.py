@@ -148,8 +148,8 @@ def _attention(
 
 
 def _attention_or_eager(module: nn.Module, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:
-    function: Callable[..., tuple[Tensor, Tensor | None]]
-    function = eager_attention(type(module)) if _current_packing() is None else _attention
+    packed: Callable[..., tuple[Tensor, None]] = _attention
+    function = eager_attention(type(module)) if _current_packing() is None else packed
     return function(module, *args, **kwargs)
 
 

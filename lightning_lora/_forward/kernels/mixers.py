@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import AdapterLayer
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.patching import Pass, Patch, RequiredPatch
 from lightning_lora._forward.packing import Batches, gather_tokens
 from lightning_lora._models.structure import LINEAR_TYPES
 
@@ -44,11 +44,12 @@ class Regrouped:
     projected: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # a layer's output for each batch
 
 
-class _MixerPatch(Patch):
+class _MixerPatch(RequiredPatch):
     """The batches are padded on the right, where a causal mixer's real tokens never see it."""
 
     def patched(self, this_pass: Pass, /, *args: object, **kwargs: object) -> object:
-        if (packing := this_pass.packing) is None or len(packing.lengths) == 1:
+        packing, is_regrouped = this_pass.packing, this_pass.mixer_input is not None
+        if packing is None or len(packing.lengths) == 1 or is_regrouped:
             return self.stock(*args, **kwargs)
         batches = packing.batches(_MAX_PADDING_ON_CPU if packing.input_ids.is_cpu else _MAX_PADDING)
         given: dict[int | str, object] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]

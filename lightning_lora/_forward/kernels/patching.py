@@ -61,6 +61,12 @@ class Patch(ABC):
     def install(self) -> None:
         vars(self.module)["forward"] = self
 
+    def restore(self) -> None:
+        """With hub kernels on, transformers resets the `forward` of some layers at each `train()` and `eval()`."""
+        if "forward" not in vars(self.module):
+            self.own_forward = None
+            self.install()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if running.current is None:
             return self.stock(*args, **kwargs)
@@ -73,6 +79,14 @@ class Patch(ABC):
 
     @abstractmethod
     def patched(self, this_pass: Pass, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class RequiredPatch(Patch):
+    """One without which a pass would be wrong, so it also goes around a `forward` that has taken its place."""
+
+    def restore(self) -> None:
+        if not isinstance(vars(self.module).get("forward"), type(self)):
+            type(self)(self.module).install()
 
 
 def remove_patches(model: nn.Module, kinds: type[Patch] | tuple[type[Patch], ...] = Patch) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.patching import Pass, RequiredPatch
 
 
 def is_dynamic_rope(module: nn.Module) -> bool:
@@ -13,7 +13,7 @@ def is_dynamic_rope(module: nn.Module) -> bool:
     return "dynamic" in (kinds.values() if isinstance(kinds, dict) else [kinds])
 
 
-class DynamicRopePatch(Patch):
+class DynamicRopePatch(RequiredPatch):
     """Scales a row by its own length.
 
     transformers keeps the frequencies of the longest row so far, until a row comes that is shorter than the model's
@@ -33,7 +33,7 @@ def tunes_temperature(module: nn.Module) -> bool:
     return bool(getattr(module, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
 
 
-class TemperaturePatch(Patch):
+class TemperaturePatch(RequiredPatch):
     """Such a layer adds its cache's length to each index. The cache that it gets here makes that the position."""
 
     def patched(self, this_pass: Pass, /, *args: object, **kwargs: object) -> object:
