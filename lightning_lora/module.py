@@ -105,7 +105,7 @@ class LoRAModule(LightningModule):
         optimizer: adamw, adamw_8bit or paged_adamw_8bit.
         lora_plus_ratio: LoRA+: the B matrices get this many times the learning rate.
         activation_checkpointing: Save memory by recomputing each block; auto does so where memory is short.
-        micro_batch_tokens: A batch of more tokens runs in several passes. Without dropout, the gradient is the same.
+        micro_batch_tokens: A batch of more tokens runs in passes. Only dropout and a router's loss depend on them.
         share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
         adapter: A PEFT folder, hub id, run or checkpoint to start from. It sets the rank, alpha and targets.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
@@ -611,6 +611,7 @@ class LoRAModule(LightningModule):
         if resuming and shards(self.trainer.strategy):
             self._shard()
         if resuming:
+            self._objective.resume(saved)
             self._load_with_objective()  # to know the teacher by its weights
         elif self.projection is None:  # the projection matters only to training
             checkpoint["state_dict"].pop("projection", None)

@@ -12,6 +12,7 @@ from tests import tiny
 CHANGED = "has changed in this version of transformers. Adapt lightning_lora/_system/transformers_internals.py."
 # Each name, and the leading parameters that we pass.
 NAMES = {
+    "models.mixtral.modeling_mixtral:MixtralExperts._apply_gate": ["self", "gate_up_out"],
     "conversion_mapping:get_model_conversion_mapping": ["model"],
     "core_model_loading:WeightRenaming": [],
     "core_model_loading:WeightConverter.add_tensor": ["self", "target_key", "source_key", "source_pattern", "future"],

@@ -9,9 +9,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._forward.kernels.attention import materializes_weights
+from lightning_lora._forward.kernels.attention import EAGER_NAME, materializes_weights
 from lightning_lora._forward.kernels.fused_lora import is_gated
+from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.estimate import ActivationEstimate
+from lightning_lora._memory.mixers import mixer_bytes
 from lightning_lora._models import structure
 from lightning_lora._models.experts.storage import expert_layers, layer_at
 from lightning_lora._models.experts.weights import expert_sizes
@@ -74,15 +76,15 @@ def estimate_activations(
     if not experts.saved and any("expert" in path for path in parts):
         expert = _mean(config, "moe_intermediate_size") or _mean(config, "intermediate_size") or inner
         values += len(stack) * (_mean(config, "num_experts_per_tok") or 2) * (4 * expert + hidden)
-    saved += values * itemsize
+    saved += values * itemsize + round(mixer_bytes(model, dtype))
 
     attention_itemsize = 4 if on_cpu else itemsize
     has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
     has_dropout = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     makes_weights = materializes_weights(device, dropout=has_dropout, softcap=has_softcap)
     eager = not has_softcap and model.get_correct_attn_implementation(None) == "eager"
-    packed = not structure.is_hybrid(model) if packed is None else packed
-    saves_weights = eager or (makes_weights and not packed)  # only our own attention recomputes them
+    packed = why_never_packed(model) is None if packed is None else packed
+    saves_weights = (eager or makes_weights) and not packed  # only our own attention recomputes them
 
     upcasts = matmul_itemsize != itemsize
     largest = max((math.prod(features(layer)) for layer in layers.values()), default=0)
@@ -131,6 +133,8 @@ def _saved_by(path: str, part: nn.Module, adapted: Container[str], widths: _Widt
         return widths.inner * (1 if f"{path}.down_proj" in adapted else 2)
     if "expert" in path:
         return 0
+    if hasattr(part, "w1") and hasattr(part, "w3"):  # a gated MLP under other names, which runs unfused
+        return 3 * widths.inner
     if hasattr(part, "gate_up_proj"):
         return 2 * widths.inner
     return widths.inner * _ACTIVATION_STEPS.get(kind, 1) if name.startswith("act") else 0
@@ -160,7 +164,7 @@ def inference_bytes(
     stream = tokens * 4 * hidden * width  # the embeddings, the layer's input, the residual and its norm
     feed_forward = tokens * inner * width * (5 if getattr(config, "activation_function", "") == "gelu_new" else 3)
     attention = tokens * 6 * queries * width + pairs * width  # with a padding mask
-    if attentions or attention_implementations(config)[""] == "eager":
+    if attentions or attention_implementations(config)[""] in ("eager", EAGER_NAME):
         attention += pairs * heads * (2 * width if width == 4 else width + 8)  # the softmax is taken in fp32
         feed_forward += pairs * heads * width
     rescaled = any(getattr(config, key, None) for key in ("final_logit_softcapping", "logit_scale", "logits_scaling"))

@@ -97,6 +97,9 @@ class Objective(ABC):
     def checkpoint_entry(self) -> Json:
         return {}
 
+    def resume(self, saved: Json) -> None:  # noqa: B027
+        """Before `load`, with the entry of the checkpoint that a run goes on from."""
+
     def hyperparameters(self) -> Json:
         """The module's arguments that a checkpoint must store otherwise than they were given."""
         return {}

@@ -22,6 +22,11 @@ def is_remote_code(cls: type) -> bool:
     return cls.__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
+def expert_activation(experts: nn.Module, up: Tensor) -> Tensor:
+    """What fused experts do between their two projections. Each class brings its own gate."""
+    return (experts._apply_gate if experts.has_gate else experts.act_fn)(up)  # type: ignore[operator]
+
+
 @dataclass
 class Conversion:
     """Stored tensors that transformers splits, joins or permutes into one or more parameters."""

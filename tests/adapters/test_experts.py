@@ -3,12 +3,13 @@ import torch
 import transformers
 from bitsandbytes.functional import quantize_4bit
 
-from lightning_lora import LoRAModule, load_base
+from lightning_lora import LoRAModule, SafeTensorsTeacher, load_base
 from lightning_lora._models.experts import routes
 from lightning_lora._models.nf4 import tensor as nf4
+from lightning_lora._objectives.distillation.teacher import keep_float_experts
 from lightning_lora.commands import plan, verify
 from lightning_lora.errors import UserError
-from tests import judge, tiny
+from tests import judge, runs, tiny
 from tests.adapters import stock
 from tests.exports import WEIGHTS, edit_tensors, logits
 
@@ -130,3 +131,18 @@ def test_a_state_dict_with_float_experts_loads_into_a_quantized_base(tmp_path):
     state = {key: value for key, value in model.state_dict().items() if ".experts." not in key}
     model.load_state_dict(state | {key: value for key, value in expected.state_dict().items() if ".experts." in key})
     torch.testing.assert_close(logits(model), logits(judge.round_to_nf4(expected)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_teachers_experts_are_quantized_unless_the_run_began_without_that(base_folder, tmp_path):
+    def fit(teacher, steps, **resume):
+        trainer = runs.trainer(max_steps=steps)
+        trainer.fit(LoRAModule(base_folder, teacher=teacher), runs.loader(*[tiny.padded(tiny.rows())] * 2), **resume)
+        return trainer
+
+    folder = tiny.save_base(tmp_path, "mixtral")
+    earlier, resumed, fresh = (SafeTensorsTeacher(folder, quantize="nf4", dtype="float32") for _ in range(3))
+    keep_float_experts(earlier)
+    fit(earlier, 1).save_checkpoint(tmp_path / "a.ckpt")
+    fit(resumed, 2, ckpt_path=tmp_path / "a.ckpt")
+    for teacher, rounded in ((resumed, judge.round_to_nf4), (fresh, stock.with_nf4_experts)):
+        torch.testing.assert_close(logits(teacher.model), logits(rounded(tiny.model("mixtral"))), atol=1e-4, rtol=1e-4)

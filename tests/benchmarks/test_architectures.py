@@ -8,18 +8,19 @@ from benchmarks.architectures.__main__ import main
 from benchmarks.architectures.check import check_architecture
 
 LAYOUTS = {
+    "bloom": "padded",
     "deepseek_v3": "packed",  # shared experts, named as the fused ones are
     "ergo": "packed",  # its code reads a weight's dtype, and its files hold one transposed
     "falcon": "packed",  # its layers subclass Linear
-    "falcon_h1": "padded",  # PEFT forbids its out_proj
+    "falcon_h1": "packed",  # PEFT forbids its out_proj
     "gemma3n_text": "packed",  # training reads two layers' weights
     "gemma4": "packed",  # head_dim differs by layer
-    "jamba": "padded",  # it calls dt_proj only when quantized
-    "mamba": "padded",  # it never calls dt_proj
+    "jamba": "packed",  # it calls dt_proj only when quantized
+    "mamba": "packed",  # it never calls dt_proj
     "mistral3": "packed",  # AutoModelForCausalLM does not take it
-    "nemotron_h": "padded",
+    "nemotron_h": "packed",
     "qwen2_moe": "packed",
-    "qwen3_5": "padded",  # trained without its wrapper
+    "qwen3_5": "packed",  # trained without its wrapper
 }
 
 

@@ -74,4 +74,5 @@ def test_the_plan_knows_where_attention_keeps_its_weights():
     assert (
         needs("llama", "mps").temporary_pair and not needs("llama", "mps").saved_pair
     )  # one block of queries at a time
-    assert needs("lfm2", "mps").saved_pair == 4 * 4  # transformers' own attention: four heads in fp32
+    assert not needs("gpt_oss", "cuda").saved_pair
+    assert needs("bloom", "cuda").saved_pair == 4 * 4  # transformers' own attention: four heads in fp32

@@ -29,7 +29,6 @@ def test_loss_and_gradients_equal_peft_row_by_row(name, caplog):
     with caplog.at_level(logging.WARNING, "lightning_lora"):
         check_one_step(LoRAModule(tiny.model(name)), tiny.model(name), tiny.rows())
     assert caplog.text.count("fallback path") == (name in PLAIN)
-    assert caplog.text.count("fused expert") == (name in ("qwen3_moe", "gpt_oss"))
 
 
 @pytest.mark.parametrize("name", [*NAMED, "bloom"])

@@ -110,7 +110,12 @@ def _is_plain_gate(module: nn.Module) -> bool:
 
 def _is_plain_rotary(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:
     arguments = (*_random(2, 1, 2, 3, 8), *_random(2, 1, 3, 8).cos())
-    return all(map(_same, stock(*arguments), rotary(*arguments)))
+    try:
+        expected = stock(*arguments)
+    except RuntimeError:
+        stock(*arguments[:2], *(table[..., :4] for table in arguments[2:]))  # gpt-oss takes tables of half the width
+        return False
+    return all(map(_same, expected, rotary(*arguments)))
 
 
 def _passes(device: torch.device, failures: set[str], check: Callable[..., bool], part: object, *rest: object) -> bool:

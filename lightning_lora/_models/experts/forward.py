@@ -22,6 +22,7 @@ from lightning_lora._models.experts.weights import (
 )
 from lightning_lora._models.nf4.linear import flat_input
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.transformers_internals import expert_activation
 from lightning_lora._system.types import AutogradContext
 
 
@@ -98,10 +99,6 @@ class _Projection(NamedTuple):
         return group.product(grad, self.read(group.experts), onto=grad_x), grad_down
 
 
-def _activate(experts: nn.Module, up: Tensor) -> Tensor:
-    return (experts._apply_gate if experts.has_gate else experts.act_fn)(up)  # type: ignore[operator]
-
-
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -122,7 +119,7 @@ class _Experts(torch.autograd.Function):
             for group in groups:
                 rows = group.rows
                 raised, up_low = up.forward(group, x.index_select(0, tokens[rows]).to(dtype))
-                lowered, down_low = down.forward(group, _activate(experts, raised))
+                lowered, down_low = down.forward(group, expert_activation(experts, raised))
                 group.add_to(out, tokens[rows], lowered * weights[rows, None])
                 for index, part in enumerate((raised.to(x.dtype), up_low, down_low) if with_grad else ()):
                     saved[index] = _keep(saved[index], part, rows, len(tokens))
@@ -143,7 +140,7 @@ class _Experts(torch.autograd.Function):
                 weight = weights[rows, None]
                 with torch.enable_grad():
                     raised = all_raised[rows].to(dtype).detach().requires_grad_()
-                    hidden = _activate(ctx.experts, raised)
+                    hidden = expert_activation(ctx.experts, raised)
 
                 # The router's weights are applied last, so that their own gradient needs no saved output.
                 grad = grad_out.index_select(0, tokens[rows]).to(dtype)

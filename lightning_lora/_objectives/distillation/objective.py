@@ -17,12 +17,18 @@ from lightning_lora._hub.source import max_positions
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint
 from lightning_lora._models.base import Base, fingerprint
+from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_, token_scores
 from lightning_lora._objectives.cross_entropy import CORRECT, CROSS_ENTROPY, token_metrics
 from lightning_lora._objectives.distillation.matching import attention_error, hidden_error, pair_layers
-from lightning_lora._objectives.distillation.teacher import SAME_MODEL, SafeTensorsTeacher, stored_identity
+from lightning_lora._objectives.distillation.teacher import (
+    SAME_MODEL,
+    SafeTensorsTeacher,
+    keep_float_experts,
+    stored_identity,
+)
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
@@ -182,6 +188,10 @@ class Distillation(Objective):
         identity = self._loaded.identity if self._loaded else {"weights": None}
         return {"teacher": {"name": self.teacher.config.name_or_path, **identity, **asdict(self.config)}}
 
+    def resume(self, saved: Json) -> None:
+        if not (saved["teacher"] or {}).get("nf4_experts"):
+            keep_float_experts(self.teacher)
+
     def hyperparameters(self) -> Json:
         """A teacher that was given as an object is not stored, and the student opens without it."""
         if self._name is not None:
@@ -197,7 +207,11 @@ class Distillation(Objective):
         for whose, path in {"student": student, "teacher": runner}.items():
             if self.config.attention_weight and path.layout != "packed":
                 raise UserError(f"attention_weight cannot be used with this {whose}, because {path.slower_because}.")
-        self._loaded = _Loaded(model, runner, {"weights": fingerprint(model), **stored_identity(self.teacher)})
+        self._loaded = _Loaded(
+            model,
+            runner,
+            {"weights": fingerprint(model), "nf4_experts": nf4_experts(model), **stored_identity(self.teacher)},
+        )
         return self._loaded
 
     def _refuse_unreadable(self, rows: Sequence[Row]) -> None:

@@ -61,6 +61,7 @@ class SafeTensorsTeacher:
         self._device = None if device == "auto" else choose_device(device)
         self._model: PreTrainedModel | None = None
         self._loaded_dtype: torch.dtype | None = None
+        self._float_experts = False
         self.quantize = quantize
 
     def __getstate__(self) -> dict[str, object]:
@@ -106,7 +107,12 @@ class SafeTensorsTeacher:
 
     def weight_bytes(self, dtype: torch.dtype | None = None) -> int:
         """What the weights take after `load(device, dtype)`."""
-        return base_size(self.skeleton, self._choose_dtype(dtype), to_quantize=self._is_nf4)[1]
+        return base_size(
+            self.skeleton,
+            self._choose_dtype(dtype),
+            to_quantize=self._is_nf4,
+            float_experts=self._float_experts or not self.quantize,
+        )[1]
 
     def estimate_memory(
         self, batch_size: int, length: int, *, hidden_states: bool = False, attentions: bool = False
@@ -137,7 +143,9 @@ class SafeTensorsTeacher:
                 self._model = present = None
                 gc.collect()  # a patched model refers to itself
             with torch.random.fork_rng(devices=[]):
-                self._model, self._loaded_dtype = self._base.load(self.quantize, chosen, place), chosen
+                self._model = self._base.load(self.quantize, chosen, place, float_experts=self._float_experts)
+            self._loaded_dtype = chosen
+            self._base.given_experts.clear()
         # transformers' own `to` refuses some quantized models, though their layers are ours by now.
         return nn.Module.to(self._model, place).requires_grad_(False).eval()
 
@@ -219,3 +227,8 @@ def _stock_attention(model: PreTrainedModel, *, eager: bool) -> Iterator[None]:
     finally:
         with quietly():
             model.set_attn_implementation(before)
+
+
+def keep_float_experts(teacher: SafeTensorsTeacher) -> None:
+    """For a run whose teacher was in NF4 but for its experts. Call it before the teacher loads."""
+    teacher._float_experts = True

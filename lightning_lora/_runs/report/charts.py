@@ -28,7 +28,12 @@ _STYLE: Any = {
 }
 _SMOOTHED_FROM = 40  # points
 # Titles of what is logged as `train/NAME` or `val/NAME`. Any other name is its own title.
-_TITLES = {"accuracy": "token accuracy", "cross_entropy": "cross-entropy", "kl": "KL divergence"}
+_TITLES = {
+    "accuracy": "token accuracy",
+    "cross_entropy": "cross-entropy",
+    "kl": "KL divergence",
+    "router_aux_loss": "router's auxiliary loss",
+}
 _NOT_CHARTED = ("val/accuracy", "val/perplexity")
 
 
