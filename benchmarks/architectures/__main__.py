@@ -54,12 +54,16 @@ def table(results: list[Result]) -> str:
     for name, (plain, nf4) in outcomes.items():
         groups[plain, nf4].append(name)
     rows = [f"| {plain} | {nf4} | {', '.join(names)} |" for (plain, nf4), names in sorted(groups.items())]
+    passed = [result for result in results if result.outcome == PASSED and not result.nf4]
+    for extras, label in ((["token rows"], "Their vocabulary cannot grow"), ([], "They take no token rows")):
+        if names := [result.architecture for result in passed if result.extras[1:] == extras]:
+            rows.append(f"\n{label}: {', '.join(names)}.")
     return "\n".join(["| Unquantized | NF4 | Model types |", "|---|---|---|", *rows])
 
 
 def _outcome(result: Result) -> str:
     if result.outcome == PASSED:
-        return f"passed, {result.layout}"
+        return f"passed, {result.layout}" + "".join(f", {extra}" for extra in result.extras)
     return f"{result.outcome} at {result.stage}: {result.detail}"
 
 

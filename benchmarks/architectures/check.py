@@ -15,12 +15,21 @@ from lightning import Trainer
 
 from benchmarks.architectures.small import save_small
 from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora._models.experts.storage import expert_layers
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.errors import UserError
 
 PASSED, REFUSED, FAILED, NOT_BUILT = "passed", "refused", "failed", "not built"
 _ROWS = [{"prompt": f"Count to {count}.", "completion": " ".join(map(str, range(count)))} for count in (2, 3, 5, 4)]
 _IDS = torch.arange(40, 60)[None]
+_EXTRAS = {
+    "experts": {"targets": ["all-linear", "experts"]},
+    "DoRA": {"dora": True},
+    "new tokens": {
+        "new_tokens": [*(f"<new{number}>" for number in range(30)), "Count"]
+    },  # more than there are rows for
+    "token rows": {"train_tokens": ["<|end|>", "C"]},
+}
 
 
 @dataclass
@@ -32,11 +41,12 @@ class Result:
     stage: str = "build"  # the last stage that started
     detail: str = ""
     layout: str = ""
+    extras: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
 def check_architecture(name: str, dtype: str = "float32") -> list[Result]:
-    """Return two results: unquantized, and in NF4."""
+    """Return two results: unquantized with as many extras as the model takes, and in NF4."""
     variants = (False, True)
     with tempfile.TemporaryDirectory() as scratch:
         base = Path(scratch, "base")
@@ -45,7 +55,14 @@ def check_architecture(name: str, dtype: str = "float32") -> list[Result]:
             _load_stock(base).generate(input_ids=_IDS, max_new_tokens=2)
         except Exception as error:  # caused by transformers or the shrunk config, not by training
             return [Result(name, nf4, dtype, NOT_BUILT, detail=_one_line(error)) for nf4 in variants]
-        return [_check(Result(name, nf4, dtype), base, Path(scratch, f"run-{nf4}")) for nf4 in variants]
+        experts = ["experts"] if expert_layers(_load_stock(base)) else []
+        for tokens in (["new tokens"], ["token rows"], []):
+            plain = _check(
+                Result(name, False, dtype, extras=[*(experts or ["DoRA"]), *tokens]), base, Path(scratch, "run")
+            )
+            if plain.outcome != REFUSED:
+                break
+        return [plain, _check(Result(name, True, dtype, extras=experts), base, Path(scratch, "run-nf4"))]
 
 
 def _check(result: Result, base: Path, folder: Path) -> Result:
@@ -75,12 +92,13 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     adapter, merged = folder / "adapter", folder / "merged"
     quantize = "nf4" if result.nf4 else None
     tolerance = 1e-3 if result.dtype == "float32" else 0.1
+    extras = {name: value for extra in result.extras for name, value in _EXTRAS[extra].items()}
     yield "plan"
-    commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer)
+    commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer, **extras)
 
     yield "fit"
     torch.manual_seed(0)
-    module = LoRAModule(base, quantize=quantize, dtype=result.dtype, rank=4, lr=1e-2)
+    module = LoRAModule(base, quantize=quantize, dtype=result.dtype, rank=4, lr=1e-2, **extras)
     trainer.fit(module, InstructionDataModule(_ROWS, batch_size=2, val_fraction=0))
     result.layout = module.execution_path()["layout"]
 

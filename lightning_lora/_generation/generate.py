@@ -16,7 +16,7 @@ from lightning_lora._adapters.dora import fixed_weights
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import attach, saved_adapters
+from lightning_lora._export.install import attach, saved_adapters, vocabulary_size
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora._models.experts.storage import expert_layers, unquantize_experts
@@ -26,6 +26,7 @@ from lightning_lora._models.modes import evaluating
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_rows, stop_ids
+from lightning_lora._models.vocabulary import resize_vocabulary
 from lightning_lora._system.devices import best_dtype, choose_device, free_memory, parse_dtype, seed_device
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -173,6 +174,7 @@ class InferenceModel:
         if saved.is_adapter:
             self._bundle = PeftAdapterBundle.load(saved.folder)
             saved_adapters(self._bundle, self.skeleton)  # checks that they fit
+            resize_vocabulary(self.skeleton, vocabulary_size(self._bundle, self.skeleton))
         elif compare:
             saved.base.config()
         if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
@@ -214,7 +216,11 @@ class InferenceModel:
 
     @cached_property
     def _base_model(self) -> PreTrainedModel:
-        return self.model if self._saved.is_adapter else self._load(self._saved.base)
+        if self._saved.is_adapter:
+            return self.model
+        base = self._load(self._saved.base)
+        resize_vocabulary(base, max(embedding_rows(base), embedding_rows(self.skeleton)))  # for prompts with new tokens
+        return base
 
     def _load(self, source: ModelSource) -> PreTrainedModel:
         float_experts = self._saved.is_adapter and self._saved.record.has_float_experts

@@ -74,7 +74,10 @@ def refuse_unresizable(model: PreTrainedModel, size: int) -> None:
     with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
         stock = type(model)(copy.deepcopy(model.config))
         before = {name: tensor.shape for name, tensor in stock.state_dict().items()}
-        stock.resize_token_embeddings(size, mean_resizing=False)
+        try:
+            stock.resize_token_embeddings(size, mean_resizing=False)
+        except (AttributeError, IndexError, NotImplementedError, RuntimeError, ValueError) as error:
+            raise UserError(f"transformers cannot resize the vocabulary of {type(model).__name__}: {error}") from error
     layers, rows = vocabulary_layers(stock), embedding_rows(model)
     others = [name for name, tensor in stock.state_dict().items() if tensor.shape != before.get(name)]
     others = [name for name in others if name.rpartition(".")[0] not in layers]

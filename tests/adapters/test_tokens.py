@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport
-from lightning_lora.commands import plan, verify
+from lightning_lora.commands import generate, plan, verify
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 from tests.adapters import stock
@@ -106,6 +106,8 @@ def test_new_tokens_grow_the_vocabulary(name, options, tmp_path):
     module = stock.check_whole_run(base, tmp_path, TAGGED, new_tokens=NEW, **options)
     assert module.vocab_size == len(transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")) > 272
     assert f"base.resize_token_embeddings({module.vocab_size})" in (tmp_path / "adapter" / "README.md").read_text()
+    answers = [generate(tmp_path / kind, NEW[-1], max_new_tokens=3, compare=True) for kind in ("adapter", "merged")]
+    assert answers[0][0]["answer"] == answers[1][0]["answer"] == module.generate(NEW[-1], max_new_tokens=3)
     assert plan(str(base), TAGGED, new_tokens=NEW, **options)["fits"]
     if not options:
         auto = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
