@@ -19,6 +19,7 @@ from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
 from lightning_lora._hub.source import max_positions
+from lightning_lora._models.experts.storage import expert_layers, experts_in_float32, other_experts
 from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import adapter_layers, device_of, embedding_rows, has_fused_experts
@@ -51,6 +52,7 @@ class Probe:
     layers: dict[str, list[float]]  # each layer's `sketch`; empty for a PeftModel
     digests: dict[str, str]  # of the tokenizer and its template
     modules: dict[str, str] = field(default_factory=dict)  # the digest of each one that is saved whole
+    upcast_experts: bool = False  # whether fused experts had that arithmetic too, and not the model's dtype
 
     @classmethod
     def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, data: Json) -> "Probe":
@@ -79,6 +81,7 @@ class Probe:
             device=device_of(model).type,
             layers={path: sketch(layer.adapter, layer.tensors()) for path, layer in adapter_layers(model).items()},
             digests=tokenizer_digests(tokenizer, data),
+            upcast_experts=bool(expert_layers(model)),
         )
 
     @classmethod
@@ -95,7 +98,9 @@ class Probe:
         return probe
 
     def write(self, folder: Path) -> None:
-        content = {name: value for name, value in asdict(self).items() if name != "modules" or value}
+        content = {
+            name: value for name, value in asdict(self).items() if value or name not in ("modules", "upcast_experts")
+        }
         (folder / PROBE_FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
     def log_probs(self, model: nn.Module) -> Tensor:
@@ -103,15 +108,17 @@ class Probe:
         choices = torch.tensor(self.choices)
         if max(*self.input_ids, int(choices.max())) >= embedding_rows(model):
             return torch.full(choices.shape, torch.nan)
-        return _log_probs(model, self.input_ids, upcast=self.arithmetic == "float32").gather(1, choices)
+        upcast = self.arithmetic == "float32"
+        return _log_probs(model, self.input_ids, upcast=upcast, experts=self.upcast_experts).gather(1, choices)
 
     def rounds_in(self, model: nn.Module) -> bool:
         """Whether a 16-bit model still rounds to 16 bits somewhere when it is run in fp32."""
         if self.arithmetic != "float32" or base_dtype(model) == torch.float32:
             return False
-        with UpcastMode() as mode:
+        with UpcastMode() as mode, experts_in_float32(model) if self.upcast_experts else nullcontext():
             _log_probs(model, [token % embedding_rows(model) for token in self.input_ids[:2]], upcast=False)
-        return mode.rounded or has_fused_experts(model)
+        is_exact = self.upcast_experts and self.device == "cpu" and not other_experts(model)
+        return mode.rounded or (has_fused_experts(model) and not is_exact)
 
 
 def drift(found: Tensor | list[list[float]], expected: Tensor | list[list[float]]) -> float:
@@ -167,10 +174,10 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> list[int
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def _log_probs(model: nn.Module, ids: list[int], *, upcast: bool) -> Tensor:
+def _log_probs(model: nn.Module, ids: list[int], *, upcast: bool, experts: bool = True) -> Tensor:
     """(positions, vocabulary). With `upcast`, a 16-bit model computes in fp32."""
     tokens = torch.tensor([ids], device=device_of(model))
     precision = UpcastMode() if upcast and base_dtype(model) != torch.float32 else nullcontext()
-    with evaluating(model), quietly(), precision:
+    with evaluating(model), quietly(), precision, experts_in_float32(model) if upcast and experts else nullcontext():
         output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True)
         return output.logits[0, -len(ids) :].float().log_softmax(-1).cpu()

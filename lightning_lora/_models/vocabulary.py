@@ -70,22 +70,28 @@ def with_rows(tensor: Tensor, size: int) -> Tensor:
 
 
 def refuse_unresizable(model: PreTrainedModel, size: int) -> None:
-    """Whoever loads the adapter will resize the base with transformers, which must then need nothing but these rows."""
+    """Whoever loads the adapter resizes the base with transformers, and a merged model gets another `vocab_size`.
+
+    Both must change these two layers and nothing else.
+    """
+    rows, config = embedding_rows(model), copy.deepcopy(model.config)
     with quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
-        stock = type(model)(copy.deepcopy(model.config))
-        before = {name: tensor.shape for name, tensor in stock.state_dict().items()}
+        resized = type(model)(copy.deepcopy(config))
+        before = {name: tensor.shape for name, tensor in resized.state_dict().items()}
         try:
-            stock.resize_token_embeddings(size, mean_resizing=False)
+            resized.resize_token_embeddings(size, mean_resizing=False)
         except (AttributeError, IndexError, NotImplementedError, RuntimeError, ValueError) as error:
             raise UserError(f"transformers cannot resize the vocabulary of {type(model).__name__}: {error}") from error
-    layers, rows = vocabulary_layers(stock), embedding_rows(model)
-    others = [name for name, tensor in stock.state_dict().items() if tensor.shape != before.get(name)]
-    others = [name for name in others if name.rpartition(".")[0] not in layers]
-    others += [path for path, layer in vocabulary_layers(model).items() if len(weight_of(layer)) != rows]
-    if others:
+        config.get_text_config().vocab_size = size
+        rebuilt = type(model)(config)
+    layers = vocabulary_layers(rebuilt)
+    wanted = {name: (size, *old[1:]) if name.rpartition(".")[0] in layers else old for name, old in before.items()}
+    wrong = [name for one in (resized, rebuilt) for name, t in one.state_dict().items() if t.shape != wanted.get(name)]
+    wrong += [path for path, layer in vocabulary_layers(model).items() if len(weight_of(layer)) != rows]
+    if wrong:
         raise UserError(
-            f"The vocabulary of {type(model).__name__} cannot grow, since {others[0]} also has rows for tokens. "
-            "Use tokens that the tokenizer has in reserve instead."
+            f"The vocabulary of {type(model).__name__} cannot grow, since an adapter would lose the new rows of "
+            f"{wrong[0]}. Use tokens that the tokenizer has in reserve instead."
         )
 
 

@@ -29,9 +29,10 @@ def start_by_spelling(
         at: text for at in ids if at < len(tokenizer) and isinstance(text := tokenizer.convert_ids_to_tokens(at), str)
     }
     unknown = {at for at, text in texts.items() if at >= base_rows or known.get(text) != at}
-    others = sorted(texts.keys() - unknown - {speller.eos_token_id})
     started = set()
     for layer in vocabulary_layers(model).values():
+        # A stop token that started as the end of text makes that look untrained too.
+        others = [at for at in texts.keys() - unknown if at != speller.eos_token_id or not weight_of(layer)[at].any()]
         for at in unknown.union(untrained_rows(weight_of(layer), others)):
             pieces = speller.encode(texts[at], add_special_tokens=False, split_special_tokens=True)
             if pieces := [piece for piece in pieces if piece not in texts and piece < base_rows]:

@@ -248,8 +248,10 @@ def _obstacle(model: nn.Module) -> str | None:
     for (path, layer), is_whole in zip(layers.items(), whole, strict=True):
         if isinstance(layer, AdapterLayer):
             return f"{path} has LoRA. Take it out of targets, or {both}"
-        if not is_whole and not takes_token_rows(layer):
-            return f"{path} is a {type(layer).__name__}, whose rows PEFT cannot load. Instead, {both}"
+        if not is_whole and sum(other.endswith(path) for other, _ in model.named_modules()) > 1:
+            return f"PEFT would confuse {path} with other modules whose names end alike."
+        if not is_whole and not (takes_token_rows(layer) and len(weight_of(layer)) == embedding_rows(model)):
+            return f"{path} is no plain table of tokens, so PEFT cannot load rows into it. Instead, {both}"
     if whole == [False, True] and is_tied(model):
         return f"the head is trained whole, and is tied to the embeddings. Leave it out, or {both}"
     return None

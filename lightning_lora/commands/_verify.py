@@ -22,6 +22,7 @@ from lightning_lora.errors import UserError, check_number
 # The drift that passes, by the narrowest dtype between the probe and its check.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
 _GPU_TOLERANCE = 0.02  # for a probe that was not taken on a CPU
+_REROUTED = 3  # times as much for a mixture of experts, where rounding sends some tokens to other experts
 _MIN_EFFECT = 1e-5
 
 
@@ -170,4 +171,6 @@ class _Verifier:
         if not self._saved.is_adapter:
             dtypes += [self._record.merge["dtype"], self._record.dtype or "float32"]
         tolerance = max(_TOLERANCES.get(name, 0) for name in dtypes)
+        if probe.upcast_experts and tolerance > _TOLERANCES["float32"]:
+            tolerance *= _REROUTED
         return tolerance if probe.device == "cpu" else max(tolerance, _GPU_TOLERANCE)

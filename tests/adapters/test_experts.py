@@ -146,3 +146,14 @@ def test_a_teachers_experts_are_quantized_unless_the_run_began_without_that(base
     fit(resumed, 2, ckpt_path=tmp_path / "a.ckpt")
     for teacher, rounded in ((resumed, judge.round_to_nf4), (fresh, stock.with_nf4_experts)):
         torch.testing.assert_close(logits(teacher.model), logits(rounded(tiny.model("mixtral"))), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen3_moe", {}), ("granitemoe", {"quantize": "nf4"}), ("gpt_oss", {"targets": BOTH})]
+)
+def test_an_adapter_for_experts_in_bfloat16_is_verified_in_float32(name, options, tmp_path):
+    module = LoRAModule(tiny.save_base(tmp_path / "base", name), dtype="bfloat16", **options)
+    stock.stir(module.model)
+    module.save_adapter(tmp_path / "adapter")
+    found = verify(tmp_path / "adapter")
+    assert found["passed"] and found["drift"] < found["tolerance"] == 1e-3

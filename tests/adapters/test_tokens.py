@@ -181,7 +181,7 @@ def test_a_model_that_the_user_resized_keeps_its_new_rows(base_folder, tmp_path)
         ("llama", {"new_tokens": [5]}, "must be a list of tokens"),
         ("llama", {"new_tokens": ["<a>"], "targets": ["qv", "lm_head"]}, "lm_head has LoRA"),
         ("qwen2", {"new_tokens": ["<a>"], "modules_to_save": ["lm_head"]}, "both embed_tokens and lm_head"),
-        ("gemma4", {"new_tokens": NEW}, "embed_tokens_per_layer.weight also has rows"),
+        ("gemma4", {"new_tokens": NEW}, "new rows of model.embed_tokens_per_layer"),
     ],
 )
 def test_what_could_not_be_exported_is_refused(name, options, message):

@@ -1,7 +1,8 @@
 """Finding a model's fused experts, and changing how their weights are stored."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -48,9 +49,11 @@ def nf4_experts(model: nn.Module) -> list[str]:
 
 def other_experts(model: nn.Module) -> list[str]:
     """Fused weights of a kind that only the model's own code can run."""
-    known = tuple(expert_layers(model))
+    known = tuple(path.replace(".base_layer", "") for path in expert_layers(model))  # as PEFT wraps them
     return [
-        name for name, p in model.named_parameters() if "expert" in name and p.ndim == 3 and not name.startswith(known)
+        name
+        for name, p in model.named_parameters()
+        if "expert" in name and p.ndim == 3 and not name.replace(".base_layer", "").startswith(known)
     ]
 
 
@@ -108,6 +111,31 @@ def quantizing_experts(device: torch.device) -> Iterator[dict[tuple[nn.Module, s
 
     with register_module_parameter_registration_hook(quantize):
         yield quantized
+
+
+@contextmanager
+def experts_in_float32(model: nn.Module) -> Iterator[None]:
+    """Inside, experts that run on transformers' code are upcast while they run, under any of PEFT's wrappers."""
+    held: dict[nn.Parameter, Tensor] = {}
+
+    def upcast(experts: nn.Module, *_: object) -> None:
+        for weight in experts.parameters(recurse=False):
+            held[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(*_: object) -> None:
+        while held:
+            weight, values = held.popitem()
+            weight.data = values
+
+    with ExitStack() as hooks:
+        for path, experts in model.named_modules():
+            if is_fused_experts(experts) and dict(experts.named_children()).keys().isdisjoint(
+                projection_names(experts)
+            ):
+                outermost = model.get_submodule(path.replace(".base_layer", ""))
+                hooks.enter_context(outermost.register_forward_pre_hook(partial(upcast, experts)))
+                hooks.enter_context(outermost.register_forward_hook(restore, always_call=True))
+        yield
 
 
 def _store(model: nn.Module, path: str, layer: nn.Module) -> None:

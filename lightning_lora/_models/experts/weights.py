@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._models.modes import is_upcasting
 from lightning_lora._models.nf4.tensor import NF4Tensor, quantize_in_parts
 from lightning_lora.errors import UserError
 
@@ -88,6 +89,7 @@ def reader(layer: nn.Module, dtype: torch.dtype) -> Reader:
             assert isinstance(layer, NF4Experts) and scales is not None
             first, last = (experts, experts + 1) if isinstance(experts, int) else (0, count)
             weight = layer.values(first * d_in * d_out, last * d_in * d_out, scales, dtype)
+            weight = weight.to(layer.dtype).to(dtype) if is_upcasting.get() else weight  # as a stock model holds it
             weight = weight.view(layer.shape[1:] if isinstance(experts, int) else layer.shape)
         return weight.mT if layer.is_transposed else weight
 
