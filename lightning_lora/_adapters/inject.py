@@ -161,6 +161,8 @@ def report_untrained_layers(model: nn.Module) -> None:
     """Call it after a backward pass. Experts are left out, since one may simply have been routed no token."""
     layers = {path: one.tensors().values() for path, one in adapter_layers(model).items() if ".experts." not in path}
     idle = [path for path, tensors in layers.items() if any(t.requires_grad and t.grad is None for t in tensors)]
+    if idle and len(idle) == len(adapter_layers(model)) and token_rows(model):  # which alone gave the loss a gradient
+        raise UserError(f"{type(model).__name__} passes no gradient to any of the adapted layers.")
     if idle:
         notice(
             f"{len(idle)} adapted layers get no gradient, such as {idle[0]}: the model does not call them here. "

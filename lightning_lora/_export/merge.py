@@ -13,7 +13,7 @@ from lightning_lora._export.install import layers_for, modules_for, stored_for, 
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.stored_base import NF4Weight, StoredBase
 from lightning_lora._models.experts.storage import expert_layers
-from lightning_lora._models.structure import embedding_rows, paths_in, weight_of
+from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_in, unwrapped, weight_of
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers, with_rows
 from lightning_lora._system.devices import DTYPES, dtype_name
 from lightning_lora._system.transformers_internals import Conversion
@@ -54,8 +54,7 @@ class MergedWeights:
         for conversion in self._conversions:
             parameters = conversion.parameters(self._base.read)
             merged = {name: self._output(name, tensor, was_nf4=False) for name, tensor in parameters.items()}
-            for key, tensor in conversion.stored(merged).items():
-                yield key, tensor.clone()  # safetensors refuses views of one tensor
+            yield from _under_stored_keys(conversion.stored(merged), conversion).items()
 
     def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
         path, tensor = name.removesuffix(".weight"), self._vocabulary.changed(name, tensor)
@@ -168,6 +167,16 @@ class _Vocabulary:
         if (rows := self._tokens.get(name.removesuffix(".weight"))) is None:
             return tensor
         return tensor.index_copy_(0, torch.tensor(rows.ids), rows.values.to(tensor.dtype))
+
+
+def _under_stored_keys(tensors: Mapping[str, Tensor], conversion: Conversion) -> dict[str, Tensor]:
+    """transformers names them as in the bare text model, and the base's files may have a wrapper around that."""
+    key_of = {unwrapped(key): key for key in conversion.patterns}
+    found = {key_of.get(unwrapped(key), key): tensor.clone() for key, tensor in tensors.items()}  # and no views
+    is_as_stored = found.keys() == conversion.patterns.keys()
+    if not is_as_stored and any(map(is_wrapped, conversion.patterns)) != any(map(is_wrapped, found)):
+        raise UserError(f"{conversion.name} cannot be stored as the base stores it. Use PEFT's merge_and_unload.")
+    return found
 
 
 def _by_name(modules: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:

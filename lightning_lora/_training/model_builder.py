@@ -234,7 +234,7 @@ class ModelBuilder:
             inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)
             if (saved := self.config.saved) is not None:
                 install(saved, model)
-            self.tokens.start(model, tokenizer, () if saved is None else modules_for(saved, model))
+            self.tokens.start(model, tokenizer, has_saved_adapter=saved is not None)
             self.runner = select_path(model)
         if why := self.runner.slower_because:
             notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")

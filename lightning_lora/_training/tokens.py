@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import AdapterLayer
-from lightning_lora._adapters.stored_weights import own_weights, replace_weights
+from lightning_lora._adapters.stored_weights import replace_weights, stored_weights
 from lightning_lora._adapters.tokens import IDS, set_token_rows, takes_token_rows, token_rows
 from lightning_lora._forward.batch import Row
 from lightning_lora._models.base import Base
-from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, weight_of
+from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, saved_modules, weight_of
 from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabulary, untrained_rows, vocabulary_layers
 from lightning_lora._system.logging import notice
 from lightning_lora._training.first_rows import start_as_end_of_text, start_by_spelling
@@ -75,7 +75,7 @@ class TokenChooser:
     asked: list[int] = field(default_factory=list)  # this and the rest are known once the model is built
     base_rows: int = 0
     _to_announce: dict[int, str] = field(default_factory=dict)
-    _learned_whole: set[int] = field(default_factory=set)  # in layers that are trained whole, and so need no rows
+    _rows_in_use: int = 0  # trained weights rely on the rows below this as they are, so none of them is started anew
     _just_started: set[int] = field(default_factory=set)  # the rows that we have set, and nothing has trained yet
     _unchecked: dict[int, str] = field(default_factory=dict)  # added tokens that a user's own loader may yet bring
 
@@ -84,10 +84,8 @@ class TokenChooser:
         if not (self.config.is_auto or self.config.new or self.config.named):
             return False
         if self.base.tokenizer is None:
-            known = {
-                token: at for token, at in tokenizer.get_vocab().items() if at < embedding_rows(self.base.skeleton)
-            }
-            return tokenizer.get_vocab().keys() <= known.keys() | tokenizer.get_added_vocab().keys()
+            rows, added = embedding_rows(self.base.skeleton), tokenizer.get_added_vocab()
+            return all(at < rows or token in added for token, at in tokenizer.get_vocab().items())
         return self.base.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items()
 
     def check(self, tokenizer: Tokenizer | None) -> None:
@@ -95,13 +93,13 @@ class TokenChooser:
         self.base_rows = embedding_rows(self.base.skeleton)
         self.asked = self.config.ids(tokenizer, self.base_rows)
 
-    def start(self, model: nn.Module, tokenizer: Tokenizer | None, saved_whole: Collection[str]) -> None:
-        """As the model is built. `saved_whole` are the modules that an adapter has brought."""
-        if vocabulary_layers(model).keys() <= set(saved_whole):
-            self._learned_whole = set(range(embedding_rows(model)))
+    def start(self, model: nn.Module, tokenizer: Tokenizer | None, *, has_saved_adapter: bool) -> None:
+        """As the model is built."""
+        self._rows_in_use = embedding_rows(model) if has_saved_adapter else 0
         if self.config.is_auto or self.asked:
             self._add(model, self.base.added_rows, None)
-        self._add(model, self.asked, tokenizer)
+        holds_vocabulary = stored_weights(model) or saved_modules(model).keys() & vocabulary_layers(model).keys()
+        self._add(model, self.asked, tokenizer, keep_below=self._rows_in_use if holds_vocabulary else 0)
 
     def choose(self, model: nn.Module, tokenizer: Tokenizer | None, use: TokenUse | None, *, fitting: bool) -> None:
         """Once the data is known. `use` is None for a user's own loader."""
@@ -116,7 +114,7 @@ class TokenChooser:
         if self.config.is_auto:
             wanted = self._wanted(model, tokenizer, use, fitting=fitting)
             self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
-            self._add(model, wanted, tokenizer)
+            self._add(model, wanted, tokenizer, keep_below=self._rows_in_use)
             if use is None and fitting:
                 self._unchecked = {at: token for token, at in tokenizer.get_added_vocab().items()}
         if use is None:
@@ -138,7 +136,7 @@ class TokenChooser:
                 f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
                 "and the head are trained too. For plain LoRA, set train_tokens to None (null in a config)."
             )
-        self._to_announce, self._just_started = {}, set()
+        self._to_announce, self._just_started, self._rows_in_use = {}, set(), embedding_rows(model)
 
     def watch(self, model: nn.Module, rows: Sequence[Row]) -> None:
         """A user's own loader shows its tokens only batch by batch, when it is too late to add parameters."""
@@ -159,26 +157,16 @@ class TokenChooser:
             raise UserError(
                 f"These weights have no row for token {lost[0]}. Leave it out of new_tokens and train_tokens."
             )
-        weights = {
-            path: {
-                name: state[key]
-                for name in own_weights(layer)
-                for key in (f"{path}.{name}", f"{path}.base_layer.{name}")
-                if key in state
-            }
-            for path, layer in layers.items()
-        }
-        sizes = [max(own) + 1 for own in ids.values()] + [
-            len(own["weight"]) for own in weights.values() if "weight" in own
-        ]
+        weights = {path: _own_entries(state, path) for path in layers}
+        sizes = [max(own) + 1 for own in ids.values()]
+        sizes += [len(own["weight"]) for own in weights.values() if "weight" in own]
         resize_vocabulary(model, max([self.base_rows, *sizes]))
         for path, layer in layers.items():
             if FROZEN_WEIGHTS not in vars(layer) and not weight_of(layer).requires_grad:
                 replace_weights(layer, weights[path])
         set_token_rows(model, ids)
         self._just_started = set()
-        if all(FROZEN_WEIGHTS in vars(layer) for layer in layers.values()):
-            self._learned_whole = set(range(embedding_rows(model)))
+        self._rows_in_use = embedding_rows(model)
 
     def _wanted(self, model: nn.Module, tokenizer: Tokenizer, use: TokenUse | None, *, fitting: bool) -> set[int]:
         rows = embedding_rows(model)
@@ -206,17 +194,15 @@ class TokenChooser:
             return set()
         found = set()
         for layer, ids in zip(layers, (inputs, targets), strict=True):
-            if not weight_of(layer).requires_grad:
+            if not (weight := weight_of(layer)).requires_grad:
                 found.update(
-                    untrained_rows(
-                        weight_of(layer), [at for at in sorted(ids) if at < len(weight_of(layer)) and at not in trained]
-                    )
+                    untrained_rows(weight, [at for at in sorted(ids) if at < len(weight) and at not in trained])
                 )
         return found
 
-    def _add(self, model: nn.Module, ids: Iterable[int], tokenizer: Tokenizer | None) -> None:
-        """With a tokenizer, the rows that mean nothing yet get a better start."""
-        if not (ids := sorted(set(ids) - _trained_ids(model) - self._learned_whole)):
+    def _add(self, model: nn.Module, ids: Iterable[int], tokenizer: Tokenizer | None, keep_below: int = 0) -> None:
+        """With a tokenizer, the rows from `keep_below` on that mean nothing yet get a better start."""
+        if not (ids := sorted(set(ids) - _trained_ids(model))):
             return
         if obstacle := _obstacle(model):
             raise UserError(f"Token {ids[0]} needs a row of its own, but {obstacle}")
@@ -227,17 +213,22 @@ class TokenChooser:
         ids = sorted({*ids, *range(rows, size)})  # a resized base has none of these
         layers = vocabulary_layers(model)
         frozen = [path for path, layer in layers.items() if FROZEN_WEIGHTS not in vars(layer)]
-        holders = frozen[:1] if is_tied(model) else frozen
-        if not holders:
-            self._learned_whole.update(ids)
+        holders = {*(frozen[:1] if is_tied(model) else frozen), *token_rows(model)}
         present = {path: own.ids for path, own in token_rows(model).items()}
         set_token_rows(model, present | {path: sorted({*ids, *present.get(path, ())}) for path in holders})
         if tokenizer is not None:
-            self._just_started |= start_by_spelling(model, ids, tokenizer, self.base.tokenizer, self.base_rows)
+            fresh = [at for at in ids if at >= keep_below]
+            self._just_started |= start_by_spelling(model, fresh, tokenizer, self.base.tokenizer, self.base_rows)
 
 
 def _trained_ids(model: nn.Module) -> set[int]:
     return {at for rows in token_rows(model).values() for at in rows.ids}
+
+
+def _own_entries(state: Mapping[str, Tensor], path: str) -> dict[str, Tensor]:
+    """The layer's weight and bias, where the state has them."""
+    keys = {f"{path}.{inner}{name}": name for inner in ("", "base_layer.") for name in ("weight", "bias")}
+    return {name: state[key] for key, name in keys.items() if key in state}
 
 
 def _obstacle(model: nn.Module) -> str | None:

@@ -145,6 +145,16 @@ def test_rows_that_a_saved_adapter_has_learned_are_not_started_again(base_folder
             judge.assert_identical(runs.weights(second), runs.weights(first))
 
 
+def test_rows_that_a_saved_adapter_was_trained_beside_start_as_they_were(tmp_path):
+    base = base_model(tmp_path / "base")
+    first = fit(
+        LoRAModule(base, train_tokens=None, lr=0.01, dtype="float32"), stock.ROWS, AdapterExport(tmp_path / "a")
+    )
+    second, ids = fit(LoRAModule(base, adapter=tmp_path / "a", lr=0, dtype="float32")), torch.tensor([[USER, 5, END]])
+    assert trained_ids(second)
+    torch.testing.assert_close(second(ids).logits, first(ids).logits)
+
+
 def larger_tokenizer():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(NEW)

@@ -19,8 +19,7 @@ LAYOUTS = {
     "mamba": "packed",  # it never calls dt_proj
     "mistral3": "packed",  # AutoModelForCausalLM does not take it
     "nemotron_h": "packed",
-    "qwen2_moe": "packed",
-    "qwen3_5": "packed",  # trained without its wrapper
+    "qwen3_5_moe": "packed",  # trained without its wrapper, and stored with a key for each expert
 }
 
 
