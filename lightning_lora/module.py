@@ -67,12 +67,10 @@ from lightning_lora._training.prompting import Prompting, stored_tokenizer
 from lightning_lora._training.resume import RunState
 from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
-from lightning_lora._training.tokens import TokenConfig
+from lightning_lora._training.tokens import TokenConfig, tokens_in
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._corpus import TokenUse
-from lightning_lora.data._module import corpus_of
 from lightning_lora.errors import UserError, check_number
 
 __all__ = ["LoRAModule"]
@@ -419,7 +417,8 @@ class LoRAModule(LightningModule):
         if not is_sharded(self.model):
             cast_base(self.model, self._planned_dtype)
         if self._attached is not None:
-            self._builder.tokens.choose(self.model, *self._tokens_in_data(), fitting=self._is_fitting)
+            found = tokens_in(datamodule_of(self._attached)) or (self.tokenizer, None)
+            self._builder.tokens.choose(self.model, *found, fitting=self._is_fitting)
         # A checkpoint may yet want the experts unquantized, which shards no longer allow.
         if shard and not (is_restoring_fit() and nf4_experts(self.model)):
             self._shard()
@@ -607,7 +606,7 @@ class LoRAModule(LightningModule):
         resuming = self._is_fitting
         saved = read_entry(checkpoint)
         if saved["quantize"] and not saved.get("nf4_experts"):
-            self._keep_float_experts()
+            self._builder.keep_float_experts(self.model if self._is_loaded else None)
         if resuming and shards(self.trainer.strategy):
             self._shard()
         if resuming:
@@ -648,12 +647,6 @@ class LoRAModule(LightningModule):
         if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
             return Prompting(data.export_tokenizer(), data.describe())
         return self._trained_with or Prompting(self.tokenizer, self._builder.config.record.data)
-
-    def _tokens_in_data(self) -> tuple[PreTrainedTokenizerBase | None, TokenUse | None]:
-        if not isinstance(data := datamodule_of(self._attached), InstructionDataModule):
-            return self.tokenizer, None
-        corpus = corpus_of(data)
-        return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
     def _refuse_while_disabled(self, action: str) -> None:
         if not self._is_adapter_on:
@@ -712,12 +705,6 @@ class LoRAModule(LightningModule):
             self.to(self._planned_device)  # the projection is no part of the model
             for parameter in trained_parameters(self):
                 torch.distributed.broadcast(parameter.data, src=0)
-
-    def _keep_float_experts(self) -> None:
-        if self._is_loaded:
-            self._builder.keep_float_experts(self.model)
-        else:
-            self._builder.float_experts = True
 
     def _ensure_loaded(self) -> Runner:
         if not self._is_loaded:

@@ -20,6 +20,13 @@ STEPS = {
     "gemma2": ("gemma2", {}),
     "qwen3": ("qwen3", {}),
 }
+EXTRAS = {
+    "experts": ("gpt_oss", {"targets": ["all-linear", "experts"], "quantize": "nf4"}),
+    "DoRA and token rows": (
+        "qwen2",
+        {"dora": True, "train_tokens": [3, 256], "new_tokens": [f"<{n}>" for n in range(13)]},
+    ),
+}
 ROWS = tiny.rows(prefix=12)
 
 
@@ -104,7 +111,7 @@ def before_sharding(folder):
 
 def main(folder):
     second_device.install()
-    scenarios = {key: lambda f, a=arguments: one_step(f, *a) for key, arguments in STEPS.items()}
+    scenarios = {key: lambda f, a=arguments: one_step(f, *a) for key, arguments in (STEPS | EXTRAS).items()}
     results, notices = {}, []
     logging.getLogger("lightning_lora").addFilter(lambda record: notices.append(record.getMessage()))
     for key, scenario in (scenarios | {f.__name__: f for f in (whole_run, kept_bytes, before_sharding)}).items():

@@ -7,6 +7,7 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._forward.kernels import varlen
@@ -50,6 +51,28 @@ def test_a_step_equals_peft_on_the_cpu(name, checkpointing, dtype, tolerance, ca
     judge.assert_same(step(module, rows), judge.gradients(twin), tolerance)
     assert "fallback path" not in caplog.text
     assert "row by row" not in caplog.text or not has_varlen()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-2), ("bfloat16", 0.25)])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        # With every expert chosen, no rounding sends a token to another. In bfloat16 these take grouped products.
+        ("qwen3_moe", {"targets": ["all-linear", "experts"], "rank": 4}),
+        ("gpt_oss", {"targets": ["all-linear", "experts"], "quantize": "nf4"}),
+        ("lfm2", {"dora": True, "train_tokens": [3, 256]}),
+    ],
+)
+def test_experts_hybrids_dora_and_token_rows_equal_the_cpu(name, options, dtype, tolerance, tmp_path):
+    if "quantize" in options:
+        needs_bitsandbytes()
+    base = tiny.save_base(tmp_path, name, **{} if name == "lfm2" else {"num_experts_per_tok": 4})
+    on_cpu = LoRAModule(transformers.AutoModelForCausalLM.from_pretrained(base), **options)
+    judge.stir(on_cpu.model)
+    on_cpu.training_step(tiny.padded(rows := tiny.rows(prefix=12))).backward()
+    module = LoRAModule(base, dtype=dtype, **options)
+    module.load_state_dict(on_cpu.state_dict())
+    judge.assert_same(step(module, rows), judge.gradients(on_cpu.model), tolerance)
 
 
 def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder, caplog):

@@ -248,10 +248,10 @@ class ModelBuilder:
             notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
         return model
 
-    def keep_float_experts(self, model: nn.Module) -> None:
-        """For a checkpoint of a QLoRA run whose experts were not quantized."""
+    def keep_float_experts(self, model: nn.Module | None) -> None:
+        """For a checkpoint of a QLoRA run whose experts were not quantized. `model` is None if it is yet to load."""
         self.float_experts = True
-        if not nf4_experts(model):
+        if model is None or not nf4_experts(model):
             return
         if is_sharded(model) or not (weights := self.base.float_experts(base_dtype(model))):
             raise UserError(

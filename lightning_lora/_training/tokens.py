@@ -18,6 +18,7 @@ from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabu
 from lightning_lora._system.logging import notice
 from lightning_lora._training.first_rows import start_as_end_of_text, start_by_spelling
 from lightning_lora.data._corpus import TokenUse
+from lightning_lora.data._module import InstructionDataModule, corpus_of
 from lightning_lora.errors import UserError
 
 Tokenizer = PreTrainedTokenizerBase
@@ -219,6 +220,14 @@ class TokenChooser:
         if tokenizer is not None:
             fresh = [at for at in ids if at >= keep_below]
             self._just_started |= start_by_spelling(model, fresh, tokenizer, self.base.tokenizer, self.base_rows)
+
+
+def tokens_in(data: object) -> tuple[Tokenizer | None, TokenUse] | None:
+    """None unless the data is ours."""
+    if not isinstance(data, InstructionDataModule):
+        return None
+    corpus = corpus_of(data)
+    return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
 
 def _trained_ids(model: nn.Module) -> set[int]:

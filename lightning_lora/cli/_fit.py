@@ -12,6 +12,7 @@ from jsonargparse import Namespace
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
+from lightning_lora._models.structure import has_fused_experts
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.advice import advice, next_command
 from lightning_lora._runs.folder import Metrics, RunFolder
@@ -25,13 +26,13 @@ from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import say, size
 from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
 from lightning_lora.cli._preview import print_data_summary
-from lightning_lora.cli._process import ignoring_closed_output, keep_freed_memory, return_freed_memory
+from lightning_lora.cli._process import ignoring_closed_output, keep_few_kernels, keep_freed_memory, return_freed_memory
 from lightning_lora.cli._subclasses import find_classes
 from lightning_lora.commands._fit import fit, measure
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError
-from lightning_lora.module import LoRAModule
+from lightning_lora.module import LoRAModule, memory_planner
 
 _SECONDS_BETWEEN_LINES = 15
 _TASK_METRICS_SHOWN = 8
@@ -135,6 +136,8 @@ class _TuneAllocator(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             return_freed_memory()
+            if has_fused_experts(memory_planner(cast(LoRAModule, pl_module)).builder.base.skeleton):
+                keep_few_kernels()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not cast(LoRAModule, pl_module).memory_settings["activation_checkpointing"]:

@@ -39,6 +39,15 @@ def return_freed_memory() -> None:
     _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**22})
 
 
+def keep_few_kernels() -> None:
+    """On a CPU, torch keeps a thousand compiled bf16 matmuls. Experts bring so many shapes that those take a gigabyte.
+
+    It reads these at its first such matmul.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+
+
 def _set_allocator(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in options.items():

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 8  # grouped products want each width to be a multiple of 16 bytes
-_BF16_MULTIPLE = 16  # a CPU compiles its bf16 matmuls anew for each shape, so an expert's rows are rounded up to this
+# A CPU compiles its bf16 matmuls anew for each shape, and keeps them, so an expert's rows are rounded up to few sizes.
+_BF16_MULTIPLE, _SIZES_AN_OCTAVE = 16, 8
 
 
 class OneExpert(NamedTuple):
@@ -83,7 +84,8 @@ def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool) ->
     counts = sizes = np.diff(np.array(ends.tolist()), prepend=0)
     is_real = None
     if chosen.is_cpu and dtype == torch.bfloat16 and counts.max() > _BF16_MULTIPLE:
-        sizes = counts + -counts % _BF16_MULTIPLE
+        octaves = np.log2(counts.clip(1)).astype(np.int64)
+        sizes = counts + -counts % np.maximum(_BF16_MULTIPLE, 2**octaves // _SIZES_AN_OCTAVE)
         within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         last = np.repeat(counts - 1, sizes)
         choices = choices[torch.from_numpy(np.repeat(counts.cumsum() - counts, sizes) + np.minimum(within, last))]

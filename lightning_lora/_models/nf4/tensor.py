@@ -73,13 +73,18 @@ def quantize_in_parts(weight: Tensor, *, double_quant: bool = True) -> tuple[Ten
     from bitsandbytes.functional import QuantState, quantize_4bit, quantize_blockwise
 
     flat = weight.detach().contiguous().view(-1)
-    parts = [quantize_4bit(part, blocksize=BLOCK, quant_type="nf4") for part in flat.split(_VALUES_AT_ONCE)]
-    packed, scales = torch.cat([codes for codes, _ in parts]), torch.cat([state.absmax for _, state in parts])
+    packed = flat.new_empty(-(-len(flat) // 2), 1, dtype=torch.uint8)
+    scales = flat.new_empty(-(-len(flat) // BLOCK), dtype=torch.float32)
+    sizes = {flat: _VALUES_AT_ONCE, packed: _VALUES_AT_ONCE // 2, scales: _VALUES_AT_ONCE // BLOCK}
+    for part, packed_part, scales_part in zip(*(whole.split(size) for whole, size in sizes.items()), strict=True):
+        codes, state = quantize_4bit(part, blocksize=BLOCK, quant_type="nf4")
+        packed_part.copy_(codes)
+        scales_part.copy_(state.absmax)
     offset = nested = None
     if double_quant:
         offset = scales.mean()
         scales, nested = quantize_blockwise(scales - offset, blocksize=_SCALES_BLOCK)
-    return packed, QuantState(scales, weight.shape, parts[0][1].code, BLOCK, "nf4", weight.dtype, offset, nested)
+    return packed, QuantState(scales, weight.shape, state.code, BLOCK, "nf4", weight.dtype, offset, nested)
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
