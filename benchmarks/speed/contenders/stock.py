@@ -6,9 +6,9 @@ import transformers
 from benchmarks.speed.job import ALPHA, RANK, Job
 
 
-def lora_config(job: Job) -> peft.LoraConfig:
+def lora_config(job: Job | None = None) -> peft.LoraConfig:
     """For a mixture of experts, PEFT's all-linear would pick other layers and ranks than the other tools have."""
-    targets = {"target_modules": job.linear_layers, "target_parameters": job.experts} if job.experts else {}
+    targets = {"target_modules": job.linear_layers, "target_parameters": job.experts} if job and job.experts else {}
     return peft.LoraConfig(
         r=RANK, lora_alpha=ALPHA, task_type="CAUSAL_LM", **targets or {"target_modules": "all-linear"}
     )
