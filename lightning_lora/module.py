@@ -132,8 +132,8 @@ class LoRAModule(LightningModule):
         dropout: float = 0.0,
         targets: str | list[str] = "all-linear",
         modules_to_save: str | list[str] | None = None,
-        new_tokens: list[str] | None = None,
-        train_tokens: Literal["auto"] | list[int | str] | None = "auto",
+        new_tokens: list[str] | str | None = None,
+        train_tokens: list[int | str] | str | None = "auto",
         dora: bool = False,
         rslora: bool = False,
         rank_pattern: dict[str, int] | None = None,
@@ -293,7 +293,7 @@ class LoRAModule(LightningModule):
 
     @property
     def vocab_size(self) -> int:
-        return embedding_rows(self.model if self._is_loaded else self._builder.base.skeleton)
+        return embedding_rows(self.model) if self._is_loaded else self._builder.vocab_size
 
     def can_grow_for(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         """For InstructionDataModule. It is not part of the public interface."""

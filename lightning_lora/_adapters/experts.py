@@ -1,14 +1,13 @@
 """LoRA on a mixture of experts: on the fused weights of its experts, and on its router. PEFT's `target_parameters`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import AdapterLayer
-from lightning_lora._adapters.lora import A, B, LoRA, Matrix, new_matrices
+from lightning_lora._adapters.lora import A, B, LoRA, LowRankLayer, Matrix, new_matrices
 from lightning_lora._models.experts.weights import expert_sizes
 
 
@@ -73,7 +72,7 @@ class RouterLoRA(LoRA):
 PARAMETER_KINDS: dict[str, type[LoRA]] = {"experts": ExpertLoRA, "router": RouterLoRA}  # as checkpoints name them
 
 
-class _ParameterLayer(AdapterLayer):
+class _ParameterLayer(LowRankLayer):
     lora_A: Matrix
     lora_B: Matrix
 
@@ -88,14 +87,6 @@ class _ParameterLayer(AdapterLayer):
     @property
     def adapter(self) -> LoRA:
         return self._lora
-
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        scale, self.scale = self.scale, 0.0
-        try:
-            yield
-        finally:
-            self.scale = scale
 
 
 class ExpertLoRALayer(_ParameterLayer):

@@ -72,7 +72,21 @@ class LoRA(Adapter):
         return self.rank * itemsize + dropout_mask
 
 
-class LoRALinear(AdapterLayer):
+class LowRankLayer(AdapterLayer):
+    """Its update is multiplied by `scale`."""
+
+    scale: float
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        scale, self.scale = self.scale, 0.0
+        try:
+            yield
+        finally:
+            self.scale = scale
+
+
+class LoRALinear(LowRankLayer):
     def __init__(self, base_layer: nn.Module, lora: LoRA, generator: torch.Generator | None = None) -> None:
         super().__init__(base_layer)
         self.in_features, self.out_features = features(base_layer)
@@ -110,14 +124,6 @@ class LoRALinear(AdapterLayer):
 
     def finish(self, out: Tensor) -> Tensor:
         return out
-
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        scale, self.scale = self.scale, 0.0
-        try:
-            yield
-        finally:
-            self.scale = scale
 
     def forward(self, x: Tensor, *, gate: Tensor | None = None, activation: Activation = F.silu) -> Tensor:
         """With a gate, the layer's input is `activation(gate) * x`."""

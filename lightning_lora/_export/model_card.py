@@ -100,6 +100,11 @@ def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rs
     if options.vocabulary:
         code.append(f"base.resize_token_embeddings({options.vocabulary})")
     code.append("model = PeftModel.from_pretrained(base, folder)")
+    if config.get("use_dora") and record.quantize and options.can_quantize:
+        code.append(
+            "for layer in model.modules():  # in eval mode, some CPUs repack NF4 weights, which DoRA then misreads"
+        )
+        code.append("    layer.training = hasattr(layer, 'quant_state')")
     code += _generation_code(record.data, options)
     return _card(base, revision, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
 

@@ -29,7 +29,7 @@ RSLORA_MARK = "trained_with_rslora"  # in the weights file's metadata
 _READ = {"r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "revision"}
 # The tensors themselves say which layers are adapted.
 _TARGETING = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
-_TARGETING |= {"target_parameters", "trainable_token_indices", "modules_to_tie"}
+_TARGETING |= {"target_parameters", "trainable_token_indices"}
 _NO_EFFECT = {"base_model_name_or_path", "peft_version", "inference_mode", "auto_mapping", "runtime_config"}
 _NO_EFFECT |= {"megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"}
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {

@@ -113,7 +113,10 @@ def _sort(found: SortedTensors, key: str, tensor: Tensor, config: Json) -> bool:
             asked = next((ids for name, ids in asked.items() if path.endswith(name)), next(iter(asked.values()), None))
         found.tokens[path] = Rows(list(asked or ()), tensor)
         return bool(asked)
-    saved = [*(config.get("modules_to_save") or ()), *(config.get("modules_to_tie") or ())]
+    saved = list(config.get("modules_to_save") or ())
+    is_outside_blocks = not any(part.isdigit() for part in key.split("."))
+    if saved and config.get("ensure_weight_tying") and is_outside_blocks and "base_layer" not in key:
+        saved.append(next(part for part in reversed(key.split(".")[:-1]) if part not in _COPIES))  # the tied head
     parents = [key[:end] for end, character in enumerate(key) if character == "."]
     if module := next((path for path in parents if any(ends_with(path, name) for name in saved)), None):
         if not (name := key.removeprefix(f"{module}.")).startswith(tuple(f"{copy}." for copy in _COPIES)):
@@ -122,7 +125,6 @@ def _sort(found: SortedTensors, key: str, tensor: Tensor, config: Json) -> bool:
     path, _, name = key.rpartition(".")
     if wrapper := _ending(path, _WRAPPED):
         path = path.removesuffix(f".{wrapper}")
-    is_outside_blocks = not any(part.isdigit() for part in path.split("."))
     if is_outside_blocks and "lora_" not in key and (name, tensor.ndim) in (("weight", 2), ("bias", 1)):
         found.stored[path][name] = tensor
         return True

@@ -121,6 +121,8 @@ def _adapter(checkpoint: StoredWeights, notes: list[str]) -> Json:
     rank = _setting(checkpoint, int, "r")
     if ranks and set(ranks) != {rank or min(ranks)}:
         notes.append(f"The matrices have rank {', '.join(map(str, sorted(ranks)))}.")
+    if rows := [t.shape[0] for name, t in checkpoint.tensors.items() if name.endswith("_tokens_delta") and t.shape]:
+        notes.append(f"It also holds trained rows for {max(rows):,} tokens.")
     return {
         "base_model": _setting(checkpoint, str, "base_model_name_or_path") or None,
         "rank": rank if rank in ranks or not ranks else ranks.most_common(1)[0][0],

@@ -28,7 +28,7 @@ from lightning_lora._adapters.targets import (
 from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.from_checkpoint import adapter_folder
-from lightning_lora._export.install import install, modules_for, saved_adapters, tokens_for
+from lightning_lora._export.install import install, modules_for, saved_adapters, tokens_for, vocabulary_size
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.saved import SavedModel
@@ -47,7 +47,7 @@ from lightning_lora._models.experts.storage import (
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, quantizable
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import embedding_weight, has_dropout
+from lightning_lora._models.structure import embedding_rows, embedding_weight, has_dropout
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import local_copy
@@ -199,6 +199,12 @@ class ModelBuilder:
         return max(held, asked * layers)
 
     @property
+    def vocab_size(self) -> int:
+        """Before the model is built. A saved adapter may bring more rows than the base has."""
+        model, saved = self.base.skeleton, self.config.saved
+        return embedding_rows(model) if saved is None else vocabulary_size(saved, model)
+
+    @property
     def is_nf4(self) -> bool:
         return self.quantize is not None or self.base.is_nf4
 
@@ -228,7 +234,7 @@ class ModelBuilder:
         """With `on_host`, the model stays in host memory and `device` only quantizes it."""
         with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
             whole, adapters = list(self.whole), self.adapters  # a wrong target fails here, before any weights load
-            self.tokens.check(tokenizer)
+            self.tokens.check(tokenizer, self.vocab_size)
             model = self.base.load(self.quantize, dtype, device, on_host=on_host, float_experts=self.float_experts)
             self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
             inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)

@@ -36,12 +36,9 @@ class TokenConfig:
     @classmethod
     def of(cls, new_tokens: object, train_tokens: object) -> "TokenConfig":
         is_auto = isinstance(train_tokens, str) and train_tokens == "auto"
-        if isinstance(train_tokens, str) and not is_auto:
-            raise UserError(f'train_tokens must be "auto", a list of tokens or ids, or None, not {train_tokens!r}.')
-        new = _listed([new_tokens] if isinstance(new_tokens, str) else new_tokens, "new_tokens", (str,))
-        return cls(
-            [str(token) for token in new], [] if is_auto else _listed(train_tokens, "train_tokens", (str, int)), is_auto
-        )
+        is_off = isinstance(train_tokens, str) and train_tokens.lower() == "none"  # as a flag spells it
+        new = [str(token) for token in _listed(new_tokens, "new_tokens", (str,))]
+        return cls(new, [] if is_auto or is_off else _listed(train_tokens, "train_tokens", (str, int)), is_auto)
 
     def extended(self, tokenizer: Tokenizer | None) -> Tokenizer | None:
         """A copy with the new tokens, where it lacks any."""
@@ -49,6 +46,11 @@ class TokenConfig:
             raise UserError("new_tokens needs a tokenizer, and the base has none. Give the module tokenizer=.")
         vocabulary = tokenizer.get_vocab() if tokenizer is not None and self.new else {}
         if tokenizer is not None and (missing := [token for token in self.new if token not in vocabulary]):
+            if word := next(filter(str.isalnum, missing), None):
+                notice(
+                    f"The new token {word!r} will also be cut out of longer words. If you meant [{word}], which a flag "
+                    f"""or a config reads as a list, write '["[{word}]"]'."""
+                )
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
         return tokenizer
@@ -89,10 +91,10 @@ class TokenChooser:
             return all(at < rows or token in added for token, at in tokenizer.get_vocab().items())
         return self.base.tokenizer.get_vocab().items() <= tokenizer.get_vocab().items()
 
-    def check(self, tokenizer: Tokenizer | None) -> None:
+    def check(self, tokenizer: Tokenizer | None, rows: int) -> None:
         """Before any weights load. `tokenizer` is needed only where tokens are asked for."""
         self.base_rows = embedding_rows(self.base.skeleton)
-        self.asked = self.config.ids(tokenizer, self.base_rows)
+        self.asked = self.config.ids(tokenizer, rows)
 
     def start(self, model: nn.Module, tokenizer: Tokenizer | None, *, has_saved_adapter: bool) -> None:
         """As the model is built."""
@@ -112,6 +114,8 @@ class TokenChooser:
             raise UserError(
                 f"The data's own tokenizer lacks the new token {missing[0]!r}. Give it to the module instead."
             )
+        if fitting and (own := self.base.tokenizer) is not None and own is not tokenizer:
+            _warn_if_unrelated(tokenizer, own)
         if self.config.is_auto:
             wanted = self._wanted(model, tokenizer, use, fitting=fitting)
             self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
@@ -124,6 +128,10 @@ class TokenChooser:
             raise UserError(
                 f"The data holds token id {len(use.anywhere) - 1}, which has no row. Add it to train_tokens."
             )
+        if fitting and (
+            unused := [token for token in self.config.new if not use.anywhere[vocabulary[token] :][:1].any()]
+        ):
+            notice(f"The data never uses the new token{'s' * (len(unused) > 1)} {_shown(unused)}.")
         if stops := self._just_started.intersection(use.stops):
             start_as_end_of_text(model, stops, (self.base.tokenizer or tokenizer).eos_token_id)
 
@@ -135,7 +143,7 @@ class TokenChooser:
         if names := [name for at, name in sorted(self._to_announce.items()) if at in trained]:
             notice(
                 f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
-                "and the head are trained too. For plain LoRA, set train_tokens to None (null in a config)."
+                "and the head are trained too. For plain LoRA, set train_tokens to None."
             )
         self._to_announce, self._just_started, self._rows_in_use = {}, set(), embedding_rows(model)
 
@@ -179,7 +187,7 @@ class TokenChooser:
         inputs, targets = (set(np.flatnonzero(counts).tolist()) for counts in (use.inputs, use.targets))
         commonest = np.argsort(-use.targets)[:_COMMON_TARGETS].tolist()
         checked = {*tokenizer.get_added_vocab().values(), *(at for at in commonest if use.targets[at] >= _MIN_USES)}
-        unknown = self._unknown_to_base(tokenizer) & (inputs | targets)
+        unknown = set() if stored_weights(model) else self._unknown_to_base(tokenizer) & (inputs | targets)
         return without_a_row | unknown | self._untrained(model, checked & inputs, checked & targets)
 
     def _unknown_to_base(self, tokenizer: Tokenizer) -> set[int]:
@@ -230,6 +238,16 @@ def tokens_in(data: object) -> tuple[Tokenizer | None, TokenUse] | None:
     return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
 
+def _warn_if_unrelated(tokenizer: Tokenizer, own: Tokenizer) -> None:
+    """One with added or renamed tokens is still the base's."""
+    known = own.get_vocab().items()
+    if (share := len(known & tokenizer.get_vocab().items()) / len(known)) < 0.9:
+        notice(
+            f"Only {share:.0%} of the base's tokens have the same id in this tokenizer, "
+            "so the model will read nonsense. Leave tokenizer out to use the base's own."
+        )
+
+
 def _trained_ids(model: nn.Module) -> set[int]:
     return {at for rows in token_rows(model).values() for at in rows.ids}
 
@@ -260,10 +278,13 @@ def _obstacle(model: nn.Module) -> str | None:
 def _listed(given: object, argument: str, kinds: tuple[type, ...]) -> list[str | int]:
     if given is None:
         return []
-    items = list(given) if isinstance(given, Iterable) else [given, None]
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     items = [item.item() if isinstance(item, np.generic) else item for item in items]
-    if any(type(item) not in kinds or item == "" for item in items):
-        raise UserError(f"{argument} must be a list of tokens, each in quotes, not {given!r}.")
+    is_ambiguous = isinstance(given, str) and "," in given.strip(",")
+    if is_ambiguous or any(type(item) not in kinds for item in items):
+        raise UserError(f"""{argument} must be one token or a list, as in '["<a>", "<b>"]', not {given!r}.""")
+    if "" in items:
+        raise UserError(f"{argument} has an empty token.")
     return list(dict.fromkeys(item for item in items if isinstance(item, str | int)))
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.architectures.check import _run_model_card
 from lightning_lora import LoRAModule, apply_lora
 from lightning_lora.commands import verify
 from lightning_lora.errors import UserError
@@ -67,3 +68,14 @@ def test_a_whole_run_in_nf4(base_folder, tmp_path, caplog):
     with pytest.raises(UserError, match="dora"):
         module = LoRAModule(base_folder, rank=4, quantize="nf4")
         runs.trainer().fit(module, runs.loader(tiny.padded(tiny.rows())), ckpt_path=tmp_path / "1.ckpt")
+
+
+def test_the_cards_code_gives_the_trained_model_on_an_nf4_base(tmp_path):
+    module = LoRAModule(
+        tiny.save_base(tmp_path / "base", intermediate_size=128), dora=True, quantize="nf4", dtype="float32"
+    )
+    stock.stir(module.model)
+    module.save_adapter(tmp_path / "adapter")
+    torch.testing.assert_close(
+        logits(_run_model_card(tmp_path / "adapter")), logits(module.eval()), atol=1e-3, rtol=1e-3
+    )

@@ -22,7 +22,7 @@ CASES = {
     "token rows, resized": ("qwen2", {"trainable_token_indices": [273], "size": 276}),
     "resized alone": ("phi", {"size": 276}),
     "saved modules, resized": ("phi", {"modules_to_save": VOCABULARY, "size": 276}),
-    "saved modules, tied": ("qwen2", {"modules_to_save": VOCABULARY, "ensure_weight_tying": True}),
+    "saved modules, tied": ("qwen2", {"modules_to_save": VOCABULARY, "ensure_weight_tying": True, "size": 276}),
     "a stored head": ("qwen2", {"target_modules": ["q_proj", "lm_head"]}),
     "a stored head, resized": ("phi", {"target_modules": ["q_proj", "lm_head"], "size": 276}),
     "experts": ("gpt_oss", {"target_parameters": EXPERTS}),

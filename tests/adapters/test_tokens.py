@@ -4,10 +4,13 @@ import peft
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora.callbacks import AdapterExport
+from lightning_lora.cli import main
 from lightning_lora.commands import generate, plan, verify
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
@@ -185,10 +188,11 @@ def test_a_model_that_the_user_resized_keeps_its_new_rows(base_folder, tmp_path)
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("llama", {"train_tokens": "<|end|>"}, 'must be "auto", a list'),
+        ("llama", {"new_tokens": "<a>,<b>"}, "one token or a list"),
+        ("llama", {"new_tokens": ["<a>", ""]}, "an empty token"),
         ("llama", {"train_tokens": ["<absent>"]}, "Add it with new_tokens"),
         ("llama", {"train_tokens": [272]}, "no token of this model"),
-        ("llama", {"new_tokens": [5]}, "must be a list of tokens"),
+        ("llama", {"new_tokens": [5]}, "one token or a list"),
         ("llama", {"new_tokens": ["<a>"], "targets": ["qv", "lm_head"]}, "lm_head has LoRA"),
         ("qwen2", {"new_tokens": ["<a>"], "modules_to_save": ["lm_head"]}, "both embed_tokens and lm_head"),
         ("gemma4", {"new_tokens": NEW}, "new rows of model.embed_tokens_per_layer"),
@@ -202,3 +206,38 @@ def test_what_could_not_be_exported_is_refused(name, options, message):
 def test_the_data_must_have_the_new_tokens(base_folder):
     with pytest.raises(UserError, match="lacks the new token '<a>'"):
         fit(LoRAModule(base_folder, new_tokens=["<a>"]), tokenizer=tiny.tokenizer())
+
+
+def test_likely_mistakes_are_named_before_training(base_folder, caplog):
+    fit(LoRAModule(base_folder, new_tokens=["Count", "<unused>"]))
+    assert "If you meant [Count]" in caplog.text and "never uses the new token '<unused>'." in caplog.text
+    assert "nonsense" not in caplog.text
+    fit(LoRAModule(base_folder, tokenizer=byte_tokenizer()), chat_template="plain")
+    assert "the model will read nonsense" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "parsed"),
+    [
+        ("new_tokens", "<a>", "<a>"),
+        ("new_tokens", '["[A]", "<b>"]', ["[A]", "<b>"]),
+        ("train_tokens", '["<|end|>", 7]', ["<|end|>", 7]),
+        ("train_tokens", "null", None),
+    ],
+)
+def test_flags_keep_the_tokens_as_typed(flag, value, parsed, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--model.base", "b", "--data.train", "t", f"--model.{flag}", value, "--print_config"])
+    assert yaml.safe_load(capsys.readouterr().out)["model"][flag] == parsed
+
+
+@pytest.mark.parametrize("train_tokens", ["auto", "None", [NEW[-1]]])
+def test_embeddings_that_a_stock_adapter_stores_stay_as_they_are(train_tokens, base_folder, tmp_path):
+    (model := load(base_folder)).resize_token_embeddings(274, mean_resizing=False)
+    theirs = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    larger_tokenizer().save_pretrained(tmp_path)
+    module = fit(LoRAModule(base_folder, adapter=tmp_path, train_tokens=train_tokens, lr=0, dtype="float32"), TAGGED)
+    ids = torch.tensor([[260, 273, 5]])
+    torch.testing.assert_close(module(ids).logits, theirs(ids).logits, atol=1e-5, rtol=1e-5)
+    assert bool(trained_ids(module)) == isinstance(train_tokens, list)
