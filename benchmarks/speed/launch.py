@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from torch import nn
+
 from benchmarks.speed.job import Job, Measurement, Settings
 from benchmarks.speed.models import skeleton
 from benchmarks.speed.process import Child, offline_on_one_device
@@ -47,7 +49,7 @@ class Launcher:
     variables: dict[str, str] = field(default_factory=dict)  # for every contender's environment
 
     def job(self, workload: Workload, nf4: bool, settings: Settings, folder: Path) -> Job:
-        model = skeleton(self.model)
+        model = skeleton(self.model) if (self.model / "config.json").is_file() else nn.Module()
         return Job(
             linear_layers=list(linear_layers(model)),
             experts=list(expert_layers(model)),

@@ -33,22 +33,22 @@ class ExpertLoRA(LoRA):
 
     def weight_update(self, weight: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         a, b = self.by_expert(tensors)
-        return b @ a
+        return b @ (a * self.scale)
 
     def factors(self, tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Their one product is a sum over the experts, each with a weight of its own so that none can trade places."""
         a, b = self.by_expert(tensors)
         weights = torch.linspace(1, 2, len(a), dtype=a.dtype)[:, None, None]
-        return [(b.transpose(0, 1).flatten(1), (a * weights).flatten(0, 1))]
+        return [(b.transpose(0, 1).flatten(1), (a * weights * self.scale).flatten(0, 1))]
 
     def activation_bytes(self, base_layer: nn.Module, itemsize: int) -> int:
         """For each expert that a token is routed to."""
         return self.rank * itemsize
 
     def by_expert(self, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The scaled A as (experts, rank, d_in), and B as (experts, d_out, rank)."""
+        """Views of A as (experts, rank, d_in), and of B as (experts, d_out, rank)."""
         a, b = tensors[A].unflatten(0, (-1, self.rank)), tensors[B].unflatten(1, (self.rank, -1))
-        return a * self.scale, b.permute(2, 0, 1)
+        return a, b.permute(2, 0, 1)
 
 
 @dataclass(frozen=True)

@@ -136,14 +136,20 @@ class _TuneAllocator(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             return_freed_memory()
-            if has_fused_experts(memory_planner(cast(LoRAModule, pl_module)).builder.base.skeleton):
+            if _has_experts(pl_module):
                 keep_few_kernels()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not cast(LoRAModule, pl_module).memory_settings["activation_checkpointing"]:
             keep_freed_memory()
+        elif _has_experts(pl_module):
+            return_freed_memory(above=2**22)  # each expert makes and frees its own small tensors
 
     on_sanity_check_start = on_train_start
+
+
+def _has_experts(module: LightningModule) -> bool:
+    return has_fused_experts(memory_planner(cast(LoRAModule, module)).builder.base.skeleton)
 
 
 class _PrintSetup(Callback):

@@ -31,7 +31,7 @@ FLAGS = {
     "model.dtype": "float32, bfloat16 or float16 (default: auto)",
     "model.rank": "The LoRA rank (default: 16)",
     "model.alpha": "Scales the adapter by alpha / rank (default: 32)",
-    "model.targets": "attention, qv, experts or a list of layers (default: all-linear)",
+    "model.targets": "attention, qv, experts or layer names (default: all-linear)",
     "model.lr": "The peak learning rate (default: 0.0002)",
     "model.activation_checkpointing": "true saves memory and costs time (default: auto)",
     "data.train": "Training data: a file, folder, glob or hub data set",

@@ -34,9 +34,9 @@ def keep_freed_memory() -> None:
     _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
 
 
-def return_freed_memory() -> None:
+def return_freed_memory(above: int = 2**18) -> None:
     """Smaller: the gaps between tensors in glibc's heap can outgrow the tensors."""
-    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**22})
+    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: above, _M_TRIM_THRESHOLD: 16 * above})
 
 
 def keep_few_kernels() -> None:
@@ -45,7 +45,7 @@ def keep_few_kernels() -> None:
     It reads these at its first such matmul.
     """
     for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
+        os.environ.setdefault(name, "256")
 
 
 def _set_allocator(options: dict[int, int]) -> None:

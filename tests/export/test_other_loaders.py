@@ -138,11 +138,11 @@ def test_a_named_layer_that_the_model_never_calls_is_pointed_out(tmp_path, caplo
 
 
 @pytest.mark.parametrize("rows", [260, 300])
-def test_resized_embeddings_are_refused_before_training(rows, base_folder, tmp_path):
+def test_resized_embeddings_without_trained_rows_are_refused_before_training(rows, base_folder, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
     model.resize_token_embeddings(rows, mean_resizing=False)
     with pytest.raises(UserError, match=f"embeddings have {rows} rows.* have 272.*save_pretrained"):
-        export(model, tmp_path / "lost")
+        export(model, tmp_path / "lost", train_tokens="auto" if rows < 272 else None)
     model = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
     model.resize_token_embeddings(rows, mean_resizing=False)
     model.save_pretrained(tmp_path / "resized")

@@ -59,7 +59,7 @@ def run_experts(experts: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) 
 
 
 def _factors(layer: nn.Module, grouped: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The scaled A, (experts, rank, d_in), and B, (experts, d_out, rank)."""
+    """A, (experts, rank, d_in), and B, (experts, d_out, rank)."""
     if not getattr(layer, "scale", 0):
         return None, None
     a, b = layer.expert_factors()  # type: ignore[operator]
@@ -71,13 +71,16 @@ def _factors(layer: nn.Module, grouped: bool) -> tuple[Tensor | None, Tensor | N
 class _Projection(NamedTuple):
     read: Reader
     bias: Tensor | None  # (experts, d_out)
-    a: Tensor | None
+    a: Tensor | None  # times the scale
     b: Tensor | None
 
     @classmethod
-    def of(cls, experts: nn.Module, name: str, a: Tensor | None, b: Tensor | None, dtype: torch.dtype) -> "_Projection":
+    def of(
+        cls, experts: nn.Module, name: str, a: Tensor | None, b: Tensor | None, scale: float, dtype: torch.dtype
+    ) -> "_Projection":
         """Made anew for the backward pass, since FSDP2 has gathered the weights anew."""
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        a = None if a is None else a * scale
         parts = (None if part is None else part.to(dtype).contiguous() for part in (bias, a, b))
         return cls(reader(without_adapter(projection(experts, name)), dtype), *parts)
 
@@ -112,7 +115,8 @@ class _Experts(torch.autograd.Function):
         *factors: Tensor | None,  # A and B of the up projection, then of the down projection
     ) -> Tensor:
         dtype = matmul_dtype(x)
-        up, down = _projections(experts, factors, dtype)
+        ctx.scales = [getattr(projection(experts, name), "scale", 0.0) for name in projection_names(experts)]
+        up, down = _projections(experts, factors, ctx.scales, dtype)
         out = x.new_zeros(x.shape, dtype=torch.float32)
         saved: list[Tensor | None] = [None] * 3
         with torch.autocast(x.device.type, enabled=False):
@@ -131,7 +135,7 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: AutogradContext, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weights, tokens, all_raised, up_low, down_low, *factors = ctx.saved_tensors
         dtype = matmul_dtype(x)
-        up, down = _projections(ctx.experts, factors, dtype)
+        up, down = _projections(ctx.experts, factors, ctx.scales, dtype)
         grad_x, grad_weights = x.new_zeros(x.shape, dtype=torch.float32), torch.empty_like(weights)
         grads = {at: factor.new_zeros(factor.shape) for at, factor in enumerate(factors) if factor is not None}
         with torch.autocast(x.device.type, enabled=False):
@@ -158,15 +162,16 @@ class _Experts(torch.autograd.Function):
                     grads[0][experts] = group.outer(grad_low, x.index_select(0, tokens[rows]).to(dtype))
                     grads[1][experts] = group.outer(up_low[rows], grad_raised).mT
                 group.add_to(grad_x, tokens[rows], grad_rows)
+        for at in grads.keys() & {0, 2}:
+            grads[at].mul_(ctx.scales[at // 2])
         return grad_x.to(x.dtype), grad_weights, None, None, None, None, *map(grads.get, range(len(factors)))
 
 
-def _projections(experts: nn.Module, factors: Sequence[Tensor | None], dtype: torch.dtype) -> list[_Projection]:
-    pairs = (factors[:2], factors[2:])
-    return [
-        _Projection.of(experts, name, a, b, dtype)
-        for name, (a, b) in zip(projection_names(experts), pairs, strict=True)
-    ]
+def _projections(
+    experts: nn.Module, factors: Sequence[Tensor | None], scales: Sequence[float], dtype: torch.dtype
+) -> list[_Projection]:
+    parts = zip(projection_names(experts), factors[::2], factors[1::2], scales, strict=True)
+    return [_Projection.of(experts, *part, dtype) for part in parts]
 
 
 def _keep(whole: Tensor | None, part: Tensor | None, rows: slice, count: int) -> Tensor | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 ALIGNMENT = 8  # grouped products want each width to be a multiple of 16 bytes
 # A CPU compiles its bf16 matmuls anew for each shape, and keeps them, so an expert's rows are rounded up to few sizes.
-_BF16_MULTIPLE, _SIZES_AN_OCTAVE = 16, 8
+_BF16_MULTIPLE, _SIZES_AN_OCTAVE = 32, 4
 
 
 class OneExpert(NamedTuple):
@@ -83,7 +83,7 @@ def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool) ->
 
     counts = sizes = np.diff(np.array(ends.tolist()), prepend=0)
     is_real = None
-    if chosen.is_cpu and dtype == torch.bfloat16 and counts.max() > _BF16_MULTIPLE:
+    if chosen.is_cpu and dtype == torch.bfloat16 and counts.max() > _BF16_MULTIPLE // 2:
         octaves = np.log2(counts.clip(1)).astype(np.int64)
         sizes = counts + -counts % np.maximum(_BF16_MULTIPLE, 2**octaves // _SIZES_AN_OCTAVE)
         within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
@@ -92,4 +92,5 @@ def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool) ->
         is_real = torch.from_numpy(within <= last)
     spans = zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)
     groups = [OneExpert(expert, slice(end - size, end)) for expert, (size, end) in enumerate(spans) if size]
+    groups.sort(key=lambda group: group.rows.stop - group.rows.start)  # so that a compiled matmul is used again at once
     return Routes(choices, is_real, groups)
