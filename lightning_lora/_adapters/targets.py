@@ -17,6 +17,7 @@ _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "
 _FUSED = {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "qkv", "W_pack", "kv_b_proj"}
 # Training reads the weights of these in place of calling them, though other branches of the model's code do call them.
 _BYPASSED = {"dt_proj", "correction_coefs"}
+_ONE_EXPERT = r"\.experts\.(expert_)?\d+\."  # where a model has not fused them
 _INDEXER = r"\.indexer\."  # of sparse attention: it only picks keys, and so gets no gradient
 # By model type, a pattern for the layers whose adapters PEFT does not load or merge as they were trained.
 _NOT_IN_PEFT = {
@@ -119,11 +120,11 @@ def _preset_layers(model: nn.Module, preset: str, layers: Collection[str]) -> li
 
 def _experts(model: nn.Module, layers: Iterable[str]) -> list[str]:
     """The routed ones, fused or not. Shared experts are ordinary layers, which all-linear has."""
-    if found := [*(path for path in layers if ".experts." in path), *expert_layers(model)]:
+    if found := [*(path for path in layers if re.search(_ONE_EXPERT, path)), *expert_layers(model)]:
         return found
     if others := other_experts(model):
         raise UserError(f"The target 'experts' cannot adapt {others[0]}, which only the model's own code can run.")
-    raise UserError(f"The target 'experts' matches no layer: {type(model).__name__} is no mixture of experts.")
+    raise UserError(f"The target 'experts' matches no layer: {type(model).__name__} has no experts that take LoRA.")
 
 
 def _in_attention(model: nn.Module, path: str) -> bool:

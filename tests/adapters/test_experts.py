@@ -111,7 +111,7 @@ def test_plan_puts_qwen3_30b_on_a_24_gb_card(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("llama", {}, "no mixture of experts"),
+        ("llama", {}, "has no experts that take LoRA"),
         ("llama4", {}, "only the model's own code can run"),
         ("mixtral", {"dropout": 0.1}, "both dropout and LoRA on"),
         ("mixtral", {"dora": True}, "both dora and LoRA on"),
