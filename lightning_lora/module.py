@@ -57,7 +57,7 @@ from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output
 from lightning_lora._training.accumulation import Accumulator, trained_parameters
-from lightning_lora._training.auto_settings import MemoryConfig, MemoryPlanner, MemorySettings
+from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, MemoryPlanner, MemorySettings
 from lightning_lora._training.evaluation import Evaluation, LogFirst
 from lightning_lora._training.hooks import Hook, always, around, keep_hooks
 from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
@@ -104,6 +104,9 @@ class LoRAModule(LightningModule):
         lora_plus_ratio: LoRA+: the B matrices get this many times the learning rate.
         activation_checkpointing: Save memory by recomputing each block; auto does so where memory is short.
         micro_batch_tokens: A batch of more tokens runs in passes. Only dropout and a router's loss depend on them.
+        tiled_mlp: Save memory in long rows by running each MLP on 2,048 tokens at a time; auto does so where needed.
+        offload_activations: Keep the checkpointed blocks' inputs in host memory; auto does so where needed.
+        compile_kernels: Fuse the elementwise kernels with torch.compile; auto does so on CUDA, but for small models.
         share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
         adapter: A PEFT folder, hub id, run or checkpoint to start from. It sets the rank, alpha and targets.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
@@ -146,6 +149,9 @@ class LoRAModule(LightningModule):
         lora_plus_ratio: float = 1,
         activation_checkpointing: bool | Literal["auto"] = "auto",
         micro_batch_tokens: int | Literal["auto"] = "auto",
+        tiled_mlp: bool | Literal["auto"] = "auto",
+        offload_activations: bool | Literal["auto"] = "auto",
+        compile_kernels: bool | Literal["auto"] = "auto",
         share_prefixes: bool = True,
         adapter: str | Path | None = None,
         teacher: str | Any = None,
@@ -166,7 +172,14 @@ class LoRAModule(LightningModule):
         self.train_on_bytes = train_on_bytes
         self.generation_options: Json = {}  # for `predict_step`; they are those of `generate`
         self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio)
-        self._memory_config = MemoryConfig(activation_checkpointing, micro_batch_tokens, share_prefixes)
+        self._memory_config = MemoryConfig(
+            activation_checkpointing,
+            micro_batch_tokens,
+            share_prefixes,
+            tiled_mlp,
+            offload_activations,
+            compile_kernels,
+        )
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
         targets = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else targets
         lora = (DoRA if dora else LoRA)(rank, alpha, dropout, rslora)
@@ -330,11 +343,9 @@ class LoRAModule(LightningModule):
 
     @property
     def memory_settings(self) -> MemorySettings:
-        """`activation_checkpointing` and `micro_batch_tokens` as they are used. Loads the weights."""
-        if self._run_state.memory is None:
-            self._load_with_objective()
-            self._run_state.memory = memory_planner(self).choose_now(self.max_positions)
-        return self._memory_config.over(self._run_state.memory)
+        """As they are used; `tiled_mlp` and `offload_activations` only when on. Loads the weights."""
+        choice = self._memory_choice()
+        return self._memory_config.over(choice)
 
     def cpu(self) -> Self:
         """Lightning calls this as a run ends. The model stays on its device then, to generate or to train again."""
@@ -439,7 +450,7 @@ class LoRAModule(LightningModule):
             say_if_merge_is_needed(self.model)
         self._take_tuned_lr()
         state = self._run_state
-        state.memory = self.trainer.strategy.broadcast(state.memory or self.memory_settings)  # one for all ranks
+        state.memory = self.trainer.strategy.broadcast(self._memory_choice())  # one for all ranks
         state.apply_changed_settings(self.trainer)
         self._built_step = None
         if not callbacks_of(self.trainer, LossScaling):
@@ -506,6 +517,7 @@ class LoRAModule(LightningModule):
     def on_validation_epoch_start(self) -> None:
         self._evaluation = Evaluation(self._objective)
         run_first(self.trainer, LogFirst())
+        self._ensure_loaded().buffers.release()
 
     @always
     def on_validation_batch_start(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -532,6 +544,7 @@ class LoRAModule(LightningModule):
     @always
     def on_train_end(self) -> None:
         lightning_output.log_a_short_run(self.trainer)
+        self._ensure_loaded().buffers.release()
         self._trained_with, self._trained_steps = self._prompting(), self.global_step
         self._export_settings = self.export_settings
 
@@ -722,12 +735,18 @@ class LoRAModule(LightningModule):
         self._objective.load(runner, self._planned_device, self._planned_dtype)
         return runner
 
+    def _memory_choice(self) -> MemoryChoice:
+        if self._run_state.memory is None:
+            self._load_with_objective()
+            self._run_state.memory = memory_planner(self).choose_now(self.max_positions)
+        return self._run_state.memory
+
     def _step(self) -> Step:
         if self._built_step is None:
             runner = self._load_with_objective()
             is_stock = getattr(self.compute_loss, "__func__", None) is LoRAModule.compute_loss
             losses = self._objective, None if is_stock else CustomLoss(self.compute_loss)
-            self._built_step = Step.build(self, runner, *losses, self._memory_config, self.memory_settings)
+            self._built_step = Step.build(self, runner, *losses, self._memory_config, self._memory_choice())
         return self._built_step
 
 

@@ -17,6 +17,7 @@ from tests import judge, runs, second_device, tiny
 STEPS = {
     "llama": ("llama", {}),
     "llama in NF4, checkpointed": ("llama", {"quantize": "nf4", "activation_checkpointing": True}),
+    "llama in NF4, offloaded": ("llama", {"quantize": "nf4", "offload_activations": True}),
     "gemma2": ("gemma2", {}),
     "qwen3": ("qwen3", {}),
 }
@@ -42,8 +43,10 @@ def trainer(*callbacks, **options):
 
 def one_step(folder, name, options):
     module, stir, watch = LoRAModule(tiny.save_base(folder / name, name), **options), Stir(), runs.Watch()
+    before = second_device.bytes_to_host[0]
     trainer(stir, watch).fit(module, runs.loader(tiny.padded(ROWS)))
     return {
+        "bytes to the host": second_device.bytes_to_host[0] - before,
         "weights": stir.weights,
         "gradients": {key: grad.cpu() for key, grad in watch.gradients[0].items()},
         "path": module.execution_path(),

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora._forward.kernels import varlen
+from lightning_lora._forward.kernels import tiling, varlen
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_weights
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
@@ -73,6 +73,18 @@ def test_experts_hybrids_dora_and_token_rows_equal_the_cpu(name, options, dtype,
     module = LoRAModule(base, dtype=dtype, **options)
     module.load_state_dict(on_cpu.state_dict())
     judge.assert_same(step(module, rows), judge.gradients(on_cpu.model), tolerance)
+
+
+@pytest.mark.parametrize(("name", "dtype", "tolerance"), [("qwen3", "bfloat16", 0.1), ("gemma2", "float16", 0.02)])
+def test_compiled_kernels_tiles_and_offloading_equal_peft(name, dtype, tolerance, caplog, monkeypatch):
+    monkeypatch.setattr(tiling, "TILE", 32)
+    options = {"compile_kernels": ACCELERATOR == "cuda", "tiled_mlp": True, "offload_activations": True}
+    module, rows = LoRAModule(tiny.model(name), dtype=dtype, **options), tiny.rows(prefix=12)
+    judge.stir(module.model)
+    twin = judge.peft_twin(tiny.model(name), module.model)
+    judge.mean_loss(twin, rows).backward()
+    judge.assert_same(step(module, rows), judge.gradients(twin), tolerance)
+    assert "uncompiled" not in caplog.text
 
 
 def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder, caplog):

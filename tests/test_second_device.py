@@ -58,6 +58,12 @@ def test_experts_dora_and_token_rows_have_the_gradients_that_they_have_on_the_cp
     judge.assert_same(found["gradients"], judge.gradients(on_cpu.model), 1e-2)
 
 
+def test_offloading_moves_the_input_of_each_block_to_the_host(result):
+    offloaded, kept = (result(f"llama in NF4, {how}")["bytes to the host"] for how in ("offloaded", "checkpointed"))
+    tokens = 12 + sum(len(ids) - 12 - 1 for ids, _ in ROWS)
+    assert offloaded - kept == 2 * tokens * 64 * 4
+
+
 def test_nothing_takes_a_slower_path(result):
     assert [text for text in result("notices") if "need a merged model" not in text] == []
 

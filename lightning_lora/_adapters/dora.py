@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_lora._adapters.lora import A, Activation, B, LoRA, LoRALinear
+from lightning_lora._adapters.gate import Activation
+from lightning_lora._adapters.lora import A, B, LoRA, LoRALinear
 from lightning_lora._models.structure import adapter_layers, base_weight, features, is_plain_linear
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext, Json

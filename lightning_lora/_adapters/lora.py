@@ -1,7 +1,7 @@
 """LoRA: `base(x) + scale * B(A(dropout(x)))`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -11,15 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import Adapter, AdapterLayer
-from lightning_lora._models.nf4.linear import flat_input
-from lightning_lora._models.structure import base_weight, features, is_plain_linear
-from lightning_lora._system.devices import matmul_dtype
-from lightning_lora._system.types import AutogradContext, Json
+from lightning_lora._adapters.gate import Activation, Gate
+from lightning_lora._adapters.lora_matmul import Normalized, Products, Projection, lora_matmul
+from lightning_lora._models.structure import features, is_plain_linear
+from lightning_lora._system.types import Json
 from lightning_lora.errors import check_number
 
 A, B = "lora_A.weight", "lora_B.weight"  # (rank, d_in) and (d_out, rank)
-
-Activation = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -155,81 +153,19 @@ def new_matrices(
 
 
 def lora_linears(
-    x: Tensor, layers: Sequence[LoRALinear], gate: Tensor | None = None, activation: Activation = F.silu
+    x: Tensor,
+    layers: Sequence[LoRALinear],
+    gate: Tensor | None = None,
+    activation: Activation = F.silu,
+    normalized: Normalized | None = None,
 ) -> list[Tensor]:
-    """The outputs of layers that take the same input. They would share one dropout mask.
-
-    An adapter's matmuls are too thin to keep a processor busy, so their time goes into reading the input and writing
-    its gradient. Layers that run together, such as q, k and v, do each once.
-    """
-    flat_gate = None if gate is None else flat_input(gate)
-    matrices = [*(layer.lora_A.weight for layer in layers), *(layer.lora_B.weight for layer in layers)]
-    outputs = _LoRAMatmul.apply(flat_input(x), flat_gate, activation, layers, *matrices)
-    return [layer.finish(out).view(*x.shape[:-1], out.shape[-1]) for layer, out in zip(layers, outputs, strict=True)]
-
-
-class _LoRAMatmul(torch.autograd.Function):
-    """Saves its input once, and never a dequantized weight or a gated input, which are both cheap to recompute."""
-
-    @staticmethod
-    def forward(
-        ctx: AutogradContext,
-        x: Tensor,  # (tokens, d_in)
-        gate: Tensor | None,
-        activation: Activation,
-        layers: Sequence[LoRALinear],
-        *matrices: Tensor,  # each layer's A, then each layer's B
-    ) -> tuple[Tensor, ...]:
-        a_list, b_list = matrices[: len(layers)], matrices[len(layers) :]
-        dtype, dropout = matmul_dtype(x), layers[0].inner_dropout
-        scales = [layer.scale / (1 - dropout) for layer in layers]
-        down_scale = scales.pop() if len(layers) == 1 else 1.0  # several layers fold their scales into A instead
-        outputs = []
-        with torch.autocast(x.device.type, enabled=False):
-            inputs = (x if gate is None else activation(gate) * x).to(dtype)
-            keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-            down = (inputs if keep is None else inputs * keep) @ _stack(a_list, scales, dtype).T  # (tokens, ranks)
-            down = down if scales else down.mul_(down_scale)
-            for layer, part, b in zip(layers, down.split([len(a) for a in a_list], 1), b_list, strict=True):
-                out = F.linear(part, b.to(dtype), None if layer.inner_bias is None else layer.inner_bias.to(dtype))
-                out.addmm_(inputs, base_weight(layer.base_layer, dtype).T)  # in this order, bf16 rounds the sum once
-                outputs.append(out.to(x.dtype))
-        ctx.save_for_backward(x, gate, down, keep, *matrices)
-        ctx.activation, ctx.layers, ctx.scales, ctx.down_scale = activation, layers, scales, down_scale
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: AutogradContext, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, down, keep, *matrices = ctx.saved_tensors
-        a_list, b_list = matrices[: len(ctx.layers)], matrices[len(ctx.layers) :]
-        dtype, ranks = down.dtype, [len(a) for a in a_list]
-        grad_x = grad_gate = None
-        with torch.autocast(x.device.type, enabled=False):
-            inputs = x
-            if gate is not None:
-                with torch.enable_grad():
-                    activated = ctx.activation(gate := gate.detach().requires_grad_())
-                inputs = activated * x
-            grads = [grad.to(dtype) for grad in grad_outputs]  # each (tokens, d_out)
-            parts = [grad @ b.to(dtype) for grad, b in zip(grads, b_list, strict=True)]
-            grad_down = torch.cat(parts, dim=1) if ctx.scales else parts[0].mul_(ctx.down_scale)
-            grad_stack = (grad_down.T @ (inputs if keep is None else inputs * keep).to(dtype)).float()
-            grad_a = list(map(torch.mul, grad_stack.split(ranks), ctx.scales)) or [grad_stack]
-            grad_b = [(part.T @ grad).T.float() for part, grad in zip(down.split(ranks, 1), grads, strict=True)]
-            del inputs
-            if any(ctx.needs_input_grad[:2]):
-                grad_x = grad_down @ _stack(a_list, ctx.scales, dtype)
-                if keep is not None:
-                    grad_x.mul_(keep)
-                for layer, grad in zip(ctx.layers, grads, strict=True):
-                    grad_x.addmm_(grad, base_weight(layer.base_layer, dtype))
-                grad_x = grad_x.to(x.dtype)
-                if gate is not None:
-                    (grad_gate,) = torch.autograd.grad(activated, gate, grad_x * x)
-                    grad_x.mul_(activated)
-        return grad_x, grad_gate, None, None, *grad_a, *grad_b
-
-
-def _stack(a_list: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype) -> Tensor:
-    """The A matrices, (ranks, d_in), times their scales if there are several."""
-    return (torch.cat(list(map(torch.mul, a_list, scales))) if scales else a_list[0]).to(dtype)
+    """The outputs of layers that take the same input. They would share one dropout mask."""
+    if torch.is_autocast_enabled(device := x.device.type):
+        dtype = torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return lora_linears(x.to(dtype), layers, None if gate is None else gate.to(dtype), activation)
+    gating = None if gate is None else activation if isinstance(activation, Gate) else Gate(activation)
+    projections = [Projection(layer.base_layer, layer.inner_bias, layer.scale) for layer in layers]
+    products = Products(projections, layers[0].inner_dropout, gating, normalized)
+    matrices = [layer.lora_A.weight for layer in layers] + [layer.lora_B.weight for layer in layers]
+    return [layer.finish(out) for layer, out in zip(layers, lora_matmul(x, gate, products, matrices), strict=True)]

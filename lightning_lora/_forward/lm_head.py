@@ -35,9 +35,13 @@ class LMHead:
 
     def scale_and_cap_(self, raw: Tensor) -> Tensor:
         """From the layer's output to the model's logits, in place."""
-        if self.cap is not None:
-            return raw.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return raw if self.scale == 1 else raw.mul_(self.scale)
+        return scale_and_cap_(raw, self.scale, self.cap)
+
+
+def scale_and_cap_(raw: Tensor, scale: float, cap: float | None) -> Tensor:
+    if cap is not None:
+        return raw.mul_(scale / cap).tanh_().mul_(cap)
+    return raw if scale == 1 else raw.mul_(scale)
 
 
 def identify_head(layer: nn.Linear, config: PreTrainedConfig, raw: Tensor, logits: Tensor) -> LMHead | None:

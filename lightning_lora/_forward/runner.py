@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,12 +14,16 @@ from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.kernels.attention import AttentionInputs
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.patching import Pass, Patch, inside
+from lightning_lora._forward.kernels.tiling import TiledMLP
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
 from lightning_lora._forward.packing import Packing, gather_tokens
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_weight
+from lightning_lora._system.buffers import Buffers
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.heap import HeapTrimmer
+from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -60,12 +65,17 @@ class Runner:
     alone_above: float = math.inf  # a longer row changes the whole pass, as with LongRoPE
     slower_because: str | None = None
     blocks: Sequence[nn.Module] = ()
+    mlps: Sequence[nn.Module] = ()  # those that can be tiled
     fused: Sequence[str] = ()
     patches: Sequence[Patch] = ()  # in the order of their installation
     has_attention: bool = False  # whether a packed pass goes through ours
     has_mixers: bool = False  # layers that take the rows of a packed pass apart, each with its whole prefix
     checkpointing: bool = False
+    tiled: bool = False
+    offloading: bool = False
     compiler: Compiler = EAGER
+    buffers: Buffers = field(default_factory=Buffers)
+    trimmer: HeapTrimmer = field(default_factory=HeapTrimmer)
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
     def run(
@@ -101,10 +111,13 @@ class Runner:
         for patch in self.patches:
             patch.restore()
         head = self.head.layer if self.head else None
-        this_pass = Pass(packing, self.compiler, self.checkpointing and torch.is_grad_enabled(), head)
+        checkpointing = self.checkpointing and torch.is_grad_enabled()
+        this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, checkpointing and self.offloading, head)
+        this_pass.trimmer = self.trimmer if device.type == "cpu" else None
         if capture is not None:
             this_pass.after_block = capture.listen(supervised, packing)
-        with inside(this_pass):
+        trains_on_cpu = device.type == "cpu" and torch.is_grad_enabled()
+        with inside(this_pass), self.buffers.in_use() if trains_on_cpu else nullcontext():
             output = model(**inputs, use_cache=False, return_dict=True)
 
         if router_losses is not None:
@@ -119,6 +132,14 @@ class Runner:
             packing.attention_log = None  # a checkpointed block attends again in the backward pass
         states = output.logits if this_pass.head_input is None else this_pass.head_input
         return gather_tokens(states.flatten(0, 1), 0, supervised)
+
+    def use_tiles(self, tiled: bool) -> None:
+        """Few runs need them, so the MLPs are patched only now."""
+        if tiled and not self.mlps:
+            notice("This model has no MLP that can be tiled, so long rows take more memory than planned.")
+        if tiled and not any(isinstance(patch, TiledMLP) for patch in self.patches):
+            self.patches = [*self.patches, *map(TiledMLP, self.mlps)]  # the next pass installs them
+        self.tiled = tiled
 
     def take_over_checkpointing(self) -> bool:
         """Whether transformers' own checkpointing was on. It would recompute a block outside its pass, unfused."""
@@ -145,18 +166,30 @@ class BlockPatch(Patch):
         self.index = index
 
     def patched(self, this_pass: Pass, /, *args: object, **kwargs: object) -> object:
-        # A checkpoint keeps what `run` refers to, which must be no activation.
-        packing, compiler = this_pass.packing, this_pass.compiler
-
-        def run(*args: object) -> object:
-            with inside(Pass(packing, compiler)):  # also when the backward pass recomputes the block, on any thread
-                return self.stock(*args, **kwargs)
-
-        # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.
-        output = checkpoint(run, *args, use_reentrant=False) if this_pass.checkpointing else run(*args)
+        if this_pass.checkpointing:
+            output = self._checkpointed(this_pass, args, kwargs)
+        else:
+            with inside(Pass(this_pass.packing, this_pass.compiler, tiled=this_pass.tiled)):
+                output = self.stock(*args, **kwargs)
         if this_pass.after_block is not None:
             this_pass.after_block(self.index, output)
         return output
+
+    def _checkpointed(self, this_pass: Pass, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        # A checkpoint keeps what `run` refers to, which must be no activation.
+        packing, compiler, tiled, trimmer = this_pass.packing, this_pass.compiler, this_pass.tiled, this_pass.trimmer
+
+        def run(*args: object) -> object:
+            """The backward pass calls this again, on any thread."""
+            if trimmer is not None:
+                trimmer.trim_if_grown()
+            with inside(Pass(packing, compiler, checkpointing=True, tiled=tiled)):
+                return self.stock(*args, **kwargs)
+
+        # Not pinned: torch would round each buffer up to a power of two, and keep it after the run.
+        with torch.autograd.graph.save_on_cpu() if this_pass.offloading else nullcontext():
+            # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.
+            return checkpoint(run, *args, use_reentrant=False)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

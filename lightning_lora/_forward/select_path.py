@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.kernels import attention
 from lightning_lora._forward.kernels.find_fusions import find_fusions
+from lightning_lora._forward.kernels.masks import Unsupported
 from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, find_mixers, mixer_patches
 from lightning_lora._forward.kernels.patching import remove_patches
 from lightning_lora._forward.kernels.positions import (
@@ -23,6 +24,7 @@ from lightning_lora._forward.kernels.positions import (
     tunes_temperature,
 )
 from lightning_lora._forward.kernels.sinks import has_sinks
+from lightning_lora._forward.kernels.tiling import checked_tiled
 from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
 from lightning_lora._models.modes import UpcastMode, evaluating
@@ -109,7 +111,8 @@ def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
     ropes = [DynamicRopePatch(rope) for rope in text_decoder(model).modules() if is_dynamic_rope(rope)]
     for rope in ropes:
         rope.install()
-    return replace(runner, blocks=stack, fused=sorted({fusion.name for fusion in fusions}), patches=[*fusions, *ropes])
+    mlps, fused = checked_tiled(stack, base_dtype(model)), sorted({fusion.name for fusion in fusions})
+    return replace(runner, blocks=stack, mlps=mlps, fused=fused, patches=[*fusions, *ropes])
 
 
 class _Reference:
@@ -152,7 +155,7 @@ class _Reference:
                         self._last_row(self.runner, [self.row])
                     hooks.enter_context(self.model.get_input_embeddings().register_forward_hook(poison))
                 found = self._last_row(runner, [self.other, self.row])
-        except attention.Unsupported as reason:
+        except Unsupported as reason:
             return str(reason)
         except torch.OutOfMemoryError:
             raise

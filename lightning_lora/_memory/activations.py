@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._forward.kernels.attention import EAGER_NAME, materializes_weights
 from lightning_lora._forward.kernels.fused_lora import is_gated
+from lightning_lora._forward.kernels.tiling import find_tiled
 from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.estimate import ActivationEstimate
 from lightning_lora._memory.mixers import mixer_bytes
@@ -63,14 +64,27 @@ def estimate_activations(
     inner = max((features(layer)[0] for layer in layers.values()), default=hidden)
     widths = _Widths(hidden, inner, heads * d_head, (_mean(config, "num_key_value_heads") or heads) * d_head)
 
-    saved = 0  # by all blocks, per token
-    inputs = {}  # q, k and v save one input between them, as do gate and up
+    tiled = {part for block in stack for mlp in find_tiled(block) for part in mlp.modules()}
+    saved = matrices = in_mlps = 0  # by all blocks; but for the matrices, per token
+    inputs: dict[tuple[str, bool], list[str]] = {}  # q, k and v save one input between them, as do gate and up
     for path in (path for path in layers if path in adapters):
         parent, _, name = path.rpartition(".")
         saved += adapters[path].activation_bytes(layers[path], matmul_itemsize)
+        sizes = [math.prod(shape) for shape in adapters[path].shapes(layers[path]).values()]
+        matrices += sum(sizes) * matmul_itemsize if matmul_itemsize != 4 else 4 * sizes[0] * (name not in _OUTPUTS)
         if not (name == "down_proj" and is_gated(parts[parent])):
-            inputs[parent, name in _OUTPUTS] = features(layers[path])[0]
-    values = sum(inputs.values()) + sum(_saved_by(path, part, adapters, widths) for path, part in parts.items())
+            inputs.setdefault((parent, name in _OUTPUTS), []).append(path)
+    packed = why_never_packed(model) is None if packed is None else packed
+    attention_itemsize = 4 if on_cpu else itemsize
+    values = 0
+    for (parent, is_output), paths in inputs.items():
+        is_attended = paths == [f"{parent}.o_proj"] and packed and attention_itemsize == itemsize  # attention saved it
+        is_normalized = not is_output and len(paths) > 1 and dtype != torch.float16 and _is_prenorm(parent, parts)
+        width = 0 if is_attended or is_normalized else features(layers[paths[0]])[0]
+        values, in_mlps = values + width, in_mlps + width * (parts[parent] in tiled)
+    for path, part in parts.items():
+        width = _saved_by(path, part, adapters, widths)
+        values, in_mlps = values + width, in_mlps + width * (part in tiled)
     experts = _experts_estimate(model, adapters, itemsize, grouped=device.type == "cuda" and dtype == torch.bfloat16)
     saved += experts.saved
     if not experts.saved and any("expert" in path for path in parts):
@@ -78,12 +92,10 @@ def estimate_activations(
         values += len(stack) * (_mean(config, "num_experts_per_tok") or 2) * (4 * expert + hidden)
     saved += values * itemsize + round(mixer_bytes(model, dtype))
 
-    attention_itemsize = 4 if on_cpu else itemsize
     has_softcap = getattr(config, "attn_logit_softcapping", None) is not None
     has_dropout = any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
     makes_weights = materializes_weights(device, dropout=has_dropout, softcap=has_softcap)
     eager = not has_softcap and model.get_correct_attn_implementation(None) == "eager"
-    packed = why_never_packed(model) is None if packed is None else packed
     saves_weights = (eager or makes_weights) and not packed  # only our own attention recomputes them
 
     upcasts = matmul_itemsize != itemsize
@@ -92,9 +104,12 @@ def estimate_activations(
     return ActivationEstimate(
         layers=len(stack),
         saved=saved / max(1, len(stack)) + 2 * (widths.queries + widths.keys) * attention_itemsize,
-        saved_shared=2 * widths.keys * attention_itemsize,
-        saved_pair=heads * _with_fp32_copy(itemsize) if saves_weights else 0,
-        temporary=(max(3 * inner, experts.temporary) + 4 * hidden) * matmul_itemsize,
+        shared_copy=4 * widths.keys * attention_itemsize,
+        saved_pair=heads * _with_fp32_copy(itemsize) if saves_weights else 0 if packed else itemsize,  # or else a mask
+        saved_mlp=(in_mlps * itemsize + experts.saved) / max(1, len(stack)),
+        saved_matrices=matrices / max(1, len(stack)),
+        temporary=4 * hidden * matmul_itemsize,
+        temporary_mlp=max(4 * inner, experts.temporary) * matmul_itemsize,
         temporary_pair=3 * heads * 4 if makes_weights else 0,
         hidden_state=hidden * itemsize,
         weight_copy=(max(largest, experts.weight) if nf4 or upcasts else 0) * matmul_itemsize,
@@ -103,6 +118,12 @@ def estimate_activations(
         logit=_with_fp32_copy(matmul_itemsize) + (4 if getattr(config, "final_logit_softcapping", None) else 0),
         chunked=head is not None and all(layer_at(model, path) is not head for path in adapters),
     )
+
+
+def _is_prenorm(path: str, parts: Mapping[str, nn.Module]) -> bool:
+    """Whether this attention or MLP follows an RMSNorm, whose saved input then serves its adapters too."""
+    block = parts.get(path.rpartition(".")[0])
+    return type(getattr(block, "input_layernorm", None)).__name__.endswith("RMSNorm")
 
 
 def _experts_estimate(

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_lora._forward.kernels.masks import QUERY_BLOCK
+from lightning_lora._forward.kernels.tiling import TILE
+
 # What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
 # With activation checkpointing, `fit` has it give each tensor's memory back at once, which leaves none.
 _SLACK = 1.2
@@ -18,15 +21,26 @@ class PassSize(NamedTuple):
     longest: int
 
 
+class Savings(NamedTuple):
+    """The ways in which a pass gives up speed for memory."""
+
+    checkpointing: bool = False
+    tiled: bool = False
+    offloading: bool = False
+
+
 @dataclass(frozen=True)
 class ActivationEstimate:
     """What a pass through one model holds, in bytes."""
 
     layers: int
     saved: float  # for the backward pass: per token, in the average block
-    saved_shared: float  # the same per token of a shared prefix
-    saved_pair: float  # the same per pair of tokens in a row, where attention saves its weights
+    shared_copy: float  # per token of a shared prefix, while one block attends
+    saved_pair: float  # per pair of tokens in a row, where attention saves its weights
+    saved_mlp: float  # the part of `saved` that a tiled MLP does without
+    saved_matrices: float  # the adapters' copies in the compute dtype, in the average block
     temporary: float  # per token, while one block runs
+    temporary_mlp: float  # the same for the inner width of its MLP
     temporary_pair: float  # per pair of tokens in a block of queries
     hidden_state: float  # of one token
     weight_copy: int  # a weight that is dequantized or upcast for its matmul
@@ -35,14 +49,23 @@ class ActivationEstimate:
     logit: int  # one logit in all its dtypes
     chunked: bool  # whether the loss is chunked
 
-    def activations(self, size: PassSize, *, checkpointing: bool, training: bool = True) -> float:
-        block = size.tokens * (self.saved + size.longest * self.saved_pair) + size.shared * self.saved_shared
-        temporary = size.tokens * self.temporary + min(size.longest, 512) * size.longest * self.temporary_pair
+    def activations(self, size: PassSize, savings: Savings, *, training: bool = True) -> float:
+        block = size.tokens * (self.saved + size.longest * self.saved_pair) + self.saved_matrices
+        mlp = size.tokens * self.temporary_mlp
+        if savings.tiled and self.saved_mlp and size.tokens > TILE:
+            block -= size.tokens * (self.saved_mlp - self.hidden_state)
+            mlp = TILE * (self.temporary_mlp + self.saved_mlp) + size.tokens * self.hidden_state
+        attention = min(size.longest, QUERY_BLOCK) * size.longest * self.temporary_pair + size.shared * self.shared_copy
+        stream = size.tokens * self.temporary  # half of it is there while the MLP runs
+        temporary = max(stream / 2 + mlp, stream + attention) + self.weight_copy
         if not training:
-            return _SLACK * (temporary + self.weight_copy)
-        if checkpointing:
-            return self.layers * size.tokens * self.hidden_state + block + temporary + self.weight_copy
-        return _SLACK * (self.layers * block + temporary + self.weight_copy)
+            return _SLACK * temporary
+        if savings.checkpointing:
+            return (0 if savings.offloading else self.block_inputs(size)) + block + temporary
+        return _SLACK * (self.layers * block + temporary)
+
+    def block_inputs(self, size: PassSize) -> float:
+        return (self.layers - 1) * size.tokens * self.hidden_state  # a block's own counts among what it saves
 
     def logits(self, size: PassSize, device: torch.device, copies: int = 1) -> float:
         chunk = min(size.supervised, chunk_positions(self.vocabulary, device))
@@ -61,11 +84,11 @@ class Footprint:
     teacher: ActivationEstimate | None = None
     matched: float = 0  # per token, for matching a teacher's layers
 
-    def work(self, size: PassSize, *, checkpointing: bool, training: bool = True) -> dict[str, int]:
-        activations = self.student.activations(size, checkpointing=checkpointing, training=training)
+    def work(self, size: PassSize, savings: Savings, *, training: bool = True) -> dict[str, int]:
+        activations = self.student.activations(size, savings, training=training)
         logits = self.student.logits(size, self.device, copies=4 if self.teacher else 1)
         if self.teacher is not None:  # it runs first, and leaves only what is compared
-            activations = max(activations, self.teacher.activations(size, checkpointing=False, training=False))
+            activations = max(activations, self.teacher.activations(size, Savings(), training=False))
             activations += size.supervised * self.teacher.hidden_state + (size.tokens * self.matched if training else 0)
             logits += self.teacher.head_copy
         return {"activations": int(activations), "logits": int(logits)}
@@ -82,10 +105,18 @@ def largest_pass(budget: int, longest: int) -> PassSize:
 
 def chunk_positions(vocabulary: int, device: torch.device) -> int:
     """How many positions the loss scores at once."""
-    logits = 2**24 if device.type == "cpu" else 2**27
+    logits = 2**23 if device.type == "cpu" else 2**27
     return max(256, logits // vocabulary)
 
 
-def target_tokens(device: torch.device) -> int:
-    """The size of a pass past which the device gets no faster."""
-    return 16384 if device.type == "cuda" else 2048
+def target_tokens(device: torch.device, dtype: torch.dtype, *, nf4: bool, experts: bool) -> int:
+    """The size of a pass past which the device gets no faster.
+
+    Each pass reads all the weights. That takes more tokens to repay where the products are quick, where the weights
+    must be converted first, and where each expert gets only a few of the tokens.
+    """
+    if device.type == "cuda":
+        return 16384
+    if device.type != "cpu" or experts:
+        return 2048
+    return 512 * (1 if dtype == torch.float32 else 2) * (2 if nf4 else 1)

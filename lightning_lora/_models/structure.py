@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from lightning_lora._adapters.base import AdapterLayer
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._system.devices import in_dtype
 from lightning_lora.errors import UserError
 
 LINEAR_TYPES = (nn.Linear, Conv1D, NF4Linear)
@@ -171,7 +172,7 @@ def base_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
     if isinstance(layer, NF4Linear):
         return layer.dequantize(dtype)
     weight: Tensor = layer.weight  # type: ignore[assignment]
-    return weight.to(dtype).T if isinstance(layer, Conv1D) else weight.to(dtype)
+    return in_dtype(weight, dtype).T if isinstance(layer, Conv1D) else in_dtype(weight, dtype)
 
 
 def published_class_name(config: PreTrainedConfig) -> str:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.lm_head import LMHead
+from lightning_lora._forward.lm_head import LMHead, scale_and_cap_
 from lightning_lora._memory.estimate import chunk_positions
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext
@@ -18,6 +18,8 @@ _FP16_SCALE = 1024.0  # keeps small probabilities from underflowing on their way
 Values = dict[str, Tensor]  # each (positions,), "loss" among them
 # Takes a chunk's positions, its fp32 logits, and whether to overwrite those with the gradient of the loss.
 ChunkLoss = Callable[[slice, Tensor, bool], Values]
+# Returns a chunk's values, and if asked the gradient of its loss by the logits before any cap, times `gradient_scale`.
+_Score = Callable[["Logits", slice, bool], tuple[Values, Tensor]]
 
 
 class TokenScores(NamedTuple):
@@ -26,8 +28,15 @@ class TokenScores(NamedTuple):
 
 
 def token_scores(states: Tensor, head: LMHead | None, targets: Tensor, compiler: Compiler = EAGER) -> TokenScores:
-    kernel = compiler(cross_entropy_)
-    values = chunked_loss(states, head, lambda chunk, logits, grad: kernel(logits, targets[chunk], grad))
+    def fused(source: Logits, chunk: slice, with_grad: bool) -> tuple[Values, Tensor]:
+        raw, scale, cap = source.raw(chunk), source.scale, source.cap
+        loss, grad = compiler(_fused_cross_entropy)(raw, targets[chunk], scale, cap, source.gradient_scale)
+        return {"loss": loss}, grad
+
+    if compiler.is_on and head is not None and states.requires_grad and len(states):
+        values = _in_chunks(states, head, fused)
+    else:
+        values = chunked_loss(states, head, lambda chunk, logits, grad: cross_entropy_(logits, targets[chunk], grad))
     return TokenScores(-values["loss"], values.get("correct"))
 
 
@@ -41,12 +50,44 @@ def cross_entropy_(logits: Tensor, targets: Tensor, with_grad: bool) -> Values:
     return values | {"loss": (total.log() - picked)[:, 0]}
 
 
+def _fused_cross_entropy(
+    raw: Tensor, targets: Tensor, scale: float, cap: float | None, gradient_scale: float
+) -> tuple[Tensor, Tensor]:
+    """The loss, and its gradient in the dtype of `raw`. Once this is compiled, no logit is stored in fp32."""
+    logits = scale_and_cap_(raw.to(torch.float32, copy=True), scale, cap)
+    picked = scale_and_cap_(raw.gather(1, targets[:, None]).float(), scale, cap)
+    slope, picked_slope = (gradient_scale * (_cap_slope(x, cap) if cap else 1) for x in (logits, picked))
+    largest = logits.amax(-1, keepdim=True)
+    total = logits.sub_(largest).exp_().sum(-1, keepdim=True)
+    loss = total.log() - (picked - largest)
+    grad = logits.div_(total).mul_(slope).to(raw.dtype)
+    at_target = torch.expm1(-loss) * picked_slope  # its probability, less one
+    return loss[:, 0], grad.scatter_(1, targets[:, None], at_target.to(raw.dtype))
+
+
+def _cap_slope(logits: Tensor, cap: float) -> Tensor:
+    return (logits / cap).square_().neg_().add_(1)
+
+
 def chunked_loss(states: Tensor, head: LMHead | None, chunk_loss: ChunkLoss) -> Values:
     """The values for all positions. Only "loss" has a gradient."""
+
+    def score(source: Logits, chunk: slice, with_grad: bool) -> tuple[Values, Tensor]:
+        logits = source[chunk]
+        slope = _cap_slope(logits, source.cap) if source.cap and with_grad else None
+        values = chunk_loss(chunk, logits, with_grad)
+        if slope is not None:
+            logits.mul_(slope)
+        return values, logits.mul_(source.gradient_scale) if with_grad and source.gradient_scale != 1 else logits
+
+    return _in_chunks(states, head, score)
+
+
+def _in_chunks(states: Tensor, head: LMHead | None, score: _Score) -> Values:
     others: Values = {}
     rows = head.token_rows.values if head and head.token_rows else None
     with_grad = torch.is_grad_enabled() and (states.requires_grad or (rows is not None and rows.requires_grad))
-    loss = _ChunkedLoss.apply(states, rows, head, chunk_loss, others, with_grad)
+    loss = _ChunkedLoss.apply(states, rows, head, score, others, with_grad)
     return others | {"loss": loss}
 
 
@@ -60,6 +101,8 @@ class Logits:
             self.dtype, self.vocabulary = matmul_dtype(head.layer.weight), len(head.layer.weight)
             self.weight = head.layer.weight.to(self.dtype)  # (vocabulary, hidden)
             self.bias = None if head.layer.bias is None else head.layer.bias.to(self.dtype)
+        self.scale, self.cap = (head.scale, head.cap) if head else (1.0, None)
+        self.gradient_scale = _FP16_SCALE if self.dtype == torch.float16 else 1.0
         self.ids: Tensor | None = None  # of the tokens with trained rows
         if head is not None and (trained := head.token_rows) is not None:
             self.ids, self.rows = trained.index, trained.values.detach().to(head.layer.weight.dtype).to(self.dtype)
@@ -68,20 +111,24 @@ class Logits:
         """(chunk, vocabulary) in fp32, for the caller to overwrite."""
         if self.head is None:
             return self.states[chunk].to(torch.float32, copy=True)
+        return self.head.scale_and_cap_(self.raw(chunk).float())
+
+    def raw(self, chunk: slice) -> Tensor:
+        """The output of the head's layer."""
         states = self.states[chunk].to(self.dtype)
         raw = F.linear(states, self.weight, self.bias)
         if self.ids is not None:
             raw.index_copy_(
                 1, self.ids, F.linear(states, self.rows, None if self.bias is None else self.bias[self.ids])
             )
-        return self.head.scale_and_cap_(raw.float())
+        return raw
 
     def backward_(self, grad: Tensor, out: Tensor) -> Tensor | None:
         """From a chunk's gradient to that of its states, in `out`. Returns the columns of the trained rows."""
         if self.ids is None:
             torch.mm(grad.to(self.dtype), self.weight, out=out)
             return None
-        columns = grad[:, self.ids]
+        columns = grad[:, self.ids].float()
         torch.mm(grad.index_fill_(1, self.ids, 0).to(self.dtype), self.weight, out=out)
         out.addmm_(columns.to(self.dtype), self.rows)
         return columns
@@ -99,32 +146,27 @@ class _ChunkedLoss(torch.autograd.Function):
         states: Tensor,
         rows: Tensor | None,
         head: LMHead | None,
-        loss_of: ChunkLoss,
+        score: _Score,
         others: Values,
         with_grad: bool,
     ) -> Tensor:
         source = Logits(states, head)
-        scale = _FP16_SCALE if source.dtype == torch.float16 else 1.0
-        cap = head.cap if head and with_grad else None
         grad = torch.empty_like(states, dtype=source.dtype) if with_grad else None
         size = chunk_positions(source.vocabulary, states.device)
         values, columns = [], []
         for start in range(0, max(1, len(states)), size):
             chunk = slice(start, start + size)
-            logits = source[chunk]
-            cap_slope = (logits / cap).square_().neg_().add_(1) if cap else None
-            values.append(loss_of(chunk, logits, with_grad))
-            if cap_slope is not None:
-                logits.mul_(cap_slope)
+            chunk_values, grad_logits = score(source, chunk, with_grad)
+            values.append(chunk_values)
             if grad is not None and head is None:
-                grad[chunk] = logits
+                grad[chunk] = grad_logits
             elif grad is not None:
-                found = source.backward_(logits if scale == 1 else logits.mul_(scale), out=grad[chunk])
+                found = source.backward_(grad_logits, out=grad[chunk])
                 columns += [] if found is None else [found]
-            del logits, cap_slope
+            del grad_logits
         others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})
         ctx.save_for_backward(grad, *((torch.cat(columns), states) if columns else ()))
-        ctx.factor, ctx.dtype = (head.scale if head else 1) / scale, states.dtype
+        ctx.factor, ctx.dtype = source.scale / source.gradient_scale, states.dtype
         return others.pop("loss")
 
     @staticmethod
@@ -135,4 +177,4 @@ class _ChunkedLoss(torch.autograd.Function):
             columns, states = for_rows  # (positions, trained tokens) and (positions, hidden)
             with torch.autocast(grad.device.type, enabled=False):
                 grad_rows = (columns * weights).T @ states.float()
-        return (grad.float() * weights).to(ctx.dtype), grad_rows, None, None, None, None
+        return torch.mul(grad, weights, out=torch.empty_like(grad, dtype=ctx.dtype)), grad_rows, None, None, None, None

@@ -65,6 +65,11 @@ def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A small model's step is bound by the host, where even a `to` that does nothing takes microseconds."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def seed_device(device: torch.device, seed: int) -> None:
     """`torch.manual_seed` would also reseed the other devices."""
     state = torch.Generator(device).manual_seed(seed).get_state()

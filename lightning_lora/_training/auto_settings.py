@@ -1,17 +1,22 @@
 """A run's memory footprint, and what "auto" means for the memory settings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypedDict
+from itertools import product
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 from lightning import Trainer
+from torch import nn
 
+from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._memory.activations import estimate_activations
-from lightning_lora._memory.estimate import Footprint, fits, largest_pass, target_tokens
+from lightning_lora._memory.estimate import Footprint, Savings, fits, largest_pass, target_tokens
 from lightning_lora._memory.parameter_count import sharded_size
-from lightning_lora._models.structure import output_head
+from lightning_lora._models.experts.storage import expert_layers, other_experts
+from lightning_lora._models.structure import embedding_weight, output_head
 from lightning_lora._objectives.base import Objective
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.lightning_internals import datamodule_of
@@ -19,15 +24,29 @@ from lightning_lora._training.model_builder import ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora._training.strategies import shards
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.errors import check_choice, check_number
+from lightning_lora.errors import UserError, check_choice, check_number
 
 _ASSUMED_LENGTH = 2048  # of the longest row, where the data is not ours
 _SMALLEST_PASS = 256
+_WIDTH_TO_COMPILE = 1024  # the hidden size
 
 
 class MemorySettings(TypedDict):
     activation_checkpointing: bool
     micro_batch_tokens: int
+    tiled_mlp: NotRequired[bool]  # these two are there only when they are on
+    offload_activations: NotRequired[bool]
+
+
+class MemoryChoice(MemorySettings):
+    """What a run keeps through a resume."""
+
+    target_tokens: NotRequired[int]  # without it, a pass on a CPU has 2,048
+
+
+def savings_of(settings: MemorySettings) -> Savings:
+    tiled, offloading = settings.get("tiled_mlp", False), settings.get("offload_activations", False)
+    return Savings(settings["activation_checkpointing"], tiled, offloading)
 
 
 @dataclass(frozen=True)
@@ -35,24 +54,44 @@ class MemoryConfig:
     activation_checkpointing: bool | Literal["auto"]
     micro_batch_tokens: int | Literal["auto"]
     share_prefixes: bool
+    tiled_mlp: bool | Literal["auto"]
+    offload_activations: bool | Literal["auto"]
+    compile_kernels: bool | Literal["auto"]
 
     def __post_init__(self) -> None:
-        check_choice("activation_checkpointing", self.activation_checkpointing, ("auto", True, False))
+        for name in ("activation_checkpointing", "tiled_mlp", "offload_activations", "compile_kernels"):
+            check_choice(name, getattr(self, name), ("auto", True, False))
         if self.micro_batch_tokens != "auto":
             check_number("micro_batch_tokens", self.micro_batch_tokens, at_least=1, whole=True)
+        if self.offload_activations is True and not self.activation_checkpointing:
+            raise UserError("offload_activations moves what activation checkpointing saves, so it needs that on.")
 
     def over(self, chosen: MemorySettings) -> MemorySettings:
         """What the caller gave, and `chosen` where that is "auto"."""
-        checkpointing, tokens = self.activation_checkpointing, self.micro_batch_tokens
-        return MemorySettings(
-            activation_checkpointing=chosen["activation_checkpointing"] if checkpointing == "auto" else checkpointing,
-            micro_batch_tokens=chosen["micro_batch_tokens"] if tokens == "auto" else int(tokens),
+        given = self.activation_checkpointing, self.tiled_mlp, self.offload_activations
+        checkpointing, tiled, offloading = (
+            auto if own == "auto" else bool(own) for own, auto in zip(given, savings_of(chosen), strict=True)
         )
+        tokens = chosen["micro_batch_tokens"] if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
+        checkpointing = checkpointing or self.offload_activations is True
+        settings = MemorySettings(activation_checkpointing=checkpointing, micro_batch_tokens=int(tokens))
+        if tiled:
+            settings["tiled_mlp"] = True
+        if offloading and checkpointing:
+            settings["offload_activations"] = True
+        return settings
 
-    def splitter(self, settings: MemorySettings, device: torch.device) -> Splitter:
+    def splitter(self, chosen: MemoryChoice, device: torch.device) -> Splitter:
         """A size that the caller gave is used to the full."""
-        tokens = settings["micro_batch_tokens"]
-        return Splitter(tokens, min(tokens, target_tokens(device)) if self.micro_batch_tokens == "auto" else tokens)
+        tokens = self.over(chosen)["micro_batch_tokens"]
+        target = chosen.get("target_tokens", tokens if device.type == "cuda" else 2048)
+        return Splitter(tokens, min(tokens, target) if self.micro_batch_tokens == "auto" else tokens)
+
+    def compiles(self, model: nn.Module, device: torch.device) -> bool:
+        """On a CPU it gains too little, and a small model's step on a GPU waits for the host in any case."""
+        if self.compile_kernels != "auto":
+            return bool(self.compile_kernels)
+        return device.type == "cuda" and embedding_weight(model).shape[1] >= _WIDTH_TO_COMPILE
 
 
 @dataclass
@@ -90,26 +129,39 @@ class MemoryPlanner:
         shared_by = self.trainer.num_devices if self.trainer is not None and self.device.type == "cpu" else 1
         return free_memory(self.device) // shared_by
 
-    def choose_now(self, max_positions: int | None) -> MemorySettings:
+    def choose_now(self, max_positions: int | None) -> MemoryChoice:
         """With the weights loaded, for the Trainer's data."""
         if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
             return self.choose(self.free_bytes(), data.describe()["longest"])
         return self.choose(self.free_bytes(), min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH))
 
-    def choose(self, free: float, longest: int) -> MemorySettings:
+    def choose(self, free: float, longest: int) -> MemoryChoice:
         """The fastest settings that are safe for any batch, with `free` bytes beside the weights."""
+        *faster, leanest = self._candidates(longest)
+        others = (settings for settings in faster if settings != leanest)
+        settings = next((settings for settings in others if self._fits(settings, free, longest)), leanest)
+        model = self.builder.base.skeleton
+        has_experts = bool(expert_layers(model) or other_experts(model))
+        target = target_tokens(self.device, self.dtype, nf4=self.builder.is_nf4, experts=has_experts)
+        return {**settings, "target_tokens": target}
+
+    def _candidates(self, longest: int) -> Iterator[MemorySettings]:
+        """From the fastest to the leanest."""
         largest = 4096 if self.device.type == "cpu" else 16384
         sizes = [largest >> halvings for halvings in range(7) if largest >> halvings >= _SMALLEST_PASS]
-        candidates = [
-            self.config.over(MemorySettings(activation_checkpointing=checkpointing, micro_batch_tokens=tokens))
-            for checkpointing in (False, True)
-            for tokens in sizes
-        ]
-        if candidates[0] == candidates[-1]:  # nothing is left to "auto"
-            return candidates[0]
-        for settings in candidates:
-            size = largest_pass(settings["micro_batch_tokens"], longest)
-            work = self.footprint.work(size, checkpointing=settings["activation_checkpointing"])
-            if fits(sum(work.values()) + sum(self.footprint.state.values()), free):
-                return settings
-        return candidates[-1]
+        for checkpointing, tokens in product((False, True), sizes):
+            settings = MemorySettings(activation_checkpointing=checkpointing, micro_batch_tokens=tokens)
+            yield self.config.over(settings)
+        size = largest_pass(self.config.over(settings)["micro_batch_tokens"], longest)
+        if size.tokens <= TILE:
+            return
+        settings["tiled_mlp"] = True
+        yield self.config.over(settings)
+        ranks = 1 if self.trainer is None else self.trainer.num_devices
+        has_own_memory = self.device.type not in ("cpu", "mps")
+        if has_own_memory and fits(ranks * self.footprint.student.block_inputs(size), free_memory(torch.device("cpu"))):
+            yield self.config.over({**settings, "offload_activations": True})
+
+    def _fits(self, settings: MemorySettings, free: float, longest: int) -> bool:
+        work = self.footprint.work(largest_pass(settings["micro_batch_tokens"], longest), savings_of(settings))
+        return fits(sum(work.values()) + sum(self.footprint.state.values()), free)

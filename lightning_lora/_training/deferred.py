@@ -1,6 +1,7 @@
 """Backward passes that run early, to free their activations, and count only once the step's loss gets its own."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +19,27 @@ class DeferredGradient:
         self.grads: list[Tensor | None] = [None] * len(parameters)
 
     def add(self, loss: Tensor) -> None:
+        is_first = all(grad is None for grad in self.grads)
         self._swap()
         try:
             (loss * self.scale).backward()
         finally:
             self._swap()
+        if is_first and self.parameters[0].is_cpu:
+            self._join()
 
     def as_loss(self) -> Tensor:
         """A zero that has the gradient of the losses added so far."""
         return _HandOver.apply(self.grads, self.scale, *self.parameters)
+
+    def _join(self) -> None:
+        """They were made among the activations. Left there, they would cut the heap into gaps too small to use."""
+        places = [index for index, grad in enumerate(self.grads) if grad is not None and grad.dtype == torch.float32]
+        grads = [cast(Tensor, self.grads[index]) for index in places]
+        if grads:
+            parts = torch.cat([grad.flatten() for grad in grads]).split([grad.numel() for grad in grads])
+            for index, part in zip(places, parts, strict=True):
+                self.grads[index] = part.view_as(self.parameters[index])
 
     def _swap(self) -> None:
         for index, parameter in enumerate(self.parameters):

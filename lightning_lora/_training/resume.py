@@ -10,7 +10,7 @@ from lightning_lora._system import lightning_internals as internals
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace, Position
 from lightning_lora._system.types import Checkpoint, Json
-from lightning_lora._training.auto_settings import MemorySettings
+from lightning_lora._training.auto_settings import MemoryChoice
 from lightning_lora._training.optimizers import ParamGroup, take_new_settings, update_schedulers
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._loader import ROWS_KEY, PackedLoader
@@ -122,7 +122,7 @@ def rebatch(
 class RunState:
     seed: int
     peak_lr: float
-    memory: MemorySettings | None = None  # a resumed run keeps its first choice, and with it the order of its sums
+    memory: MemoryChoice | None = None  # a resumed run keeps its first choice, and with it the order of its sums
     position: Position = field(default_factory=Position)
     pace: Pace = field(default_factory=Pace)
     tokens: int = 0

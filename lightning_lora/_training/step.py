@@ -20,8 +20,9 @@ from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._objectives.router import RouterLoss
 from lightning_lora._system.devices import seed_device
 from lightning_lora._system.lightning_internals import compiler_of
+from lightning_lora._system.logging import notice
 from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
-from lightning_lora._training.auto_settings import MemoryConfig, MemorySettings
+from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, savings_of
 from lightning_lora._training.deferred import DeferredGradient
 from lightning_lora.errors import UserError
 
@@ -43,14 +44,20 @@ class Step:
         objective: Objective,
         custom_loss: CustomLoss | None,
         config: MemoryConfig,
-        memory: MemorySettings,
+        memory: MemoryChoice,
     ) -> "Step":
-        runner.checkpointing = memory["activation_checkpointing"]
+        savings, model = savings_of(config.over(memory)), module.get_submodule("model")
+        runner.checkpointing, runner.offloading = savings.checkpointing, savings.offloading
+        runner.use_tiles(savings.tiled)
+        if savings.offloading and module.device.type == "cpu":
+            notice("offload_activations has no effect on a CPU, where the activations are in host memory already.")
         runner.compiler = Compiler(compiler_of(module))
+        if not runner.compiler.is_on and config.compiles(model, module.device):
+            runner.compiler = Compiler.default()
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"
-        forward = Forward(module, runner, may_share, has_dropout(module.get_submodule("model")), custom_loss)
+        forward = Forward(module, runner, may_share, has_dropout(model), custom_loss)
         return cls(forward, splitter, objective, RouterLoss.of(forward.model))
 
     def train(self, batch: Batch, trainer: Trainer, accumulator: Accumulator) -> Tensor:

@@ -131,7 +131,7 @@ def _early_flags(args: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 class _TuneAllocator(Callback):
-    """Save memory while the weights load and with activation checkpointing. Otherwise save time."""
+    """Save memory while the weights load, and then time."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -142,8 +142,8 @@ class _TuneAllocator(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not cast(LoRAModule, pl_module).memory_settings["activation_checkpointing"]:
             keep_freed_memory()
-        elif _has_experts(pl_module):
-            return_freed_memory(above=2**22)  # each expert makes and frees its own small tensors
+        else:
+            return_freed_memory(above=2**25)  # where glibc's own threshold ends up
 
     on_sanity_check_start = on_train_start
 

@@ -133,10 +133,11 @@ def _print_plan(result: Json) -> None:
     dtype = f"NF4 and {result['dtype']}" if result["nf4"] else result["dtype"]
     rows = "the longest row has" if result["from_data"] else "with no --data.train, every row is taken to have"
     checkpointing = "with" if result["activation_checkpointing"] else "without"
+    extras = {"tiled_mlp": ", with tiled MLPs", "offload_activations": ", with the blocks' inputs in host memory"}
     say(f"{dtype} on {result['device']}; {rows} {result['longest']:,} tokens.")
     say(
         f"Micro-batches of up to {result['micro_batch_tokens']:,} tokens, or one longer row, "
-        f"{checkpointing} activation checkpointing.\n"
+        f"{checkpointing} activation checkpointing{''.join(text for key, text in extras.items() if key in result)}.\n"
     )
     for name, count in (result["parts"] | {"peak": result["peak_memory_bytes"]}).items():
         say(f"{name:<13}{size(count):>10}")

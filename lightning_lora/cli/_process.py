@@ -1,9 +1,7 @@
 """Process-wide settings of the command line: logging, the allocator, signals and output."""
 
-import ctypes
 import logging
 import os
-import platform
 import signal
 import sys
 import threading
@@ -11,6 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO, cast
+
+from lightning_lora._system.heap import glibc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -36,7 +36,7 @@ def keep_freed_memory() -> None:
 
 def return_freed_memory(above: int = 2**18) -> None:
     """Smaller: the gaps between tensors in glibc's heap can outgrow the tensors."""
-    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: above, _M_TRIM_THRESHOLD: 16 * above})
+    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: above, _M_TRIM_THRESHOLD: 2 * above + 2**22})
 
 
 def keep_few_kernels() -> None:
@@ -49,9 +49,9 @@ def keep_few_kernels() -> None:
 
 
 def _set_allocator(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if (libc := glibc()) is not None:
         for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            libc.mallopt(option, value)
 
 
 @contextmanager

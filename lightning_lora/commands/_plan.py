@@ -13,13 +13,16 @@ from lightning import Trainer
 
 from lightning_lora._forward.batch import Batch, supervised_tokens
 from lightning_lora._forward.kernels.mixers import find_mixers
+from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
+from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
 from lightning_lora._models.structure import text_decoder
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
+from lightning_lora._training.auto_settings import savings_of
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.commands._run_settings import RunSettings
 from lightning_lora.data import InstructionDataModule
@@ -107,6 +110,8 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
         yield "micro_batch_tokens", 512
     if not found["activation_checkpointing"]:
         yield "activation_checkpointing", True
+    if found["longest"] > TILE and not found.get("tiled_mlp"):
+        yield "tiled_mlp", True
     if "teacher" in found["parts"]:
         yield "teacher_quantize", "nf4"
     if not found["nf4"]:
@@ -136,13 +141,18 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     fixed = footprint.weights | {"runtime": held + int(runtime)}
     free = available - sum(fixed.values())
 
-    settings = planner.choose(free, longest)
+    choice = planner.choose(free, longest)
+    settings = planner.config.over(choice)
     model = builder.base.skeleton
     has_mixers, has_router_loss = bool(find_mixers(text_decoder(model))), asks_for_router_loss(model)
-    splitter = replace(planner.config.splitter(settings, device), has_mixers=has_mixers, trim=not has_router_loss)
-    share = planner.config.share_prefixes and not builder.has_dropout and not has_router_loss
+    splitter = replace(planner.config.splitter(choice, device), has_mixers=has_mixers, trim=not has_router_loss)
+    if why_never_packed(model):
+        splitter = replace(splitter, layout="padded")
+    share = (
+        planner.config.share_prefixes and splitter.layout == "packed" and not (builder.has_dropout or has_router_loss)
+    )
     works = (
-        footprint.work(size, checkpointing=settings["activation_checkpointing"], training=training)
+        footprint.work(size, savings_of(settings), training=training)
         for size, training in _passes(data, splitter, share, longest, planner.trainer)
     )
     work = max(works, key=lambda parts: sum(parts.values()))
@@ -177,7 +187,8 @@ def _passes(
         for one_pass in splitter.split(Batch(batch).rows, share=share):
             lengths = [len(row.ids) for row in one_pass]
             shared = sum(shared_prefixes(one_pass, share=share and not splitter.has_mixers))
-            yield PassSize(sum(lengths) - shared, shared, supervised_tokens(one_pass), max(lengths)), True
+            tokens = len(lengths) * max(lengths) if splitter.layout == "padded" else sum(lengths) - shared
+            yield PassSize(tokens, shared, supervised_tokens(one_pass), max(lengths)), True
     if batches > _BATCHES_TRIED:  # the longest row may be in a batch that was not tried
         yield largest_pass(longest, longest), True
     else:  # a validation pass

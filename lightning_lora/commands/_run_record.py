@@ -24,6 +24,8 @@ _LATER_DEFAULTS = {
     **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
     **dict.fromkeys(("data.system", "data.max_rows")),
     **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
+    **dict.fromkeys(("model.tiled_mlp", "model.offload_activations", "model.compile_kernels"), "auto"),
+    "data.group_by_prompt": False,
 }
 
 

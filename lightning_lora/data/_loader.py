@@ -50,6 +50,7 @@ class PackedLoader:
     num_workers: int = 0
     mix: Mix | None = None
     sources: Sequence[str] | None = None  # the name of each example's entry, where those are measured apart
+    prompts: np.ndarray | None = None  # a number for each example's prompt, where those with the same go together
 
     def __post_init__(self) -> None:
         self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -64,10 +65,11 @@ class PackedLoader:
 
     def state_dict(self) -> Checkpoint:
         """The settings without which the Trainer's batch count would mean other rows."""
-        return {ROWS_KEY: self.batch_size * self._world_size, "shuffle": self.shuffle}
+        rows, is_grouped = self.batch_size * self._world_size, self.prompts is not None
+        return {ROWS_KEY: rows, "shuffle": self.shuffle, "group_by_prompt": is_grouped}
 
     def load_state_dict(self, state: Checkpoint) -> None:
-        refuse_changes(state, self.state_dict())
+        refuse_changes({"group_by_prompt": False} | state, self.state_dict())
 
     def __iter__(self) -> Iterator[PackedBatch]:
         # A generator, so that this runs at the first next(): Lightning calls iter() before it restores its counts.
@@ -80,6 +82,10 @@ class PackedLoader:
         if self.shuffle:
             np.random.default_rng([self.seed, epoch]).shuffle(order)
         share = slice(self._rank, None, self._world_size)
+        if self.prompts is not None:  # each example moves up to the first with its prompt
+            _, first, group = np.unique(self.prompts[order], return_index=True, return_inverse=True)
+            order = order[np.argsort(first[group], kind="stable")]
+            share = slice(self._rank * self.batch_size, (self._rank + 1) * self.batch_size)
         batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share, self.sources)
         yield from DataLoader(
             batches,

@@ -62,6 +62,7 @@ class InstructionDataModule(LightningDataModule):
         batch_size: int = 8,
         max_length: int = 2048,
         shuffle: bool = True,
+        group_by_prompt: bool = False,
         columns: dict[str, Any] | None = None,
         system: str | None = None,
         max_rows: int | None = None,
@@ -86,6 +87,7 @@ class InstructionDataModule(LightningDataModule):
             batch_size: Examples per device in a step.
             max_length: The most tokens in an example. A longer chat is truncated, and longer plain text is split.
             shuffle: Whether to shuffle the examples for each epoch.
+            group_by_prompt: Keep examples with the same prompt together, so that a batch computes it only once.
             columns: Which columns to read, as in {"prompt": "question", "response": "answer"}. A value may be a
                 template such as "Subject: {subject}", and the response a mapping, which is learned as JSON.
             system: A system prompt for every row that has none.
@@ -106,7 +108,7 @@ class InstructionDataModule(LightningDataModule):
         self.chat_template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
         self.chat_template_kwargs = chat_template_kwargs
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
-        self.system, self.max_rows = system, max_rows
+        self.system, self.max_rows, self.group_by_prompt = system, max_rows, group_by_prompt
         self._streams: dict[int, Stream] = {}
         self._first_rules = False
         self._check_arguments()
@@ -182,8 +184,9 @@ class InstructionDataModule(LightningDataModule):
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
             raise UserError(_NO_TRAIN)
-        order = self.shuffle, self.seed
-        return PackedLoader(examples, self.batch_size, self.trainer, True, *order, self.num_workers, self._ready().mix)
+        options = self.shuffle, self.seed, self.num_workers, self._ready().mix
+        prompts = examples.column("prompt") if self.group_by_prompt else None
+        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
         corpus = self._ready()
@@ -278,6 +281,7 @@ class InstructionDataModule(LightningDataModule):
         check_choice("train_on", self.train_on, get_args(TrainOn))
         check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
         check_choice("shuffle", self.shuffle, (True, False))
+        check_choice("group_by_prompt", self.group_by_prompt, (True, False))
         check_settings(self.columns, self.system, self.max_rows)
         if not isinstance(self.chat_template, str | None):
             raise UserError(f"chat_template must be a name or a file, not {type(self.chat_template).__name__}.")

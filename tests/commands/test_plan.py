@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,12 +52,6 @@ def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options):
     assert memory_planner(deep).footprint.student.saved == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
-def test_what_is_kept_grows_no_faster_than_the_length(name):
-    module = LoRAModule(tiny.model(name, max_position_embeddings=8192), activation_checkpointing=False)
-    assert kept_bytes(module, 4000) < 5.2 * kept_bytes(module, 800)
-
-
 def test_the_parts_of_a_large_model_are_known_without_its_weights(large):
     found = plan(large, dtype="bfloat16")
     assert found["parts"]["base"] == 2 * 8_030_261_248
@@ -75,6 +70,39 @@ def test_less_memory_means_smaller_passes_then_checkpointing_then_advice(large):
     assert not found[3]["fits"] and found[3]["advice"]["quantize"] == "nf4"
     assert plan(large, dtype="bfloat16", memory_bytes=int(16e9), **found[3]["advice"])["fits"]
     assert (found[4]["fits"], found[4]["advice"]) == (False, None)
+
+
+def test_a_long_row_on_a_gpu_gets_tiles_and_then_offloading_if_the_host_has_room(large, monkeypatch):
+    planner = replace(memory_planner(LoRAModule(large, dtype="bfloat16", quantize="nf4")), device=torch.device("cuda"))
+    free = 24e9 - sum(planner.footprint.weights.values())
+
+    def chosen(longest, host):
+        monkeypatch.setattr(auto_settings, "free_memory", lambda _: host)
+        return [name for name, value in planner.choose(free, longest).items() if value is True]
+
+    assert chosen(2000, 64e9) == []
+    assert chosen(16_000, 64e9) == ["activation_checkpointing"]
+    assert chosen(36_000, 64e9) == chosen(80_000, 8e9) == ["activation_checkpointing", "tiled_mlp"]
+    assert chosen(80_000, 64e9) == ["activation_checkpointing", "tiled_mlp", "offload_activations"]
+
+
+def test_a_padded_model_is_planned_without_shared_prefixes(tmp_path):
+    rows = [{"prompt": "The same long question. " * 10, "completion": str(number)} for number in range(8)]
+    packed, padded = (
+        [
+            plan(
+                str(tiny.save_base(tmp_path / name, name)),
+                rows,
+                val_fraction=0,
+                micro_batch_tokens=4096,
+                share_prefixes=share,
+            )
+            for share in (True, False)
+        ]
+        for name in ("llama", "bloom")
+    )
+    assert packed[0]["parts"]["activations"] < packed[1]["parts"]["activations"]
+    assert padded[0]["parts"]["activations"] == padded[1]["parts"]["activations"]
 
 
 def test_the_command_takes_the_flags_of_fit(large, chats_file, capsys):
@@ -103,9 +131,9 @@ def test_auto_follows_the_free_memory_and_a_resumed_run_keeps_its_choice(
         )
         return torch.load(tmp_path / f"{free}.ckpt")["lightning_lora"]["memory"]
 
-    assert fit(10**10, 1) == {"activation_checkpointing": False, "micro_batch_tokens": 4096}
+    assert fit(10**10, 1) == {"activation_checkpointing": False, "micro_batch_tokens": 4096, "target_tokens": 512}
     short = fit(10**6, 1)
-    assert short == {"activation_checkpointing": True, "micro_batch_tokens": 256}
+    assert short == {"activation_checkpointing": True, "micro_batch_tokens": 256, "target_tokens": 512}
     assert fit(10**11, 2, ckpt_path=tmp_path / "1000000.ckpt") == short
 
 

@@ -77,3 +77,24 @@ def test_workers_give_the_same_batches_and_no_random_number_is_drawn():
     state = torch.get_rng_state()
     assert rows(loader(num_workers=1)) == rows(loader())
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_examples_with_one_prompt_share_a_batch_and_a_rank_if_asked():
+    prompts = np.array([7, 3, 9, 7, 5, 3, 1, 9, 5, 1], np.uint64)
+
+    def batches(epoch):
+        ranks = (place(rank, 2, epoch) for rank in range(2))
+        loaders = (PackedLoader(EXAMPLES[:10], 2, trainer, True, shuffle=True, prompts=prompts) for trainer in ranks)
+        return [batch for share in loaders for batch in rows(share) if batch]
+
+    assert (
+        sorted(map(sorted, batches(0))) == sorted(map(sorted, batches(1))) == [[0, 3], [1, 5], [2, 7], [4, 8], [6, 9]]
+    )
+    assert batches(0) != batches(1)
+
+
+def test_grouping_by_prompt_cannot_begin_in_mid_epoch():
+    before = {"batch_size times devices": 4, "shuffle": True}
+    loader().load_state_dict(before)
+    with pytest.raises(UserError, match="group_by_prompt was False and is now True"):
+        loader(prompts=np.zeros(11)).load_state_dict(before)

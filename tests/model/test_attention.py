@@ -32,7 +32,8 @@ def test_sinks_in_padded_batches_equal_peft(as_on_an_older_gpu):
 
 
 def test_padded_batches_need_no_mask_and_no_call_for_each_row(as_on_an_older_gpu, monkeypatch):
-    module, calls, stock = LoRAModule(tiny.model()), [], torch.nn.functional.scaled_dot_product_attention
+    module = LoRAModule(tiny.model(), micro_batch_tokens=4096)
+    calls, stock = [], torch.nn.functional.scaled_dot_product_attention
 
     def watched(*tensors, **options):
         calls.append((len(tensors), options.get("attn_mask"), tensors[0].shape[0] * tensors[0].shape[2]))

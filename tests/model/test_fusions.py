@@ -1,10 +1,12 @@
 import copy
 import pickle
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 from lightning_lora import LoRAModule, apply_lora, lora_state_dict
@@ -174,7 +176,7 @@ def varlen_kernel(aligned_at_end):
     """As torch describes its CUDA kernel."""
 
     def kernel(query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size):
-        assert window_size == (-1, 0) and query_ends.dtype == torch.int32
+        assert window_size[1] == 0 and query_ends.dtype == torch.int32
         assert (most_queries, most_keys) == (query_ends.diff().max(), key_ends.diff().max())
         rows = []
         for q, k, v in zip(
@@ -183,6 +185,8 @@ def varlen_kernel(aligned_at_end):
             strict=True,
         ):
             future = torch.full((len(q), len(k)), -torch.inf).triu(1 + aligned_at_end * (len(k) - len(q)))
+            if window_size[0] >= 0:
+                future += torch.full_like(future, -torch.inf).tril(len(k) - len(q) - window_size[0] - 1)
             rows.append(
                 torch.einsum("hqk,khd->qhd", (torch.einsum("qhd,khd->hqk", q, k) * scale + future).softmax(-1), v)
             )
@@ -201,3 +205,66 @@ def test_a_variable_length_kernel_is_used_only_if_it_is_right(right, monkeypatch
     )
     check_one_step(module, tiny.model(), tiny.rows(prefix=12))
     assert ("row by row" not in caplog.text) == right == exact(torch.device("cpu"), torch.float32, 16)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_sliding_window_takes_the_variable_length_kernel(checkpointing, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("torch.nn.attention.varlen"), "varlen_attn", varlen_kernel(True))
+    module = LoRAModule(tiny.model("mistral"), activation_checkpointing=checkpointing)
+    monkeypatch.setattr(varlen, "is_usable", lambda *_: True)
+    check_one_step(module, tiny.model("mistral"), tiny.rows(prefix=12))
+    assert module.execution_path()["attention"] == ["varlen"]
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu2"])
+@pytest.mark.parametrize("targets", ["all-linear", "down_proj"])
+def test_a_gate_with_any_activation_equals_peft(activation, targets):
+    module = LoRAModule(tiny.model(hidden_act=activation), targets=targets, activation_checkpointing=True)
+    check_one_step(module, tiny.model(hidden_act=activation), tiny.rows())
+
+
+def test_a_hook_may_change_the_output_of_a_norm_or_a_projection_in_place():
+    module, base = LoRAModule(tiny.model()), tiny.model()
+    judge.stir(module.model)
+    twin = judge.peft_twin(base, module.model)
+    for block in (module.model.model.layers[1], base.model.layers[1]):
+        for part in (block.input_layernorm, block.self_attn.o_proj, block.mlp.down_proj):
+            part.register_forward_hook(lambda _, __, output: output.mul_(2))
+    module.training_step(tiny.padded(tiny.rows())).backward()
+    judge.mean_loss(twin, tiny.rows()).backward()
+    judge.assert_same(judge.gradients(module.model), judge.gradients(twin))
+
+
+class BaseProducts(TorchDispatchMode):
+    """The names of the base's layers, each time that one's weight is multiplied."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.names, self.used = {p.data_ptr(): name for name, p in model.named_parameters() if not p.requires_grad}, []
+
+    def __torch_dispatch__(self, func, types, args, kwargs=None):
+        if "mm" in str(func) and args[-1].data_ptr() in self.names:
+            self.used.append(self.names[args[-1].data_ptr()].replace(".base_layer", "").split(".")[-2])
+        return func(*args, **kwargs or {})
+
+
+def products_of_backward(module):
+    loss = module.training_step(tiny.padded(tiny.rows()))
+    with BaseProducts(module.model) as products:
+        loss.backward()
+    return Counter(products.used)
+
+
+def test_recomputing_a_block_leaves_out_its_last_product():
+    plain, recomputed = (
+        products_of_backward(LoRAModule(tiny.model(), activation_checkpointing=on)) for on in (False, True)
+    )
+    assert recomputed - plain == {f"{name}_proj": 2 for name in ("q", "k", "v", "o", "gate", "up")}
+
+
+def test_no_gradient_is_taken_below_the_first_adapter():
+    assert products_of_backward(LoRAModule(tiny.model(), targets="layers.1.self_attn.o_proj")).keys() == {
+        "gate_proj",
+        "up_proj",
+        "down_proj",
+    }

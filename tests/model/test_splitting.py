@@ -1,14 +1,17 @@
 from functools import partial
 
 import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_lora import LoRAModule
+from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
-from tests import tiny
+from lightning_lora._training.auto_settings import MemoryConfig
+from tests import runs, tiny
 
 
 def rows_of(*pairs):
@@ -79,3 +82,32 @@ def test_a_group_stays_in_one_pass_and_in_its_order(shapes, budget, layout, shar
     for wanted in {group for _, group in shapes} - {None}:
         members = bytes(n for n, (_, group) in enumerate(shapes) if group == wanted)
         assert any(members in part for part in numbers)
+
+
+def test_grouping_by_prompt_computes_each_prompt_once(base_folder):
+    rows = [{"prompt": f"{topic}: " + "why? " * 10, "completion": str(n)} for n in range(4) for topic in "abcd"]
+
+    def computed(**options):
+        module, counts = LoRAModule(base_folder), []
+        module.model.get_input_embeddings().register_forward_hook(lambda _, args, __: counts.append(args[0].numel()))
+        data = InstructionDataModule(rows, batch_size=4, val_fraction=0, shuffle=False, **options)
+        runs.trainer().fit(module, data)
+        return sum(counts)
+
+    assert 3 * computed(group_by_prompt=True) < computed()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "passes"), [("llama", {}, 4), ("llama", {"quantize": "nf4"}, 2), ("qwen3_moe", {}, 1)]
+)
+def test_a_pass_on_a_cpu_is_no_larger_than_pays(name, options, passes):
+    module, calls = LoRAModule(tiny.model(name), **options), []
+    module.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    module.training_step(tiny.padded(tiny.rows([250] * 8)))
+    assert len(calls) == passes
+
+
+def test_a_run_that_chose_no_size_to_aim_for_keeps_its_passes():
+    config = MemoryConfig("auto", "auto", True, "auto", "auto", "auto")
+    saved = {"activation_checkpointing": False, "micro_batch_tokens": 4096}
+    assert config.splitter(saved, torch.device("cpu")) == Splitter(4096, 2048)

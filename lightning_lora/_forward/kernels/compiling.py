@@ -1,27 +1,96 @@
-"""What `torch.compile(module)` compiles: the elementwise kernels. Planning a pass and its matmuls stay as they are."""
+"""Compiling the elementwise kernels. Planning a pass, attention and the matmuls stay as they are.
 
+A kernel is a plain function that changes none of its arguments, and returns a tensor or a tuple of them.
+"""
+
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from lightning_lora._system.logging import notice
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., object])
 Compile: TypeAlias = Callable[[Callable[..., object]], Callable[..., object]]
 
+_log = logging.getLogger("lightning_lora")
+
 
 class Compiler:
     def __init__(self, compile: Compile | None = None) -> None:
-        """`compile` has the caller's backend and options. Without it, a kernel runs as it is."""
+        """`compile` has a backend and its options. Without it, a kernel runs as it is."""
         self._compile = compile
         self._kernels: dict[Callable[..., object], Callable[..., object]] = {}
+        self._checked: set[tuple[object, ...]] = set()
+
+    @classmethod
+    def default(cls) -> "Compiler":
+        return cls(partial(torch.compile, dynamic=True))
+
+    @property
+    def is_on(self) -> bool:
+        return self._compile is not None
 
     def __call__(self, kernel: _Kernel) -> _Kernel:
-        if self._compile is None:
-            return kernel
-        if kernel not in self._kernels:
-            self._kernels[kernel] = self._compile(kernel)
-        return cast(_Kernel, self._kernels[kernel])
+        return kernel if self._compile is None else cast(_Kernel, partial(self._run, self._compile, kernel))
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()  # compiled functions cannot be pickled, and each run makes its own
+
+    def _run(self, compile: Compile, kernel: Callable[..., object], *args: object) -> object:
+        if kernel not in self._kernels:
+            self._kernels[kernel] = compile(kernel)
+        # Detached, a tensor is no view, whose base the compiler would specialise on.
+        args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+        form = (kernel, *map(_form, args))
+        with torch.no_grad():
+            return self._kernels[kernel](*args) if form in self._checked else self._check(kernel, form, args)
+
+    def _check(self, kernel: Callable[..., object], form: tuple[object, ...], args: tuple[object, ...]) -> object:
+        """A kernel's first result for these dtypes and widths is compared with that of its plain form."""
+        if not self._checked:
+            _log.info("Compiling the elementwise kernels, which makes the first step slower.")
+        expected = kernel(*args)
+        try:
+            found = self._kernels[kernel](*args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a backend can fail in any way, as without Triton or a C compiler
+            first_line = str(error).strip().partition("\n")[0]
+            self._turn_off(f"torch.compile failed: {first_line or repr(error)}")
+            return expected
+        pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
+        if not all(plain.isfinite().all() for _, plain in pairs):  # an overflow in fp16 shows nothing
+            return found
+        if not all(_agree(*pair) for pair in pairs):
+            self._turn_off(f"the compiled {kernel.__name__.strip('_')} differs from its plain form.")
+            return expected
+        self._checked.add(form)
+        return found
+
+    def _turn_off(self, why: str) -> None:
+        self._compile = None
+        notice(f"The elementwise kernels run uncompiled, which is slower, because {why}")
+
+
+def _form(argument: object) -> object:
+    """What does not change from one pass to the next."""
+    if not isinstance(argument, Tensor):
+        return argument
+    return argument.dtype, argument.shape[-1] if argument.ndim > 1 else None
+
+
+def _tensors(result: object) -> list[Tensor]:
+    return [part for part in (result if isinstance(result, tuple) else (result,)) if isinstance(part, Tensor)]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    limits = torch.finfo(expected.dtype)
+    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (found - expected, expected))
+    return bool(error <= max(1e-4, 4 * limits.eps) * size + limits.tiny * expected.numel() ** 0.5)
 
 
 EAGER = Compiler()

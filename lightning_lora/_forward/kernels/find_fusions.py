@@ -16,6 +16,7 @@ from lightning_lora._adapters.dora import DoRALinear
 from lightning_lora._adapters.lora import LoRALinear
 from lightning_lora._forward.kernels.experts import FusedExperts
 from lightning_lora._forward.kernels.fused_lora import GATED_PARTS, FusedGatedMLP, SharedInput, is_gated
+from lightning_lora._forward.kernels.gate import KINDS, gated
 from lightning_lora._forward.kernels.norm import FusedNorm, rms_norm
 from lightning_lora._forward.kernels.patching import Patch
 from lightning_lora._forward.kernels.rope import FusedRotary, rotary
@@ -55,7 +56,7 @@ def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patc
         yield FusedExperts(module)
     elif is_gated(module) and type(module.down_proj) in _FUSABLE and _accepts(module.forward, 1):
         if passes(_is_plain_gate, module):
-            yield FusedGatedMLP(module)
+            yield FusedGatedMLP(module, next((kind for kind in KINDS if passes(_activates_as, module, kind)), None))
             yield from _shared_input(module, ("gate_proj", "up_proj"), "gated_mlp")
     elif kind.endswith("Attention"):
         yield from _shared_input(module, ("q_proj", "k_proj", "v_proj"), "qkv")
@@ -91,7 +92,7 @@ def _rotates_query_and_key(stock: Callable[..., object]) -> bool:
 def _is_rms_norm(module: nn.Module, weight: Tensor, offset: int, eps: float) -> bool:
     sizes = torch.tensor([1e-3, 1, 1e3])[:, None, None]  # the smallest reveals eps
     x = _random(3, 2, len(weight)) * sizes
-    return _same(module.forward(x), rms_norm(x, weight.float() + offset, eps))
+    return _same(module.forward(x), rms_norm(x, weight, offset, eps)[0])
 
 
 def _is_plain_gate(module: nn.Module) -> bool:
@@ -106,6 +107,11 @@ def _is_plain_gate(module: nn.Module) -> bool:
         for part in module.modules():
             undo.enter_context(mock.patch.dict(vars(part), training=True))
         return _same(module.forward(x), down + act_fn(gate + x) * (up + x))
+
+
+def _activates_as(module: nn.Module, kind: str) -> bool:
+    gate = _random(8, 256) * 10 ** torch.linspace(-1, 2, 256)
+    return _same(gated(gate, torch.ones_like(gate), kind), module.act_fn(gate))  # type: ignore[operator]
 
 
 def _is_plain_rotary(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:

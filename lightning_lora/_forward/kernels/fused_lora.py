@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from lightning_lora._adapters.gate import Gate
 from lightning_lora._adapters.lora import LoRALinear, lora_linears
+from lightning_lora._forward.kernels.gate import FusedGate
 from lightning_lora._forward.kernels.patching import Pass, Patch
 from lightning_lora._models.structure import is_plain_linear
 
@@ -26,7 +28,7 @@ class SharedInput(Patch):
         layers = [layer for layer in self.siblings if is_plain_linear(layer.base_layer) and not layer.active_dropout]
         if not layers or self.module is not layers[0]:
             return self.stock(x)
-        output, *others = lora_linears(x, layers)
+        output, *others = lora_linears(x, layers, normalized=this_pass.take_normalized(x))
         for layer, other in zip(layers[1:], others, strict=True):
             this_pass.sibling_outputs[layer] = (x, other)
         return output
@@ -37,12 +39,20 @@ class FusedGatedMLP(Patch):
 
     name = "gated_mlp"
 
-    def patched(self, _: Pass, /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
+    def __init__(self, module: nn.Module, kind: str | None) -> None:
+        super().__init__(module)
+        self.kind = kind  # of the activation, where it is a known one
+
+    def patched(self, this_pass: Pass, /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         if args or kwargs:
             return self.stock(x, *args, **kwargs)
         gate_proj, up_proj, down_proj, act_fn = (getattr(self.module, name) for name in GATED_PARTS)
         gate = gate_proj(x)
-        return down_proj(up_proj(x), gate=gate, activation=act_fn)
+        if self.kind is None:
+            activation = Gate(act_fn, is_recomputed=this_pass.checkpointing)
+        else:
+            activation = FusedGate(act_fn, self.kind, this_pass.compiler, is_recomputed=this_pass.checkpointing)
+        return down_proj(up_proj(x), gate=gate, activation=activation)
 
 
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")

@@ -4,16 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_lora._adapters.lora_matmul import Normalized
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.patching import NormOutput, Pass, Patch
+from lightning_lora._system.buffers import reused
+from lightning_lora._system.devices import in_dtype
 from lightning_lora._system.types import AutogradContext
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, compiler: Compiler = EAGER) -> Tensor:
-    """For a frozen weight. Saves only its input for the backward pass."""
-    if x.is_cuda and weight.dtype == x.dtype:
-        return F.rms_norm(x, weight.shape, weight, eps)  # one kernel there, and many elsewhere
-    return _RMSNorm.apply(x, weight.float(), eps, compiler)
+def rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, compiler: Compiler = EAGER) -> tuple[Tensor, Tensor]:
+    """For a frozen weight. Also returns each token's scale, (..., 1), which it saves with its input."""
+    return _RMSNorm.apply(x, weight, offset, eps, compiler)
 
 
 class FusedNorm(Patch):
@@ -27,31 +28,39 @@ class FusedNorm(Patch):
         weight: Tensor = self.module.weight  # type: ignore[assignment]
         if args or kwargs or weight.requires_grad or weight.dtype != x.dtype or weight.shape != x.shape[-1:]:
             return type(self.module).forward(self.module, x, *args, **kwargs)
-        return rms_norm(x, weight.float() + self.offset if self.offset else weight, self.eps, this_pass.compiler)
+        if x.is_cuda and not (self.offset or this_pass.compiler.is_on):
+            return F.rms_norm(x, weight.shape, weight, self.eps)  # one kernel there, and many elsewhere
+        out, scale = rms_norm(x, weight, self.offset, self.eps, this_pass.compiler)
+        if out.grad_fn is not None and x.dtype != torch.float16:  # there, a gradient times the scale could underflow
+            this_pass.norm_output = NormOutput(out, out.grad_fn, Normalized(x, scale, weight, self.offset))
+        return out
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, weight: Tensor, eps: float, compiler: Compiler) -> Tensor:
-        out, scale = compiler(_normalize)(x.detach(), weight.detach(), eps)
+    def forward(
+        ctx: AutogradContext, x: Tensor, weight: Tensor, offset: int, eps: float, compiler: Compiler
+    ) -> tuple[Tensor, Tensor]:
+        out, scale = compiler(_normalize)(x, weight, offset, eps)
         ctx.save_for_backward(x, weight, scale)
-        ctx.compiler = compiler
-        return out
+        ctx.mark_non_differentiable(scale)
+        ctx.set_materialize_grads(False)
+        ctx.offset, ctx.compiler = offset, compiler
+        return out, scale
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        x, weight, scale = (tensor.detach() for tensor in ctx.saved_tensors)
-        return ctx.compiler(_input_gradient)(grad.detach(), x, weight, scale), None, None, None
+    def backward(ctx: AutogradContext, grad: Tensor, _: None) -> tuple[Tensor, None, None, None, None]:
+        return ctx.compiler(_input_gradient)(grad, *ctx.saved_tensors, ctx.offset), None, None, None, None
 
 
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x32 = x.float()
-    mean_square = torch.linalg.vector_norm(x32, dim=-1, keepdim=True).square_().div_(x.shape[-1])
-    scale = mean_square.add_(eps).rsqrt_()
-    return (x32 * scale).mul_(weight).to(x.dtype), scale
+def _normalize(x: Tensor, weight: Tensor, offset: int, eps: float) -> tuple[Tensor, Tensor]:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+    out = torch.mul(x, scale, out=reused(x.shape, torch.float32)).mul_(weight.float() + offset if offset else weight)
+    return in_dtype(out, x.dtype), scale
 
 
-def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    x32, grad = x.float(), grad * weight  # both fp32
-    along_x = (grad * x32).mean(-1, keepdim=True).mul_(scale.square())
-    return grad.addcmul_(x32, along_x, value=-1).mul_(scale).to(x.dtype)
+def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, offset: int) -> Tensor:
+    grad = (grad * scale).mul_(weight.float() + offset if offset else weight)  # in fp32
+    along_x = (grad * x).sum(-1, keepdim=True).mul_(scale).mul_(scale)
+    return in_dtype(grad.addcmul_(x, along_x, value=-1 / x.shape[-1]), x.dtype)

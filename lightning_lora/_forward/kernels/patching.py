@@ -5,15 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_lora._adapters.lora_matmul import Normalized
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.packing import Packing
+from lightning_lora._system.heap import HeapTrimmer
 
 if TYPE_CHECKING:
     from lightning_lora._forward.kernels.mixers import Regrouped
+
+
+class NormOutput(NamedTuple):
+    tensor: Tensor
+    grad_fn: object  # it is another once the tensor has been changed in place
+    made_from: Normalized
 
 
 @dataclass
@@ -23,11 +31,20 @@ class Pass:
     packing: Packing | None = None
     compiler: Compiler = EAGER
     checkpointing: bool = False
+    tiled: bool = False  # whether the MLPs are
+    offloading: bool = False  # whether a checkpointed block's input waits in host memory
     head: nn.Module | None = None  # the layer whose input is wanted
+    trimmer: HeapTrimmer | None = None  # for checkpointed blocks on a CPU
     head_input: Tensor | None = None
     after_block: Callable[[int, object], None] | None = None  # is given each block's number and output
     sibling_outputs: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # input and output
     mixer_input: "Regrouped | None" = None
+    norm_output: NormOutput | None = None  # the latest
+
+    def take_normalized(self, x: Tensor) -> Normalized | None:
+        """What `x` was made from, if it comes straight from a fused norm."""
+        latest, self.norm_output = self.norm_output, None
+        return latest.made_from if latest and latest.tensor is x and latest.grad_fn is x.grad_fn else None
 
 
 class _Running(threading.local):

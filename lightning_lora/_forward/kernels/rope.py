@@ -13,8 +13,7 @@ from lightning_lora._system.types import AutogradContext
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler = EAGER) -> tuple[Tensor, Tensor]:
     """On (rows, heads, tokens, d_head), where a dimension pairs with the one half a head away."""
-    cos, sin = cos[:, None], sin[:, None]
-    return _Rotation.apply(query, cos, sin, compiler), _Rotation.apply(key, cos, sin, compiler)
+    return _Rotation.apply(query, key, cos.unsqueeze(1), sin.unsqueeze(1), compiler)
 
 
 class FusedRotary(Patch):
@@ -44,28 +43,33 @@ def _rotate(stock: Callable[..., object], *args: Tensor, **kwargs: object) -> ob
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: AutogradContext, x: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler) -> Tensor:
+    def forward(
+        ctx: AutogradContext, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
         ctx.compiler = compiler
-        return compiler(_rotated)(x.detach(), cos, sin)
+        return compiler(_rotated)(query, key, cos, sin)
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        # Detached, it is no view, whose base the compiler would specialise on.
-        return ctx.compiler(_rotated_back)(grad.detach(), *ctx.saved_tensors), None, None, None
+    def backward(ctx: AutogradContext, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.compiler.is_on:  # in the projections' layout, which they need anyway; each other would be compiled anew
+            grad_query, grad_key = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad_query, grad_key))
+        return *ctx.compiler(_rotated_back)(grad_query, grad_key, *ctx.saved_tensors), None, None, None
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = sin.chunk(2, dim=-1)
+    return _turned(query, cos, first, second, 1), _turned(key, cos, first, second, 1)
+
+
+def _rotated_back(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = sin.chunk(2, dim=-1)
+    return _turned(query, cos, second, first, -1), _turned(key, cos, second, first, -1)
+
+
+def _turned(x: Tensor, cos: Tensor, sin1: Tensor, sin2: Tensor, direction: int) -> Tensor:
     out = x * cos
-    (x1, x2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (x, out, sin))
-    out1.addcmul_(x2, sin1, value=-1)
-    out2.addcmul_(x1, sin2)
-    return out
-
-
-def _rotated_back(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = grad * cos
-    (grad1, grad2), (out1, out2), (sin1, sin2) = (tensor.chunk(2, dim=-1) for tensor in (grad, out, sin))
-    out1.addcmul_(grad2, sin2)
-    out2.addcmul_(grad1, sin1, value=-1)
+    (x1, x2), (out1, out2) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
+    out1.addcmul_(x2, sin1, value=-direction)
+    out2.addcmul_(x1, sin2, value=direction)
     return out

@@ -34,11 +34,13 @@ def is_usable(query: Tensor, value: Tensor) -> bool:
     return is_exact(query.device, query.dtype, query.shape[-1])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scaling: float | None) -> Tensor:
-    """Causal, on (tokens, heads, d_head). A row's queries are its last tokens."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scaling: float | None, window: int | None
+) -> Tensor:
+    """Causal, on (tokens, heads, d_head). A row's queries are its last tokens. Each sees `window` keys at most."""
     from torch.nn.attention import varlen
 
-    options = dict[str, Any](scale=scaling, window_size=(-1, 0))
+    options = dict[str, Any](scale=scaling, window_size=(-1 if window is None else window - 1, 0))
     if (groups := query.shape[1] // key.shape[1]) > 1 and _supports_gqa(varlen.varlen_attn):
         options["enable_gqa"] = True
     elif groups > 1:
@@ -56,11 +58,7 @@ def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
         own_graph = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
         with torch.inference_mode(False), torch.enable_grad(), own_graph:
             *inputs, grad = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
-            found = attend(inputs[0], inputs[1], inputs[2], Spans.of(queries, keys, device), 0.1)
-            rows = zip(inputs[0].split(queries), inputs[1].split(keys), inputs[2].split(keys), strict=True)
-            expected = torch.cat([_plain(*row) for row in rows]).to(dtype)
-            results = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (found, expected))
-            exact = all((ours - plain).norm() <= 0.03 * plain.norm() for ours, plain in zip(*results, strict=True))
+            exact = all(_is_exact_on(inputs, grad, queries, keys, window) for window in (None, 3))
     except torch.OutOfMemoryError:
         raise
     except (ImportError, RuntimeError, TypeError, ValueError):
@@ -73,8 +71,19 @@ def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
     return exact
 
 
-def _plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(len(key) - len(query))
+def _is_exact_on(inputs: list[Tensor], grad: Tensor, queries: list[int], keys: list[int], window: int | None) -> bool:
+    query, key, value = inputs
+    found = attend(query, key, value, Spans.of(queries, keys, query.device), 0.1, window)
+    rows = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+    expected = torch.cat([_plain(*row, window) for row in rows]).to(query.dtype)
+    results = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (found, expected))
+    return all((ours - plain).norm() <= 0.03 * plain.norm() for ours, plain in zip(*results, strict=True))
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    start = len(key) - len(query)
+    seen = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(start)
+    seen = seen if window is None else seen.triu(start - window + 1)
     query, key, value = (x.transpose(0, 1).float() for x in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, seen, scale=0.1, enable_gqa=True).transpose(0, 1)
 

@@ -1,0 +1,98 @@
+"""Which keys of its row a query sees. A sliding window or a chunk is kept as its size, never as a whole mask."""
+
+from functools import cached_property
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionMaskInterface
+
+from lightning_lora._forward.kernels import varlen
+from lightning_lora._forward.packing import Packing
+from lightning_lora._system.types import Json
+
+QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks small in long rows
+
+
+class Unsupported(Exception):
+    """The architecture asks for something that packed attention does not compute."""
+
+
+class RowMask:
+    """Takes the mask's place on its way to each layer, so a checkpointed layer still has it when it runs again.
+
+    It is causal, and at most one of `window`, `chunk` and `allowed` limits it further.
+    """
+
+    def __init__(
+        self, packing: Packing, *, window: int | None = None, chunk: int | None = None, allowed: Tensor | None = None
+    ) -> None:
+        self.packing = packing
+        self.window = window  # a query sees this many keys, its own among them
+        self.chunk = chunk  # a query sees the keys of its own chunk
+        self.allowed = allowed  # (longest, longest), for any other pattern
+        self._causal: Tensor | None = None
+        self._biases: dict[tuple[int, ...], Tensor] = {}
+
+    @classmethod
+    def of(cls, packing: Packing, given: Json) -> "RowMask":
+        """`given` is what transformers passes to a mask function."""
+        longest, size, config = max(packing.lengths), given.get("local_size"), given.get("config")
+        # transformers allows the skip only for a mask with no pattern of the model's own laid over it.
+        if size and longest >= size and given.get("allow_is_causal_skip", True):
+            kinds = [size == getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+            if sum(kinds) == 1:
+                return cls(packing, window=size) if kinds[0] else cls(packing, chunk=size)
+        one_row = {"q_length": longest, "kv_length": longest, "attention_mask": None}
+        allowed = AttentionMaskInterface()["sdpa"](**given | one_row | {"allow_is_bidirectional_skip": False})
+        return cls(packing, allowed=None if allowed is None else allowed[0, 0])
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Gemma 4 cuts its masks to the queries whose logits are wanted, which in a pass are all."""
+        if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Unsupported("it builds its attention mask itself")
+        return self
+
+    @cached_property
+    def spans(self) -> varlen.Spans:
+        return varlen.Spans.of(self.packing.own, self.packing.lengths, self.packing.input_ids.device)
+
+    @property
+    def is_only_causal(self) -> bool:
+        return self.window is None and self.chunk is None and self.allowed is None
+
+    def sees_all(self, keys: int) -> bool:
+        """Whether the mask is only causal within a row, or a row's chunk, of this length."""
+        return self.allowed is None and (self.window is None or keys <= self.window)
+
+    def first_key(self, query: int) -> int:
+        return 0 if self.window is None else max(0, query - self.window + 1)
+
+    def hidden(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """(queries, keys), from their positions in a row: whether the query does not see the key."""
+        if self.allowed is not None:
+            return ~self.allowed[queries][:, keys]
+        hidden = keys > queries[:, None]
+        if self.window is not None:
+            return hidden | (keys <= queries[:, None] - self.window)
+        return hidden if self.chunk is None else hidden | (keys // self.chunk != queries[:, None] // self.chunk)
+
+    def causal_bias(self, queries: int, keys: int, like: Tensor) -> Tensor:
+        """The additive mask of the last queries over all the keys. Each is a corner of one, so memory stays linear."""
+        longest = max(self.packing.lengths) + 1  # a sink counts as a row's first token
+        longest = min(longest, (self.window or self.chunk or longest) + 1)
+        height = min(longest, QUERY_BLOCK)
+        if self._causal is None:
+            self._causal = like.new_full((height, longest), -torch.inf).triu_(longest - height + 1)
+        return self._causal[height - queries :, longest - keys :]
+
+    def bias(self, start: int, end: int, like: Tensor, sink: bool) -> Tensor:
+        """The additive mask of a row's queries start..end over its keys from `first_key(start)`, after any sink."""
+        first = self.first_key(start)
+        span = (start - first, end - first, sink)  # a window looks the same from every block
+        if span not in self._biases:
+            positions = torch.arange(first, end, device=like.device)
+            hidden = F.pad(self.hidden(positions[start - first :], positions), (int(sink), 0))
+            self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        return self._biases[span]
