@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX
-from lightning_lora._generation.generate import Sampling, complete
+from lightning_lora._generation.complete import complete
+from lightning_lora._generation.request import Sampling
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
 from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_json
@@ -121,7 +122,9 @@ class SampleGenerations(Callback):
         self._sampled_step = step
         try:
             with phase(trainer, "validation"):
-                answers = complete(model, self._prompter, [q.ids for q in self._questions], self._sampling)
+                prompts = [question.ids for question in self._questions]
+                # The run's memory was planned without a float copy of an NF4 base.
+                answers = complete(model, self._prompter, prompts, self._sampling, copy_weights=False)
             if not trainer.is_global_zero:
                 return
             new = [

@@ -24,7 +24,8 @@ from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._evaluation.results import replies_of
 from lightning_lora._evaluation.run_data import file_rows, read_as_trained
 from lightning_lora._evaluation.scoring import Scorer, read_choices
-from lightning_lora._generation.generate import Completion, Sampling, complete
+from lightning_lora._generation.complete import Completion, complete
+from lightning_lora._generation.request import Sampling
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
@@ -154,7 +155,9 @@ class TaskMetrics(Callback):
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
         for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
             prompts = [task.cases[index].ids for index in indices]
-            answers.update(zip(indices, complete(model, task.prompter, prompts, task.sampling), strict=True))
+            # The run's memory was planned without a float copy of an NF4 base.
+            completions = complete(model, task.prompter, prompts, task.sampling, copy_weights=False)
+            answers.update(zip(indices, completions, strict=True))
         return answers
 
     def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from lightning_lora._export.peft_config import CONFIG_FILE, WEIGHTS_FILE
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
-from lightning_lora._generation.generate import Completion
+from lightning_lora._generation.complete import Completion
+from lightning_lora._generation.continuous import Limits
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.base import files_fingerprint
 from lightning_lora._system.files import AnyPath, check_writable, exists, read_json, sha256, write_json, write_text
@@ -20,9 +21,19 @@ _PROMPT_TOKENS_PER_ROW = 256
 _PREFIXES = ("", "base_")
 
 
+def longest_first(prompts: Mapping[int, Sequence[int]]) -> list[int]:
+    """Their keys. Prompts of similar length then run together."""
+    return sorted(prompts, key=lambda key: len(prompts[key]), reverse=True)
+
+
+def batch_limits(size: int) -> Limits:
+    """Fewer prompts share a batch if they are long."""
+    return Limits(size, prompt_tokens=size * _PROMPT_TOKENS_PER_ROW)
+
+
 def batches(prompts: Mapping[int, Sequence[int]], size: int) -> Iterator[list[int]]:
-    """The keys of prompts of similar length. The longest come first, and fewer of them share a batch."""
-    left = sorted(prompts, key=lambda key: len(prompts[key]), reverse=True)
+    """The keys of the prompts, in fixed batches within `batch_limits`."""
+    left = longest_first(prompts)
     start = 0
     while start < len(left):
         count = max(1, min(size, size * _PROMPT_TOKENS_PER_ROW // len(prompts[left[start]])))

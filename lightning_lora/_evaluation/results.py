@@ -8,7 +8,7 @@ from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.scoring import Scorer, Scores
-from lightning_lora._generation.generate import Completion
+from lightning_lora._generation.complete import Completion
 from lightning_lora._system.types import Json
 
 _WRONG_LISTED = 20

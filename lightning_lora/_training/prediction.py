@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
-from lightning_lora._generation.generate import complete, sampling_from
+from lightning_lora._generation.complete import complete
+from lightning_lora._generation.generate import sampling_from
 from lightning_lora._system.lightning_internals import predictions_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._loader import PackedLoader
@@ -33,7 +34,7 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
         given, is_single = _prompts(batch)
         settings = [{name: options.get(name) for name in _SETTINGS} | own for own in _own_settings(batch, len(given))]
         prompts = [prompter.encode(one, **own) for one, own in zip(given, settings, strict=True)]
-    answers = [completion.text for completion in complete(model, prompter, prompts, sampling)] if prompts else []
+    answers = [completion.text for completion in complete(model, prompter, prompts, sampling)]
     return answers[0] if is_single else answers
 
 

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from lightning_lora import commands
-from lightning_lora._evaluation.answers import AnswerFile, answer_key, batches, model_identities
+from lightning_lora._evaluation.answers import AnswerFile, answer_key, batch_limits, longest_first, model_identities
 from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
 from lightning_lora._evaluation.names import choice_for
 from lightning_lora._evaluation.results import Answered, Results, intervals_between
@@ -17,7 +18,9 @@ from lightning_lora._evaluation.scoring import MetricChoice, Scorer, read_choice
 from lightning_lora._export.card_results import measured
 from lightning_lora._export.model_card import add_results
 from lightning_lora._export.saved import Name, SavedModel
-from lightning_lora._generation.generate import InferenceModel, Sampling, answer_budget, complete
+from lightning_lora._generation.complete import Completion
+from lightning_lora._generation.generate import InferenceModel
+from lightning_lora._generation.request import Sampling, answer_budget
 from lightning_lora._runs.destination import Destination
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, to_path
@@ -209,31 +212,42 @@ def _answer_all(jobs: Sequence[_Job], batch_size: int, on_progress: Callable[[in
     """One model is in memory at a time. Runs that share a base and a prompt share its answer."""
     known = {key: answer for job in jobs for key, answer in job.file.known.items()}
     wanted = {key for job in jobs for keys in job.keys.values() for key in keys}
-    done = len(wanted & known.keys())
-    if done:
+    if done := len(wanted & known.keys()):
         notice(f"{done:,} of the {len(wanted):,} answers are taken from an earlier evaluation of the same weights.")
+
+    def report() -> None:
+        if on_progress is not None:
+            on_progress(len(wanted & known.keys()), len(wanted))
+
     for job in jobs:
-        model = job.model
         for as_base, keys in job.keys.items():
             job.file.add({key: known[key] for key in keys if key in known and key not in job.file.known})
-            missing = {index: job.cases[index].ids for index, key in enumerate(keys) if key not in known}
             with job.file.keeping_progress():
-                for indices in batches(missing, batch_size):
-                    if on_progress is not None:
-                        on_progress(done, len(wanted))
-                    prompts = [missing[index] for index in indices]
-                    if as_base:
-                        answers = model.complete_as_base(prompts, job.sampling)
-                    else:
-                        answers = complete(model.model, model.prompter, prompts, job.sampling)
-                    new = {keys[index]: answer for index, answer in zip(indices, answers, strict=True)}
-                    job.file.add(new)
-                    known |= new
-                    done += len(new)
-            if as_base or not (job.saved.is_adapter and model.compares):
-                model.unload()
-    if on_progress is not None:
-        on_progress(len(wanted), len(wanted))
+                _answer_missing(job, as_base, known, batch_size, report)
+            if as_base or not (job.saved.is_adapter and job.model.compares):
+                job.model.unload()
+    report()
+
+
+def _answer_missing(
+    job: _Job, as_base: bool, known: dict[str, Completion], batch_size: int, report: Callable[[], None]
+) -> None:
+    """Adds them to `known` and to the job's file. It reports before each `batch_size` answers."""
+    keys = job.keys[as_base]
+    missing = {index: job.cases[index].ids for index, key in enumerate(keys) if key not in known}
+    order, counter = longest_first(missing), count(1)
+
+    def keep(number: int, answer: Completion) -> None:
+        key, answered = keys[order[number]], next(counter)
+        known[key] = answer
+        job.file.add({key: answer})
+        if answered % batch_size == 0 and answered < len(order):
+            report()
+
+    if order:
+        report()
+        prompts = [missing[index] for index in order]
+        job.model.complete(prompts, job.sampling, as_base=as_base, limits=batch_limits(batch_size), on_completion=keep)
 
 
 def _has_base(saved: SavedModel) -> bool:

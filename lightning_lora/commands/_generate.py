@@ -9,11 +9,16 @@ from typing import cast
 
 from lightning_lora._chat.prompter import Prompt
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._generation.generate import InferenceModel, OnText, Sampling, answer_budget
+from lightning_lora._generation.complete import Completion, OnText, Prompts
+from lightning_lora._generation.continuous import Limits
+from lightning_lora._generation.generate import InferenceModel, answer_row
 from lightning_lora._generation.prompts_file import PromptRow, read_prompts
+from lightning_lora._generation.request import Sampling, answer_budget
 from lightning_lora._system.files import AnyPath, check_writable, to_path, write_text
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
+
+_BATCHES_IN_A_TURN = 8
 
 
 def generate(
@@ -70,19 +75,42 @@ def generate(
         questions = [PromptRow(item, f"prompts[{index}]") for index, item in enumerate(given)]
     loaded = InferenceModel(saved, compare=compare, raw=raw, quantize=quantize, dtype=dtype, device=device)
     encoded = [_encode(loaded, question, system, max_new_tokens) for question in questions]  # before weights load
-    rows = []
-    for start in range(0, len(questions), batch_size):
-        batch = slice(start, start + batch_size)
-        # With one seed for all batches, a repeated prompt would repeat its answer.
-        seeded = sampling if seed is None else replace(sampling, seed=(seed + start) % 2**63)
-        answers = loaded.answer(encoded[batch], seeded, None if prompt is None else on_text)
-        for question, answer in zip(questions[batch], answers, strict=True):
-            rows.append({"prompt": question.prompt, **answer, **dict(question.kept)})
-            if on_row is not None:
-                on_row(rows[-1], len(questions))
+    rows: list[Json] = []
+
+    def add_row(answer: Json) -> None:
+        question = questions[len(rows)]
+        rows.append({"prompt": question.prompt, **answer, **dict(question.kept)})
+        if on_row is not None:
+            on_row(rows[-1], len(questions))
+
+    if prompt is not None:
+        add_row(loaded.answer(encoded[0], sampling, on_text))
+    else:
+        # With compare, a row needs both answers, so the models take turns for the first rows to come early.
+        turn = _BATCHES_IN_A_TURN * batch_size if compare else max(1, len(encoded))
+        for start in range(0, len(encoded), turn):
+            seeded = sampling if seed is None else replace(sampling, seed=(seed + start) % 2**63)
+            _answer_in_order(loaded, encoded[start : start + turn], seeded, Limits(batch_size), add_row)
     if target is not None:
         write_text(target, "".join(json_line(row) for row in rows))
     return rows
+
+
+def _answer_in_order(
+    loaded: InferenceModel, prompts: Prompts, sampling: Sampling, limits: Limits, on_answer: Callable[[Json], None]
+) -> None:
+    tuned = loaded.complete(prompts, sampling, limits=limits) if loaded.compares else None
+    ready: dict[int, Json] = {}
+    sent = 0
+
+    def send_ready(index: int, last: Completion) -> None:
+        nonlocal sent
+        ready[index] = answer_row(last, None) if tuned is None else answer_row(tuned[index], last)
+        while sent in ready:
+            on_answer(ready.pop(sent))
+            sent += 1
+
+    loaded.complete(prompts, sampling, as_base=loaded.compares, limits=limits, on_completion=send_ready)
 
 
 def json_line(row: Json) -> str:
@@ -123,6 +151,6 @@ class ChatSession:
         turns = [*self.history, {"role": "user", "content": message}]
         prompter = self._model.prompter
         ids = prompter.encode(message if prompter.raw else turns, system=self._system)
-        (row,) = self._model.answer([ids], self._sampling, on_text)
+        row = self._model.answer(ids, self._sampling, on_text)
         self.history = [*turns, {"role": "assistant", "content": row["answer"]}]
         return row

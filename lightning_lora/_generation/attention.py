@@ -1,0 +1,202 @@
+"""Attention for one step of continuous batching, registered with transformers.
+
+The model sees one sequence and no cache: the prompts of the rows that join, and then the newest token of every row.
+The attention function stores their keys and values, and keeps each token to its own row.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from lightning_lora._generation.kv_cache import KeysValues, KVCache
+from lightning_lora._system.transformers_internals import attention_implementations
+
+_NAME = "lightning_lora_decoding"
+_QUERY_BLOCK = 256  # a prompt's queries that share one mask, which keeps masks small
+# What models pass to an attention function that does not bear on its result here.
+_IGNORED = {"dropout", "position_ids", "position_embeddings", "cache_position", "sliding_window", "is_causal"}
+_IGNORED |= {"use_cache", "return_dict", "logits_to_keep"}
+
+
+class Prefill(NamedTuple):
+    """A prompt that joins the batch. Its tokens up to `start` are copied, and those up to `end` are computed."""
+
+    slot: int
+    source: int  # the slot to copy from
+    start: int
+    end: int
+
+
+@dataclass
+class Step:
+    cache: KVCache
+    prefills: list[Prefill]
+    newest: Tensor  # (rows,), the index of each row's newest token in its slot
+    width: int  # the most tokens in a slot
+    layers_done: int = 0
+    slots: Tensor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.slots = torch.arange(len(self.newest), device=self.newest.device)
+
+
+current_step = ContextVar[Step]("current_step")
+
+
+@contextmanager
+def attending_by_step(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, the model can be called only with `current_step` set."""
+    config = model.config
+    parts = ["", *(key for key in config.sub_configs if getattr(config, key, None) is config.get_text_config())]
+    before = {key: name for key, name in attention_implementations(config).items() if key in parts}
+    try:
+        model.set_attn_implementation(dict.fromkeys(before, _NAME))
+        yield
+    finally:
+        model.set_attn_implementation(before)
+
+
+class _Mask:
+    """Takes the mask's place on its way to each layer. It is causal, within any sliding window."""
+
+    def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **_: object) -> None:
+        if use_vmap:
+            raise NotImplementedError("it adds its own pattern to the attention mask")
+        self._window = local_size
+        self._newest: Tensor | None = None
+
+    def __getitem__(self, _: object) -> Self:
+        """Gemma 4 cuts its masks to the queries whose logits are wanted."""
+        return self
+
+    def allowed(self, positions: Tensor, key_count: int) -> Tensor:
+        """(queries, keys)"""
+        distances = positions[:, None] - torch.arange(key_count, device=positions.device)
+        return distances >= 0 if self._window is None else (distances >= 0) & (distances < self._window)
+
+    def of_newest(self, step: Step) -> Tensor:
+        """(rows, 1, 1, keys), the same for all layers with this mask."""
+        if self._newest is None:
+            shared = step.cache.prefix_length
+            self._newest = self.allowed(step.newest + shared, shared + step.width)[:, None, None]
+        return self._newest
+
+
+class _Options(NamedTuple):
+    scaling: float
+    softcap: float | None
+    sinks: Tensor | None  # (heads,)
+
+
+def _attention(
+    _: nn.Module,
+    query: Tensor,  # (1, heads, tokens, d_head)
+    key: Tensor,  # (1, kv_heads, tokens, d_head)
+    value: Tensor,
+    attention_mask: object,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **rest: object,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _Mask):
+        raise NotImplementedError("it builds its attention mask itself")
+    if unknown := [name for name in rest.keys() - _IGNORED if rest[name] is not None and rest[name] is not False]:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
+    step, options = current_step.get(), _Options(scaling or query.shape[-1] ** -0.5, softcap, s_aux)
+    rows = len(step.newest)
+    # Under autocast, the rotation leaves queries and keys in fp32.
+    query, new = query[0].to(value.dtype), KeysValues(key[0].to(value.dtype), value[0])
+    slots = step.cache.layer(step.layers_done, new)
+    prefix = step.cache.prefixes[step.layers_done] if step.cache.prefixes else None
+    step.layers_done += 1
+
+    outputs: list[Tensor] = []  # each (tokens, heads, d_head)
+    first = 0
+    for prefill in step.prefills:
+        tokens = slice(first, first + prefill.end - prefill.start)
+        first = tokens.stop
+        _store_prompt(slots, prefill, KeysValues(new.keys[:, tokens], new.values[:, tokens]))
+        if query.shape[1] > rows:  # Gemma 4's last layers drop the queries whose logits are not wanted
+            outputs += _attend_prompt(query[:, tokens], slots, prefix, prefill, attention_mask, options)
+
+    for stored, computed in zip(slots, new, strict=True):
+        stored[step.slots, :, step.newest] = computed[:, -rows:].transpose(0, 1)
+    own = KeysValues(*(stored[:rows, :, : step.width] for stored in slots))
+    newest = query[:, -rows:].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # (rows, kv_heads, group, d_head)
+    outputs.append(_attend(newest, own, prefix, attention_mask.of_newest(step), options).flatten(1, 2))
+    return torch.cat(outputs)[None], None
+
+
+def _store_prompt(slots: KeysValues, prefill: Prefill, new: KeysValues) -> None:
+    slot, source, start, end = prefill
+    for stored, computed in zip(slots, new, strict=True):
+        if start and source != slot:
+            stored[slot, :, :start] = stored[source, :, :start]
+        stored[slot, :, start:end] = computed
+        stored[slot, :, end:] = 0  # no mask would hide an overflow of the row that was here before
+
+
+def _attend_prompt(
+    query: Tensor, slots: KeysValues, prefix: KeysValues | None, prefill: Prefill, mask: _Mask, options: _Options
+) -> Iterator[Tensor]:
+    """`query` is (heads, tokens, d_head)."""
+    keys, values = (stored[prefill.slot, :, : prefill.end] for stored in slots)
+    if prefix is not None:
+        keys, values = torch.cat([prefix.keys, keys], dim=1), torch.cat([prefix.values, values], dim=1)
+    heads, count = query.shape[:2]
+    before = keys.shape[1] - count
+    for start in range(0, count, _QUERY_BLOCK):
+        end = min(start + _QUERY_BLOCK, count)
+        allowed = mask.allowed(torch.arange(before + start, before + end, device=query.device), before + end)
+        block = query[:, start:end].reshape(1, len(keys), -1, query.shape[-1])  # the heads of a group, one by one
+        seen = KeysValues(keys[None, :, : before + end], values[None, :, : before + end])
+        output = _attend(block, seen, None, allowed.repeat(heads // len(keys), 1), options)
+        yield output.reshape(heads, end - start, -1).transpose(0, 1)
+
+
+def _attend(query: Tensor, own: KeysValues, prefix: KeysValues | None, allowed: Tensor, options: _Options) -> Tensor:
+    """`query` is (rows, kv_heads, queries, d_head). All rows read the one prefix in a single matmul."""
+    scaling, softcap, sinks = options
+    if prefix is None and softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(query, own.keys, own.values, allowed, scale=scaling)
+    with torch.autocast(query.device.type, enabled=False):
+        scaled = query.float() * scaling
+        scores = scaled @ own.keys.float().mT  # (rows, kv_heads, queries, keys)
+        if prefix is not None:
+            scores = torch.cat([_times_shared(scaled, prefix.keys.mT), scores], dim=-1)
+        if softcap is not None:
+            scores = scores.div_(softcap).tanh_().mul_(softcap)
+        weights = _softmax(torch.where(allowed, scores, -torch.inf), sinks)
+        shared = weights.shape[-1] - own.keys.shape[-2]
+        output = weights[..., shared:] @ own.values.float()
+        if prefix is not None:
+            output += _times_shared(weights[..., :shared], prefix.values)
+    return output.to(query.dtype)
+
+
+def _times_shared(x: Tensor, shared: Tensor) -> Tensor:
+    """(rows, kv_heads, queries, m) times (kv_heads, m, n). Broadcasting would copy `shared` for each row."""
+    product = x.transpose(0, 1).flatten(1, 2) @ shared.float()
+    return product.unflatten(1, (len(x), -1)).transpose(0, 1)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A head's sink takes a share of the weight, and has no value."""
+    if sinks is None:
+        return scores.softmax(-1)
+    rows, kv_heads, queries, _ = scores.shape
+    by_query = sinks.float()[:, None].expand(-1, kv_heads * queries // len(sinks)).reshape(kv_heads, queries, 1)
+    return torch.cat([scores, by_query.expand(rows, -1, -1, -1)], dim=-1).softmax(-1)[..., :-1]
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _Mask)

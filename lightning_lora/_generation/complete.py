@@ -1,0 +1,139 @@
+"""From prompts' tokens to their answers' text, by the fastest way of decoding that is exact for the model."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+from transformers.generation import BaseStreamer
+
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._generation.continuous import Limits, decode_continuously, shared_prefix
+from lightning_lora._generation.layers import decoding_layers
+from lightning_lora._generation.padded import decode_padded, padded_batches
+from lightning_lora._generation.request import OnAnswer, Request, Sampling, answer_budget, generate_arguments
+from lightning_lora._generation.support import cache_bytes_per_token, may_pad, rope_limit
+from lightning_lora._models.structure import device_of, stop_ids
+from lightning_lora._system.devices import free_memory
+from lightning_lora._system.types import Json
+
+Prompts = Sequence[list[int]]
+OnText = Callable[[str], object]
+
+
+class Completion(NamedTuple):
+    text: str
+    finished: bool  # by a stop token, not by the length limit
+
+
+OnCompletion = Callable[[int, Completion], object]  # gets the prompt's index
+
+
+def complete(
+    model: PreTrainedModel,
+    prompter: Prompter,
+    prompts: Prompts,
+    sampling: Sampling,
+    *,
+    limits: Limits | None = None,
+    copy_weights: bool = True,
+    on_text: OnText | None = None,
+    on_completion: OnCompletion | None = None,
+) -> list[Completion]:
+    """The answers, in the order of the prompts.
+
+    Args:
+        limits: Default: all prompts in one batch.
+        copy_weights: Whether to keep a float copy of NF4 and DoRA weights meanwhile, if memory allows.
+        on_text: Gets a single prompt's answer piece by piece.
+        on_completion: Gets each answer once it is ready, in any order.
+    """
+    if not prompts:
+        return []
+    stops = prompter.stops | set(() if prompter.on_bytes else stop_ids(model.generation_config))
+    arguments = generate_arguments(sampling, stops)
+    seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+    requests = [  # with one seed for all, a repeated prompt would repeat its answer
+        Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), (seed + number) % 2**63)
+        for number, ids in enumerate(prompts)
+    ]
+    completions: dict[int, Completion] = {}
+
+    def finish(request: Request, tokens: list[int]) -> None:
+        end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
+        completions[request.number] = Completion(prompter.decode(tokens[:end], after=request.ids), end < len(tokens))
+        if on_completion is not None:
+            on_completion(request.number, completions[request.number])
+
+    with decoding_layers(model, copy_weights=copy_weights):
+        if len(requests) == 1:
+            streamer = on_text and _Streamer(prompter, prompts[0], stops, on_text)
+            finish(requests[0], decode_padded(model, requests, arguments, streamer)[0])
+        else:
+            _decode_many(model, requests, arguments, limits or Limits(len(requests)), finish)
+    return [completions[number] for number in range(len(prompts))]
+
+
+def _decode_many(
+    model: PreTrainedModel, requests: Sequence[Request], arguments: Json, limits: Limits, on_answer: OnAnswer
+) -> None:
+    rescaled_past = rope_limit(model)
+    short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
+    if len(short) > 1 and (room := _room_in_cache(model, short)):
+        decode_continuously(model, short, arguments, limits._replace(cached_tokens=room), on_answer)
+        requests = [request for request in requests if len(request.ids) + request.budget > rescaled_past]
+    is_even = limits.rows == 1 or len({len(request.ids) for request in requests}) < 2
+    for group in _groups_to_pad(requests, rescaled_past, pads=is_even or may_pad(model)):
+        for batch in padded_batches(group, limits):
+            for request, tokens in zip(batch, decode_padded(model, batch, arguments), strict=True):
+                on_answer(request, tokens)
+
+
+def _room_in_cache(model: PreTrainedModel, requests: Sequence[Request]) -> int:
+    """How many tokens the rows of a continuous batch may hold together, or 0 if there can be no such batch.
+
+    Its cache keeps whole rows, so with sliding windows or latent attention it is larger than transformers' own.
+    """
+    if (token_bytes := cache_bytes_per_token(model)) is None:
+        return 0
+    room = free_memory(device_of(model)) // 2 // token_bytes
+    if max(len(request.ids) for request in requests) >= room:
+        return 0
+    return room - len(shared_prefix([request.ids for request in requests]))
+
+
+def _groups_to_pad(requests: Sequence[Request], rescaled_past: float, pads: bool) -> Iterator[list[Request]]:
+    """Requests that do not change each other's answers: with one budget, and on one side of LongRoPE's limit."""
+    groups: dict[tuple[int, bool, int | None], list[Request]] = {}
+    for request in requests:
+        length = len(request.ids)
+        if length <= rescaled_past < length + request.budget:
+            yield [request]
+        else:
+            groups.setdefault((request.budget, length > rescaled_past, None if pads else length), []).append(request)
+    yield from groups.values()
+
+
+class _Streamer(BaseStreamer):
+    """Sends pieces that add up to the completion. TextStreamer's lack the space before a continuation."""
+
+    def __init__(self, prompter: Prompter, prompt: list[int], stops: set[int], send: OnText) -> None:
+        self._prompter, self._prompt, self._stops, self._send = prompter, prompt, stops, send
+        self._tokens: list[int] | None = None
+        self._sent = 0
+
+    def put(self, value: torch.Tensor) -> None:
+        if self._tokens is None:  # the prompt comes first
+            self._tokens = []
+            return
+        self._tokens += [token for token in value.flatten().tolist() if token not in self._stops]
+        self._send_new(self._prompter.decode(self._tokens, self._prompt).rstrip("\ufffd"))
+
+    def end(self) -> None:
+        self._send_new(self._prompter.decode(self._tokens or [], self._prompt))
+
+    def _send_new(self, text: str) -> None:
+        if len(text) > self._sent:
+            self._send(text[self._sent :])
+            self._sent = len(text)

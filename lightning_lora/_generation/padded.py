@@ -1,0 +1,55 @@
+"""Answering in left-padded batches, with transformers' own `generate`."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from transformers import PreTrainedModel
+from transformers.generation import BaseStreamer
+
+from lightning_lora._generation.batch import extra_outputs_off
+from lightning_lora._generation.continuous import Limits
+from lightning_lora._generation.request import Request
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.structure import device_of
+from lightning_lora._system.devices import seed_device
+from lightning_lora._system.logging import quietly
+from lightning_lora._system.types import Json
+
+
+def padded_batches(requests: Sequence[Request], limits: Limits) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    for request in requests:
+        width = max(len(one.ids) for one in [*batch, request])
+        if batch and (len(batch) == limits.rows or (len(batch) + 1) * width > limits.prompt_tokens):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch
+
+
+def decode_padded(
+    model: PreTrainedModel, batch: Sequence[Request], arguments: Json, streamer: BaseStreamer | None = None
+) -> list[list[int]]:
+    """The new tokens of each row. The batch takes the seed and the budget of its first."""
+    device = device_of(model)
+    inputs = padded_inputs([request.ids for request in batch], arguments["pad_token_id"], device)
+    with quietly():
+        seed_device(device, batch[0].seed)
+        output = model.generate(  # type: ignore[operator]
+            **inputs,
+            max_new_tokens=batch[0].budget,
+            synced_gpus=is_sharded(model),
+            streamer=streamer,
+            **arguments,
+            **extra_outputs_off(model),
+        )
+    return output[:, inputs["input_ids"].shape[1] :].tolist()
+
+
+def padded_inputs(prompts: Sequence[list[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:
+    width = max(map(len, prompts))
+    return {
+        "input_ids": torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device),
+        "attention_mask": torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
+    }

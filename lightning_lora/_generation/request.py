@@ -1,0 +1,70 @@
+"""One prompt to answer, and how: its length limit, its stop tokens and its sampling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from lightning_lora._hub.source import max_positions
+from lightning_lora._models.structure import embedding_rows
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError, check_number
+
+_ONE_ANSWER = {"use_cache": True, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_MIN_TEMPERATURE = 1e-6  # below this, sampling is greedy anyway, or overflows
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Greedy, unless `temperature` is above 0 or `top_k` or `top_p` is given."""
+
+    max_new_tokens: int = 256
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("max_new_tokens", self.max_new_tokens, at_least=1, whole=True)
+        if self.temperature is not None:
+            check_number("temperature", self.temperature, at_least=0)
+        if self.top_k is not None:
+            check_number("top_k", self.top_k, at_least=1, whole=True)
+        if self.top_p not in (None, 1):
+            check_number("top_p", self.top_p, above=0, below=1)
+        if self.seed is not None:
+            check_number("seed", self.seed, at_least=0, below=2**63, whole=True)
+
+    def arguments(self) -> Json:
+        is_greedy = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
+        if is_greedy or (self.temperature, self.top_k, self.top_p) == (None, None, None):
+            return {"do_sample": False}
+        limits = {"top_k": self.top_k or 0, "top_p": float(self.top_p or 1)}
+        return {"do_sample": True, "temperature": float(self.temperature or 1), **limits}
+
+
+class Request(NamedTuple):
+    number: int  # of the prompt, among those that were given
+    ids: list[int]
+    budget: int  # the most tokens in its answer
+    seed: int
+
+
+OnAnswer = Callable[[Request, list[int]], object]  # gets the new tokens, which may go on after a stop token
+
+
+def generate_arguments(sampling: Sampling, stops: set[int]) -> Json:
+    """For transformers' `generate`. The model's generation config supplies the rest."""
+    ends = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
+    return _ONE_ANSWER | sampling.arguments() | ends
+
+
+def answer_budget(model: PreTrainedModel, ids: Sequence[int], wanted: int) -> int:
+    """How many of the wanted tokens fit after this prompt."""
+    positions, vocabulary = max_positions(model.config), embedding_rows(model)
+    if max(ids) >= vocabulary:
+        raise UserError(f"The prompt holds token id {max(ids)}, but the model's vocabulary has {vocabulary} tokens.")
+    if positions is not None and len(ids) >= positions:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and fills all of the model's {positions:,} positions.")
+    return wanted if positions is None else min(wanted, positions - len(ids))

@@ -1,0 +1,144 @@
+"""Which ways of batching give a prompt the answer that transformers' `generate` gives it alone."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+
+from lightning_lora._generation.attention import attending_by_step
+from lightning_lora._generation.batch import Batch, Row, extra_outputs_off
+from lightning_lora._generation.padded import padded_inputs
+from lightning_lora._generation.request import Sampling, generate_arguments
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.structure import device_of, embedding_rows, is_hybrid, text_decoder
+from lightning_lora._system.logging import notice, quietly
+
+# Settings of a generation config that do more than process one row's logits.
+_OTHER_DECODING = {"guidance_scale", "max_time", "stop_strings", "token_healing", "prefill_chunk_size", "use_mtp"}
+_OTHER_DECODING |= {"prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha", "dola_layers"}
+# Settings of a model that tie a token's result to the length of the whole sequence, which no short trial would show.
+_LONG_RANGE = ("index_topk", "use_dynamic_ntk", "use_logn_attn", "attention_chunk_size", "attn_temperature_tuning")
+_KEY_VALUE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # not every release has all three
+
+# Each model is tried once.
+_cache_bytes = WeakKeyDictionary[nn.Module, int | None]()
+_ignores_padding = WeakKeyDictionary[nn.Module, bool]()
+
+
+def cache_bytes_per_token(model: PreTrainedModel) -> int | None:
+    """In continuous batching, or None if the model cannot use that. Call it in eval mode."""
+    if not (_decodes_as_usual(model) and _attends_as_usual(model)):
+        return None
+    if model not in _cache_bytes:
+        _cache_bytes[model] = _try_continuous(model)
+    return _cache_bytes[model]
+
+
+def may_pad(model: PreTrainedModel) -> bool:
+    """False for a model that is found to read its padding, as RWKV does. Call it in eval mode."""
+    if not _decodes_as_usual(model):
+        return True
+    if model not in _ignores_padding:
+        _ignores_padding[model] = _try_padding(model)
+    return _ignores_padding[model]
+
+
+def rope_limit(model: PreTrainedModel) -> float:
+    """The length past which LongRoPE changes the frequencies of every token in the batch.
+
+    Dynamic RoPE does so only past the model's positions, where no answer goes.
+    """
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict) and kind.get("rope_type") == "longrope"]
+    limits = [kind.get("original_max_position_embeddings") or config.max_position_embeddings for kind in kinds]
+    return min(limits, default=math.inf)
+
+
+def _decodes_as_usual(model: PreTrainedModel) -> bool:
+    if not isinstance(model, PreTrainedModel) or is_sharded(model):
+        return False
+    if getattr(model.generate, "__func__", None) is not GenerationMixin.generate:
+        return False
+    config = model.generation_config
+    has_usual_cache = config.cache_implementation in (None, "dynamic", "hybrid")
+    return has_usual_cache and not any(getattr(config, name, None) for name in _OTHER_DECODING)
+
+
+def _attends_as_usual(model: PreTrainedModel) -> bool:
+    """Whether tokens meet only in transformers' attention interface, with keys and values as their only state."""
+    decoder, config = text_decoder(model), model.config.get_text_config()
+    if not model.is_backend_compatible() or is_hybrid(decoder):
+        return False
+    if any(getattr(config, name, None) for name in _LONG_RANGE):
+        return False
+    if not {"position_ids", "logits_to_keep"} <= inspect.signature(type(model).forward).parameters.keys():
+        return False
+    return all(type(layer).__name__ in _KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
+
+
+def _try_continuous(model: PreTrainedModel) -> int | None:
+    """Decodes two tokens of one row beside another, after a shared prefix, and compares them with the row alone."""
+    ids, other = _trial_prompts(model)
+    first_token, expected = _stock_steps(model, [ids])
+    try:
+        with quietly(), attending_by_step(model):
+            batch, row = Batch(model, ids[:2]), Row(ids)
+            first = batch.step([], [Row(other), row])[1]
+            row.ids.append(first_token)
+            found = torch.stack([first, batch.step([row], [])[0]])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, NotImplementedError) else f"a trial of it failed with {error!r}"
+    else:
+        if batch.cache.bytes_per_token and _agree(found, expected, _tolerance(model)):
+            return batch.cache.bytes_per_token
+        reason = "it changed the model's logits in a trial"
+    notice(f"{type(model).__name__} answers in padded batches, which is slower than continuous batching: {reason}.")
+    return None
+
+
+def _try_padding(model: PreTrainedModel) -> bool:
+    ids, longer = _trial_prompts(model)
+    (token, expected), (padded_token, found) = _stock_steps(model, [ids]), _stock_steps(model, [ids, longer])
+    steps = 2 if token == padded_token else 1  # rounding can decide between two likely tokens
+    if _agree(found[:steps], expected[:steps], _tolerance(model)):
+        return True
+    notice(f"Padding changes the answers of {type(model).__name__}, so only prompts of equal length share a batch.")
+    return False
+
+
+def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
+    """They begin with the same two tokens, and the second is longer."""
+    vocabulary = embedding_rows(model)
+    ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 13).tolist()
+    return ids[:5], ids[:2] + ids[5:]
+
+
+def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[int, Tensor]:
+    """For the first prompt, the first token that `generate` chooses, and the logits of its first two steps."""
+    arguments = generate_arguments(Sampling(), set()) | {"return_dict_in_generate": True, "output_logits": True}
+    inputs = padded_inputs(prompts, 0, device_of(model))
+    with quietly():
+        output = model.generate(**inputs, **arguments, **extra_outputs_off(model), max_new_tokens=2)  # type: ignore[operator]
+    return int(output.sequences[0, -2]), torch.stack([logits[0] for logits in output.logits])
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    device = device_of(model).type
+    if torch.is_autocast_enabled(device) or any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
+        return 0.1
+    return 2e-4 if device == "cpu" and torch.get_float32_matmul_precision() == "highest" else 0.01
+
+
+def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """A shift of all logits changes no answer."""
+    found, expected = (logits.log_softmax(-1).nan_to_num(nan=torch.nan, neginf=0) for logits in (found, expected))
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    return bool((found - expected).norm() <= tolerance * expected.norm())
