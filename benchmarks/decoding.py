@@ -185,11 +185,11 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
     parser.add_argument("--only", choices=("one", "many"), help="Time only one prompt, or only many.")
     counts = {
-        "tokens": (64, "The length of the answer to one prompt."),
+        "tokens": (48, "The length of the answer to one prompt."),
         "repeats": (3, "Rounds with one prompt."),
         "prompts": (200, "How many prompts share the system prompt."),
         "examples": (10, "Rows in the system prompt."),
-        "max_new_tokens": (64, "The most tokens in the answers to those."),
+        "max_new_tokens": (48, "The most tokens in the answers to those."),
         "batch_size": (32, "Of stock transformers and of evaluate."),
         "batch_repeats": (1, "Rounds with many prompts."),
     }

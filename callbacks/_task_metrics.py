@@ -25,6 +25,7 @@ from lightning_lora._evaluation.results import replies_of
 from lightning_lora._evaluation.run_data import file_rows, read_as_trained
 from lightning_lora._evaluation.scoring import Scorer, read_choices
 from lightning_lora._generation.complete import Completion, complete
+from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.request import Sampling
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.sharding import is_sharded
@@ -152,11 +153,12 @@ class TaskMetrics(Callback):
         model = language_model(trainer, "TaskMetrics")
         answers: dict[int, Completion] = {}
         size = self._batch_size or _batch_size_for(trainer.lightning_module, task)
+        limits = Limits(size, continuous=not _is_memory_tight(trainer.lightning_module))
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
         for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
             prompts = [task.cases[index].ids for index in indices]
             # The run's memory was planned without a float copy of an NF4 base.
-            completions = complete(model, task.prompter, prompts, task.sampling, copy_weights=False)
+            completions = complete(model, task.prompter, prompts, task.sampling, limits=limits, copy_weights=False)
             answers.update(zip(indices, completions, strict=True))
         return answers
 
@@ -207,11 +209,15 @@ class DefaultTaskMetrics(TaskMetrics):
             self._task = None
 
 
+def _is_memory_tight(module: LightningModule) -> bool:
+    return bool(getattr(module, "memory_settings", {}).get("activation_checkpointing"))
+
+
 def _batch_size_for(module: LightningModule, task: _Task) -> int:
     """Where memory is tight, a batch's KV cache should take no more of it than a training pass does."""
-    memory = getattr(module, "memory_settings", {})
-    if not memory.get("activation_checkpointing"):
+    if not _is_memory_tight(module):
         return _ROWS
+    memory = getattr(module, "memory_settings", {})
     longest = max(len(case.ids) for case in task.cases) + task.sampling.max_new_tokens
     return max(1, min(_ROWS, 2 * memory["micro_batch_tokens"] // longest))
 

@@ -80,11 +80,13 @@ def _decode_many(
 ) -> None:
     rescaled_past = rope_limit(model)
     short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
-    if len(short) > 1 and (room := _room_in_cache(model, short)):
+    if limits.continuous and len(short) > 1 and (room := _room_in_cache(model, short)):
         decode_continuously(model, short, arguments, limits._replace(cached_tokens=room), on_answer)
         requests = [request for request in requests if len(request.ids) + request.budget > rescaled_past]
-    is_even = limits.rows == 1 or len({len(request.ids) for request in requests}) < 2
-    for group in _groups_to_pad(requests, rescaled_past, pads=is_even or may_pad(model)):
+    longest = max((len(request.ids) + request.budget for request in requests), default=0)
+    if min(limits.rows, len(requests)) > 1 and not may_pad(model, longest):
+        limits = Limits(rows=1)
+    for group in _groups_to_pad(requests, rescaled_past):
         for batch in padded_batches(group, limits):
             for request, tokens in zip(batch, decode_padded(model, batch, arguments), strict=True):
                 on_answer(request, tokens)
@@ -103,15 +105,15 @@ def _room_in_cache(model: PreTrainedModel, requests: Sequence[Request]) -> int:
     return room - len(shared_prefix([request.ids for request in requests]))
 
 
-def _groups_to_pad(requests: Sequence[Request], rescaled_past: float, pads: bool) -> Iterator[list[Request]]:
+def _groups_to_pad(requests: Sequence[Request], rescaled_past: float) -> Iterator[list[Request]]:
     """Requests that do not change each other's answers: with one budget, and on one side of LongRoPE's limit."""
-    groups: dict[tuple[int, bool, int | None], list[Request]] = {}
+    groups: dict[tuple[int, bool], list[Request]] = {}
     for request in requests:
         length = len(request.ids)
         if length <= rescaled_past < length + request.budget:
             yield [request]
         else:
-            groups.setdefault((request.budget, length > rescaled_past, None if pads else length), []).append(request)
+            groups.setdefault((request.budget, length > rescaled_past), []).append(request)
     yield from groups.values()
 
 

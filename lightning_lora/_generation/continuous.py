@@ -27,6 +27,7 @@ class Limits(NamedTuple):
     rows: int
     prompt_tokens: float = math.inf
     cached_tokens: float = math.inf  # of prompts and answers
+    continuous: bool = True  # False asks for padded batches, whose cache has no spare room
 
 
 class _Answering(Row):

@@ -39,10 +39,13 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int | None:
     return _cache_bytes[model]
 
 
-def may_pad(model: PreTrainedModel) -> bool:
-    """False for a model that is found to read its padding, as RWKV does. Call it in eval mode."""
+def may_pad(model: PreTrainedModel, length: int) -> bool:
+    """False if padding to this length is known to change answers, as it does RWKV's. Call it in eval mode."""
     if not _decodes_as_usual(model):
         return True
+    config = model.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
+        return False  # from there on, Llama 4 scales a query by its index, which counts the padding
     if model not in _ignores_padding:
         _ignores_padding[model] = _try_padding(model)
     return _ignores_padding[model]
@@ -110,7 +113,7 @@ def _try_padding(model: PreTrainedModel) -> bool:
     steps = 2 if token == padded_token else 1  # rounding can decide between two likely tokens
     if _agree(found[:steps], expected[:steps], _tolerance(model)):
         return True
-    notice(f"Padding changes the answers of {type(model).__name__}, so only prompts of equal length share a batch.")
+    notice(f"A padded batch changes the answers of {type(model).__name__}, so it answers one prompt at a time.")
     return False
 
 
@@ -124,9 +127,10 @@ def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
 def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[int, Tensor]:
     """For the first prompt, the first token that `generate` chooses, and the logits of its first two steps."""
     arguments = generate_arguments(Sampling(), set()) | {"return_dict_in_generate": True, "output_logits": True}
+    arguments |= {"min_new_tokens": 2, "max_new_tokens": 2, **extra_outputs_off(model)}
     inputs = padded_inputs(prompts, 0, device_of(model))
     with quietly():
-        output = model.generate(**inputs, **arguments, **extra_outputs_off(model), max_new_tokens=2)  # type: ignore[operator]
+        output = model.generate(**inputs, **arguments)  # type: ignore[operator]
     return int(output.sequences[0, -2]), torch.stack([logits[0] for logits in output.logits])
 
 

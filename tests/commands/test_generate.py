@@ -10,7 +10,7 @@ from lightning_lora.callbacks import AdapterExport
 from lightning_lora.commands import generate, merge
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
-from tests.exports import CAPITALS, load, stock_answer, trained
+from tests.exports import CAPITALS, by_peft, load, stock_answer, trained
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -67,6 +67,20 @@ def test_sampling_is_transformers_own_and_leaves_the_random_state(options, base_
 def test_a_batch_gives_each_prompt_its_own_answer():
     prompts = ["Hi", "A much longer prompt than its neighbours", "Three"]
     assert answers(trained().adapter, prompts=prompts) == answers(trained().adapter, prompts=prompts, batch_size=1)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_many_prompts_get_pefts_answers_in_order_and_the_bases_with_compare(dora, base_folder, tmp_path):
+    stored = (base_folder / "model.safetensors").read_bytes()
+    tuned, plain = by_peft(tmp_path, base_folder, use_dora=dora, target_modules="all-linear"), load(base_folder)
+    system = {"role": "system", "content": "One long system prompt, which all rows share."}
+    chats = [[system, {"role": "user", "content": "?" * (1 + index * 7 % 10)}] for index in range(10)]
+    expected = [tuple(stock_answer(model, tiny.tokenizer(), chat, 4) for model in (tuned, plain)) for chat in chats]
+    assert answers(tmp_path, prompts=chats, batch_size=3, max_new_tokens=4) == [one for one, _ in expected]
+    rows = []
+    generate(tmp_path, prompts=chats, compare=True, batch_size=1, max_new_tokens=4, on_row=lambda r, _: rows.append(r))
+    assert [(row["answer"], row["base_answer"]) for row in rows] == expected
+    assert (base_folder / "model.safetensors").read_bytes() == stored
 
 
 def test_streamed_pieces_are_whole_characters():

@@ -13,7 +13,7 @@ from tests import tiny
 
 STOPS = set(range(243, 257))  # so many that the answers of a random model are uneven
 CONTINUOUS = "llama qwen3 mistral gemma2 gpt2 gemma3_vision opt qwen3_moe gpt_oss gemma4 deepseek_v3"
-PADDED = "bloom lfm2 qwen3_5 llama4"
+PADDED = "bloom lfm2 qwen3_5"
 
 
 class Tokens:
@@ -50,13 +50,13 @@ def watch_inputs(model):
     return shapes
 
 
-@pytest.mark.parametrize("name", [*CONTINUOUS.split(), *PADDED.split()])
+@pytest.mark.parametrize("name", [*CONTINUOUS.split(), *PADDED.split(), "llama4"])
 def test_each_architecture_answers_as_it_does_alone(name, caplog):
     model = tiny.model(name, **{"attn_implementation": "eager"} if name == "gemma2" else {})
     expected = [alone(model, ids) for ids in prompts()]
     shapes = watch_inputs(model)
     assert ours(model, prompts()) == expected
-    assert all(rows == 1 for rows, _ in shapes) == (name in CONTINUOUS.split()) and "padded" not in caplog.text
+    assert all(rows == 1 for rows, _ in shapes) == (name not in PADDED.split()) and "padded" not in caplog.text
     assert alone(model, prompts()[0]) == expected[0]  # its attention is its own again
 
 
@@ -137,12 +137,12 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out_and_named(capl
     assert "answers in padded batches" in caplog.text
 
 
-def test_a_model_that_reads_its_padding_gets_none(caplog):
+def test_a_model_that_reads_its_padding_answers_one_prompt_at_a_time(caplog):
     config = transformers.RwkvConfig(vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=2)
     torch.manual_seed(0)
     model, given = transformers.RwkvForCausalLM(config).eval(), prompts(0, (2, 9, 2))
     assert ours(model, given) == [alone(model, ids) for ids in given]
-    assert "only prompts of equal length" in caplog.text
+    assert "one prompt at a time" in caplog.text
 
 
 def test_fewer_rows_run_together_where_memory_is_short(monkeypatch):
