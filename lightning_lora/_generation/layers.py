@@ -117,7 +117,8 @@ def _with_copy(layer: nn.Module) -> tuple[nn.Module, DecodingLinear]:
 def _unmerged(layer: nn.Module, weight: Tensor) -> DecodingLinear:
     update = None
     if isinstance(layer, LoRALinear) and layer.scale:
-        update = LowRank(layer.lora_A.weight.to(weight.dtype), layer.lora_B.weight.to(weight.dtype), layer.scale)
+        dtype = torch.promote_types(weight.dtype, torch.float32) if weight.is_cpu else weight.dtype  # faster there
+        update = LowRank(layer.lora_A.weight.to(dtype), layer.lora_B.weight.to(dtype), layer.scale)
     return DecodingLinear(weight, _bias(_base(layer), weight.dtype), update)
 
 

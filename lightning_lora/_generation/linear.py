@@ -19,7 +19,7 @@ class LowRank(NamedTuple):
 
 
 class DecodingLinear:
-    """`x @ (weight + scale * b @ a).T + bias`. All have one dtype, and none is copied."""
+    """`x @ (weight + scale * b @ a).T + bias`. The update may have a wider dtype than the rest."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, update: LowRank | None = None) -> None:
         self.weight, self.bias, self.update = weight, bias, update
@@ -48,7 +48,8 @@ class DecodingLinear:
         out = F.linear(inputs, self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype))
         if self.update is not None:
             a, b, scale = self.update
-            out.addmm_(F.linear(inputs, a.to(dtype)), b.to(out.dtype).T, alpha=scale)
+            down = F.linear(inputs.to(a.dtype), a).to(a.dtype)  # autocast may have narrowed it
+            out = out.to(a.dtype).addmm_(down, b.T, alpha=scale)
         return out.to(x.dtype)
 
 
