@@ -24,7 +24,7 @@ class Measurement(TypedDict):
     step_seconds: list[float]
     first_step_seconds: float
     peak_memory_bytes: int  # up to the last step
-    val_loss: float
+    val_loss: float | None  # None in a repeat, which would find the same
     trainable_parameters: int
     used: Settings  # the settings that the contender actually used
     # Ours only, from summary.json:
@@ -47,6 +47,7 @@ class Job:
     settings: Settings  # specific to the contender
     scratch: str
     started: float  # `time.time()` just before the process started
+    validates: bool = True
     linear_layers: list[str] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the fused weights, which get LoRA too
 

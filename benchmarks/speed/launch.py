@@ -68,7 +68,14 @@ class Launcher:
         )
 
     def run(
-        self, name: str, workload: Workload, nf4: bool, settings: Settings, seconds: float = math.inf
+        self,
+        name: str,
+        workload: Workload,
+        nf4: bool,
+        settings: Settings,
+        seconds: float = math.inf,
+        *,
+        validates: bool = True,
     ) -> Measurement:
         """`seconds` is the time limit."""
         until = time.monotonic() + seconds
@@ -81,7 +88,7 @@ class Launcher:
             variables = {"LIGHTNING_LORA_CACHE": f"{folder}/cache"}
             variables |= _KEEP_FREED_MEMORY if settings.pop("keep_freed_memory", False) else {}
             job = self.job(workload, nf4, settings, Path(folder))
-            job.model = str(model)
+            job.model, job.validates = str(model), validates
             Path(folder, "job.json").write_text(json.dumps(asdict(job)))
             self._call(python, CONTENDERS[name].module, [f"{folder}/job.json"], variables, until)
             if not job.result_file.exists():

@@ -52,13 +52,14 @@ class Meter:
             raise RuntimeError("The contender did not train on the benchmark's tokens, in their order.")
         walls, cpus = zip(*self._ends[self._job.untimed_steps - 1 :], strict=True)
         self.model.eval()
+        val = self._job.examples["val"]
         return {
             "seconds": walls[-1] - walls[0],
             "cpu_seconds": cpus[-1] - cpus[0],
             "step_seconds": [end - start for start, end in pairwise(walls)],
             "first_step_seconds": self._first_step_seconds,
             "peak_memory_bytes": peak,
-            "val_loss": validation_loss(self.model, self._job.examples["val"], self._device),
+            "val_loss": validation_loss(self.model, val, self._device) if self._job.validates else None,
             "trainable_parameters": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
             "used": self.used | {"fused_optimizer": bool(optimizer.defaults.get("fused"))},
         }

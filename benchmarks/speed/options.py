@@ -12,7 +12,7 @@ from benchmarks.speed.roster import CONTENDERS
 from benchmarks.speed.workloads import FILES
 from lightning_lora.errors import UserError
 
-_STEPS = 10
+_STEPS = 11
 
 
 def parse(args: list[str] | None) -> argparse.Namespace:
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         choices=list(CONTENDERS),
-        help="Default: all but ours-dora; trl-padded only on a GPU.",
+        help="Default: all but ours-python, ours-dora and trl-lean; trl-padded only on a GPU.",
     )
     add(
         "--models",
@@ -53,9 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--nf4", choices=["off", "on", "both"], default="both", help="Default: both.")
     add("--steps", nargs="+", default=[], metavar="[WORKLOAD=]N", help=f"The first is not timed. Default: {_STEPS}.")
-    add("--val-rows", type=int, default=16, help="Default: 16.")
+    add("--val-rows", type=int, default=50, help="Default: 50.")
     add("--repeats", type=int, default=3, help="Default: 3.")
-    add("--set", nargs="+", default=[], metavar="CONTENDER.KEY=VALUE", help="For example, trl-best.micro_batch=4.")
+    add("--set", nargs="+", default=[], metavar="CONTENDER.KEY=VALUE", help="For example, trl-best.torch_compile=true.")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default="auto", help="Default: the fastest.")
     add("--litgpt-python", default=Path(sys.prefix, "litgpt/bin/python"), help="The Python that has LitGPT.")

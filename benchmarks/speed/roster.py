@@ -44,6 +44,7 @@ class Contender:
 
 CONTENDERS = {
     "ours": Contender("ours"),
+    "ours-python": Contender("ours", {"through": "python"}, by_default=False),
     "ours-checkpointing": Contender("ours", {"model.activation_checkpointing": True}),
     "ours-dora": Contender("ours", {"model.dora": True}, by_default=False),
     "trl-defaults": Contender("trl_peft"),
@@ -63,6 +64,7 @@ CONTENDERS = {
         cuda_settings=_TRL_ON_CUDA,
         by_default_on_cpu=False,
     ),
+    "trl-lean": Contender("trl_peft", {"activation_checkpointing": False, "micro_batch": 1}, by_default=False),
     "litgpt": Contender("litgpt_lora", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN),
     "peft-lightning": Contender(
         "peft_lightning", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN

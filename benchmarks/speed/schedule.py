@@ -69,7 +69,7 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
             run |= {"repeat": repeat, "settings": settings, "tokens": tokens, "val_rows": options.val_rows}
             began = time.perf_counter()
             try:
-                run |= (found := launcher.run(name, workload, nf4, settings))
+                run |= (found := launcher.run(name, workload, nf4, settings, validates=not repeat))
                 run["tokens_per_second"] = tokens / found["seconds"]
                 run["flops_per_second"] = flops[workload.name] / found["seconds"]
             except NoResult as reason:

@@ -1,5 +1,6 @@
 """Results as Markdown: for each model and workload, one row per contender and then the ratios."""
 
+import math
 from collections import defaultdict
 from statistics import median
 from typing import Any
@@ -41,7 +42,7 @@ def _finished(entries: dict[str, Runs]) -> dict[str, Runs]:
 
 
 def _middle(runs: Runs, key: str) -> float:
-    return median(run[key] for run in runs)
+    return median([run[key] for run in runs if run[key] is not None] or [math.nan])
 
 
 def _row(name: str, attempts: Runs, rate: float) -> str:

@@ -22,7 +22,7 @@ from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_weight
 from lightning_lora._system.buffers import Buffers
 from lightning_lora._system.devices import matmul_dtype
-from lightning_lora._system.heap import HeapTrimmer
+from lightning_lora._system.heap import HEAP
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -75,7 +75,6 @@ class Runner:
     offloading: bool = False
     compiler: Compiler = EAGER
     buffers: Buffers = field(default_factory=Buffers)
-    trimmer: HeapTrimmer = field(default_factory=HeapTrimmer)
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
     def run(
@@ -113,7 +112,6 @@ class Runner:
         head = self.head.layer if self.head else None
         checkpointing = self.checkpointing and torch.is_grad_enabled()
         this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, checkpointing and self.offloading, head)
-        this_pass.trimmer = self.trimmer if device.type == "cpu" else None
         if capture is not None:
             this_pass.after_block = capture.listen(supervised, packing)
         trains_on_cpu = device.type == "cpu" and torch.is_grad_enabled()
@@ -177,12 +175,12 @@ class BlockPatch(Patch):
 
     def _checkpointed(self, this_pass: Pass, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         # A checkpoint keeps what `run` refers to, which must be no activation.
-        packing, compiler, tiled, trimmer = this_pass.packing, this_pass.compiler, this_pass.tiled, this_pass.trimmer
+        packing, compiler, tiled = this_pass.packing, this_pass.compiler, this_pass.tiled
 
         def run(*args: object) -> object:
             """The backward pass calls this again, on any thread."""
-            if trimmer is not None:
-                trimmer.trim_if_grown()
+            if any(isinstance(arg, Tensor) and arg.is_cpu for arg in args[:1]):
+                HEAP.trim_if_grown()
             with inside(Pass(packing, compiler, checkpointing=True, tiled=tiled)):
                 return self.stock(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._forward.kernels.attention import EAGER_NAME, materializes_weights
 from lightning_lora._forward.kernels.fused_lora import is_gated
+from lightning_lora._forward.kernels.masks import QUERY_BLOCK
 from lightning_lora._forward.kernels.tiling import find_tiled
 from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.estimate import ActivationEstimate
@@ -20,6 +21,7 @@ from lightning_lora._models.experts.storage import expert_layers, layer_at
 from lightning_lora._models.experts.weights import expert_sizes
 from lightning_lora._models.structure import features, layer_settings
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.heap import ALLOWED_GROWTH
 from lightning_lora._system.transformers_internals import attention_implementations
 
 _OUTPUTS = {"o_proj", "out_proj", "c_proj", "dense", "down_proj", "fc2", "fc_out", "dense_4h_to_h", "w2"}
@@ -110,7 +112,9 @@ def estimate_activations(
         saved_matrices=matrices / max(1, len(stack)),
         temporary=4 * hidden * matmul_itemsize,
         temporary_mlp=max(4 * inner, experts.temporary) * matmul_itemsize,
-        temporary_pair=3 * heads * 4 if makes_weights else 0,
+        temporary_pair=5 * heads * 4 if makes_weights or saves_weights else 0,
+        query_block=QUERY_BLOCK if packed else math.inf,
+        heap_gaps=ALLOWED_GROWTH if on_cpu else 0,
         hidden_state=hidden * itemsize,
         weight_copy=(max(largest, experts.weight) if nf4 or upcasts else 0) * matmul_itemsize,
         head_copy=vocabulary * embedded * matmul_itemsize if upcasts else 0,

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_lora._forward.kernels.masks import QUERY_BLOCK
 from lightning_lora._forward.kernels.tiling import TILE
 
 # What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
-# With activation checkpointing, `fit` has it give each tensor's memory back at once, which leaves none.
 _SLACK = 1.2
 _USABLE = 0.85  # of the free memory
 
@@ -42,6 +40,8 @@ class ActivationEstimate:
     temporary: float  # per token, while one block runs
     temporary_mlp: float  # the same for the inner width of its MLP
     temporary_pair: float  # per pair of tokens in a block of queries
+    query_block: float  # the most queries in such a block
+    heap_gaps: int  # the most that is left between tensors before it is given back
     hidden_state: float  # of one token
     weight_copy: int  # a weight that is dequantized or upcast for its matmul
     head_copy: int  # the same for the LM head
@@ -55,14 +55,16 @@ class ActivationEstimate:
         if savings.tiled and self.saved_mlp and size.tokens > TILE:
             block -= size.tokens * (self.saved_mlp - self.hidden_state)
             mlp = TILE * (self.temporary_mlp + self.saved_mlp) + size.tokens * self.hidden_state
-        attention = min(size.longest, QUERY_BLOCK) * size.longest * self.temporary_pair + size.shared * self.shared_copy
+        scores = min(size.longest, self.query_block) * size.longest * self.temporary_pair
+        attention = scores + size.shared * self.shared_copy
         stream = size.tokens * self.temporary  # half of it is there while the MLP runs
         temporary = max(stream / 2 + mlp, stream + attention) + self.weight_copy
         if not training:
             return _SLACK * temporary
         if savings.checkpointing:
-            return (0 if savings.offloading else self.block_inputs(size)) + block + temporary
-        return _SLACK * (self.layers * block + temporary)
+            gaps = min(self.heap_gaps, self.layers * block + temporary)
+            return (0 if savings.offloading else self.block_inputs(size)) + block + temporary + gaps
+        return _SLACK * (self.layers * block + temporary) + min(self.heap_gaps, scores)
 
     def block_inputs(self, size: PassSize) -> float:
         return (self.layers - 1) * size.tokens * self.hidden_state  # a block's own counts among what it saves

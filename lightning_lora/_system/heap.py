@@ -1,7 +1,7 @@
 """Giving the gaps in glibc's heap back to the system.
 
-torch aligns its tensors, and glibc then cannot put one into the gap that another of the same size has left. Block after
-block, such gaps would take most of the memory that activation checkpointing saves.
+torch aligns its tensors, and glibc then cannot put one into the gap that another of the same size has left. Work that
+is done piece by piece to save memory, be it blocks, tiles or queries, would lose most of that saving to such gaps.
 """
 
 import ctypes
@@ -10,23 +10,25 @@ from functools import cache
 
 import psutil
 
-_ALLOWED_GROWTH = 3 * 2**26  # bytes. Pages that were given back are slow to use again
+ALLOWED_GROWTH = 3 * 2**26  # bytes. Pages that were given back are slow to use again
 
 
-class HeapTrimmer:
-    """It changes none of the allocator's settings."""
-
+class _Heap:
     def __init__(self) -> None:
         self._resident = 0  # the least since the last trim
 
     def trim_if_grown(self) -> None:
+        """It changes none of the allocator's settings."""
         if (libc := glibc()) is None:
             return
         resident = _resident()
         self._resident = min(self._resident, resident)
-        if resident > self._resident + _ALLOWED_GROWTH:
+        if resident > self._resident + ALLOWED_GROWTH:
             libc.malloc_trim(0)
             self._resident = _resident()
+
+
+HEAP = _Heap()  # a process has one
 
 
 @cache

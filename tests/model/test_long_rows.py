@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.masking_utils import create_causal_mask
+from transformers.models.llama import modeling_llama
 
 from lightning_lora import LoRAModule
 from lightning_lora._forward.kernels import tiling
@@ -68,8 +70,8 @@ def test_no_tensor_and_no_peak_grows_faster_than_the_length(name):
 
 def test_a_shared_prefix_keeps_its_keys_and_values_once():
     module = LoRAModule(tiny.model())
-    one, many = (memory_of(module, tiny.rows([4] * count, prefix=300)).kept for count in (2, 12))
-    assert many < 1.2 * one
+    rows = [(ids, ids.masked_fill(torch.arange(len(ids)) < 300, -100)) for ids, _ in tiny.rows([4] * 12, prefix=300)]
+    assert memory_of(module, rows).kept < 1.2 * memory_of(module, rows[:2]).kept
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "phi3", "gpt2", "qwen3_moe", "gpt_oss", "bloom"])
@@ -131,3 +133,18 @@ def test_reused_buffers_leave_the_gradients_and_what_a_hook_keeps_as_they_are():
         part.register_forward_hook(lambda _, __, out: kept.append((out.detach()[0, 1:], out[0, 1:].detach().clone())))
     check_one_step(module, tiny.model(intermediate_size=256), tiny.rows((600, 590, 300, 280)))
     assert len(kept) > 8 and all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("blind_to", [-1, 600])
+def test_a_pattern_that_the_model_lays_over_its_mask_is_followed_and_kept_whole_only_if_it_hides_more(
+    blind_to, monkeypatch
+):
+    def with_pattern(**given):
+        return create_causal_mask(
+            **given, and_mask_function=lambda _, __, query, key: (query != blind_to) | (key > 300)
+        )
+
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", with_pattern)
+    module, rows = LoRAModule(tiny.model()), tiny.rows([1101])
+    check_one_step(module, tiny.model(), rows)
+    assert (memory_of(module, rows).largest >= 1100**2) == (blind_to == 600)

@@ -1,6 +1,6 @@
 """LitGPT's own LoRA recipe, on a checkpoint from `litgpt_convert`.
 
-The settings are `micro_batch` and `cudnn_attention`.
+The settings are `micro_batch`, `torch_compile` and `cudnn_attention`.
 """
 
 import sys
@@ -55,6 +55,8 @@ def train(job: Job) -> None:
         if isinstance(module, lora.GPT):
             meter.model = module
             hook.remove()
+            for block in module.transformer.h if job.settings.get("torch_compile") else ():
+                block.compile(dynamic=True)
 
     hook = nn.modules.module.register_module_forward_pre_hook(find_model)
     setup(

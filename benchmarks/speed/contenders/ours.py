@@ -1,4 +1,7 @@
-"""`lightning-lora fit`, as a user runs it. Each setting is one of its flags."""
+"""`lightning-lora fit`, as a user runs it. Each setting is one of its flags.
+
+With `through` set to `python`, it is a plain Trainer at the module's defaults instead, and the allocator is left alone.
+"""
 
 import json
 import sys
@@ -10,7 +13,8 @@ from torch import Tensor
 
 from benchmarks.speed.job import ALPHA, CLIP, LR, RANK, ROWS_A_STEP, Job, Measurement
 from benchmarks.speed.meter import Meter
-from lightning_lora import LoRAModule, cli
+from lightning_lora import InstructionDataModule, LoRAModule, cli
+from lightning_lora.callbacks import WarmupCosine
 
 
 class Observer(Callback):
@@ -52,13 +56,32 @@ def flags(job: Job) -> list[str]:
         "trainer.max_steps": job.steps,
         "trainer.gradient_clip_val": CLIP,
         "trainer.enable_checkpointing": False,
-        **job.settings,
+        **{key: value for key, value in job.settings.items() if key != "through"},
     }
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
 
 
+def train_from_python(job: Job, job_file: str) -> None:
+    targets = "all-linear,experts" if job.experts else "all-linear"
+    adapter = {"rank": RANK, "alpha": ALPHA, "targets": targets, "train_tokens": None}
+    module = LoRAModule(job.model, lr=LR, dtype=job.dtype, quantize="nf4" if job.nf4 else None, **adapter)
+    rows = {"batch_size": ROWS_A_STEP, "shuffle": False, "val_fraction": 0}
+    trainer = Trainer(
+        accelerator=job.device,
+        devices=1,
+        max_steps=job.steps,
+        gradient_clip_val=CLIP,
+        callbacks=[WarmupCosine(warmup_steps=job.warmup_steps, min_lr=0), Observer(job_file)],
+        logger=False,
+        enable_checkpointing=False,
+    )
+    trainer.fit(module, InstructionDataModule(job.rows_file, chat_template=job.chat_template, **rows))
+
+
 def train(job_file: str) -> None:
     job = Job.read(job_file)
+    if job.settings.get("through") == "python":
+        return train_from_python(job, job_file)
     observer = {"class_path": f"{__spec__.name}.Observer", "init_args": {"job_file": job_file}}
     cli.main(["fit", f"--trainer.callbacks+={json.dumps(observer)}", *flags(job)])
     if not job.result_file.exists():

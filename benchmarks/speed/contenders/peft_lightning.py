@@ -1,6 +1,6 @@
 """A PEFT model in a LightningModule, as one would write it without this library.
 
-The settings are `micro_batch`, `activation_checkpointing` and `cudnn_attention`.
+The settings are `micro_batch`, `activation_checkpointing`, `torch_compile` and `cudnn_attention`.
 """
 
 import sys
@@ -30,6 +30,9 @@ class PeftModule(LightningModule):
         if job.settings.get("activation_checkpointing"):
             base.gradient_checkpointing_enable({"use_reentrant": False})
         self.model = peft.get_peft_model(base, lora_config(job)).train()
+        if job.settings.get("torch_compile"):  # block by block, so that one compilation serves all
+            for block in base.get_decoder().layers:
+                block.compile(dynamic=True)
         self.job, self.meter = job, Meter(job)
         self.meter.model = self.model
         self.counts = [len(supervised(example["labels"])) for example in job.examples["train"]]

@@ -39,14 +39,20 @@ class RowMask:
     def of(cls, packing: Packing, given: Json) -> "RowMask":
         """`given` is what transformers passes to a mask function."""
         longest, size, config = max(packing.lengths), given.get("local_size"), given.get("config")
+        size = None if size is None or longest < size else size
+        limits = {"window": "sliding_window", "chunk": "attention_chunk_size"}
+        kinds = [kind for kind, name in limits.items() if size is not None and size == getattr(config, name, None)]
+        mask = cls(packing, chunk=size) if kinds == ["chunk"] else cls(packing, window=size)
         # transformers allows the skip only for a mask with no pattern of the model's own laid over it.
-        if size and longest >= size and given.get("allow_is_causal_skip", True):
-            kinds = [size == getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-            if sum(kinds) == 1:
-                return cls(packing, window=size) if kinds[0] else cls(packing, chunk=size)
-        one_row = {"q_length": longest, "kv_length": longest, "attention_mask": None}
-        allowed = AttentionMaskInterface()["sdpa"](**given | one_row | {"allow_is_bidirectional_skip": False})
-        return cls(packing, allowed=None if allowed is None else allowed[0, 0])
+        if given.get("allow_is_causal_skip", True) and (size is None or len(kinds) == 1):
+            return mask
+        blocks = [range(start, min(start + QUERY_BLOCK, longest)) for start in range(0, longest, QUERY_BLOCK)]
+        positions = torch.arange(longest, device=packing.input_ids.device)
+        differences = [
+            (mask.hidden(positions[queries.start : queries.stop], positions) == _own(given, queries, longest)).any()
+            for queries in blocks
+        ]
+        return cls(packing, allowed=_own(given, range(longest), longest)) if torch.stack(differences).any() else mask
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """Gemma 4 cuts its masks to the queries whose logits are wanted, which in a pass are all."""
@@ -96,3 +102,10 @@ class RowMask:
             hidden = F.pad(self.hidden(positions[start - first :], positions), (int(sink), 0))
             self._biases[span] = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         return self._biases[span]
+
+
+def _own(given: Json, queries: range, keys: int) -> Tensor:
+    """(queries, keys): what the model's own mask allows in a single row."""
+    span = {"q_length": len(queries), "q_offset": queries.start, "kv_length": keys, "attention_mask": None}
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return AttentionMaskInterface()["sdpa"](**given | span | never_skip)[0, 0]

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from lightning_lora._adapters.lora_matmul import Normalized
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.packing import Packing
-from lightning_lora._system.heap import HeapTrimmer
 
 if TYPE_CHECKING:
     from lightning_lora._forward.kernels.mixers import Regrouped
@@ -34,7 +33,6 @@ class Pass:
     tiled: bool = False  # whether the MLPs are
     offloading: bool = False  # whether a checkpointed block's input waits in host memory
     head: nn.Module | None = None  # the layer whose input is wanted
-    trimmer: HeapTrimmer | None = None  # for checkpointed blocks on a CPU
     head_input: Tensor | None = None
     after_block: Callable[[int, object], None] | None = None  # is given each block's number and output
     sibling_outputs: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # input and output

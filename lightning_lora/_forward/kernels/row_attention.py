@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.kernels import sinks
 from lightning_lora._forward.kernels.masks import QUERY_BLOCK, RowMask
+from lightning_lora._system.heap import HEAP
 
 
 class Options(NamedTuple):
@@ -64,10 +65,16 @@ def _attend_row(
             seen = _keys(key, value, mask.first_key(start), end)
             given = block, *(sinks.prepend(*seen) if options.sink else seen), mask.bias(start, end, block, options.sink)
         if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
-            yield checkpoint(attend, *given, options, use_reentrant=False)
+            yield checkpoint(_attend_block, *given, options, use_reentrant=False)
         else:
             yield attend(*given, options)
         start = end
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
+    if query.is_cpu and key.shape[2] > QUERY_BLOCK:
+        HEAP.trim_if_grown()
+    return attend(query, key, value, mask, options)
 
 
 def _keys(key: Tensor, value: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:

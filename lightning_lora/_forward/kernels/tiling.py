@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_lora._forward.kernels.patching import Pass, RequiredPatch, inside
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.structure import LINEAR_TYPES, features
+from lightning_lora._system.heap import HEAP
 
 TILE = 2048  # tokens
 
@@ -23,6 +24,8 @@ class TiledMLP(RequiredPatch):
         compiler = this_pass.compiler
 
         def run(*tile: Tensor) -> Tensor:
+            if tile[0].is_cpu:
+                HEAP.trim_if_grown()
             with inside(Pass(compiler=compiler, checkpointing=True)):
                 return self.stock(*tile)
 
