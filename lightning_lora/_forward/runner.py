@@ -109,6 +109,8 @@ class Runner:
 
         for patch in self.patches:
             patch.restore()
+        if self.compiler.has_failed:
+            self.compiler = EAGER
         head = self.head.layer if self.head else None
         checkpointing = self.checkpointing and torch.is_grad_enabled()
         this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, checkpointing and self.offloading, head)

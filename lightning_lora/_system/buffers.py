@@ -23,7 +23,7 @@ _LARGEST = 2**25  # glibc maps a larger tensor on its own
 
 
 class Buffers:
-    """Each has the largest size, but only the pages that have been written take memory."""
+    """Each has room for a longer pass, but only the pages that have been written take memory."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by the bytes for a token
@@ -38,9 +38,11 @@ class Buffers:
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Its buffer comes back once nothing refers to the tensor or a view of it."""
-        free = self._free[shape[-1] * dtype.itemsize]
-        buffer = free.pop() if free else _new_buffer()
-        lent = np.frombuffer(buffer, np.uint8, math.prod(shape) * dtype.itemsize)
+        size, free = math.prod(shape) * dtype.itemsize, self._free[shape[-1] * dtype.itemsize]
+        buffer = free.pop() if free else None
+        if buffer is None or len(buffer) < size:
+            buffer = _new_buffer(2 * size)
+        lent = np.frombuffer(buffer, np.uint8, size)
         weakref.finalize(lent, free.append, buffer)
         return torch.from_numpy(lent).view(dtype).view(*shape).detach()
 
@@ -65,8 +67,8 @@ def reused(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
     return _thread.buffers.take(shape, dtype) if _SMALLEST <= math.prod(shape) * dtype.itemsize < _LARGEST else None
 
 
-def _new_buffer() -> mmap.mmap:
-    buffer = mmap.mmap(-1, _LARGEST, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages refuses even this
+def _new_buffer(size: int) -> mmap.mmap:
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without huge pages does not know this advice
         buffer.madvise(mmap.MADV_NOHUGEPAGE)
     return buffer

@@ -18,6 +18,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MEMORY_ADVICE = """Out of memory. Try these, from the least costly to the most:
   --model.activation_checkpointing true
   --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)
+  --model.tiled_mlp true --model.offload_activations true    (for rows of many thousand tokens)
   --model.quantize nf4
   --data.max_length 1024
 `lightning-lora plan` with the same flags shows what needs the memory."""

@@ -72,3 +72,16 @@ def test_auto_compiles_only_on_cuda_and_not_for_a_small_model():
     small, wide = tiny.model(), tiny.model(hidden_size=1024, num_hidden_layers=1)
     cases = [(wide, "cuda"), (small, "cuda"), (wide, "cpu"), (wide, "mps")]
     assert [config.compiles(model, torch.device(device)) for model, device in cases] == [True, False, False, False]
+
+
+def test_a_failure_on_a_gpu_lets_a_checkpointed_pass_end_on_the_kernels_that_it_began_with(compile_with, monkeypatch):
+    compile_with(failing)
+    module = LoRAModule(tiny.model(), compile_kernels=True, activation_checkpointing=True)
+    judge.stir(module.model)
+    twin = judge.peft_twin(tiny.model(), module.model)
+    judge.mean_loss(twin, tiny.rows()).backward()
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    for _ in range(2):
+        module.zero_grad()
+        module.training_step(tiny.padded(tiny.rows())).backward()
+        judge.assert_same(judge.gradients(module.model), judge.gradients(twin))

@@ -23,6 +23,7 @@ class Compiler:
     def __init__(self, compile: Compile | None = None) -> None:
         """`compile` has a backend and its options. Without it, a kernel runs as it is."""
         self._compile = compile
+        self.has_failed = False  # it then runs the plain forms, but stays on, so that a pass ends as it began
         self._kernels: dict[Callable[..., object], Callable[..., object]] = {}
         self._checked: set[tuple[object, ...]] = set()
 
@@ -35,7 +36,9 @@ class Compiler:
         return self._compile is not None
 
     def __call__(self, kernel: _Kernel) -> _Kernel:
-        return kernel if self._compile is None else cast(_Kernel, partial(self._run, self._compile, kernel))
+        if self._compile is None or self.has_failed:
+            return kernel
+        return cast(_Kernel, partial(self._run, self._compile, kernel))
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()  # compiled functions cannot be pickled, and each run makes its own
@@ -60,19 +63,19 @@ class Compiler:
             raise
         except Exception as error:  # a backend can fail in any way, as without Triton or a C compiler
             first_line = str(error).strip().partition("\n")[0]
-            self._turn_off(f"torch.compile failed: {first_line or repr(error)}")
+            self._fail(f"torch.compile failed: {first_line or repr(error)}")
             return expected
         pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
         if not all(plain.isfinite().all() for _, plain in pairs):  # an overflow in fp16 shows nothing
             return found
         if not all(_agree(*pair) for pair in pairs):
-            self._turn_off(f"the compiled {kernel.__name__.strip('_')} differs from its plain form.")
+            self._fail(f"the compiled {kernel.__name__.strip('_')} differs from its plain form.")
             return expected
         self._checked.add(form)
         return found
 
-    def _turn_off(self, why: str) -> None:
-        self._compile = None
+    def _fail(self, why: str) -> None:
+        self.has_failed = True
         notice(f"The elementwise kernels run uncompiled, which is slower, because {why}")
 
 

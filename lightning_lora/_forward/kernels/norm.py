@@ -49,7 +49,9 @@ class _RMSNorm(torch.autograd.Function):
         return out, scale
 
     @staticmethod
-    def backward(ctx: AutogradContext, grad: Tensor, _: None) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: AutogradContext, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None, None
         return ctx.compiler(_input_gradient)(grad, *ctx.saved_tensors, ctx.offset), None, None, None, None
 
 
