@@ -288,7 +288,7 @@ class LoRAModule(LightningModule):
 
     @base_path.setter
     def base_path(self, path: str | os.PathLike[str] | None) -> None:
-        self._builder.base.path = None if path is None else os.fspath(path)
+        self._builder.base.rename(None if path is None else os.fspath(path))
 
     @property
     def base_revision(self) -> str | None:

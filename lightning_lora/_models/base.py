@@ -85,12 +85,19 @@ class Base:
 
     @cached_property
     def added_rows(self) -> range:
-        """The token ids by which the caller has resized a given model."""
-        published = None if self.given is None else cached_config(self.source.name, self.source.revision)
-        if self.given is None or published is None:
+        """The token ids that a given model has beyond the base that its export will name."""
+        if self.given is None:
+            return range(0)
+        published = cached_config(self.path, self.revision) or cached_config(self.source.name, self.source.revision)
+        if published is None:
             return range(0)
         rows = embedding_rows(self.given)
         return range(getattr(published.get_text_config(), "vocab_size", rows), rows)
+
+    def rename(self, path: str | None) -> None:
+        if path != self.path:
+            self.path = path
+            vars(self).pop("added_rows", None)
 
     @property
     def is_nf4(self) -> bool:

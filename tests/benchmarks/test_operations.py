@@ -9,7 +9,7 @@ from benchmarks.operations.meta_model import MetaModel, rows_of
 from lightning_lora._memory.estimate import Savings
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 4}
-SIZES |= {"num_hidden_layers": 3, "vocab_size": 1024}
+SIZES |= {"num_hidden_layers": 3, "vocab_size": 272}
 
 
 def test_the_counter_counts_what_plain_torch_does():

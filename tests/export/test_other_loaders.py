@@ -147,7 +147,17 @@ def test_resized_embeddings_without_trained_rows_are_refused_before_training(row
     model.resize_token_embeddings(rows, mean_resizing=False)
     model.save_pretrained(tmp_path / "resized")
     export(model, tmp_path / "kept", base_path=str(tmp_path / "resized"))
-    assert verify(tmp_path / "kept")["passed"]
+    assert verify(tmp_path / "kept")["passed"] and not config_of(tmp_path / "kept").get("trainable_token_indices")
+
+
+def test_a_resized_base_may_be_named_after_the_module_is_made(base_folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base_folder)
+    model.resize_token_embeddings(300, mean_resizing=False)
+    model.save_pretrained(tmp_path / "resized")
+    module = LoRAModule(model, lr=1e-2)
+    module.base_path = tmp_path / "resized"
+    runs.trainer(AdapterExport(tmp_path / "adapter")).fit(module, BATCHES)
+    assert verify(tmp_path / "adapter")["passed"]
 
 
 def test_verify_and_merge_notice_a_base_with_other_embeddings(base_folder, tmp_path):
