@@ -1,7 +1,7 @@
 """A few answers from the model as it trains."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -22,6 +22,8 @@ from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.callbacks._prompting import language_model, prompting
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._loader import Examples
+from lightning_lora.data._tokens.cache import Store
 from lightning_lora.errors import UserError, check_number
 
 _EXAMPLES_SEARCHED = 200
@@ -139,12 +141,14 @@ class SampleGenerations(Callback):
             notice(f"No sample answers at step {step}: {error if isinstance(error, UserError) else repr(error)}")
 
 
-def _questions(examples: Sequence[tuple[np.ndarray, np.ndarray]], prompter: Prompter) -> Iterator[_Question]:
+def _questions(examples: Examples, prompter: Prompter) -> Iterator[_Question]:
     """Each distinct prompt: an example's tokens up to its first answer."""
     seen = set()
     ends = {IGNORE_INDEX, *prompter.stops}
     for index in range(min(len(examples), _EXAMPLES_SEARCHED)):
         ids, labels = examples[index]
+        if isinstance(examples, Store) and not examples.answers(index)[0].desirable:  # it is no reference
+            continue
         start = int(np.argmax(labels != IGNORE_INDEX))
         if start <= 1:  # plain text
             start = min(_TEXT_PROMPT_TOKENS, max(1, len(ids) // 2))

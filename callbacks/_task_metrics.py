@@ -236,7 +236,8 @@ def current_scores(trainer: Trainer) -> Json | None:
 def latest_validation(trainer: Trainer) -> Json:
     """For an export's record, once a validation has ended. The names of JSON fields are the user's, and stay out."""
     logged, step = trainer.callback_metrics, trainer.global_step
-    tokens = {name: float(logged[f"val/{name}"]) for name in ("loss", "accuracy") if f"val/{name}" in logged}
+    names = ("loss", "accuracy", "reward_accuracy")
+    tokens = {name: float(logged[f"val/{name}"]) for name in names if f"val/{name}" in logged}
     found: Json = {"step": step, "tokens": {name: value for name, value in tokens.items() if isfinite(value)}}
     if scores := current_scores(trainer):
         found |= {"rows": scores["rows"], "task": {k: v for k, v in scores["metrics"].items() if "/" not in k}}

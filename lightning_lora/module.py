@@ -38,7 +38,15 @@ from lightning_lora._models.structure import embedding_rows, plain_path
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.cross_entropy import CrossEntropy
 from lightning_lora._objectives.custom import CustomLoss, Scores, TokenLosses
-from lightning_lora._objectives.distillation.objective import Distillation, DistillationConfig, open_teacher
+from lightning_lora._objectives.distillation.objective import (
+    DEFAULT_TEMPERATURE,
+    Distillation,
+    DistillationConfig,
+    open_teacher,
+)
+from lightning_lora._objectives.preference.config import PreferenceConfig, default_lr
+from lightning_lora._objectives.preference.kto import KTO
+from lightning_lora._objectives.preference.pairs import Pairs
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION, KEY, checked_file, read_entry, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
 from lightning_lora._system.lightning_internals import (
@@ -53,7 +61,7 @@ from lightning_lora._system.lightning_internals import (
 )
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Checkpoint, Json, PreferenceKind
 from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output
 from lightning_lora._training.accumulation import Accumulator, trained_parameters
@@ -76,6 +84,7 @@ from lightning_lora.errors import UserError, check_number
 __all__ = ["LoRAModule"]
 
 Closure = Callable[[], Tensor] | None
+_OBJECTIVE_KEY = f"{KEY}_objective"  # in a checkpoint
 
 
 class LoRAModule(LightningModule):
@@ -85,6 +94,13 @@ class LoRAModule(LightningModule):
         base: A hub id, a folder, or a loaded transformers model, which is changed in place.
         revision: The hub branch, tag or commit of the base.
         trust_remote_code: Whether the base may run Python code of its own.
+        objective: sft, or a preference objective: dpo, ipo, simpo, orpo or kto.
+        beta: A preference objective's beta. Default: 0.1, and 2 for simpo.
+        label_smoothing: The share of preference labels that are taken to be wrong.
+        sft_weight: Adds this much of the supervised loss on the chosen answers to a preference objective.
+        simpo_gamma: SimPO's target margin.
+        desirable_weight: KTO's weight for the desirable answers.
+        undesirable_weight: KTO's weight for the undesirable answers.
         rank: The adapters' rank.
         alpha: The adapters' output is scaled by alpha / rank.
         dropout: Dropout on the adapters' input.
@@ -98,7 +114,7 @@ class LoRAModule(LightningModule):
         alpha_pattern: The same for alpha.
         quantize: nf4 stores the base's linear layers and experts in 4 bits (QLoRA).
         dtype: The base's dtype: auto, float32, bfloat16 or float16. The adapters are always float32.
-        lr: The learning rate; under a schedule, its peak.
+        lr: The learning rate; under a schedule, its peak. Default: 2e-4; 1e-4 for orpo, and 2e-5 for the others.
         weight_decay: AdamW's weight decay.
         optimizer: adamw, adamw_8bit or paged_adamw_8bit.
         lora_plus_ratio: LoRA+: the B matrices get this many times the learning rate.
@@ -112,7 +128,7 @@ class LoRAModule(LightningModule):
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
         distill_weight: The weight of the KL term in the loss; the cross-entropy has the rest.
-        temperature: The softmax temperature of the KL term.
+        temperature: The softmax temperature of the KL term. Default: 1, or that of a checkpoint.
         hidden_weight: The weight of matching the teacher's hidden states.
         attention_weight: The weight of matching the teacher's attention.
         tokenizer: A tokenizer, or its hub id or folder. Default: the base's.
@@ -130,6 +146,13 @@ class LoRAModule(LightningModule):
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        objective: str = "sft",
+        beta: float | None = None,
+        label_smoothing: float = 0.0,
+        sft_weight: float = 0.0,
+        simpo_gamma: float = 0.5,
+        desirable_weight: float = 1.0,
+        undesirable_weight: float = 1.0,
         rank: int = 16,
         alpha: float = 32,
         dropout: float = 0.0,
@@ -143,7 +166,7 @@ class LoRAModule(LightningModule):
         alpha_pattern: dict[str, float] | None = None,
         quantize: str | None = None,
         dtype: str = "auto",
-        lr: float = 2e-4,
+        lr: float | None = None,
         weight_decay: float = 0.0,
         optimizer: str = "adamw",
         lora_plus_ratio: float = 1,
@@ -157,7 +180,7 @@ class LoRAModule(LightningModule):
         teacher: str | Any = None,
         teacher_quantize: str | None = None,
         distill_weight: float = 0.7,
-        temperature: float = 4.0,
+        temperature: float | None = None,
         hidden_weight: float = 0.0,
         attention_weight: float = 0.0,
         tokenizer: Any = None,
@@ -167,11 +190,14 @@ class LoRAModule(LightningModule):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
+        self._has_default_lr, has_own_temperature = lr is None, temperature is not None
+        lr = arguments["lr"] = default_lr(objective) if lr is None else lr
+        temperature = arguments["temperature"] = DEFAULT_TEMPERATURE if temperature is None else temperature
         self.save_hyperparameters(checkpoints.plain(arguments))  # for loggers, checkpoints and the Tuner
         lightning_output.silence_irrelevant_warnings()
         self.train_on_bytes = train_on_bytes
         self.generation_options: Json = {}  # for `predict_step`; they are those of `generate`
-        self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio)
+        self._optimizer_config = OptimizerConfig(optimizer, lr, weight_decay, lora_plus_ratio, default_lr(objective))
         self._memory_config = MemoryConfig(
             activation_checkpointing,
             micro_batch_tokens,
@@ -181,6 +207,9 @@ class LoRAModule(LightningModule):
             compile_kernels,
         )
         distillation = DistillationConfig(distill_weight, temperature, hidden_weight, attention_weight)
+        self._preference = PreferenceConfig.of(
+            objective, beta, label_smoothing, sft_weight, simpo_gamma, desirable_weight, undesirable_weight
+        )
         targets = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else targets
         lora = (DoRA if dora else LoRA)(rank, alpha, dropout, rslora)
         adapters = AdapterConfig(lora, targets, rank_pattern, alpha_pattern, modules_to_save)
@@ -194,8 +223,16 @@ class LoRAModule(LightningModule):
 
         self._objective: Objective = CrossEntropy()
         self.projection: nn.Parameter | None = None
+        if self._preference is not None:
+            self._objective = (KTO if objective == "kto" else Pairs)(self._preference)
+            if teacher is not None or self._has_own_loss:
+                other = "a teacher" if teacher is not None else "a compute_loss of your own"
+                raise UserError(f"The objective {objective} cannot be used with {other}, which is for sft.")
+            if dropout:
+                notice(f"{objective} trains with dropout off, so dropout has no effect.")
         if teacher is not None:
-            self._objective = Distillation(open_teacher(teacher, teacher_quantize, base, source), distillation, teacher)
+            opened = open_teacher(teacher, teacher_quantize, base, source)
+            self._objective = Distillation(opened, distillation, teacher, has_own_temperature=has_own_temperature)
             self._objective.check_tokenizer(self.tokenizer)
             self.projection = self._objective.new_projection(source.config, self._run_state.seed)
         elif hidden_weight or attention_weight or teacher_quantize:
@@ -208,6 +245,7 @@ class LoRAModule(LightningModule):
         self._prompting_entry: Json | None = None
         self._prompter: Prompter | None = None
         self._is_adapter_on = True
+        self._begins_anew = False  # the fit that is being set up is no resume
         self._tuned_lr: float | None = None
         self._accumulator = Accumulator()
         self._built_step: Step | None = None
@@ -268,9 +306,9 @@ class LoRAModule(LightningModule):
 
     def summary(self) -> Json:
         """The adapter's settings and the model's size, as JSON-ready data. Loads no weights."""
-        if self._is_loaded:
-            return self._builder.summary(self.model, base_dtype(self.model), self.num_trainable_parameters)
-        return self._builder.summary(self._builder.base.skeleton, self._planned_dtype, self.num_trainable_parameters)
+        model = self.model if self._is_loaded else self._builder.base.skeleton
+        dtype = base_dtype(model) if self._is_loaded else self._planned_dtype
+        return self._builder.summary(model, dtype, self.num_trainable_parameters) | self._objective.describe()
 
     def execution_path(self) -> Json:
         """The layout, attention kernels and fused forms that training takes, as JSON-ready data. Loads the weights."""
@@ -311,6 +349,11 @@ class LoRAModule(LightningModule):
     def can_grow_for(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         """For InstructionDataModule. It is not part of the public interface."""
         return self._builder.tokens.can_grow_for(tokenizer)
+
+    @property
+    def preference_kind(self) -> PreferenceKind | None:
+        """For InstructionDataModule. It is not part of the public interface."""
+        return self._objective.preference_kind
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -418,6 +461,10 @@ class LoRAModule(LightningModule):
             self._refuse_while_disabled("Training")
             self._trained_with, self._export_settings = None, {}
             self._run_state.begin_fit(self.trainer)
+            self._begins_anew = self.trainer.global_step == 0
+            batching = self._run_state.batching
+            if self.preference_kind == "labels" and batching is not None and batching.rows == 1:
+                raise UserError("kto compares each answer with others in its batch, so batch_size must be at least 2.")
 
     @always
     def configure_model(self) -> None:
@@ -446,6 +493,8 @@ class LoRAModule(LightningModule):
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
         self._load_with_objective()
         self._builder.tokens.begin_training(self.model)
+        if self._begins_anew:
+            self._objective.start_from(self.model)
         if not callbacks_of(self.trainer, AdapterExport):  # which says so itself
             say_if_merge_is_needed(self.model)
         self._take_tuned_lr()
@@ -461,6 +510,8 @@ class LoRAModule(LightningModule):
         self._run_state.begin_training(self.trainer)
         self._accumulator = Accumulator()
         self._optimizer_config.check_used_by(self.trainer)
+        if self._preference and self._has_default_lr and self.learning_rate == self._preference.method.lr:
+            notice(f"No lr is given, so it is {self.learning_rate:g}, the default for {self._preference.objective}.")
 
     @always
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
@@ -496,8 +547,9 @@ class LoRAModule(LightningModule):
         step(self, epoch, batch_idx, optimizer, closure)
         window = self._accumulator.close()
         self._run_state.add_step(self.trainer, batch_idx, window.tokens, window.seconds)
+        self._objective.synchronize(self.trainer.world_size)
         self.log("lr", optimizer.param_groups[0]["lr"])
-        for name, mean in window.means.items():
+        for name, mean in (window.means and self._objective.training_metrics(window.means)).items():
             self.log(f"train/{name}", mean, prog_bar=name == "loss")
         if window.means:
             self.log("tokens_per_second", window.tokens / window.seconds, prog_bar=True)
@@ -536,6 +588,7 @@ class LoRAModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         remove_callbacks(self.trainer, LogFirst)
         metrics = self._evaluation.log(self)
+        self._objective.synchronize(self.trainer.world_size)
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))
@@ -608,6 +661,8 @@ class LoRAModule(LightningModule):
             PROMPTING_KEY: self._prompting_entry,
             "training": self.export_settings,
         }
+        if state := self._objective.state_dict():
+            checkpoint[_OBJECTIVE_KEY] = state
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         pinned = self._builder.hyperparameters() | self._objective.hyperparameters()
         saved.update({name: value for name, value in pinned.items() if name in saved})
@@ -622,8 +677,8 @@ class LoRAModule(LightningModule):
             self._builder.keep_float_experts(self.model if self._is_loaded else None)
         if resuming and shards(self.trainer.strategy):
             self._shard()
+        self._objective.take_settings(saved, resuming=resuming)
         if resuming:
-            self._objective.resume(saved)
             self._load_with_objective()  # to know the teacher by its weights
         elif self.projection is None:  # the projection matters only to training
             checkpoint["state_dict"].pop("projection", None)
@@ -632,6 +687,8 @@ class LoRAModule(LightningModule):
         self._builder.add_layers_of(saved["layers"], self.model)
         now = self._checkpoint_entry()
         changed = checkpoints.compare(saved, now, resuming=resuming)
+        self._objective.load_state_dict(checkpoint.get(_OBJECTIVE_KEY, {}), resuming=resuming)
+        self._begins_anew = self._begins_anew and not checkpoint.get("global_step")
         if "lr" not in changed:
             self._run_state.peak_lr = saved["peak_lr"]
         self._trained_steps, self._export_settings = checkpoint.get("global_step", 0), saved.get("training", {})
@@ -677,10 +734,14 @@ class LoRAModule(LightningModule):
         """For AdapterExport. It is not part of the public interface."""
         if not self._is_fitting or (batching := self._run_state.batching) is None:
             return self._export_settings
-        settings = optimizer_settings(self.trainer.optimizers)
+        settings = optimizer_settings(self.trainer.optimizers) | self._objective.describe()
         if type(self).configure_optimizers is LoRAModule.configure_optimizers:
             settings["lr"] = self.learning_rate
         return self._export_settings | settings | ({"rows_per_step": batching.step_size} if batching.rows else {})
+
+    @property
+    def _has_own_loss(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not LoRAModule.compute_loss
 
     @property
     def _attached(self) -> Trainer | None:
@@ -711,6 +772,7 @@ class LoRAModule(LightningModule):
         tokenizer = self.tokenizer if tokens.new or tokens.named else None
         self.model = self._builder.build(device, self._planned_dtype, self._run_state.seed, tokenizer, on_host=on_host)
         self.to("cpu" if on_host else device)
+        self._objective.start_from(self.model)
 
     def _shard(self) -> None:
         if not is_sharded(self.model):
@@ -742,10 +804,11 @@ class LoRAModule(LightningModule):
         return self._run_state.memory
 
     def _step(self) -> Step:
+        if self._preference and self._preference.method.has_reference:  # the reference would be off as well
+            self._refuse_while_disabled(f"The loss of {self._preference.objective}")
         if self._built_step is None:
             runner = self._load_with_objective()
-            is_stock = getattr(self.compute_loss, "__func__", None) is LoRAModule.compute_loss
-            losses = self._objective, None if is_stock else CustomLoss(self.compute_loss)
+            losses = self._objective, CustomLoss(self.compute_loss) if self._has_own_loss else None
             self._built_step = Step.build(self, runner, *losses, self._memory_config, self._memory_choice())
         return self._built_step
 

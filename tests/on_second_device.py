@@ -72,6 +72,16 @@ def whole_run(folder):
     return found | {"devices after cpu()": {parameter.device.type for parameter in module.cpu().parameters()}}
 
 
+def preferences(folder, make_trainer=trainer):
+    """The losses of two epochs."""
+    watch = runs.Watch()
+    for objective in ("dpo", "kto"):
+        torch.manual_seed(0)
+        module = LoRAModule(tiny.save_base(folder / "base"), objective=objective, lr=1e-2, dtype="float32")
+        make_trainer(watch, max_epochs=2).fit(module, InstructionDataModule(tiny.preferences(4), val_fraction=0))
+    return watch.series("train/loss")
+
+
 def kept_bytes(folder):
     """What a pass saves for its backward pass, by the row's length."""
     module, found = LoRAModule(tiny.save_base(folder / "long"), activation_checkpointing=False), {}
@@ -117,7 +127,9 @@ def main(folder):
     scenarios = {key: lambda f, a=arguments: one_step(f, *a) for key, arguments in (STEPS | EXTRAS).items()}
     results, notices = {}, []
     logging.getLogger("lightning_lora").addFilter(lambda record: notices.append(record.getMessage()))
-    for key, scenario in (scenarios | {f.__name__: f for f in (whole_run, kept_bytes, before_sharding)}).items():
+    for key, scenario in (
+        scenarios | {f.__name__: f for f in (whole_run, preferences, kept_bytes, before_sharding)}
+    ).items():
         try:
             results[key] = scenario(folder)
         except Exception:

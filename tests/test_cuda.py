@@ -87,6 +87,19 @@ def test_compiled_kernels_tiles_and_offloading_equal_peft(name, dtype, tolerance
     assert "uncompiled" not in caplog.text
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_preference_losses_follow_those_of_the_cpu(objective, dtype, base_folder):
+    def losses(accelerator, dtype):
+        torch.manual_seed(0)
+        module, watch = LoRAModule(base_folder, objective=objective, lr=1e-3, dtype=dtype), runs.Watch()
+        data = InstructionDataModule(tiny.preferences(4), val_fraction=0)
+        runs.trainer(watch, LossScaling(256), accelerator=accelerator, max_epochs=3).fit(module, data)
+        return watch.series("train/loss")
+
+    assert losses(ACCELERATOR, dtype) == pytest.approx(losses("cpu", "float32"), abs=0.02)
+
+
 def test_a_named_base_takes_every_fused_form_and_stays_on_the_device(base_folder, caplog):
     module = LoRAModule(base_folder)
     step(module, tiny.rows(prefix=12))

@@ -10,8 +10,8 @@ import torch
 
 from lightning_lora import LoRAModule
 from lightning_lora.commands import verify
-from tests import judge, second_device, tiny
-from tests.on_second_device import EXTRAS, ROWS, STEPS
+from tests import judge, runs, second_device, tiny
+from tests.on_second_device import EXTRAS, ROWS, STEPS, preferences
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,10 @@ def test_offloading_moves_the_input_of_each_block_to_the_host(result):
     offloaded, kept = (result(f"llama in NF4, {how}")["bytes to the host"] for how in ("offloaded", "checkpointed"))
     tokens = 12 + sum(len(ids) - 12 - 1 for ids, _ in ROWS)
     assert offloaded - kept == 2 * tokens * 64 * 4
+
+
+def test_preference_losses_are_those_of_a_cpu(result, tmp_path):
+    assert result("preferences") == pytest.approx(preferences(tmp_path, runs.trainer), rel=1e-3)
 
 
 def test_nothing_takes_a_slower_path(result):

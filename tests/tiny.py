@@ -140,6 +140,16 @@ def write_chats(path, count):
     return path
 
 
+def preferences(count):
+    def counting(steps):
+        return " ".join(map(str, range(steps)))
+
+    return [
+        {"prompt": f"Count to {i}.", "chosen": counting(2 + i * 7 % 5), "rejected": f"{counting(1 + i % 3)}, no"}
+        for i in range(count)
+    ]
+
+
 def rows(lengths=(23, 5, 14, 31), seed=0, prefix=0):
     """(ids, labels) pairs that begin with the same `prefix` tokens. A row's first third and one gap have no loss."""
     generator = torch.Generator().manual_seed(seed)

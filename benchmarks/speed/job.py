@@ -48,6 +48,7 @@ class Job:
     scratch: str
     started: float  # `time.time()` just before the process started
     validates: bool = True
+    pairs: bool = False  # for DPO: each chosen example is followed by its rejected one
     linear_layers: list[str] = field(default_factory=list)
     experts: list[str] = field(default_factory=list)  # the fused weights, which get LoRA too
 

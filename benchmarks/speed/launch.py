@@ -65,6 +65,7 @@ class Launcher:
             settings=settings,
             scratch=str(folder),
             started=time.time(),
+            pairs=workload.pairs,
         )
 
     def run(
@@ -80,6 +81,8 @@ class Launcher:
         """`seconds` is the time limit."""
         until = time.monotonic() + seconds
         python, model, settings = Path(sys.executable), self.model, dict(settings)
+        if workload.pairs and CONTENDERS[name].module not in ("ours", "trl_peft"):
+            raise Unsupported("it has no DPO")
         if name == "litgpt":
             if nf4 and self.device != "cuda":
                 raise Unsupported("LitGPT supports NF4 only on CUDA")

@@ -48,7 +48,9 @@ class Meter:
     def _result(self, optimizer: Optimizer) -> Measurement:
         peak = peak_memory(self._device)
         seen = [label for labels in self._labels for label in supervised(labels.flatten().tolist())]
-        if seen != [label for example in self._job.examples["train"] for label in supervised(example["labels"])]:
+        wanted = [label for example in self._job.examples["train"] for label in supervised(example["labels"])]
+        in_order = sorted if self._job.pairs else list  # a tool may put a micro-batch's chosen rows first
+        if in_order(seen) != in_order(wanted):
             raise RuntimeError("The contender did not train on the benchmark's tokens, in their order.")
         walls, cpus = zip(*self._ends[self._job.untimed_steps - 1 :], strict=True)
         self.model.eval()

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.speed.job import ROWS_A_STEP
 from benchmarks.speed.roster import CONTENDERS
-from benchmarks.speed.workloads import FILES
+from benchmarks.speed.workloads import FILES, SUPERVISED
 from lightning_lora.errors import UserError
 
 _STEPS = 11
@@ -37,8 +37,14 @@ def parse(args: list[str] | None) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Compare training speed across tools.")
     add = parser.add_argument
-    add("--data", type=Path, help=f"The folder that holds {', '.join(FILES.values())}.")
-    add("--workloads", nargs="+", default=list(FILES), metavar="NAME[=FILE]", help=f"Default: {' '.join(FILES)}.")
+    add("--data", type=Path, help=f"The folder that holds {', '.join(dict.fromkeys(FILES.values()))}.")
+    add(
+        "--workloads",
+        nargs="+",
+        default=SUPERVISED,
+        metavar="NAME[=FILE]",
+        help=f"Default: {' '.join(SUPERVISED)}. A name that begins with dpo, such as dpo-long, trains on pairs.",
+    )
     add(
         "--contenders",
         nargs="+",

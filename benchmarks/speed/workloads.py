@@ -14,7 +14,11 @@ FILES = {
     "gsm8k": "gsm8k_train_2000.jsonl",
     "instructions": "rasbt_instructions.json",
     "tools": "foundry_stock_tools.jsonl",
+    "dpo": "rasbt_preferences.json",
+    "dpo-long": "rasbt_preferences.json",
 }
+SUPERVISED = [name for name in FILES if not name.startswith("dpo")]
+_WORKED_EXAMPLES = 10  # before each prompt of dpo-long
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,12 @@ class Workload:
     rows_file: Path
     examples_file: Path
     untimed_steps: int = 1
+    pairs: bool = False  # each chosen example is followed by its rejected one
 
     @property
     def timed(self) -> list[Example]:
         """The first steps also load kernels and allocate, so they are not timed."""
-        return self.train[self.untimed_steps * ROWS_A_STEP :]
+        return self.train[self.untimed_steps * ROWS_A_STEP * (1 + self.pairs) :]
 
     @property
     def timed_tokens(self) -> int:
@@ -38,7 +43,8 @@ class Workload:
 
     @property
     def mean_length(self) -> float:
-        return sum(len(example["input_ids"]) for example in self.train) / len(self.train)
+        """Of a row, or of both rows of a pair."""
+        return (1 + self.pairs) * sum(len(example["input_ids"]) for example in self.train) / len(self.train)
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -58,25 +64,45 @@ def make_workload(
     """A seeded sample. The validation rows come first, so that they do not depend on `steps`."""
     if len(rows) <= val_rows:
         raise UserError(f"{name} has {len(rows)} rows, which leaves none to train on. Lower --val-rows.")
-    rows = random.Random(0).sample(rows, len(rows))
+    rows, pairs = random.Random(0).sample(rows, len(rows)), name.startswith("dpo")
+    if pairs:
+        rows = [row for row in rows if "chosen" not in row or row["chosen"] != row.get("rejected")]
+    if name == "dpo-long":
+        rows = _with_worked_examples(rows)
     has_tools = any(row.get("tools") or row.get("functions") for row in rows)
     template = None if own_template and not has_tools else "chatml"
     chosen = list(islice(cycle(rows[val_rows:]), steps * ROWS_A_STEP))
-    examples = _tokenize(name, chosen, model, template)
+    examples = _tokenize(name, chosen, model, template, pairs=pairs)
     # Sort each step's rows by length, which reduces padding for peers that split it into micro-batches.
-    order = sorted(range(len(chosen)), key=lambda i: (i // ROWS_A_STEP, len(examples[i]["input_ids"])))
-    train, val = [examples[i] for i in order], _tokenize(name, rows[:val_rows], model, template)
+    order = sorted(range(len(chosen)), key=lambda i: (i // ROWS_A_STEP, len(examples[i][0]["input_ids"])))
+    train = [example for i in order for example in examples[i]]
+    val = [example for row in _tokenize(name, rows[:val_rows], model, template, pairs=pairs) for example in row]
     folder.mkdir(parents=True)
-    workload = Workload(name, steps, template, train, folder / "rows.jsonl", folder / "examples.json")
+    workload = Workload(name, steps, template, train, folder / "rows.jsonl", folder / "examples.json", pairs=pairs)
     workload.rows_file.write_text("".join(json.dumps(chosen[i]) + "\n" for i in order))
     workload.examples_file.write_text(json.dumps({"train": train, "val": val}))
     return workload
 
 
-def _tokenize(name: str, rows: list[dict[str, Any]], model: Path, template: str | None) -> list[Example]:
+def _with_worked_examples(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each prompt gets its own, so that only the two rows of a pair share it."""
+    draw, made = random.Random(0), []
+    for row in rows:
+        shown = [f"{one['instruction']} {one['input']}\n{one['output']}" for one in draw.sample(rows, _WORKED_EXAMPLES)]
+        made.append(row | {"instruction": "\n\n".join([*shown, row["instruction"]])})
+    return made
+
+
+def _tokenize(
+    name: str, rows: list[dict[str, Any]], model: Path, template: str | None, *, pairs: bool
+) -> list[list[Example]]:
+    """For each row its example, or the two of its pair."""
     from lightning_lora.commands import preview
 
-    found = list(preview(str(model), rows, chat_template=template, val_fraction=0))
+    found = list(preview(str(model), rows, objective="dpo" if pairs else "sft", chat_template=template, val_fraction=0))
     if [example.row for example in found] != list(range(len(rows))):
         raise UserError(f"The benchmark needs exactly one example per row, which {name} does not give with this model.")
-    return [{"input_ids": example.input_ids, "labels": example.labels} for example in found]
+    return [
+        [{"input_ids": side.input_ids, "labels": side.labels} for side in (example, example.rejected) if side]
+        for example in found
+    ]

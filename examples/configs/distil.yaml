@@ -4,7 +4,6 @@ model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
   distill_weight: 0.7
-  temperature: 4.0
   lr: 1.0e-3
 data:
   train: examples/data/tickets.jsonl

@@ -72,11 +72,11 @@ class Prompter:
     def answer_text(self, chat: Chat) -> str:
         """The last turn of a chat. One with tool calls is spelled as the chat template has it."""
         if "tool_calls" not in chat.messages[-1]:
-            return (chat if self.raw else self._renderer.without_final_stops(chat)).messages[-1]["content"]
+            return (chat if self.raw else self.renderer.without_final_stops(chat)).messages[-1]["content"]
         if self.raw:
             raise UserError("The answer is a tool call, and this model has no chat template that could write one.")
         try:
-            return self.decode(self.before_stop(self._ids(self._renderer.render_answer(chat))))
+            return self.decode(self.before_stop(self._ids(self.renderer.render_answer(chat))))
         except BadRowError as error:
             raise UserError(f"The answer cannot be used: {_reason(error)}.") from None
 
@@ -93,7 +93,7 @@ class Prompter:
         openings, closing = ["</think>"], ""
         for reasoning in () if self.raw else ({"reasoning_content": _THOUGHT}, {}):
             with suppress(BadRowError, UserError):  # a template may refuse a chat that is this plain
-                text = self._renderer.render_answer(Chat([user_turn("-"), assistant_turn(_ANSWER) | reasoning]))
+                text = self.renderer.render_answer(Chat([user_turn("-"), assistant_turn(_ANSWER) | reasoning]))
                 opening, _, closing = text.rpartition(_THOUGHT)[2].rpartition("</think>")[2].partition(_ANSWER)
                 openings.append(opening.strip())
         return list(filter(None, openings)), self.decode(self.before_stop(self._ids(closing))).strip()
@@ -108,12 +108,12 @@ class Prompter:
     def _render(self, messages: list[Message], tools: Sequence[object] | None) -> str:
         schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
         try:
-            return self._renderer.render_prompt(messages, read_tools(schemas, "tools"))
+            return self.renderer.render_prompt(messages, read_tools(schemas, "tools"))
         except BadRowError as error:
             raise UserError(f"The prompt cannot be used: {_reason(error)}.") from None
 
     @cached_property
-    def _renderer(self) -> ChatRenderer:
+    def renderer(self) -> ChatRenderer:
         day = date.fromisoformat(self._data.get("template_date") or date.today().isoformat())
         return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
 

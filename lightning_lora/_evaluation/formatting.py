@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from lightning_lora._evaluation.names import choice_for
+from lightning_lora._evaluation.names import is_share
 from lightning_lora._system.types import Json
 
 
 def score_text(name: str, value: float) -> str:
     """A user's own metric may have any scale."""
-    return f"{value:.1%}" if choice_for(name) else f"{value:.4g}"
+    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
 
 
 def difference_text(name: str, difference: float, interval: Sequence[float] | None) -> str:
     """In percentage points, where the scores are percentages."""
-    form, scale = ("{:+.1f}", 100) if choice_for(name) else ("{:+.3g}", 1)
+    form, scale = ("{:+.1f}", 100) if is_share(name) else ("{:+.3g}", 1)
     value, *ends = (form.format(scale * number) for number in (difference, *(interval or ())))
     return f"{value} ({ends[0]} to {ends[1]})" if ends else value
 

@@ -7,6 +7,11 @@ NAMES = (
     *("tool_name", "tool_arguments", "no_call", "rouge_l", "bleu"),
 )
 FIELD_PREFIX = "field/"
+RANKING = ("preference_accuracy", "preference_accuracy_per_token")  # only `evaluate` has these, for preference pairs
+
+
+def is_share(name: str) -> bool:
+    return name in RANKING or choice_for(name) is not None
 
 
 def choice_for(name: str) -> str | None:

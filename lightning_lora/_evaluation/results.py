@@ -7,6 +7,7 @@ from functools import cached_property
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.metrics import Reply
+from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.scoring import Scorer, Scores
 from lightning_lora._generation.complete import Completion
 from lightning_lora._system.types import Json
@@ -21,12 +22,27 @@ class Answered:
     keys: Sequence[str]
     completions: Sequence[Completion]
     scores: Scores
+    ranking: Ranking | None = None  # where the rows are preference pairs
 
     @classmethod
     def of(
         cls, keys: Sequence[str], completions: Sequence[Completion], scorer: Scorer, prompter: Prompter
     ) -> "Answered":
         return cls(keys, completions, scorer.score(replies_of(completions, prompter)))
+
+    @property
+    def values(self) -> dict[str, float]:
+        return (self.ranking.values if self.ranking else {}) | self.scores.values
+
+    @property
+    def metric_rows(self) -> dict[str, int]:
+        pairs = {name: len(verdicts) for name, verdicts in self.ranking.verdicts.items()} if self.ranking else {}
+        return pairs | {name: len(measure.rows) for name, measure in self.scores.scorer.measures.items()}
+
+    def intervals(self, other: "Answered") -> dict[str, list[float] | None]:
+        """On this model's scores minus the other's."""
+        found = self.ranking.intervals(other.ranking) if self.ranking and other.ranking else {}
+        return found | {name: ends and list(ends) for name, ends in self.scores.intervals(other.scores).items()}
 
     def row(self, index: int) -> Json:
         text, finished = self.completions[index]
@@ -67,10 +83,10 @@ class Results:
             "rows": len(self.cases),
             "references": sum(len(case.references) for case in self.cases),
             "in_training": None if self.trained_prompts is None else sum(row["in_training"] for row in self.rows),
-            "tuned": tuned.values,
-            "base": base and base.values,
-            "intervals": base and intervals_between(tuned, base),
-            "metric_rows": {name: len(measure.rows) for name, measure in tuned.scorer.measures.items()},
+            "tuned": self.tuned.values,
+            "base": self.base and self.base.values,
+            "intervals": self.base and self.tuned.intervals(self.base),
+            "metric_rows": self.tuned.metric_rows,
             "confusion": labels
             and {"labels": labels.names, "tuned": tuned.confusion(), "base": base and base.confusion()},
             "wrong": len(wrong),
@@ -81,7 +97,3 @@ class Results:
     def _worst_first(self, index: int) -> tuple[bool, float]:
         """Those that the base got right come first, and then the lowest scores."""
         return not self.rows[index].get("base_right"), self.tuned.scores.verdict(index)[1]
-
-
-def intervals_between(first: Scores, second: Scores) -> dict[str, list[float] | None]:
-    return {name: interval and list(interval) for name, interval in first.intervals(second).items()}

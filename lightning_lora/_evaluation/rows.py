@@ -3,10 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lightning_lora._evaluation.cases import Case, Exchange, explain_left_out, make_cases, read_exchanges, sample
+from lightning_lora._evaluation.ranking import PairKey, read_pairs
 from lightning_lora._evaluation.run_data import RunData, Shape, file_rows, read_as_trained
+from lightning_lora._forward.batch import Row
 from lightning_lora._generation.generate import InferenceModel
 from lightning_lora._hub.source import max_positions
 from lightning_lora._system.logging import notice
@@ -14,6 +17,8 @@ from lightning_lora.data._formats.detect import Columns
 from lightning_lora.data._readers.entries import check_settings, with_streams
 from lightning_lora.data._selection import Selection
 from lightning_lora.errors import UserError, check_choice, check_number
+
+_ANY_LENGTH = 2**20
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,14 @@ class RowRequest:
             raise UserError("--columns, --system and --encoding are for the rows of --data.")
 
 
-def shared_cases(
-    request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]
-) -> tuple[str, str, list[list[Case]]]:
-    """The split (test, validation or given), the name of the rows, and each model's cases, in one order."""
+class SharedCases(NamedTuple):
+    split: str  # test, validation or given
+    name: str  # of the rows
+    cases: list[list[Case]]  # for each model, in one order
+    pairs: list[list[list[Row]]]  # the same for the preference pairs among the rows
+
+
+def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]) -> SharedCases:
     try:
         split, selections = _selections(request, runs)
         left_out: Counter[str] = Counter()
@@ -59,7 +68,19 @@ def shared_cases(
     explain_left_out(left_out, name, has_cases=bool(shared))
     if len(shared) < len(cases[0]):
         notice(f"{len(cases[0]) - len(shared):,} prompts are left out, since they do not suit every model.")
-    return split, name, [[case for case in own if case.position in shared] for own in cases]
+    rows = {exchange.position[0] for exchange in exchanges}
+    pairs = [_pairs(selection, rows, model) for selection, model in zip(selections, models, strict=True)]
+    keys = [key for key in pairs[0] if key[0] in rows and all(key in own for own in pairs)]
+    cases = [[case for case in own if case.position in shared] for own in cases]
+    return SharedCases(split, name, cases, [[own[key] for key in keys] for own in pairs])
+
+
+def _pairs(selection: Selection, rows: set[int], model: InferenceModel) -> dict[PairKey, list[Row]]:
+    if model.prompter.raw:
+        return {}
+    if selection.preference != "labels":  # or a pair's rejected answer may be in any other row
+        selection = replace(selection, rows=rows)
+    return read_pairs(selection, model.prompter.renderer, max_positions(model.skeleton.config) or _ANY_LENGTH)
 
 
 def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list[Selection]]:
@@ -81,7 +102,8 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
         return file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
 
     if request.columns is not None:
-        return "given", [read((None, run.described.get("system"))) for run in runs]
+        kind = first.described.get("preference")
+        return "given", [replace(read((None, run.described.get("system"))), preference=kind) for run in runs]
     others = tuple(columns for run in runs for columns, _ in run.shapes if columns)
     found = [read_as_trained(read, first.described, others)]
     return "given", found + [

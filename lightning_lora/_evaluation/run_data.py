@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from itertools import islice
@@ -53,7 +54,9 @@ class RunData:
             if (given := self._arguments.get(split)) is not None:
                 shape = self._arguments.get("columns"), self._arguments.get("system")
                 options = self._arguments.get("encoding"), self._arguments.get("on_bad_row") == "skip"
-                return name, file_rows(given, split, shape, *options)
+                return name, replace(
+                    file_rows(given, split, shape, *options), preference=self.described.get("preference")
+                )
             if (selection := Selection.of(self._corpus, split)) is None:
                 raise UserError(f"Its {name} files are gone.")
         except UserError as error:
@@ -89,7 +92,7 @@ class RunData:
         day = date.fromisoformat(then.get("template_date") or date.today().isoformat())
         for first_rules in (False, True):
             with suppress(UserError):
-                corpus = corpus_as_of(data, day, first_rules=first_rules)
+                corpus = corpus_as_of(data, day, then.get("preference"), first_rules=first_rules)
                 now, digest = corpus.describe(), corpus.split_digest
                 if all(now[name] == then.get(name) for name in compared) and then.get("split_digest", digest) == digest:
                     return corpus
@@ -112,7 +115,7 @@ def read_as_trained(read: Callable[[Shape], Selection], described: Json, others:
     problems = []
     for shape in _shapes(described, named, others):
         try:
-            selection = read(shape)
+            selection = replace(read(shape), preference=described.get("preference"))
             first = [row for row in islice(selection, _ROWS_TRIED) if row.content is not None]
         except UserError as error:
             problems.append(error)

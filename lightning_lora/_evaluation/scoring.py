@@ -34,8 +34,8 @@ _NEEDS = {
 }
 
 
-def read_choices(given: MetricChoice | Iterable[MetricChoice] | None) -> list[MetricChoice]:
-    """Names of ours, and the user's own metrics imported. Commas may separate them."""
+def read_choices(given: MetricChoice | Iterable[MetricChoice] | None, also: Sequence[str] = ()) -> list[MetricChoice]:
+    """Names of ours or among `also`, and the user's own metrics imported. Commas may separate them."""
     items: Iterable[MetricChoice] = ["auto"]
     if given is not None:
         items = [given] if isinstance(given, str | Metric) or not isinstance(given, Iterable) else given
@@ -44,7 +44,7 @@ def read_choices(given: MetricChoice | Iterable[MetricChoice] | None) -> list[Me
         if not (isinstance(item, str) or callable(item)):
             raise UserError(f"A metric is a name, a function or a torchmetrics Metric, not {item!r:.80}.")
         if isinstance(item, str):
-            choices += map(_read_name, item.replace(",", " ").split())
+            choices += [name if name in also else _read_name(name) for name in item.replace(",", " ").split()]
         else:
             choices.append(item)
     return choices

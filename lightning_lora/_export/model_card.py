@@ -21,6 +21,8 @@ CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
 _ONE_WORD = re.compile(r"[\w.+/:#%?=&~-]+")
 _TRAINING = {
+    "objective": "Objective",
+    "beta": "Beta",
     "optimizer": "Optimizer",
     "lr": "Peak learning rate",
     "weight_decay": "Weight decay",

@@ -7,9 +7,13 @@ from itertools import islice
 from typing import Literal
 
 import numpy as np
+import torch
+from torch import nn
 
 from lightning_lora._forward.batch import IGNORE_INDEX, Row
 from lightning_lora._forward.packing import shared_prefixes
+from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.structure import device_of
 
 Layout = Literal["packed", "padded", "rows"]
 LAYOUTS: tuple[Layout, ...] = ("packed", "padded", "rows")  # from the fastest to the most general
@@ -85,6 +89,15 @@ class Splitter:
         if self.layout == "padded":
             return len(group) * _longest(in_pass)
         return sum(len(row.ids) for row in group) - sum(shared)
+
+
+def as_many_on_each_rank(passes: list[list[Row]], model: nn.Module) -> list[list[Row]]:
+    """Each pass through a sharded model gathers its weights, for which all ranks must take part."""
+    if not is_sharded(model):
+        return passes
+    most = torch.tensor(len(passes), device=device_of(model))
+    torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+    return passes + [EMPTY_PASS] * (int(most) - len(passes))
 
 
 def _groups(rows: Sequence[Row]) -> list[list[Row]]:

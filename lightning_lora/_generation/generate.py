@@ -1,7 +1,8 @@
 """Generating answers from a live model or a saved one."""
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import cached_property
 
@@ -81,9 +82,14 @@ class InferenceModel:
         limits: Limits | None = None,
         on_completion: OnCompletion | None = None,
     ) -> list[Completion]:
+        with self.in_use(as_base=as_base) as model:
+            return complete(model, self.prompter, prompts, sampling, limits=limits, on_completion=on_completion)
+
+    @contextmanager
+    def in_use(self, *, as_base: bool) -> Iterator[PreTrainedModel]:
         model = self._base_model if as_base else self.model
         with without_adapters(model) if as_base else nullcontext():
-            return complete(model, self.prompter, prompts, sampling, limits=limits, on_completion=on_completion)
+            yield model
 
     def unload(self) -> None:
         """The weights load again if they are needed."""

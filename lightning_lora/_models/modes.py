@@ -25,15 +25,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     generators = [] if device.type == "cpu" else [device]
     with torch.no_grad(), torch.random.fork_rng(generators, device_type=device.type if generators else "cuda"):
-        for module in modes:
-            # A bitsandbytes layer in eval mode repacks its weight on some CPUs, and cannot be trained after that.
-            module.training = hasattr(module, "quant_state") and module.training
+        set_eval_mode(model)
         try:
             with torch.compiler.set_stance("force_eager"):
                 yield
         finally:
             for module, training in modes.items():
                 module.training = training
+
+
+def set_eval_mode(model: nn.Module) -> None:
+    for module in model.modules():
+        # A bitsandbytes layer in eval mode repacks its weight on some CPUs, and cannot be trained after that.
+        module.training = hasattr(module, "quant_state") and module.training
 
 
 class UpcastMode(TorchFunctionMode):

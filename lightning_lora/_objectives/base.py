@@ -9,14 +9,14 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from lightning_lora._forward.batch import Row, next_tokens, supervised_tokens
+from lightning_lora._forward.batch import Batch, Row, next_tokens, supervised_tokens
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._memory.estimate import Footprint
 from lightning_lora._objectives.chunked import TokenScores, token_scores
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._system.lightning_internals import phase, trainer_of
-from lightning_lora._system.types import Json
+from lightning_lora._system.types import Checkpoint, Json, PreferenceKind
 
 Sums = dict[str, Tensor]  # scalars, each summed over the units of some rows
 
@@ -28,7 +28,7 @@ class Forward:
     module: LightningModule
     runner: Runner
     may_share_prefixes: bool
-    has_dropout: bool
+    has_dropout: bool  # that is in use
     custom_loss: CustomLoss | None  # takes the place of the cross-entropy
     router_losses: list[Tensor] | None = None  # a list in a pass whose loss includes the routers'
 
@@ -64,9 +64,15 @@ class Forward:
 class Objective(ABC):
     """The loss is a mean over the objective's units, taken over all passes, accumulated batches and ranks."""
 
+    preference_kind: PreferenceKind | None = None  # the data that it needs
+    uses_dropout = True
+
+    def begin_batch(self, forward: Forward, splitter: Splitter, batch: Batch) -> None:  # noqa: B027
+        """Before the batch's passes, for what they need of one another."""
+
     @abstractmethod
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
-        """Sums over one pass. "loss" is minimised. In training, each one's mean is logged as `train/<name>`.
+        """Sums over one pass. "loss" is minimised. The metrics are made from their means.
 
         A pass may have no unit at all. It must still call the model, so that other ranks do not wait for it.
         """
@@ -75,9 +81,17 @@ class Objective(ABC):
         """The units in these rows: tokens here, and pairs or rows for other objectives."""
         return supervised_tokens(rows)
 
+    def training_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What is logged as `train/<name>`."""
+        return dict(means)
+
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What is logged as `val/<name>` or `test/<name>`, "loss" among it."""
         return dict(means)
+
+    def describe(self) -> Json:
+        """For the module's summary and the model card."""
+        return {}
 
     # The rest is for an objective that brings a model of its own.
 
@@ -88,6 +102,12 @@ class Objective(ABC):
     def load(self, runner: Runner, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
         """`runner` is the trained model's. It is called before the first pass, and again before each run."""
 
+    def start_from(self, model: nn.Module) -> None:  # noqa: B027
+        """Once the model is built, and again as a new run begins."""
+
+    def synchronize(self, world_size: int) -> None:  # noqa: B027
+        """On every rank, after each optimizer step and each validation."""
+
     def restrict(self, splitter: Splitter) -> Splitter:
         return splitter
 
@@ -97,8 +117,15 @@ class Objective(ABC):
     def checkpoint_entry(self) -> Json:
         return {}
 
-    def resume(self, saved: Json) -> None:  # noqa: B027
-        """Before `load`, with the entry of the checkpoint that a run goes on from."""
+    def take_settings(self, saved: Json, *, resuming: bool) -> None:  # noqa: B027
+        """Before `load`, with the entry of a checkpoint that is being loaded."""
+
+    def state_dict(self) -> Checkpoint:
+        """Tensors for a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Checkpoint, *, resuming: bool) -> None:  # noqa: B027
+        """`state` is empty if the checkpoint has none."""
 
     def hyperparameters(self) -> Json:
         """The module's arguments that a checkpoint must store otherwise than they were given."""

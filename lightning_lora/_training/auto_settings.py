@@ -10,16 +10,20 @@ import torch
 from lightning import Trainer
 from torch import nn
 
+from lightning_lora._forward.kernels.mixers import find_mixers
 from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
+from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint, Savings, fits, largest_pass, target_tokens
 from lightning_lora._memory.parameter_count import sharded_size
 from lightning_lora._models.experts.storage import expert_layers, other_experts
-from lightning_lora._models.structure import embedding_weight, output_head
+from lightning_lora._models.structure import embedding_weight, output_head, text_decoder
 from lightning_lora._objectives.base import Objective
+from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.types import Json
 from lightning_lora._training.model_builder import ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora._training.strategies import shards
@@ -132,8 +136,31 @@ class MemoryPlanner:
     def choose_now(self, max_positions: int | None) -> MemoryChoice:
         """With the weights loaded, for the Trainer's data."""
         if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
-            return self.choose(self.free_bytes(), data.describe()["longest"])
-        return self.choose(self.free_bytes(), min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH))
+            return self.choose(self.free_bytes(), self.largest_group(data.describe()))
+        longest = min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH)
+        return self.choose(self.free_bytes(), self.largest_group({"longest": longest}))
+
+    def largest_group(self, data: Json) -> int:
+        """The most tokens that cannot be split into passes: a row, or a pair. `data` is its description."""
+        if self.objective.preference_kind != "pairs":
+            return data["longest"]
+        can_share = self.shares_prefixes and not self.has_mixers
+        return data["longest_pair"] if can_share and "longest_pair" in data else 2 * data["longest"]
+
+    @property
+    def has_mixers(self) -> bool:
+        return bool(find_mixers(text_decoder(self.builder.base.skeleton)))
+
+    @property
+    def is_packed(self) -> bool:
+        runner = self.builder.runner
+        return not why_never_packed(self.builder.base.skeleton) if runner is None else runner.layout == "packed"
+
+    @property
+    def shares_prefixes(self) -> bool:
+        uses_dropout = self.builder.has_dropout and self.objective.uses_dropout
+        has_router_loss = asks_for_router_loss(self.builder.base.skeleton)
+        return self.config.share_prefixes and self.is_packed and not (uses_dropout or has_router_loss)
 
     def choose(self, free: float, longest: int) -> MemoryChoice:
         """The fastest settings that are safe for any batch, with `free` bytes beside the weights."""

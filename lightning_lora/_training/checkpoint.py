@@ -73,6 +73,10 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
     if resuming:
         before["lora_plus_ratio"], after["lora_plus_ratio"] = (e.get("lora_plus_ratio", 1) for e in (saved, now))
+    if resuming:
+        objectives = [entry.get("preference", {"objective": "sft"}) for entry in (saved, now)]
+        for key in objectives[0] if objectives[0]["objective"] == objectives[1]["objective"] else ["objective"]:
+            before[key], after[key] = (objective[key] for objective in objectives)
     before["modules_to_save"], after["modules_to_save"] = (e.get("modules_to_save", []) for e in (saved, now))
     before["dora"], after["dora"] = (entry.get("dora", False) for entry in (saved, now))
     if resuming:

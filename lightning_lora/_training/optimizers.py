@@ -26,7 +26,8 @@ class OptimizerConfig:
     name: str
     lr: float
     weight_decay: float
-    lora_plus_ratio: float = 1
+    lora_plus_ratio: float
+    default_lr: float  # the objective's
     create: Callable[[list[ParamGroup]], Optimizer] | None = None  # any other optimizer
     schedule: Callable[[Optimizer], LRSchedulerConfigType] | None = None
     description: str = ""  # of those two, by which a checkpoint knows them

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lightning_lora._forward.batch import Batch, Row
 from lightning_lora._forward.kernels.compiling import Compiler
-from lightning_lora._forward.microbatches import EMPTY_PASS, Splitter
+from lightning_lora._forward.microbatches import EMPTY_PASS, Splitter, as_many_on_each_rank
 from lightning_lora._forward.runner import Runner
-from lightning_lora._models.sharding import is_sharded
+from lightning_lora._models.modes import set_eval_mode
 from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
@@ -35,6 +35,7 @@ class Step:
     splitter: Splitter
     objective: Objective
     router_loss: RouterLoss | None
+    turns_dropout_off: bool
 
     @classmethod
     def build(
@@ -57,14 +58,15 @@ class Step:
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"
-        forward = Forward(module, runner, may_share, has_dropout(model), custom_loss)
-        return cls(forward, splitter, objective, RouterLoss.of(forward.model))
+        forward = Forward(module, runner, may_share, has_dropout(model) and objective.uses_dropout, custom_loss)
+        turns_dropout_off = has_dropout(model) and not objective.uses_dropout
+        return cls(forward, splitter, objective, RouterLoss.of(forward.model), turns_dropout_off)
 
     def train(self, batch: Batch, trainer: Trainer, accumulator: Accumulator) -> Tensor:
         """The batch's mean loss. It has the gradient of all passes, though only the last keeps its activations."""
         units = self.objective.count(batch.rows)
         scale = accumulator.expected_gradient(units, trainer)
-        *early_passes, last_pass = self._split(batch, self.router_loss)
+        *early_passes, last_pass = self._begin(batch, self.router_loss)
 
         totals: Sums = {}
         early_gradient: Tensor | int = 0
@@ -86,25 +88,25 @@ class Step:
     def evaluate(self, batch: Batch) -> Totals:
         """Without the routers' loss, so that `val/loss` does not depend on the batches or their passes."""
         totals: Sums = {}
-        for rows in self._split(batch, None):
+        for rows in self._begin(batch, None):
             totals = add_sums(totals, self._run(batch, rows, None))
         return Totals(totals, self.objective.count(batch.rows), batch.tokens)
 
     def loss(self, batch: Batch) -> Tensor:
         """The batch's mean loss with the graph of all its passes, for a caller outside the training loop."""
-        losses = [self._run(batch, rows, self.router_loss)["loss"] for rows in self._split(batch, self.router_loss)]
+        losses = [self._run(batch, rows, self.router_loss)["loss"] for rows in self._begin(batch, self.router_loss)]
         return torch.stack(losses).sum() / max(1, self.objective.count(batch.rows))
 
-    def _split(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
+    def _begin(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
+        """Returns the batch's passes."""
+        if self.turns_dropout_off:  # and it stays off for the backward pass, which may run a block again
+            set_eval_mode(self.forward.model)
+        self.objective.begin_batch(self.forward, self.splitter, batch)
         if router_loss is None:
             passes = self.splitter.split(batch.rows, share=self.forward.shares_prefixes)
         else:
             passes = self.splitter.split_whole(batch.all_rows)
-        if is_sharded(self.forward.model):  # each pass gathers the weights, so all ranks must make as many
-            most = torch.tensor(len(passes), device=self.forward.device)
-            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-            passes += [EMPTY_PASS] * (int(most) - len(passes))
-        return passes
+        return as_many_on_each_rank(passes, self.forward.model)
 
     def _run(self, batch: Batch, rows: list[Row], router_loss: RouterLoss | None) -> Sums:
         forward = self.forward if router_loss is None else replace(self.forward, router_losses=[])

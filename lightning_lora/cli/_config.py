@@ -1,5 +1,6 @@
 """The LightningCLI behind fit, validate, test, preview and plan, which take the same flags."""
 
+import inspect
 import re
 from contextlib import chdir
 from pathlib import Path
@@ -12,6 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSched
 from torch.optim import Optimizer
 
 from lightning_lora import callbacks
+from lightning_lora._objectives.preference.config import default_lr
 from lightning_lora._system.files import is_url, local_copy
 from lightning_lora.cli._parser import COMMANDS, FLAGS, Parser
 from lightning_lora.cli._placeholders import TEXT_KEYS, Placeholders
@@ -151,6 +153,9 @@ class RunCLI(LightningCLI):
         )
         for key in (key for key in TEXT_KEYS if key in config):
             config[key] = placeholders.restore(config[key])
+        lacks_lr = config.get("model.lr", 0) is None and not _declares(self._model, "lr")
+        if lacks_lr and "model.objective" in config:  # so that config.yaml and a subclass get a number
+            config["model.lr"] = default_lr(config["model.objective"])
         return config
 
     def dump(self, config: Namespace) -> str:
@@ -195,6 +200,11 @@ class RunCLI(LightningCLI):
             if not isinstance(arguments[key], list):
                 arguments[key] = [] if arguments[key] in (None, True, False) else [arguments[key]]
         return arguments
+
+
+def _declares(subclass: type, argument: str) -> bool:
+    own = (vars(kind).get("__init__") for kind in subclass.__mro__[: subclass.__mro__.index(LoRAModule)])
+    return any(argument in inspect.signature(init).parameters for init in own if init)
 
 
 def _without_metadata(section: Arguments) -> Arguments:

@@ -13,9 +13,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_lora._models.structure import has_fused_experts
+from lightning_lora._objectives.preference.config import default_lr
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.advice import advice, next_command
-from lightning_lora._runs.folder import Metrics, RunFolder
+from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.task_scores import during_training
 from lightning_lora._system.files import exists, read_json
 from lightning_lora._system.lightning_internals import datamodule_of
@@ -36,6 +37,13 @@ from lightning_lora.module import LoRAModule, memory_planner
 
 _SECONDS_BETWEEN_LINES = 15
 _TASK_METRICS_SHOWN = 8
+_VALIDATION_SHOWN = {
+    "val/loss": "validation loss",
+    "val/perplexity": "perplexity",
+    "val/accuracy": "token accuracy",
+    "val/reward_accuracy": "reward accuracy",
+    "val/reward_margin": "margin",
+}
 
 
 def run_fit(args: list[str]) -> None:
@@ -167,6 +175,10 @@ class _PrintSetup(Callback):
             f"Adapter: rank {model['rank']}, alpha {model['alpha']:g}, {model['adapted_layers']} layers, "
             f"{model['trainable_parameters']:,} parameters"
         )
+        if module.preference_kind:
+            name, rate = model["objective"], module.learning_rate
+            is_default = f", the default for {name}" * (rate == default_lr(name))
+            say(f"Objective: {name}, beta {model['beta']:g}, learning rate {rate:g}{is_default}")
         print_data_summary(cast(InstructionDataModule, datamodule_of(trainer)).describe())
 
 
@@ -177,6 +189,7 @@ def _print_results(folder: RunFolder) -> None:
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
+        "Reward accuracy": "".join(f"{share:.1%}" for share in series(metrics, "val/reward_accuracy")[1][-1:]),
         **_task_rows(summary, metrics),
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Run folder": folder.path,
@@ -236,12 +249,10 @@ class StepProgressBar(TQDMProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        if trainer.state.fn == "fit" and "val/perplexity" in trainer.callback_metrics:
-            logged = trainer.callback_metrics
-            self._print_line(
-                f"step {trainer.global_step}  validation loss {logged['val/loss']:.4f}  "
-                f"perplexity {logged['val/perplexity']:.4f}  token accuracy {logged['val/accuracy']:.4f}"
-            )
+        logged = trainer.callback_metrics
+        if trainer.state.fn == "fit" and logged.keys() & {"val/perplexity", "val/reward_accuracy"}:
+            figures = (f"{title} {logged[name]:.4f}" for name, title in _VALIDATION_SHOWN.items() if name in logged)
+            self._print_line("  ".join([f"step {trainer.global_step}", *figures]))
             scores = latest_validation(trainer)["validation"].get("task", {})
             if line := "  ".join(f"{name} {value:.4f}" for name, value in scores.items()):
                 self._print_line(f"step {trainer.global_step}  {line}")

@@ -27,12 +27,13 @@ COMMANDS = {
 FLAGS = {
     "model.base": "The base model: a hub id or a folder (required)",
     "model.adapter": "A trained adapter to load: a folder, a hub id or a .ckpt",
+    "model.objective": "sft, dpo, ipo, simpo, orpo or kto (default: sft)",
     "model.quantize": "nf4 stores the base in 4 bits (QLoRA)",
     "model.dtype": "float32, bfloat16 or float16 (default: auto)",
     "model.rank": "The LoRA rank (default: 16)",
     "model.alpha": "Scales the adapter by alpha / rank (default: 32)",
     "model.targets": "attention, qv, experts or layer names (default: all-linear)",
-    "model.lr": "The peak learning rate (default: 0.0002)",
+    "model.lr": "The peak learning rate (default: 0.0002 for sft)",
     "model.activation_checkpointing": "true saves memory and costs time (default: auto)",
     "data.train": "Training data: a file, folder, glob or hub data set",
     "data.val": "Validation data; without it, training rows are held out",
@@ -65,7 +66,7 @@ FLAGS = {
 SHORT_HELP = {
     "fit": (
         "--model.quantize nf4 --data.train chats.jsonl --out runs/mine",
-        """model.quantize model.dtype model.rank model.alpha model.targets model.lr
+        """model.objective model.quantize model.dtype model.rank model.alpha model.targets model.lr
         model.activation_checkpointing model.adapter
         data.train data.val data.columns data.batch_size data.max_length out resume
         trainer.max_epochs trainer.max_steps trainer.accumulate_grad_batches trainer.devices""",
@@ -80,7 +81,8 @@ SHORT_HELP = {
     ),
     "preview": (
         "--data.train chats.jsonl --examples 5",
-        "data.train data.columns data.system data.train_on data.chat_template data.max_length examples json",
+        """model.objective data.train data.columns data.system data.train_on data.chat_template data.max_length
+        examples json""",
     ),
     "plan": (
         "--data.train chats.jsonl --memory_gb 16",

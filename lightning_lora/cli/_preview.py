@@ -25,7 +25,8 @@ def run_preview(args: list[str]) -> None:
     if settings.has_subclass:
         result = Preview(settings.data_class(**settings.data).prepare_for(settings.model_class(**settings.model)))
     else:
-        model = {name: settings.model[name] for name in ("base", "revision", "trust_remote_code", "train_on_bytes")}
+        names = ("base", "revision", "trust_remote_code", "train_on_bytes", "objective")
+        model = {name: settings.model[name] for name in names}
         settings.data["tokenizer"] = settings.tokenizer()
         result = preview(**model, **settings.data)
     print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
@@ -34,13 +35,19 @@ def run_preview(args: list[str]) -> None:
 def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console: Console | None = None) -> None:
     if as_json:
         for example in result:
-            print(json.dumps({"row": example.row, "input_ids": example.input_ids, "labels": example.labels}))
+            print(json.dumps({"row": example.row} | _as_json(example)))
         return
     console = console or Console()
     coloured = console.color_system is not None and not console.no_color
     say(f"The loss is on the text {'in green' if coloured else 'between [[ and ]]'}.", console=console)
     for index in range(min(examples, len(result))):
-        _print_example(result, result[index], console, coloured)
+        example = result[index]
+        if example.rejected is None:
+            kind = {None: "", True: ", desirable", False: ", undesirable"}[example.desirable]
+            _print_example(result, example, kind, console, coloured)
+        else:
+            _print_example(result, example, ", chosen", console, coloured)
+            _print_example(result, example.rejected, ", rejected", console, coloured)
 
     say("\nTokens in an example", "bold", console=console)
     histogram = result.histogram()
@@ -73,6 +80,8 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
     events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
     counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
     to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
+    unit = "Pairs" if data.get("preference") == "pairs" else "Examples"
+    undesirable = f" ({data['undesirable']:,} undesirable)" if "undesirable" in data else ""
     lines = {
         "Data": _file_list(files["train"]),
         "Validate": _file_list(files["val"]),
@@ -82,7 +91,7 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
         "Not read": ", ".join(data["unused_columns"]),
         "Template": "" if data["format"] in ("text", "tokens") else ", ".join([data["chat_template"], *variables]),
         "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
-        "Examples": f"{data['train_examples']:,} to train on, {data['val_examples']:,} to validate{to_test}",
+        unit: f"{data['train_examples']:,} to train on{undesirable}, {data['val_examples']:,} to validate{to_test}",
         "Tokens": (
             f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
             f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"
@@ -93,14 +102,23 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
             console.print(Text.assemble((f"{label:<10}", "bold"), printable(value, console)), soft_wrap=True)
 
 
+def _as_json(example: PreviewExample) -> Json:
+    found: Json = {"input_ids": example.input_ids, "labels": example.labels}
+    if example.rejected is not None:
+        return found | {"rejected": {"input_ids": example.rejected.input_ids, "labels": example.rejected.labels}}
+    return found if example.desirable is None else found | {"desirable": example.desirable}
+
+
 def _file_list(files: list[Json]) -> str:
     more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
     return ", ".join(f"{file['name']} ({file['kind']})" for file in files[:3]) + more
 
 
-def _print_example(result: Preview, example: PreviewExample, console: Console, coloured: bool) -> None:
+def _print_example(result: Preview, example: PreviewExample, kind: str, console: Console, coloured: bool) -> None:
     supervised = sum(label >= 0 for label in example.labels)
-    say(f"\n{example.place}: {len(example.input_ids):,} tokens, {supervised:,} with loss", "bold", console=console)
+    say(
+        f"\n{example.place}{kind}: {len(example.input_ids):,} tokens, {supervised:,} with loss", "bold", console=console
+    )
     text = Text()
     for segment, has_loss in result.segments(example):
         omitted, half = len(segment) - _SEGMENT_CHARACTERS, _SEGMENT_CHARACTERS // 2

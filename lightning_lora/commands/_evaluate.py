@@ -10,17 +10,20 @@ from typing import NamedTuple
 from lightning_lora import commands
 from lightning_lora._evaluation.answers import AnswerFile, answer_key, batch_limits, longest_first, model_identities
 from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
-from lightning_lora._evaluation.names import choice_for
-from lightning_lora._evaluation.results import Answered, Results, intervals_between
+from lightning_lora._evaluation.names import RANKING, choice_for, is_share
+from lightning_lora._evaluation.ranking import Ranking
+from lightning_lora._evaluation.results import Answered, Results
 from lightning_lora._evaluation.rows import RowRequest, shared_cases
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import MetricChoice, Scorer, read_choices
 from lightning_lora._export.card_results import measured
 from lightning_lora._export.model_card import add_results
 from lightning_lora._export.saved import Name, SavedModel
+from lightning_lora._forward.batch import Row
 from lightning_lora._generation.complete import Completion
 from lightning_lora._generation.generate import InferenceModel
 from lightning_lora._generation.request import Sampling, answer_budget
+from lightning_lora._objectives.preference.scoring import score_for_inference
 from lightning_lora._runs.destination import Destination
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, to_path
@@ -73,10 +76,12 @@ def evaluate(
     request = RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns)
     minimums = dict(min or {})
     for name, minimum in minimums.items():
-        check_number(f"The minimum of {name}", minimum, at_least=0 if choice_for(name) else float("-inf"))
-        if choice_for(name) and minimum > 1:
+        check_number(f"The minimum of {name}", minimum, at_least=0 if is_share(name) else float("-inf"))
+        if is_share(name) and minimum > 1:
             raise UserError(f"{name} lies between 0 and 1, so its minimum cannot be {minimum:g}.")
-    choices = [*read_choices(metrics), *filter(None, map(choice_for, minimums))]
+    asked = read_choices(metrics, also=RANKING)
+    needs_pairs = any(name in RANKING for name in [*asked, *minimums])
+    choices = [*(choice for choice in asked if choice not in RANKING), *filter(None, map(choice_for, minimums))]
 
     loading = partial(InferenceModel, raw=None, quantize=quantize, dtype=dtype, device=device)
     subjects = []
@@ -87,7 +92,9 @@ def evaluate(
         subjects.append(
             _Subject(os.fspath(run), saved, model, folder, RunData(saved, None if folder is None else folder.config))
         )
-    split, source, cases = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
+    split, source, cases, pairs = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
+    if needs_pairs and not pairs[0]:
+        raise UserError(f"{RANKING[0]} needs rows with a chosen and a rejected answer, and {source} has none.")
     sampling = Sampling(max_new_tokens or max(map(default_answer_length, cases)))
 
     given: Json = {
@@ -104,13 +111,15 @@ def evaluate(
 
     files: dict[AnyPath, AnswerFile] = {}
     jobs = []
-    for subject, own_cases in zip(subjects, cases, strict=True):
+    for subject, own_cases, own_pairs in zip(subjects, cases, pairs, strict=True):
         has_own_rows = data is not None or subject.saved.record.data == subjects[0].saved.record.data
         options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
         kept = Destination.choose(subject.saved.name, subject.folder, split, data, options) if out is None else None
         path = to_path(out or "") if kept is None else kept.answers
         files[path] = files.get(path) or AnswerFile(path)
-        jobs.append(_Job(subject, own_cases, Scorer(own_cases, choices), sampling, files[path], kept, options))
+        jobs.append(
+            _Job(subject, own_cases, own_pairs, Scorer(own_cases, choices), sampling, files[path], kept, options)
+        )
         jobs[-1].check(minimums)
     _answer_all(jobs, batch_size, on_progress)
 
@@ -120,7 +129,7 @@ def evaluate(
         summary: Json = job.describe() | {"data": source, "split": split} | result.summary()
         summary["below_minimum"] = {name: low for name, low in minimums.items() if summary["tuned"][name] < low - 1e-9}
         is_first = job is jobs[0]
-        summary["against_first"] = None if is_first else intervals_between(result.tuned.scores, results[0].tuned.scores)
+        summary["against_first"] = None if is_first else result.tuned.intervals(results[0].tuned)
         summaries.append(summary)
     for file in files.values():
         owned = [(job, result) for job, result in zip(jobs, results, strict=True) if job.file is file]
@@ -144,6 +153,7 @@ class _Job:
 
     subject: _Subject
     cases: list[Case]
+    pairs: list[list[Row]]
     scorer: Scorer
     sampling: Sampling
     file: AnswerFile
@@ -153,6 +163,7 @@ class _Job:
     def __post_init__(self) -> None:
         self.name, self.saved, self.model, self.folder, self.data = self.subject
         prompter = self.model.prompter
+        self.rankings: dict[bool, Ranking] = {}  # by whether it is the base's
         settings = [self.model.arithmetic, self.sampling.max_new_tokens, sorted(prompter.stops), prompter.raw]
         self.keys = {  # by whether they are the base's
             as_base: [answer_key([identity, settings], case.ids) for case in self.cases]
@@ -161,6 +172,7 @@ class _Job:
 
     def check(self, minimums: Mapping[str, float]) -> None:
         """Before any weights load."""
+        minimums = {name: minimum for name, minimum in minimums.items() if name not in RANKING}
         if unknown := minimums.keys() - self.scorer.measures.keys():
             names = ", ".join(self.scorer.measures)
             raise UserError(f"There is a minimum for {sorted(unknown)[0]}, which is not among the metrics: {names}.")
@@ -172,11 +184,19 @@ class _Job:
             except UserError as error:
                 raise UserError(f"{case.place}: {error}") from None
 
+    def rank_pairs(self, *, as_base: bool) -> None:
+        if self.pairs:
+            with self.model.in_use(as_base=as_base) as model:
+                log_probs = score_for_inference(model, [row for pair in self.pairs for row in pair])
+            self.rankings[as_base] = Ranking.of(self.pairs, log_probs)
+
     def results(self) -> Results:
         sides = {
             as_base: Answered.of(keys, [self.file.known[key] for key in keys], self.scorer, self.model.prompter)
             for as_base, keys in self.keys.items()
         }
+        for as_base, ranking in self.rankings.items():
+            sides[as_base].ranking = ranking
         trained = self.data.trained()
         return Results(self.cases, sides[False], sides.get(True), None if trained is None else trained_prompts(trained))
 
@@ -224,6 +244,7 @@ def _answer_all(jobs: Sequence[_Job], batch_size: int, on_progress: Callable[[in
             job.file.add({key: known[key] for key in keys if key in known and key not in job.file.known})
             with job.file.keeping_progress():
                 _answer_missing(job, as_base, known, batch_size, report)
+            job.rank_pairs(as_base=as_base)
             if as_base or not (job.saved.is_adapter and job.model.compares):
                 job.model.unload()
     report()

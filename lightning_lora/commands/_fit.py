@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_lora import callbacks, commands
 from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.writer import exported_step
+from lightning_lora._objectives.preference.config import METHODS
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
 from lightning_lora._system.files import AnyPath, exists, read_json
@@ -232,6 +233,12 @@ def measure(stage: str, settings: RunSettings, extra: Sequence[Callback]) -> Map
     run = trainer.test if stage == "test" else trainer.validate
     if not (results := run(module, data, ckpt_path=checkpoint, verbose=False)):
         raise UserError(f"There is no data to {stage} on. Pass --data.{'test' if stage == 'test' else 'val'}.")
-    if not checkpoint and not module.hparams.get("adapter"):
+    method = METHODS.get(module.summary().get("objective", ""))
+    if not checkpoint and method is not None and method.has_reference:
+        notice(
+            "This model is its own reference, so every reward is 0. For a run's rewards, pass its checkpoint as "
+            "--ckpt_path. To compare models, use `evaluate`."
+        )
+    elif not checkpoint and not module.hparams.get("adapter"):
         notice("These figures are the base model's. To measure a trained one, add --model.adapter or --ckpt_path.")
     return {name: value for loader in results for name, value in loader.items()} if trainer.is_global_zero else None

@@ -16,7 +16,7 @@ from lightning_lora._system.types import Json
 from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora.errors import UserError
 
-_SHARED = {"lr": 2e-4, "weight_decay": 0.0}  # the arguments that the module has too, and its defaults
+_SHARED = ("lr", "weight_decay")  # the arguments that the module has too
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Optimization:
             if config.name != "adamw":
                 raise UserError(f"--model.optimizer is {config.name}, and --optimizer names another. Give only one.")
             path, given = self.optimizer["class_path"], self.optimizer.get("init_args", {})
-            shared = {name: _agreed(name, getattr(config, name), path, given) for name in _SHARED}
+            defaults = {"lr": config.default_lr, "weight_decay": 0.0}
+            shared = {name: _agreed(name, getattr(config, name), defaults[name], path, given) for name in _SHARED}
             arguments = given | {name: value for name, value in shared.items() if name in given}
             create = partial(_create, "optimizer", {"class_path": path, "init_args": arguments})
             config = replace(config, create=create, lr=shared["lr"], weight_decay=shared["weight_decay"])
@@ -57,9 +58,9 @@ class Optimization:
         return cast(LRSchedulerConfigType, config)
 
 
-def _agreed(name: str, of_module: float, path: str, given: Json) -> float:
+def _agreed(name: str, of_module: float, default: float, path: str, given: Json) -> float:
     """The value that differs from its default, of the module's and the optimizer's. If none does, the optimizer's."""
-    is_set = of_module != _SHARED[name]
+    is_set = of_module != default
     if name not in given and is_set and name != "lr":
         raise UserError(f"--model.{name} is {of_module:g}, but {path} has no {name}.")
     if given.get(name) is None or given[name] == of_module:

@@ -12,13 +12,10 @@ import torch
 from lightning import Trainer
 
 from lightning_lora._forward.batch import Batch, supervised_tokens
-from lightning_lora._forward.kernels.mixers import find_mixers
 from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
-from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
-from lightning_lora._models.structure import text_decoder
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
@@ -125,9 +122,10 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     planner = memory_planner(module)
     footprint, builder, device = planner.footprint, planner.builder, planner.device
     if data.train is None:
-        longest = min(data.max_length, module.max_positions or data.max_length)
+        described: Json = {"longest": min(data.max_length, module.max_positions or data.max_length)}
     else:
-        longest = data.prepare_for(module).describe()["longest"]
+        described = data.prepare_for(module).describe()
+    longest = planner.largest_group(described)
 
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
@@ -143,17 +141,13 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
 
     choice = planner.choose(free, longest)
     settings = planner.config.over(choice)
-    model = builder.base.skeleton
-    has_mixers, has_router_loss = bool(find_mixers(text_decoder(model))), asks_for_router_loss(model)
-    splitter = replace(planner.config.splitter(choice, device), has_mixers=has_mixers, trim=not has_router_loss)
-    if why_never_packed(model):
+    trims = not asks_for_router_loss(builder.base.skeleton)
+    splitter = replace(planner.config.splitter(choice, device), has_mixers=planner.has_mixers, trim=trims)
+    if not planner.is_packed:
         splitter = replace(splitter, layout="padded")
-    share = (
-        planner.config.share_prefixes and splitter.layout == "packed" and not (builder.has_dropout or has_router_loss)
-    )
     works = (
         footprint.work(size, savings_of(settings), training=training)
-        for size, training in _passes(data, splitter, share, longest, planner.trainer)
+        for size, training in _passes(data, splitter, planner.shares_prefixes, longest, planner.trainer)
     )
     work = max(works, key=lambda parts: sum(parts.values()))
     parts = footprint.weights | footprint.state | work | fixed
@@ -166,7 +160,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         "device": module.gpu_name or device.type,
         "dtype": dtype_name(planner.dtype),
         "nf4": builder.is_nf4,
-        "longest": longest,
+        "longest": described["longest"],
         "from_data": data.train is not None,
     }
 

@@ -1,7 +1,7 @@
 """The preview command: the tokens and loss mask that a fit would use, without loading weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from lightning_lora._chat.tokenizer import decode
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._hub.source import ModelSource, max_positions
+from lightning_lora._objectives.preference.config import preference_kind
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._corpus import EVENTS, Corpus
 
@@ -21,6 +22,8 @@ class PreviewExample:
     place: str
     input_ids: list[int]
     labels: list[int]  # aligned with the ids; -100 where there is no loss
+    desirable: bool | None = None  # under a preference objective. Of a pair, this is the chosen answer
+    rejected: "PreviewExample | None" = None  # a pair's other answer
 
 
 class Preview(Sequence[PreviewExample]):
@@ -38,9 +41,13 @@ class Preview(Sequence[PreviewExample]):
 
     def __getitem__(self, index: int) -> PreviewExample:  # type: ignore[override]
         store = self._part.store
-        ids, labels = store[index]
         row, source, number = (int(store.column(name)[index]) for name in ("row", "source", "number"))
-        return PreviewExample(row, self._part.place(source, number), ids.tolist(), labels.tolist())
+        place, is_preference = self._part.place(source, number), "preference" in self.description
+        first, *second = (
+            PreviewExample(row, place, ids.tolist(), labels.tolist(), desirable if is_preference else None)
+            for ids, labels, desirable in store.answers(index)
+        )
+        return replace(first, rejected=second[0]) if second else first
 
     def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
         """The example's text in segments, each with whether it has loss."""
@@ -56,7 +63,7 @@ class Preview(Sequence[PreviewExample]):
 
     def histogram(self, bins: int = 10) -> list[tuple[int, int, int]]:
         """For each bin: its shortest length, its longest length and its number of examples."""
-        lengths = self._part.store.column("length")
+        lengths = self._part.store.longest_rows()
         least = int(lengths.min())
         width = (int(lengths.max()) - least) // bins + 1
         counts = np.bincount((lengths - least) // width).tolist()
@@ -70,6 +77,7 @@ def preview(
     revision: str | None = None,
     trust_remote_code: bool = False,
     train_on_bytes: bool = False,
+    objective: str = "sft",
     **data_arguments: Any,
 ) -> Preview:
     """Prepare `train` as a fit of `base` would. `data_arguments` are those of InstructionDataModule."""
@@ -79,6 +87,7 @@ def preview(
     model = SimpleNamespace(
         tokenizer=source.tokenizer() if data.tokenizer is None else None,
         train_on_bytes=train_on_bytes,
+        preference_kind=preference_kind(objective),
         max_positions=max_positions(config),
         vocab_size=getattr(config.get_text_config(), "vocab_size", None),
     )

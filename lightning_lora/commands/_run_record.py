@@ -26,6 +26,8 @@ _LATER_DEFAULTS = {
     **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
     **dict.fromkeys(("model.tiled_mlp", "model.offload_activations", "model.compile_kernels"), "auto"),
     "data.group_by_prompt": False,
+    **{"model.objective": "sft", "model.beta": None, "model.label_smoothing": 0, "model.sft_weight": 0},
+    **{"model.simpo_gamma": 0.5, "model.desirable_weight": 1, "model.undesirable_weight": 1},
 }
 
 

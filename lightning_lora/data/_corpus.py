@@ -25,10 +25,17 @@ from lightning_lora.errors import UserError, refuse_changes
 EVENTS = {
     "skipped": "skipped as bad",
     "dropped": "dropped, with nothing to learn within max_length",
+    "identical": "dropped, as the chosen and the rejected answer are the same",
+    "identical_when_cut": "dropped, as the chosen and the rejected answer differ only beyond max_length",
     "unwanted": (
         "left out, as a false label or a flag such as weight or loss marks them as not to be learned. If that column "
-        'means something else, add "label": null to --data.columns'
+        'means something else, add "label": null to --data.columns. To learn from labels, pass --model.objective kto'
     ),
+    "unused_preference": (
+        "trained on their ordinary answer. To learn from their chosen and rejected answers, pass --model.objective dpo"
+    ),
+    "no_prompt": "read as plain text, with no chat template, as they have no prompt apart from their two texts",
+    "prompt_repeated": "trained without the copy of the prompt with which both answers begin",
     "label_unclear": (
         "learned although their label is 0 or false, as it may be a class. If it marks answers not to learn, add "
         '"label": "label" to --data.columns; if not, "label": null'
@@ -53,6 +60,7 @@ EVENTS = {
 }
 _MAX_LOGGED = 20
 _ENTRIES_KEY = "the entries' settings"
+_KIND_KEY, _SUPERVISED = "the objective's kind of data", "supervised"
 
 
 class TokenizedData:
@@ -176,7 +184,7 @@ class Corpus:
         template = self.renderer.template
         formats = sum((Counter(report.formats) for report in reports), Counter())
         measured = self.train or parts[0].store
-        lengths = measured.column("length")
+        lengths = measured.longest_rows()
         return {
             "format": ", ".join(name for name, _ in formats.most_common()),
             "files": [
@@ -190,12 +198,13 @@ class Corpus:
             "train_examples": len(self.train or ()),
             "val_examples": len(self.val or ()),
             **({"test_examples": len(self.test.store)} if self.test else {}),
-            "tokens": int(lengths.sum(dtype=np.int64)),
+            "tokens": sum(int(measured.column(name).sum(dtype=np.int64)) for name in ("length", "rejected_length")),
             "supervised_tokens": int(measured.column("supervised").sum(dtype=np.int64)),
-            "longest": max(int(part.store.column("length").max()) for part in parts),
+            "longest": max(int(part.store.longest_rows().max()) for part in parts),
             "median_length": int(np.median(lengths)),
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
+            **self._describe_preferences(measured),
             **{event: sum(part.count(event) for part in parts) for event in EVENTS},
             "chat_template": template.name,
             "chat_template_kwargs": dict(template.arguments),
@@ -209,6 +218,12 @@ class Corpus:
         if not self.train:
             return None
         return hashlib.sha256(np.unique(self.train.column("prompt")).tobytes()).hexdigest()[:16]
+
+    def _describe_preferences(self, examples: Store) -> Json:
+        if self.settings.preference == "labels":
+            return {"preference": "labels", "undesirable": int(examples.column("undesirable").sum())}
+        longest = max(part.store.report.longest_pair for part in self.parts.values())
+        return {"preference": "pairs", "longest_pair": longest} if self.settings.preference else {}
 
     def _describe_entries(self) -> Json:
         """What `generate` needs in order to prompt as training did."""
@@ -233,6 +248,10 @@ class Corpus:
         for part in dict.fromkeys(filter(None, [*self.parts.values(), self.test])):
             yield from part.warnings()
         yield from self._entries_unlike_training()
+        if self.settings.preference == "labels" and self.train:
+            labels = np.unique(self.train.column("undesirable"))
+            if len(labels) == 1:
+                yield f"Every answer in training is {'un' * int(labels[0])}desirable. KTO works best with both kinds."
         template = self.renderer.template
         for name in template.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template.text):
@@ -265,6 +284,7 @@ class Corpus:
             "train_on": self.settings.train_on,
             _ENTRIES_KEY: json.dumps(self._entry_settings()),
             "on_bad_row": self.settings.on_bad_row,
+            _KIND_KEY: self.settings.preference or _SUPERVISED,
             **more_settings,
         }
         tokens = digest_of([part.store.report.digest for part in self.parts.values()])[:16]
@@ -282,7 +302,8 @@ class Corpus:
         def with_file_names(settings: Json) -> Json:
             return {f"{key} ({files[key]})" if key in files else key: value for key, value in settings.items()}
 
-        refuse_changes(with_file_names({_ENTRIES_KEY: "[]"} | saved["settings"]), with_file_names(now["settings"]))
+        before = {_ENTRIES_KEY: "[]", _KIND_KEY: _SUPERVISED} | saved["settings"]
+        refuse_changes(with_file_names(before), with_file_names(now["settings"]))
         if saved["tokens"] != now["tokens"]:
             raise UserError(
                 f"Cannot resume from this checkpoint: {', '.join(files.values())} now gives other tokens, because the "

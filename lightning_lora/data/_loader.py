@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_lora._system.lightning_internals import batches_done_in_epoch
 from lightning_lora._system.pace import pace_of
-from lightning_lora._system.types import Checkpoint
+from lightning_lora._system.types import Checkpoint, PreferenceKind
 from lightning_lora.data._split import Mix
-from lightning_lora.data._tokens.cache import Store
+from lightning_lora.data._tokens.cache import Answer, Store
 from lightning_lora.errors import refuse_changes
 
 ROWS_KEY = "batch_size times devices"
@@ -30,6 +30,8 @@ class PackedBatch(TypedDict):
     input_ids: torch.Tensor  # (tokens,): the rows, end to end
     labels: torch.Tensor  # (tokens,)
     lengths: list[int]
+    desirable: NotRequired[list[bool]]  # for each row of preference data
+    row_groups: NotRequired[list[int]]  # the same number for both rows of a pair
     sources: NotRequired[dict[str, list[int]]]  # the indices of each entry's rows; every rank has all the keys
 
 
@@ -51,6 +53,7 @@ class PackedLoader:
     mix: Mix | None = None
     sources: Sequence[str] | None = None  # the name of each example's entry, where those are measured apart
     prompts: np.ndarray | None = None  # a number for each example's prompt, where those with the same go together
+    preference: PreferenceKind | None = None  # without it, a pair gives only its chosen answer
 
     def __post_init__(self) -> None:
         self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -86,7 +89,8 @@ class PackedLoader:
             _, first, group = np.unique(self.prompts[order], return_index=True, return_inverse=True)
             order = order[np.argsort(first[group], kind="stable")]
             share = slice(self._rank * self.batch_size, (self._rank + 1) * self.batch_size)
-        batches = _Batches(self.dataset, order, self.batch_size * self._world_size, shift, share, self.sources)
+        size = self.batch_size * self._world_size
+        batches = _Batches(self.dataset, order, size, shift, share, self.sources, self.preference)
         yield from DataLoader(
             batches,
             batch_size=None,
@@ -105,19 +109,36 @@ class _Batches(Dataset[PackedBatch]):
     shift: int  # rows by which a resume with another batch size moves the batches
     share: slice  # this rank's rows of a batch
     sources: Sequence[str] | None
+    preference: PreferenceKind | None
 
     def __getitem__(self, index: int) -> PackedBatch:
         start = index * self.size + self.shift
         chosen = self.order[start : start + self.size]
-        rows = [self.examples[int(i)] for i in chosen[self.share]]
+        owners, rows = [], []
+        for example in chosen[self.share].tolist():
+            answers = self._answers(example)
+            owners += [example] * len(answers)
+            rows += answers
         nothing = np.empty(0, np.int64)  # a rank's share may have no row
-        ids, labels = (torch.from_numpy(np.concatenate([nothing, *(row[part] for row in rows)])) for part in (0, 1))
-        batch: PackedBatch = {"input_ids": ids, "labels": labels, "lengths": [len(row[0]) for row in rows]}
+        batch: PackedBatch = {
+            "input_ids": torch.from_numpy(np.concatenate([nothing, *(row.ids for row in rows)])),
+            "labels": torch.from_numpy(np.concatenate([nothing, *(row.labels for row in rows)])),
+            "lengths": [len(row.ids) for row in rows],
+        }
+        if self.preference:
+            batch["desirable"] = [row.desirable for row in rows]
+        if self.preference == "pairs":
+            batch["row_groups"] = [place // 2 for place in range(len(rows))]
         if self.sources is not None:
             batch["sources"] = {self.sources[i]: [] for i in chosen}
-            for place, i in enumerate(chosen[self.share]):
+            for place, i in enumerate(owners):
                 batch["sources"][self.sources[i]].append(place)
         return batch
+
+    def _answers(self, example: int) -> list[Answer]:
+        if self.preference and isinstance(self.examples, Store):
+            return self.examples.answers(example)
+        return [Answer(*self.examples[example], True)]
 
 
 def _ignore_stop_signals(_: int) -> None:

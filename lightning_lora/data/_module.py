@@ -18,7 +18,7 @@ from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.lightning_internals import is_restoring_fit
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Checkpoint, Json, PreferenceKind
 from lightning_lora.data._corpus import Corpus, TokenizedData
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._readers.entries import (
@@ -75,7 +75,7 @@ class InstructionDataModule(LightningDataModule):
         seed: int = 0,
         num_workers: int = 0,
     ) -> None:
-        """Reads chats, instructions or plain text, and puts the loss on what the model should say.
+        """Reads chats, instructions, plain text or preferences, and puts the loss on what the model should say.
 
         Args:
             train: A file, folder, glob or hub dataset, or a list of them; from Python, also rows, a Dataset or a
@@ -84,7 +84,7 @@ class InstructionDataModule(LightningDataModule):
             test: Data for `Trainer.test` and `Trainer.predict`, given in the same way.
             val_fraction: The share of `train` to hold out; 0 for none.
             max_val_rows: The most rows to hold out.
-            batch_size: Examples per device in a step.
+            batch_size: Examples per device in a step. A preference pair is one example.
             max_length: The most tokens in an example. A longer chat is truncated, and longer plain text is split.
             shuffle: Whether to shuffle the examples for each epoch.
             group_by_prompt: Keep examples with the same prompt together, so that a batch computes it only once.
@@ -156,7 +156,10 @@ class InstructionDataModule(LightningDataModule):
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         renderer = ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
         max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
-        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, self._first_rules)
+        preference = getattr(model, "preference_kind", None)
+        if preference and self.train_on == "all":
+            raise UserError("A preference objective compares answers, so train_on cannot be all. Leave it out.")
+        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, self._first_rules, preference)
         try:
             parts = {name: TokenizedData(sources, renderer, settings) for name, sources in self._sources().items()}
         except NothingFitsError as error:
@@ -186,7 +189,8 @@ class InstructionDataModule(LightningDataModule):
             raise UserError(_NO_TRAIN)
         options = self.shuffle, self.seed, self.num_workers, self._ready().mix
         prompts = examples.column("prompt") if self.group_by_prompt else None
-        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts)
+        kind = self._ready().settings.preference
+        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts, preference=kind)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
         corpus = self._ready()
@@ -295,10 +299,11 @@ class InstructionDataModule(LightningDataModule):
             raise UserError(f"encoding {self.encoding!r} is not a text encoding that Python knows.") from None
 
     def _in_order(self, examples: Store, part: TokenizedData | None = None) -> PackedLoader:
-        sources = part.source_names(examples) if part else None
-        return PackedLoader(
-            examples, self.batch_size, self.trainer, False, num_workers=self.num_workers, sources=sources
-        )
+        """Without a `part`, for answering its prompts."""
+        loader = PackedLoader(examples, self.batch_size, self.trainer, False, num_workers=self.num_workers)
+        if part is not None:
+            loader.sources, loader.preference = part.source_names(examples), self._ready().settings.preference
+        return loader
 
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
@@ -365,7 +370,9 @@ def corpus_of(data: InstructionDataModule) -> Corpus:
     return data._ready()
 
 
-def corpus_as_of(data: InstructionDataModule, day: date, *, first_rules: bool) -> Corpus:
+def corpus_as_of(
+    data: InstructionDataModule, day: date, preference: PreferenceKind | None, *, first_rules: bool
+) -> Corpus:
     """What a finished run made of this data, without its warnings."""
     data._date, data._first_rules = day, first_rules
-    return data._build_corpus(SimpleNamespace(train_on_bytes=True))
+    return data._build_corpus(SimpleNamespace(train_on_bytes=True, preference_kind=preference))

@@ -1,14 +1,17 @@
 """The rows of one split, read again as chats or tokens: neither rendered nor cut to `max_length`."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._formats.convert import RowConverter
+from lightning_lora.data._formats.convert_preferences import PreferenceConverter
 from lightning_lora.data._formats.detect import Columns
-from lightning_lora.data._formats.row import Content, normalize_name
+from lightning_lora.data._formats.row import Content, Preference, normalize_name
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk
 from lightning_lora.errors import UserError
@@ -27,12 +30,13 @@ class Selection:
     rows: Set[int] | None = None  # None for all
     skips_bad_rows: bool = False
     first_rules: bool = False
+    preference: PreferenceKind | None = None  # how a preference row is read even if it has an ordinary answer
 
     @classmethod
     def of(cls, corpus: Corpus, split: str) -> Self | None:
         """`split` is train, val or test. None if it has no row."""
         own = corpus.test if split == "test" else corpus.parts.get(split)
-        options = corpus.settings.on_bad_row == "skip", corpus.settings.first_rules
+        options = corpus.settings.on_bad_row == "skip", corpus.settings.first_rules, corpus.settings.preference
         if own is not None and split != "train":
             return cls(own.sources, None, *options)
         if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
@@ -44,12 +48,19 @@ class Selection:
         return replace(self, sources=replace(self.sources, entries=entries))
 
     def __iter__(self) -> Iterator[SelectedRow]:
-        last = None if self.rows is None else max(self.rows)
-        for row, (place, value, converter) in enumerate(self._values()):
-            if self.rows is None or row in self.rows:
-                yield SelectedRow(row, place, _content(value, converter), _id_of(value))
-            if row == last:
-                return
+        """Of a preference row, the chosen answer."""
+        for row, place, value, converters in self._selected():
+            content = _content(value, converters)
+            if isinstance(content, Preference):
+                content = [content.chosen] if isinstance(content.chosen, Chat) else content.chosen
+            yield SelectedRow(row, place, content, _id_of(value))
+
+    def preferences(self) -> Iterator[tuple[int, Preference]]:
+        """The rows that hold one, each with its number."""
+        for row, _, value, converters in self._selected():
+            own = [converter for converter in converters if isinstance(converter, PreferenceConverter)]
+            if isinstance(content := _content(value, own), Preference):
+                yield row, content
 
     def usable(self) -> Iterator[SelectedRow]:
         """Raises UserError for a bad row, unless those are skipped."""
@@ -58,25 +69,39 @@ class Selection:
                 raise UserError(f"{row.place}: {row.content}.")
             yield row
 
-    def _values(self) -> Iterator[tuple[str, object, RowConverter]]:
+    def _selected(self) -> Iterator[tuple[int, str, object, list[RowConverter]]]:
+        last = None if self.rows is None else max(self.rows)
+        for row, found in enumerate(self._values()):
+            if self.rows is None or row in self.rows:
+                yield row, *found
+            if row == last:
+                return
+
+    def _values(self) -> Iterator[tuple[str, object, list[RowConverter]]]:
         room = {entry.name: entry.max_rows for entry in self.sources.entries}
         for source, entry in zip(self.sources.found, self.sources.entries, strict=True):
             if room[entry.name] == 0:
                 continue
-            converter, count = RowConverter(entry.columns, entry.system, first_rules=self.first_rules), 0
-            for number, value in converter.rows_of(source.rows(), room[entry.name], is_text=source.kind == "text"):
+            plain = RowConverter(entry.columns, entry.system, first_rules=self.first_rules)
+            preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs")
+            converters, count = [preferring, plain] if self.preference else [plain, preferring], 0
+            for number, value in plain.rows_of(source.rows(), room[entry.name], is_text=source.kind == "text"):
                 if not isinstance(value, TextChunk) or value.first:
                     count += 1
-                    yield source.place(number), value, converter
+                    yield source.place(number), value, converters
             if (left := room[entry.name]) is not None:
                 room[entry.name] = left - count
 
 
-def _content(value: object, converter: RowConverter) -> Content | BadRowError | None:
-    try:
-        return value.text if isinstance(value, TextChunk) else converter.convert_wanted(value, set())
-    except BadRowError as error:
-        return error
+def _content(value: object, converters: Sequence[RowConverter]) -> Content | BadRowError | None:
+    """By the first converter that can read the row."""
+    errors = []
+    for converter in converters:
+        try:
+            return value.text if isinstance(value, TextChunk) else converter.convert_wanted(value, set())
+        except BadRowError as error:
+            errors.append(error)
+    return errors[0]
 
 
 def _id_of(value: object) -> object:

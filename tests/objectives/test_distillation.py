@@ -50,7 +50,7 @@ def plain_terms(student, teacher, rows, heat, projection=None, pairs=()):
     return {name: total / count for name, total in terms.items()}
 
 
-def check(module, base, teacher, rows, weight=0.7, heat=4.0, pairs=()):
+def check(module, base, teacher, rows, weight=0.7, heat=1.0, pairs=()):
     judge.stir(module.model)
     twin = judge.peft_twin(base, module.model)
     projection = module.projection.detach().clone().requires_grad_() if pairs else None
@@ -91,7 +91,7 @@ def test_loss_and_gradients_equal_plain_torch(student, teacher, changes, monkeyp
     check(module, tiny.model(student), tiny.model(teacher, **changes), tiny.rows(prefix=6))
 
 
-@pytest.mark.parametrize(("weight", "heat"), [(0, 1), (1, 0.5)])
+@pytest.mark.parametrize(("weight", "heat"), [(0, 1), (1, 0.5), (0.7, 4)])
 def test_the_weight_and_the_temperature(weight, heat):
     module = LoRAModule(tiny.model(), teacher=tiny.model(seed=3), distill_weight=weight, temperature=heat)
     check(module, tiny.model(), tiny.model(seed=3), tiny.rows(), weight, heat)
@@ -197,8 +197,10 @@ def test_a_run_resumes_bit_for_bit_and_only_the_projection_is_added_to_its_check
     alone = LoRAModule.load_from_checkpoint(saved, teacher=None, hidden_weight=0, attention_weight=0)
     assert alone.state_dict().keys() == stored.keys() - {"projection"}
 
-    with pytest.raises(UserError, match=r"temperature was 4\.0 and is now 2"):
+    with pytest.raises(UserError, match=r"temperature was 1\.0 and is now 2"):
         fit(ckpt_path=saved, temperature=2)
+    warm = fit(ModelCheckpoint(tmp_path / "warm", "{step}", every_n_train_steps=2, save_top_k=-1), temperature=4)
+    judge.assert_identical(fit(ckpt_path=tmp_path / "warm/step=2.ckpt"), warm)
     with pytest.raises(UserError, match="teacher was"):
         fit(ckpt_path=saved, teacher=tiny.save_base(tmp_path / "other", **WIDER | {"seed": 4}))
 

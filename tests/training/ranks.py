@@ -44,6 +44,8 @@ MODELS = {
         "quantize": "nf4",
         "new_tokens": [f"{n}." for n in range(13)],
     },
+    "dpo": {"objective": "dpo", "quantize": "nf4", "micro_batch_tokens": 1},
+    "kto": {"objective": "kto", "sft_weight": 1.0, "micro_batch_tokens": 40},
     "extended": {"kind": Weighted, "modules_to_save": ["input_layernorm"], "micro_batch_tokens": 1},
 }
 STRATEGIES = {
@@ -75,7 +77,12 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
         runs.Watch(),
         LossScaling(8),
     )
-    data = InstructionDataModule(folder / "train.jsonl", val=folder / "val.jsonl", batch_size=4 // devices)
+    train, val = folder / "train.jsonl", folder / "val.jsonl"
+    if "objective" in model:
+        train, val = tiny.preferences(13), tiny.preferences(18)[13:]
+    if model.get("objective") == "kto":
+        train = [{"prompt": row["prompt"], "output": row["chosen"], "label": len(row["rejected"]) > 5} for row in train]
+    data = InstructionDataModule(train, val=val, batch_size=4 // devices)
     ours = [watch, scaling, WarmupCosine(1), AdapterExport(folder / name), PhaseProfiler(), OnLastRank(2, overflow)]
     options = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
     trainer = runs.trainer(*ours, *callbacks, max_epochs=3, accumulate_grad_batches=3, gradient_clip_val=1.0, **options)
@@ -93,8 +100,8 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     }
 
 
-def stop_and_resume(folder, strategy, model=MODELS["nf4"] | {"dropout": 0.1}):
-    saves = folder / f"{strategy}-saves"
+def stop_and_resume(folder, strategy, model=MODELS["nf4"] | {"dropout": 0.1}, name=None):
+    saves = folder / f"{name or strategy}-saves"
     found = {"unbroken": fit(folder, "scratch", model, strategy=strategy)}
     try:
         stop = OnLastRank(2, lambda _: signal.raise_signal(signal.SIGTERM))
@@ -143,6 +150,7 @@ def main(folder):
             results[strategy, name] = fit(folder, f"{strategy}-{name}", model, strategy=strategy)
     results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
     results["resume", "fsdp2"] = stop_and_resume(folder, "fsdp2", MODELS["experts"])
+    results["resume", "dpo"] = stop_and_resume(folder, "fsdp2", MODELS["dpo"], "dpo")
     results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
     results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:

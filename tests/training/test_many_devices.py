@@ -64,7 +64,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(strategy, model, two, folder):
     assert len({(f / "adapter_config.json").read_text() for f in exports}) == 1
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "stock", "fsdp2"])
+@pytest.mark.parametrize("strategy", ["ddp", "stock", "fsdp2", "dpo"])
 def test_a_signal_to_one_rank_stops_both_and_they_resume_bit_for_bit(strategy, two, folder):
     for rank in two:
         found = rank["resume", strategy]

@@ -37,6 +37,7 @@ def flags(job: Job) -> list[str]:
     values = {
         "out": f"{job.scratch}/run",
         "model.base": job.model,
+        "model.objective": "dpo" if job.pairs else "sft",
         "model.rank": RANK,
         "model.alpha": ALPHA,
         "model.targets": "all-linear,experts" if job.experts else "all-linear",
@@ -64,6 +65,7 @@ def flags(job: Job) -> list[str]:
 def train_from_python(job: Job, job_file: str) -> None:
     targets = "all-linear,experts" if job.experts else "all-linear"
     adapter = {"rank": RANK, "alpha": ALPHA, "targets": targets, "train_tokens": None}
+    adapter["objective"] = "dpo" if job.pairs else "sft"
     module = LoRAModule(job.model, lr=LR, dtype=job.dtype, quantize="nf4" if job.nf4 else None, **adapter)
     rows = {"batch_size": ROWS_A_STEP, "shuffle": False, "val_fraction": 0}
     trainer = Trainer(

@@ -1,6 +1,6 @@
-"""TRL's SFTTrainer with PEFT.
+"""TRL's SFTTrainer, or for pairs its DPOTrainer, with PEFT.
 
-Each setting is a field of SFTConfig, or one of `micro_batch`, `cudnn_attention` and `attention`. The last is a
+Each setting is a field of its config, or one of `micro_batch`, `cudnn_attention` and `attention`. The last is a
 transformers attention implementation, or `quickest`.
 """
 
@@ -9,11 +9,12 @@ import sys
 
 import datasets
 import torch
-from trl import SFTConfig, SFTTrainer
+from transformers import AutoTokenizer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.speed.contenders.attention import quickest_attention
 from benchmarks.speed.contenders.stock import loading_options, lora_config
-from benchmarks.speed.job import CLIP, LR, ROWS_A_STEP, Job
+from benchmarks.speed.job import CLIP, LR, NO_LOSS, ROWS_A_STEP, Job, supervised
 from benchmarks.speed.meter import Meter
 
 _FIELDS = {field.name for field in dataclasses.fields(SFTConfig)}
@@ -49,19 +50,37 @@ def train(job: Job) -> None:
         "max_grad_norm": CLIP,
         "report_to": "none",
     }
-    rows = datasets.Dataset.from_list(job.examples["train"])
-    config = SFTConfig(job.scratch, **arguments | settings)
-    trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config(job))
+    if job.pairs:
+        settings.pop("padding_free", None)  # DPOTrainer has no such path
+        config = DPOConfig(job.scratch, **arguments | settings)
+        trainer = DPOTrainer(job.model, args=config, train_dataset=_as_texts(job), peft_config=lora_config(job))
+    else:
+        rows, config = datasets.Dataset.from_list(job.examples["train"]), SFTConfig(job.scratch, **arguments | settings)
+        trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config(job))
     meter = Meter(job)
     meter.model = trainer.model
     meter.used = _settings_in_force(trainer) | {"attention": attention, "attention_passed_over": passed_over}
-    trainer.model.register_forward_pre_hook(
-        lambda model, _, inputs: meter.saw(inputs["labels"]) if model.training else None, with_kwargs=True
-    )
+
+    def watch(model: torch.nn.Module, _: object, inputs: dict[str, torch.Tensor]) -> None:
+        if model.training and torch.is_grad_enabled():  # not the reference's pass
+            meter.saw(inputs["labels"])
+
+    trainer.model.register_forward_pre_hook(watch, with_kwargs=True)
     trainer.train()
 
 
-def _settings_in_force(trainer: SFTTrainer) -> dict[str, object]:
+def _as_texts(job: Job) -> datasets.Dataset:
+    """DPOTrainer takes no tokens. An answer's text ends with its last token that has loss, which is the stop token."""
+    tokenizer, examples = AutoTokenizer.from_pretrained(job.model), job.examples["train"]
+    rows = []
+    for pair in zip(examples[::2], examples[1::2], strict=True):
+        start = next(index for index, label in enumerate(pair[0]["labels"]) if label != NO_LOSS)
+        parts = pair[0]["input_ids"][:start], *(supervised(side["labels"]) for side in pair)
+        rows.append(dict(zip(("prompt", "chosen", "rejected"), map(tokenizer.decode, parts), strict=True)))
+    return datasets.Dataset.from_list(rows)
+
+
+def _settings_in_force(trainer: SFTTrainer | DPOTrainer) -> dict[str, object]:
     """Read the settings back, because the trainer fills in some and changes others."""
     config = trainer.args
     return {

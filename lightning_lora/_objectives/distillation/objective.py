@@ -34,6 +34,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 Teacher = str | os.PathLike[str] | PreTrainedModel | SafeTensorsTeacher
+DEFAULT_TEMPERATURE = 1.0
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,11 @@ class _Loaded(NamedTuple):
 class Distillation(Objective):
     """It is no `nn.Module`, so the teacher stays out of checkpoints, exports and the optimizer."""
 
-    def __init__(self, teacher: SafeTensorsTeacher, config: DistillationConfig, given_as: object) -> None:
-        self.teacher, self.config = teacher, config
+    def __init__(
+        self, teacher: SafeTensorsTeacher, config: DistillationConfig, given_as: object, *, has_own_temperature: bool
+    ) -> None:
+        """Without a temperature of its own, it takes that of any checkpoint."""
+        self.teacher, self.config, self._has_own_temperature = teacher, config, has_own_temperature
         self._vocabulary = embedding_rows(teacher.skeleton)  # fails on what is no causal model
         name = os.fspath(given_as) if isinstance(given_as, str | os.PathLike) else None
         self._name = os.path.abspath(name) if name and os.path.isdir(name) else name
@@ -188,14 +192,17 @@ class Distillation(Objective):
         identity = self._loaded.identity if self._loaded else {"weights": None}
         return {"teacher": {"name": self.teacher.config.name_or_path, **identity, **asdict(self.config)}}
 
-    def resume(self, saved: Json) -> None:
-        if not (saved["teacher"] or {}).get("nf4_experts"):
+    def take_settings(self, saved: Json, *, resuming: bool) -> None:
+        stored = saved["teacher"] or {}
+        if resuming and not stored.get("nf4_experts"):
             keep_float_experts(self.teacher)
+        if not self._has_own_temperature:
+            self.config = replace(self.config, temperature=stored.get("temperature", self.config.temperature))
 
     def hyperparameters(self) -> Json:
         """A teacher that was given as an object is not stored, and the student opens without it."""
         if self._name is not None:
-            return {"teacher": self._name}
+            return {"teacher": self._name, "temperature": self.config.temperature}
         return {"teacher": None, "teacher_quantize": None, "hidden_weight": 0.0, "attention_weight": 0.0}
 
     def _teacher_on(self, student: Runner, device: torch.device) -> _Loaded:

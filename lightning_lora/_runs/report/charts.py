@@ -32,6 +32,8 @@ _TITLES = {
     "accuracy": "token accuracy",
     "cross_entropy": "cross-entropy",
     "kl": "KL divergence",
+    "chosen_log_prob": "chosen log-probability",
+    "rejected_log_prob": "rejected log-probability",
     "router_aux_loss": "router's auxiliary loss",
 }
 _NOT_CHARTED = ("val/accuracy", "val/perplexity")

@@ -99,6 +99,7 @@ def _results(summary: Json, metrics: Metrics, task_columns: list[str]) -> dict[s
     if model := summary.get("model"):
         rows["Base"] = f"{model['base']}, in {'NF4 and ' if model['nf4'] else ''}{model['dtype']}"
         rows["Adapter"] = "rank {rank}, alpha {alpha:g}, {trainable_parameters:,} parameters".format_map(model)
+        rows |= {"Objective": "{objective}, beta {beta:g}".format_map(model)} if "beta" in model else {}
     if path := summary.get("execution"):
         rows["Layout"] = path["layout"] + (f", because {path['slower_because']}" if path["slower_because"] else "")
         rows["Attention kernel"] = ", ".join(path["attention"])

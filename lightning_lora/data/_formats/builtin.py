@@ -16,7 +16,7 @@ NAMED_PAIRS = {
 CHAT_COLUMNS = {"messages": "messages", "conversations": "sharegpt", "conversation": "sharegpt"}
 PROMPTS = ("instruction", "prompt", "question", "query", "problem", "user")
 RESPONSES = ("output", "completion", "response", "answer", "solution", "assistant", "target")
-_PAIR_EXTRAS = {**CHAT_EXTRAS, "reasoning": REASONING_FIELDS, "history": ("history",)}
+PAIR_EXTRAS = {**CHAT_EXTRAS, "reasoning": REASONING_FIELDS, "history": ("history",)}
 _MESSAGES_AS_TEXT = re.compile(
     r"""\[\s*\{\s*(?=["'](?:role|content|from|value)["']).*?"""
     r"""["'](?:role|from)["']:\s*["'](system|user|human|assistant|gpt)["']""",
@@ -61,24 +61,24 @@ def detect_pair(names: Set[str]) -> RowFormat | None:
     context = [name for name in ("input", "context") if name in names and name != prompt]
     name = NAMED_PAIRS.get(pairs[0], f"{prompt}/{response}")
     convert = _convert_instances if name == "self-instruct" else convert_pair
-    return RowFormat(name, {"prompt": [prompt, *context], "response": [response]}, convert, _PAIR_EXTRAS)
+    return RowFormat(name, {"prompt": [prompt, *context], "response": [response]}, convert, PAIR_EXTRAS)
 
 
 def convert_pair(row: RowView) -> list[Chat]:
     prompt, response = _prompt(row), _response(row)
-    if not row.first_rules and _texts(response[: len(prompt)]) == _texts(prompt):  # it is the whole conversation
+    if not row.first_rules and texts_of(response[: len(prompt)]) == texts_of(prompt):  # it is the whole conversation
         response = response[len(prompt) :]
     lost = [name for name, value in row.values.items() if is_empty(value) and normalize_name(name) == "instruction"]
     if lost and (row.column("prompt") in lost or normalize_name(row.column("prompt")) == "input"):
         row.events.add("no_instruction")
-    return [row.chat(_history(row) + prompt + response)]
+    return [row.chat(history_of(row) + prompt + response)]
 
 
-def _texts(messages: list[Message]) -> list[tuple[str, str]]:
+def texts_of(messages: list[Message]) -> list[tuple[str, str]]:
     return [(turn["role"], turn["content"]) for turn in messages]
 
 
-def _history(row: RowView) -> list[Message]:
+def history_of(row: RowView) -> list[Message]:
     messages = []
     for name, value in row.cells("history"):
         for index, pair in enumerate(list_of(value, f'"{name}"')):
@@ -90,13 +90,13 @@ def _history(row: RowView) -> list[Message]:
 
 
 def _prompt(row: RowView) -> list[Message]:
-    if _holds_messages(row, "prompt"):
+    if holds_messages(row, "prompt"):
         return [turn | {"weight": 0} if "weight" in turn else turn for turn in row.messages("prompt")]
     return [user_turn(row.text("prompt", required=True))]
 
 
 def _response(row: RowView) -> list[Message]:
-    if _holds_messages(row, "response"):
+    if holds_messages(row, "response"):
         return row.messages("response")
     answer = assistant_turn(row.text("response", required=True))
     if reasoning := row.text("reasoning"):
@@ -104,11 +104,11 @@ def _response(row: RowView) -> list[Message]:
     return [answer]
 
 
-def _holds_messages(row: RowView, role: str) -> bool:
+def holds_messages(row: RowView, role: str) -> bool:
     value = row.values.get(row.column(role))
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(value, str) and not row.first_rules:  # as in a CSV cell
-        is_reply = role == "response" and not _holds_messages(row, "prompt")
+        is_reply = role == "response" and not holds_messages(row, "prompt")
         found = _MESSAGES_AS_TEXT.match(value.lstrip()) if value.rstrip().endswith("]") else None
         return found is not None and (not is_reply or found[1] in ("assistant", "gpt"))
     if isinstance(value, Mapping) and not row.first_rules:  # one turn, unless it is an object that has a role

@@ -10,9 +10,9 @@ from lightning_lora._chat.messages import Message
 from lightning_lora._chat.values import BadRowError, is_empty, object_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
-from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
+from lightning_lora.data._formats.detect import Columns, Detectors, find_format, is_known, named_columns
 from lightning_lora.data._formats.providers import standard_row
-from lightning_lora.data._formats.refusals import refuse_media, refuse_preference, refuse_separate_answer
+from lightning_lora.data._formats.refusals import names_a_pair, refuse_media, refuse_preference, refuse_separate_answer
 from lightning_lora.data._formats.row import Content, RowFormat, RowView
 from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
 from lightning_lora.data._formats.tokens import has_loss_mask
@@ -22,6 +22,8 @@ _LABEL_SAMPLE = 1000  # rows
 
 
 class RowConverter:
+    _detectors: Detectors = ()  # tried before the formats of supervised data
+
     def __init__(self, columns: Columns | None, system: str | None = None, *, first_rules: bool = False) -> None:
         """With `first_rules`, rows are read as they are for a run whose checkpoint has the first reading rules."""
         self.format_counts: Counter[str] = Counter()
@@ -89,13 +91,15 @@ class RowConverter:
         try:
             self._previous = self._format_of(row)
         except BadRowError:
-            if not self._named:
+            if not (self._named or self._detectors):
                 refuse_preference(row)
             raise
         return RowView(row, self._previous, events, self._system)
 
     def _content(self, row: RowView) -> Content:
         is_detected = not (self._first_rules or self._named)
+        if "chosen" in row.format.columns:
+            raise BadRowError("--data.columns names chosen and rejected answers. For those, pass --model.objective dpo")
         try:
             content = row.format.convert(row)
         except BadRowError:
@@ -107,6 +111,8 @@ class RowConverter:
         if is_detected and isinstance(content, list):
             refuse_media(row.unread)
             self._check_last_turn(row, content[0].messages[-1])
+            if names_a_pair(tuple(name for name, value in row.unread.items() if value is not None)):
+                row.events.add("unused_preference")
         self.format_counts[row.format.name] += 1
         return content
 
@@ -142,7 +148,7 @@ class RowConverter:
         return self._find(tuple(row)) if format.name == "text" else format
 
     def _find_uncached(self, names: Sequence[str]) -> RowFormat:
-        format = find_format(names, self._columns)
+        format = find_format(names, self._columns, self._detectors)
         if self._first_rules and format.name == "tokens":
             raise BadRowError("the row is tokenized already")
         if len(self.unused_columns) < 30:

@@ -1,23 +1,25 @@
 """Finding a row's format, from its column names or from the `columns` argument."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
 from lightning_lora._chat.values import BadRowError
-from lightning_lora.data._formats import builtin, tokens
+from lightning_lora.data._formats import builtin, preferences, tokens
 from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import Shape, columns_in, is_shape, is_template
 from lightning_lora.errors import UserError
 
 Columns = Mapping[str, Any]  # by role, a Shape or a list of them; for `label`, also None
+Detectors = Sequence[Callable[[Set[str]], RowFormat | None]]
 
 # Each takes the set of a row's normalized column names, and returns a RowFormat or None. The first match wins.
 FORMATS = [builtin.detect_messages, builtin.detect_pair, builtin.detect_text, tokens.detect_tokens]
 
-_MAIN_ROLES = ("prompt", "response", "messages", "text")
-_TEXT_ROLES = ("prompt", "response", "system", "text")
+_MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
+_TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
+_ANSWERS = ("response", *preferences.SIDES)
 _ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
 _ADVICE = """Say which to use, as in --data.columns '{"prompt": "COLUMN", "response": "COLUMN"}'"""
 
@@ -31,16 +33,26 @@ def check_columns(columns: object) -> None:
             raise UserError(f"columns has the key {role!r}. Its keys are {', '.join(_ROLES)}, {example}.")
         several = role in _TEXT_ROLES and isinstance(names, list | tuple) and names
         is_valid = all(isinstance(name, str) and name.strip() for name in (names if several else [names]))
-        if not (is_valid or (role == "response" and is_shape(names)) or (role == "label" and names is None)):
+        if not (is_valid or (role in _ANSWERS and is_shape(names)) or (role == "label" and names is None)):
             raise UserError(f"columns[{role!r}] must be a column's name, not {names!r}.")
     main = sorted(columns.keys() & _MAIN_ROLES)
     if columns.keys() == {"label"}:
         return
+    if columns.keys() & preferences.SIDES:
+        return _check_pair_columns(columns)
     if main not in (["prompt", "response"], ["messages"], ["text"]):
         raise UserError(f"columns must name prompt and response, or messages, or text, {example}.")
     unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning", "history"}}.get(main[0])
     if unused:
         raise UserError(f"columns cannot name {min(unused)} together with {main[0]}.")
+
+
+def _check_pair_columns(columns: Columns) -> None:
+    if not columns.keys() >= set(preferences.SIDES):
+        raise UserError("columns must name both chosen and rejected, or neither.")
+    unused = columns.keys() & {"response", "text", "reasoning", "label", *(["messages"] if "prompt" in columns else [])}
+    if unused:
+        raise UserError(f"columns cannot name {min(unused)} together with chosen and rejected.")
 
 
 def named_columns(columns: Columns | None) -> set[str]:
@@ -51,14 +63,14 @@ def named_columns(columns: Columns | None) -> set[str]:
 
 def is_known(names: Sequence[str], columns: Columns | None = None) -> bool:
     try:
-        find_format(names, columns)
+        find_format(names, columns, [preferences.detect_preference])
     except BadRowError:
         return False
     return True
 
 
-def find_format(names: Sequence[str], columns: Columns | None = None) -> RowFormat:
-    """The format, with its columns spelled as in `names`."""
+def find_format(names: Sequence[str], columns: Columns | None = None, first: Detectors = ()) -> RowFormat:
+    """The format, with its columns spelled as in `names`. `first` are tried before FORMATS."""
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         spellings.setdefault(normalize_name(name), []).append(name)
@@ -84,7 +96,7 @@ def find_format(names: Sequence[str], columns: Columns | None = None) -> RowForm
         return key
 
     given = {role: _listed(value) for role, value in (columns or {}).items() if value is not None}
-    format = _from_argument(given) if named_columns(columns) else _detect(names)
+    format = _from_argument(given) if named_columns(columns) else _detect(names, first)
     chosen: dict[str, Sequence[Shape]] = {**format.columns, **given}
     roles = {role: [as_column(role, shape) for shape in listed] for role, listed in chosen.items()}
     read = {*shaped_from.values(), *(name for listed in roles.values() for name in listed)}
@@ -100,15 +112,17 @@ def _listed(value: Shape | Sequence[Shape]) -> Sequence[Shape]:
 
 
 def _from_argument(roles: Mapping[str, object]) -> RowFormat:
+    if "chosen" in roles:
+        return RowFormat("columns", {}, preferences.convert_preference)
     if "text" in roles:
         return RowFormat("columns", {}, builtin.convert_text, optional={})
     return RowFormat("columns", {}, builtin.convert_messages if "messages" in roles else builtin.convert_pair)
 
 
-def _detect(names: Sequence[str]) -> RowFormat:
+def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
     """Its error suggests no columns, since their names and their order do not say which is the answer."""
     normalized = set(map(normalize_name, names))
-    for detect in FORMATS:
+    for detect in (*first, *FORMATS):
         if format := detect(normalized):
             return format
     problem = "can be paired in more than one way"

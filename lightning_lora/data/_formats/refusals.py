@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from lightning_lora._chat.messages import read_messages
 from lightning_lora._chat.values import BadRowError, is_empty
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
+from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
 from lightning_lora.data._formats.row import normalize_name
 
@@ -15,10 +17,6 @@ _MEDIA = re.compile(
     r"(decoded_)?(image|img|photo|picture|audio|speech|wav|video)s?(_?(url|path|file|name|bytes|data|base64|\d+)s?)?"
     r"|pixel_values"
 )
-_CHOSEN = re.compile(
-    r"((response|answer)_)?(chosen|preferred|accepted)(_(response|answer|output|completion|messages))?"
-)
-_REJECTED = re.compile(r"((response|answer)_)?(rejected|non_preferred|dispreferred)(_\w+)?")
 
 
 def refuse_media(unread: Mapping[str, object]) -> None:
@@ -36,25 +34,30 @@ def refuse_media(unread: Mapping[str, object]) -> None:
 def refuse_preference(row: Json) -> None:
     """Call it for a row that has no ordinary answer."""
     filled = {normalize_name(name): name for name, value in row.items() if not is_empty(value)}
-    chosen, rejected = ([filled[name] for name in filled if kind.fullmatch(name)] for kind in (_CHOSEN, _REJECTED))
-    if not (chosen and rejected):
+    if (pair := pair_columns(filled)) is None:
         return
+    chosen, rejected = (filled[name] for name in pair)
     refuse_media(row)
     present = {normalize_name(name): name for name in row}
     options = ([present[name] for name in names if name in filled] for names in (CHAT_COLUMNS, PROMPTS, ["input"]))
     prompts = next(filter(None, options), [])
     columns: Json | None = None
-    if _is_whole_chat(row[chosen[0]]):
-        columns = {"messages": chosen[0]}
+    if _is_whole_chat(row[chosen]):
+        columns = {"messages": chosen}
     elif len(prompts) == 1:
         context = [present[name] for name in ("input", "context") if name in present and present[name] != prompts[0]]
-        columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen[0]}
+        columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen}
         columns |= {"history": present["history"]} if "history" in present else {}
     advice = f"pass --data.columns '{json.dumps(columns, ensure_ascii=False)}'" if columns else "use --data.columns"
     raise BadRowError(
-        f'this is preference data, with "{chosen[0]}" and "{rejected[0]}" and no ordinary answer. '
-        f"To fine-tune on the chosen answers, {advice}"
+        f'this is preference data, with "{chosen}" and "{rejected}" and no ordinary answer. '
+        f"To learn from the preference, pass --model.objective dpo. To fine-tune on the chosen answers, {advice}"
     )
+
+
+@lru_cache(1000)
+def names_a_pair(names: tuple[str, ...]) -> bool:
+    return pair_columns(set(map(normalize_name, names))) is not None
 
 
 def refuse_separate_answer(row: Json) -> None:

@@ -12,7 +12,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
 from lightning_lora.data._formats.shaping import Shape, fill, fill_required
 
-MAIN_ROLES = ("prompt", "response", "messages", "text", "tokens")
+MAIN_ROLES = ("prompt", "response", "messages", "text", "tokens", "rejected", "chosen")
 CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 
 
@@ -21,13 +21,20 @@ class Tokens(NamedTuple):
     has_loss: list[bool]
 
 
-Content: TypeAlias = list[Chat] | str | Tokens
+class Preference(NamedTuple):
+    """Two answers to one prompt, as chats or as plain text. A row with a label has only one of them."""
+
+    chosen: Chat | str | None
+    rejected: Chat | str | None
+
+
+Content: TypeAlias = list[Chat] | str | Tokens | Preference
 
 
 @dataclass(frozen=True)
 class RowFormat:
     name: str
-    columns: Mapping[str, Sequence[str]]  # by role: prompt and response, or messages, or text
+    columns: Mapping[str, Sequence[str]]  # by role, such as prompt and response
     convert: Callable[["RowView"], Content]
     optional: Mapping[str, Sequence[str]] = field(default_factory=CHAT_EXTRAS.copy)  # read where a row has them
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # those of `columns` that are built from others

@@ -14,15 +14,19 @@ from rich.progress import Progress
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
+from lightning_lora._chat.tokenizer import common_length
 from lightning_lora._chat.values import BadRowError, text_of
+from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._formats.convert import RowConverter
-from lightning_lora.data._formats.row import Tokens
+from lightning_lora.data._formats.convert_preferences import PreferenceConverter
+from lightning_lora.data._formats.row import Preference, Tokens
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.rows import RawRow
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
 from lightning_lora.data._tokens.cache import BuildStats, StoreWriter, short_hash
 from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
+from lightning_lora.data._tokens.preferences import Answers, tokenize_answers, why_useless
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
@@ -42,6 +46,7 @@ class TokenSettings:
     train_on: TrainOn
     on_bad_row: Literal["error", "skip"]
     first_rules: bool = False  # of reading, which a resumed run may have begun under
+    preference: PreferenceKind | None = None
 
 
 @dataclass
@@ -56,6 +61,7 @@ class _RenderedRow:
     renderings: list[Rendering] = field(default_factory=list)
     chunks: list[TextChunk] = field(default_factory=list)
     tokens: Tokens | None = None
+    answers: Answers = (None, None)  # of a preference row
     events: set[str] = field(default_factory=set)
 
 
@@ -85,6 +91,8 @@ class Builder:
             if (room := left[entry.name]) == 0:
                 continue
             converter = RowConverter(entry.columns, entry.system, first_rules=self._settings.first_rules)
+            if self._settings.preference:
+                converter = PreferenceConverter(entry.columns, entry.system, self._settings.preference)
             rows = converter.rows_of(source.rows(), room, is_text=source.kind == "text")
             rows_before, has_good_row = report.rows, False
             for number, value in rows:
@@ -122,6 +130,10 @@ class Builder:
     def _render(self, row: _RenderedRow, value: object, converter: RowConverter, entry: Entry) -> None:
         settings = self._settings
         if isinstance(value, TextChunk):
+            if settings.preference:
+                raise BadRowError(
+                    "this is plain text, with no preference in it. To learn it, pass --model.objective sft"
+                )
             if entry.columns:
                 raise BadRowError("this is plain text, with no header that has the columns of --data.columns")
             text_of(value.text, "the text from here on")  # raises for an undecodable byte
@@ -131,9 +143,11 @@ class Builder:
         if (content := converter.convert_wanted(value, row.events)) is None:
             row.events.add("unwanted")
             return
+        row.content_hash = short_hash(ascii(content))
+        if isinstance(content, Preference):
+            return self._render_preference(row, content)
         if entry.system and not isinstance(content, list):
             row.events.add("no_system")
-        row.content_hash = short_hash(ascii(content))
         if isinstance(content, str):
             _check_spelling(content, row.events)
             row.prompt_hash, row.chunks = row.content_hash, list(split_text(content))
@@ -145,18 +159,52 @@ class Builder:
         row.prompt_hash = _prompt_hash(content[0])
         self._report.stop = self._renderer.ending.stop
         for chat in content if settings.first_rules else map(self._renderer.without_final_stops, content):
-            text = "\n".join(message["content"] for message in chat.messages)
-            _check_spelling(text, row.events)
-            if self._encoder.control_tokens.search(text):
-                row.events.add("control_tokens")
+            self._check_text(chat, row.events)
             row.renderings += self._renderer.render_examples(
                 chat, settings.train_on, settings.max_length, row.events, first_rules=settings.first_rules
             )
+
+    def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
+        settings, chats = self._settings, [side for side in preference if isinstance(side, Chat)]
+        for chat in chats:
+            self._report.stop = self._renderer.ending.stop
+            self._check_text(self._renderer.without_final_stops(chat), row.events)
+        answers = tokenize_answers(self._renderer, preference, settings.max_length, settings.train_on, row.events)
+        first, *_ = present = [answer for answer in answers if answer is not None]
+        if reason := why_useless(preference, answers):
+            row.events = {reason}
+            if reason != "identical":
+                self._needed_length = max(self._needed_length, *(answer.needed_length for answer in present))
+            return
+        row.answers = answers
+        row.prompt_hash = _prompt_hash(chats[0]) if chats else short_hash(ascii(first.ids[: first.spans[0][0]]))
+        if any(answer.cut for answer in present):
+            row.events.add("cut")
+
+    def _check_text(self, chat: Chat, events: set[str]) -> None:
+        text = "\n".join(message["content"] for message in chat.messages)
+        _check_spelling(text, events)
+        if self._encoder.control_tokens.search(text):
+            events.add("control_tokens")
+
+    def _write_preference(self, row: _RenderedRow, writer: StoreWriter) -> None:
+        for event in row.events:
+            self._record(event, row)
+        chosen, rejected = row.answers
+        if chosen and rejected and self._settings.preference == "pairs":
+            tokens = len(chosen.ids) + len(rejected.ids) - common_length(chosen.ids, rejected.ids)
+            self._report.longest_pair = max(self._report.longest_pair, tokens)
+            return self._add([chosen, rejected], row, writer)
+        for answer in filter(None, row.answers):
+            self._add([answer], row, writer, undesirable=answer is rejected)
 
     def _write(self, batch: list[_RenderedRow], writer: StoreWriter) -> None:
         renderings = [rendering for row in batch for rendering in row.renderings]
         chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
         for row in batch:
+            if self._settings.preference:
+                self._write_preference(row, writer)
+                continue
             examples = [next(chats) for _ in row.renderings]
             if row.tokens:
                 examples.append(token_example(row.tokens, self._settings.max_length, self._settings.train_on))
@@ -171,14 +219,20 @@ class Builder:
             for event in row.events:
                 self._record(event, row)
             for example in kept:
-                self._add(example, row, writer)
+                self._add([example], row, writer)
 
-    def _add(self, example: Example, row: _RenderedRow, writer: StoreWriter) -> None:
-        prompt = short_hash(ascii(example.ids)) if row.prompt_hash is None else row.prompt_hash
-        writer.add(example.ids, example.spans, (row.row, row.source, row.number, prompt, row.content_hash or prompt))
+    def _add(
+        self, examples: list[Example], row: _RenderedRow, writer: StoreWriter, *, undesirable: bool = False
+    ) -> None:
+        """One example, or the two of a pair."""
+        prompt = short_hash(ascii(examples[0].ids)) if row.prompt_hash is None else row.prompt_hash
+        origin = row.row, row.source, row.number, prompt, row.content_hash or prompt
+        writer.add(examples, origin, undesirable=undesirable)
         report = self._report
-        report.stop_token_ids += self._encoder.added_ids.intersection(example.stops).difference(report.stop_token_ids)
-        report.largest_id = max(report.largest_id, max(example.ids))
+        for example in examples:
+            stops = self._encoder.added_ids.intersection(example.stops)
+            report.stop_token_ids += stops.difference(report.stop_token_ids)
+            report.largest_id = max(report.largest_id, max(example.ids))
 
     def _record(self, event: str, row: _RenderedRow, reason: str = "") -> None:
         self._report.counts[event] += 1
@@ -186,12 +240,15 @@ class Builder:
             self._report.listed.setdefault(event, []).append((row.source, row.number, reason))
 
     def _no_examples_error(self) -> UserError:
-        if self._report.counts["dropped"]:
+        if self._report.counts["dropped"] or self._report.counts["identical_when_cut"]:
             target = f" to {self._needed_length} or more" if self._needed_length else ""
+            what = "the answers differ only" if self._report.counts["identical_when_cut"] else "the answer starts"
             return NothingFitsError(
-                f"Nothing is left to learn from {self._sources.name}: in every row the answer starts beyond "
+                f"Nothing is left to learn from {self._sources.name}: in every row {what} beyond "
                 f"max_length ({self._settings.max_length} tokens). Raise --data.max_length{target}."
             )
+        if self._report.counts["identical"]:
+            return UserError(f"In every usable row of {self._sources.name}, the chosen answer is the rejected one too.")
         if self._report.counts["unwanted"]:
             return UserError(f"Every usable row of {self._sources.name} is marked as not to be learned.")
         if not self._report.counts["skipped"]:
@@ -204,9 +261,8 @@ def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
-        size += sum(len(part.text) for part in row.renderings or row.chunks) + (
-            len(row.tokens.ids) if row.tokens else 1
-        )
+        size += sum(len(part.text) for part in row.renderings or row.chunks)
+        size += sum(len(part.ids) for part in (row.tokens, *row.answers) if part) or 1
         if size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

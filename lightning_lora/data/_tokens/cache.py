@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
 from platformdirs.unix import Unix
 
-from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._system.files import atomic_folder, sha256
+from lightning_lora.data._tokens.examples import Example, ids_and_labels
 from lightning_lora.errors import UserError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -27,6 +28,8 @@ _ENTRY = np.dtype(
     [
         ("start", "<i8"),  # in the file of tokens
         ("length", "<i4"),
+        ("rejected_length", "<i4"),  # of a pair's second row, whose tokens follow those of the first
+        ("undesirable", "?"),
         ("supervised", "<i4"),
         ("row", "<i8"),  # counted from 0 over all sources
         ("source", "<i4"),
@@ -36,7 +39,13 @@ _ENTRY = np.dtype(
     ]
 )
 _COUNTED_AT_ONCE = 2**22
-_TOKEN = np.dtype("<i4")  # the id if the token has loss, else its complement
+_TOKEN = np.dtype("<i4")  # as `Example.coded` gives them
+
+
+class Answer(NamedTuple):
+    ids: np.ndarray  # with its prompt
+    labels: np.ndarray
+    desirable: bool
 
 
 @dataclass
@@ -51,6 +60,7 @@ class BuildStats:
     stop: str | None = None  # what ends an answer; None if there are no chats
     stop_token_ids: list[int] = field(default_factory=list)
     largest_id: int = 0
+    longest_pair: int = 0  # with the tokens that its rows share counted once
     digest: str = ""  # of the tokens
 
 
@@ -75,16 +85,15 @@ class StoreWriter(ExitStack):
         self._digest = hashlib.sha256()
         self.tokens = 0
 
-    def add(self, ids: Sequence[int], spans: Sequence[tuple[int, int]], origin: tuple[int, ...]) -> None:
-        """`spans` are the tokens with loss. `origin` is the entry's row, source, number, prompt and content."""
-        plain = np.array(ids, _TOKEN)
-        coded = ~plain
-        for start, end in spans:
-            coded[start:end] = plain[start:end]
+    def add(self, rows: Sequence[Example], origin: tuple[int, ...], *, undesirable: bool = False) -> None:
+        """One row, or the two of a pair. `origin` is the entry's row, source, number, prompt and content."""
+        coded, length = np.concatenate([row.coded() for row in rows]), len(rows[0].ids)
         self._tokens.write(coded.data)
         self._digest.update(coded.data)
-        self._index.write(np.array((self.tokens, len(ids), np.count_nonzero(coded >= 0), *origin), _ENTRY).tobytes())
-        self.tokens += len(ids)
+        self._digest.update(b"-" * undesirable)
+        entry = self.tokens, length, len(coded) - length, undesirable, np.count_nonzero(coded >= 0), *origin
+        self._index.write(np.array(entry, _ENTRY).tobytes())
+        self.tokens += len(coded)
 
     def finish(self, report: BuildStats) -> None:
         report.digest = self._digest.hexdigest()
@@ -107,9 +116,20 @@ class Store:
         return len(self._index if self._chosen is None else self._chosen)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        entry = self._index[index if self._chosen is None else self._chosen[index]]
-        coded = np.array(self._tokens[entry["start"] : entry["start"] + entry["length"]], np.int64)
-        return np.where(coded < 0, ~coded, coded), np.where(coded < 0, IGNORE_INDEX, coded)
+        """The ids and the labels; of a pair, those of its chosen answer."""
+        entry = self._entry(index)
+        return ids_and_labels(self._tokens[entry["start"] :][: entry["length"]])
+
+    def answers(self, index: int) -> list[Answer]:
+        """One, or the two of a pair."""
+        entry = self._entry(index)
+        found = [Answer(*self[index], not entry["undesirable"])]
+        if length := entry["rejected_length"]:
+            found.append(Answer(*ids_and_labels(self._tokens[entry["start"] + entry["length"] :][:length]), False))
+        return found
+
+    def longest_rows(self) -> np.ndarray:
+        return np.maximum(self.column("length"), self.column("rejected_length"))
 
     def column(self, name: str) -> np.ndarray:
         values = np.asarray(self._index[name])
@@ -135,6 +155,9 @@ class Store:
             return (self.folder / "checksum").read_bytes() == _checksum(self.folder)
         except OSError:
             return False
+
+    def _entry(self, index: int) -> np.void:
+        return self._index[index if self._chosen is None else self._chosen[index]]
 
     @cached_property
     def report(self) -> BuildStats:

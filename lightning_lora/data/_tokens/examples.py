@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from lightning_lora._chat.render import Rendering, TrainOn
 from lightning_lora._chat.tokenizer import Encoder, Span
+from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora.data._formats.row import Tokens
 from lightning_lora.data._readers.text import TextChunk
 
@@ -16,6 +19,19 @@ class Example(NamedTuple):
     cut: bool = False
     needed_length: int = 0  # to hold its first answer, as far as that was tokenized
     stops: Sequence[int] = ()  # the last token of each whole turn
+
+    def coded(self) -> np.ndarray:
+        """Each token's id if it has loss, and otherwise the complement of its id."""
+        plain = np.array(self.ids, "<i4")
+        coded = ~plain
+        for start, end in self.spans:
+            coded[start:end] = plain[start:end]
+        return coded
+
+
+def ids_and_labels(coded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    coded = np.array(coded, np.int64)
+    return np.where(coded < 0, ~coded, coded), np.where(coded < 0, IGNORE_INDEX, coded)
 
 
 def chat_examples(

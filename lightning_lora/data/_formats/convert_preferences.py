@@ -1,0 +1,73 @@
+"""From the rows of one source to what a preference objective learns from each."""
+
+from collections.abc import Iterator
+
+from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import PreferenceKind
+from lightning_lora.data._formats import verdicts
+from lightning_lora.data._formats.convert import RowConverter
+from lightning_lora.data._formats.detect import Columns
+from lightning_lora.data._formats.preferences import NAME_THEM, detect_preference, last_answer
+from lightning_lora.data._formats.refusals import refuse_media
+from lightning_lora.data._formats.row import Preference, RowView, normalize_name, quote_names
+from lightning_lora.data._readers.rows import RawRow
+
+_LABELS = ("kto_tag", "desirable", "is_desirable", "label")
+
+
+class PreferenceConverter(RowConverter):
+    _detectors = (detect_preference,)
+
+    def __init__(self, columns: Columns | None, system: str | None, kind: PreferenceKind) -> None:
+        """Where the `kind` is labels, a pair counts as a desirable answer and an undesirable one."""
+        super().__init__(columns, system)
+        self._kind = kind
+
+    def convert_wanted(self, value: object, events: set[str]) -> Preference | None:
+        try:
+            row = self._view(value, events)
+        except BadRowError as error:
+            if self._kind == "labels" or "--data.columns '" not in str(error):
+                raise
+            raise BadRowError(f"{str(error).partition('. Say which')[0]}. Say which to use, with {NAME_THEM}") from None
+        label = None if "chosen" in row.format.columns else self._label_column(row)
+        flags = {name: value for name, value in row.unread.items() if name != label}
+        if verdicts.unwanted_by(flags, "class"):
+            return None
+        if label is not None:
+            return self._labelled_answer(row, label)
+        preference = row.format.convert(row)
+        assert isinstance(preference, Preference)
+        if not self._named:
+            refuse_media(row.unread)
+        self.format_counts["text" if isinstance(preference.chosen, str) else row.format.name] += 1
+        return preference
+
+    def _study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+        return rows  # here a label is always a verdict
+
+    def _label_column(self, row: RowView) -> str:
+        spelled = {normalize_name(name): name for name in row.unread}
+        found = [*row.format.columns.get("label", ()), *(spelled[name] for name in _LABELS if name in spelled)]
+        if found and self._kind == "labels":
+            self.unused_columns.pop(found[0], None)
+            return found[0]
+        if found:
+            raise BadRowError(
+                f'the row has one answer and "{found[0]}", not a chosen and a rejected answer. '
+                "For answers with a label, pass --model.objective kto"
+            )
+        filled = quote_names([name for name, value in row.values.items() if value is not None])
+        wanted = "chosen and rejected answers" if self._kind == "pairs" else "label, and no chosen and rejected answers"
+        naming = NAME_THEM if self._kind == "pairs" else """--data.columns '{"label": "COLUMN"}'"""
+        raise BadRowError(
+            f"the row has {filled}, but no {wanted}. To learn it as it is, pass --model.objective sft. "
+            f"To name other columns, pass {naming}"
+        )
+
+    def _labelled_answer(self, row: RowView, label: str) -> Preference:
+        is_desirable, content = verdicts.named_verdict(row.values, label), self._content(row)
+        if not isinstance(content, list) or len(content) != 1:
+            raise BadRowError("a row with a label must have one prompt and its answer")
+        chat = last_answer(content[0])
+        return Preference(chat, None) if is_desirable else Preference(None, chat)
