@@ -137,7 +137,7 @@ def test_kto_measures_its_gains_from_the_kl_of_mismatched_answers(tmp_path):
         earned = 0.1 * (log_probs(twin, LABELLED, "completion") - log_probs(tiny.model(), LABELLED, "completion"))[0]
     good = torch.tensor([row["label"] for row in LABELLED])
     found = watch.series("train/chosen_reward") + watch.series("train/rejected_reward")
-    assert found == pytest.approx([earned[good].mean(), earned[~good].mean()], rel=1e-4)
+    assert found == pytest.approx([earned[good].mean().item(), earned[~good].mean().item()], rel=1e-4)
 
 
 def test_orpo_is_the_odds_ratio_of_trl_and_the_loss_on_the_chosen_answer(tmp_path):
