@@ -33,7 +33,7 @@ FLAGS = {
     "model.rank": "The LoRA rank (default: 16)",
     "model.alpha": "Scales the adapter by alpha / rank (default: 32)",
     "model.targets": "attention, qv, experts or layer names (default: all-linear)",
-    "model.lr": "The peak learning rate (default: 0.0002 for sft)",
+    "model.lr": "The peak learning rate; without it, 0.0002 for sft",
     "model.activation_checkpointing": "true saves memory and costs time (default: auto)",
     "data.train": "Training data: a file, folder, glob or hub data set",
     "data.val": "Validation data; without it, training rows are held out",

@@ -111,10 +111,11 @@ def test_we_and_trl_train_as_many_parameters_to_the_same_loss(base_folder, chats
 
 
 def test_both_run_dpo_on_the_same_tokens(base_folder, tmp_path):
-    """The meter refuses a run on other tokens."""
+    """The meter refuses a run on other tokens. Each tool draws its own first weights, so the losses are only close."""
     (pairs := tmp_path / "pairs.json").write_text(json.dumps(tiny.preferences(20)))
     flags = "--contenders ours trl-best --nf4 off --steps 3 --repeats 1 --val-rows 3 --device cpu --dtype float32"
     out = tmp_path / "speed.json"
     main([*flags.split(), "--models", str(base_folder), "--workloads", f"dpo={pairs}", "--out", str(out)])
     ours, trl = json.loads(out.read_text())["runs"]
-    assert ours["val_loss"] == pytest.approx(trl["val_loss"], rel=1e-4)
+    assert ours["trainable_parameters"] == trl["trainable_parameters"]
+    assert ours["val_loss"] == pytest.approx(trl["val_loss"], rel=0.002)
