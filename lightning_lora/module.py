@@ -44,7 +44,7 @@ from lightning_lora._objectives.distillation.objective import (
     DistillationConfig,
     open_teacher,
 )
-from lightning_lora._objectives.preference.config import PreferenceConfig, default_lr
+from lightning_lora._objectives.preference.config import PreferenceConfig, check_batch_size, default_lr
 from lightning_lora._objectives.preference.kto import KTO
 from lightning_lora._objectives.preference.pairs import Pairs
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION, KEY, checked_file, read_entry, use_atomic_checkpoints
@@ -462,9 +462,8 @@ class LoRAModule(LightningModule):
             self._trained_with, self._export_settings = None, {}
             self._run_state.begin_fit(self.trainer)
             self._begins_anew = self.trainer.global_step == 0
-            batching = self._run_state.batching
-            if self.preference_kind == "labels" and batching is not None and batching.rows == 1:
-                raise UserError("kto compares each answer with others in its batch, so batch_size must be at least 2.")
+            if (batching := self._run_state.batching) is not None:
+                check_batch_size(self.preference_kind, batching.rows)
 
     @always
     def configure_model(self) -> None:
@@ -510,8 +509,8 @@ class LoRAModule(LightningModule):
         self._run_state.begin_training(self.trainer)
         self._accumulator = Accumulator()
         self._optimizer_config.check_used_by(self.trainer)
-        if self._preference and self._has_default_lr and self.learning_rate == self._preference.method.lr:
-            notice(f"No lr is given, so it is {self.learning_rate:g}, the default for {self._preference.objective}.")
+        if self._preference:
+            self._preference.explain_lr(self.learning_rate, is_given=not self._has_default_lr)
 
     @always
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
@@ -735,6 +734,8 @@ class LoRAModule(LightningModule):
         if not self._is_fitting or (batching := self._run_state.batching) is None:
             return self._export_settings
         settings = optimizer_settings(self.trainer.optimizers) | self._objective.describe()
+        if self._builder.config.saved is not None:
+            settings["started_from"] = self._builder.config.record.origin
         if type(self).configure_optimizers is LoRAModule.configure_optimizers:
             settings["lr"] = self.learning_rate
         return self._export_settings | settings | ({"rows_per_step": batching.step_size} if batching.rows else {})

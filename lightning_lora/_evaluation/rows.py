@@ -51,6 +51,8 @@ class SharedCases(NamedTuple):
 def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]) -> SharedCases:
     try:
         split, selections = _selections(request, runs)
+        if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
+            selections = [replace(selection, preference=kind) for selection in selections]
         left_out: Counter[str] = Counter()
         exchanges = sample(
             read_exchanges(selections[0], all_turns=request.turns == "all", left_out=left_out), request.max_rows
@@ -71,6 +73,8 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
     rows = {exchange.position[0] for exchange in exchanges}
     pairs = [_pairs(selection, rows, model) for selection, model in zip(selections, models, strict=True)]
     keys = [key for key in pairs[0] if key[0] in rows and all(key in own for own in pairs)]
+    if kind == "labels" and not keys:
+        notice(f"No prompt of {name} has both a desirable and an undesirable answer, so no pairs are ranked.")
     cases = [[case for case in own if case.position in shared] for own in cases]
     return SharedCases(split, name, cases, [[own[key] for key in keys] for own in pairs])
 
@@ -102,8 +106,7 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
         return file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
 
     if request.columns is not None:
-        kind = first.described.get("preference")
-        return "given", [replace(read((None, run.described.get("system"))), preference=kind) for run in runs]
+        return "given", [read((None, run.described.get("system"))) for run in runs]
     others = tuple(columns for run in runs for columns, _ in run.shapes if columns)
     found = [read_as_trained(read, first.described, others)]
     return "given", found + [

@@ -13,7 +13,7 @@ from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Json
+from lightning_lora._system.types import Json, PreferenceKind
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._formats.detect import Columns, named_columns
@@ -42,6 +42,10 @@ class RunData:
         sources = self.described.get("sources") or [{"columns": None, "system": self.described.get("system")}]
         return [(source["columns"], source["system"]) for source in sources]
 
+    @property
+    def preference(self) -> PreferenceKind | None:
+        return self.described.get("preference")
+
     def held_out(self) -> tuple[str, Selection]:
         """The split's name and its rows: the test rows, or else the validation rows."""
         if self._arguments is None:
@@ -54,9 +58,7 @@ class RunData:
             if (given := self._arguments.get(split)) is not None:
                 shape = self._arguments.get("columns"), self._arguments.get("system")
                 options = self._arguments.get("encoding"), self._arguments.get("on_bad_row") == "skip"
-                return name, replace(
-                    file_rows(given, split, shape, *options), preference=self.described.get("preference")
-                )
+                return name, file_rows(given, split, shape, *options)
             if (selection := Selection.of(self._corpus, split)) is None:
                 raise UserError(f"Its {name} files are gone.")
         except UserError as error:

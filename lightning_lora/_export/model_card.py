@@ -21,6 +21,7 @@ CARD_FILE = "README.md"
 _MARK = "<!-- Written by lightning-lora. Delete this line to keep your edits through the next export. -->"
 _ONE_WORD = re.compile(r"[\w.+/:#%?=&~-]+")
 _TRAINING = {
+    "started_from": "Started from",
     "objective": "Objective",
     "beta": "Beta",
     "optimizer": "Optimizer",
@@ -200,19 +201,21 @@ def _card(
         title += f" of {base}"
         relation = "finetune" if record.merge else "adapter"
     licence = _licence(base, revision)
+    objective = record.training.get("objective")
     metadata = ModelCardData(
         base_model=base if relation else None,  # the hub refuses one that is not a hub id
         base_model_relation=relation,
         library_name="transformers" if record.merge else "peft",
         pipeline_tag="text-generation" if is_causal else None,
-        tags=["lora", "qlora", "lightning-lora"] if record.quantize else ["lora", "lightning-lora"],
+        tags=[tag for tag in ("lora", record.quantize and "qlora", objective, "lightning-lora") if tag],
         license=licence.get("license"),
         license_name=licence.get("license_name"),
         license_link=licence.get("license_link"),
     )
     facts["Base in training"] = f"NF4 and {record.dtype}" if record.quantize and record.dtype else record.dtype
     facts |= {title: record.training.get(name) for name, title in _TRAINING.items()}
-    facts |= {"Steps": record.step, "Training examples": record.data.get("train_examples")}
+    unit = "pairs" if record.data.get("preference") == "pairs" else "examples"
+    facts |= {"Steps": record.step, f"Training {unit}": record.data.get("train_examples")}
     facts |= {"Most tokens in an example": record.data.get("max_length"), "Turns learned": record.data.get("train_on")}
     facts["Licence of the base"] = (
         licence.get("license_name") or licence.get("license") or "Not known. See the base model"

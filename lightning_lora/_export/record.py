@@ -52,6 +52,14 @@ class ExportRecord:
         """Whether QLoRA left any fused experts unquantized. The adapter then fits them as they are."""
         return bool(self.quantize) and not self.nf4_experts
 
+    @property
+    def origin(self) -> str:
+        """For the card of a run that starts from this adapter. Its path may be private."""
+        if self.step is None:
+            return "An earlier adapter"
+        objective = self.training.get("objective", "supervised training")
+        return f"An earlier adapter, after {self.step:,} step{'s' * (self.step != 1)} of {objective}"
+
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, asdict(self))
 

@@ -38,8 +38,17 @@ def next_command(folder: RunFolder, summary: Json) -> str:
     name = shlex.quote(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)
     if data["format"] == "text":
         return f"Next, have it continue a text:\n  lightning-lora generate {name} --compare --prompt TEXT"
+    if data.get("preference") and (start := _starting_adapter(folder)):
+        name += f" {shlex.quote(start)}"
     rows = "" if data["val_examples"] or data.get("test_examples") else " --data HELD_OUT_FILE"
     return f"Next, check whether its answers are right:\n  lightning-lora evaluate {name}{rows}"
+
+
+def _starting_adapter(folder: RunFolder) -> str | None:
+    """It, and not the base, is what a preference run should be compared with."""
+    section = yaml.safe_load(folder.config.read_bytes())["model"]
+    adapter: str | None = section.get("init_args", section).get("adapter")
+    return adapter
 
 
 def _rise(validation: dict[int, float], exported_step: int | None, length: str) -> str | None:

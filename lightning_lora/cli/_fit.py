@@ -190,6 +190,7 @@ def _print_results(folder: RunFolder) -> None:
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
         "Reward accuracy": "".join(f"{share:.1%}" for share in series(metrics, "val/reward_accuracy")[1][-1:]),
+        "Reward margin": "".join(f"{margin:.4f}" for margin in series(metrics, "val/reward_margin")[1][-1:]),
         **_task_rows(summary, metrics),
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Run folder": folder.path,

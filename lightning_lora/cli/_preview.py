@@ -77,8 +77,10 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
         for one in data.get("sources", ())
     ]
     variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
-    events = [event for event in EVENTS if data[event] or event in ("cut", "dropped", "repeated")]
-    counts = [f"{data[event]:,} {event.replace('_', ' ')}" for event in events]
+    numbers = {event: data[event] for event in EVENTS}
+    numbers["dropped"] += numbers.pop("identical") + numbers.pop("identical_when_cut")
+    always = ("cut", "dropped", "repeated")
+    counts = [f"{count:,} {event.replace('_', ' ')}" for event, count in numbers.items() if count or event in always]
     to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
     unit = "Pairs" if data.get("preference") == "pairs" else "Examples"
     undesirable = f" ({data['undesirable']:,} undesirable)" if "undesirable" in data else ""

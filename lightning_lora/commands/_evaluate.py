@@ -110,10 +110,12 @@ def evaluate(
     changed = {name: str(value) for name, value in given.items() if value != _DEFAULTS.get(name)}
 
     files: dict[AnyPath, AnswerFile] = {}
-    jobs = []
+    jobs, preferring = [], [subject.name for subject in subjects if subject.data.preference]
     for subject, own_cases, own_pairs in zip(subjects, cases, pairs, strict=True):
         has_own_rows = data is not None or subject.saved.record.data == subjects[0].saved.record.data
         options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
+        if has_own_rows and own_pairs and preferring and not subject.data.preference:
+            options = changed | {"rows_of": preferring[0]}
         kept = Destination.choose(subject.saved.name, subject.folder, split, data, options) if out is None else None
         path = to_path(out or "") if kept is None else kept.answers
         files[path] = files.get(path) or AnswerFile(path)

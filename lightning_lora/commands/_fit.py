@@ -3,6 +3,7 @@
 import inspect
 import math
 import shlex
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
@@ -231,7 +232,10 @@ def measure(stage: str, settings: RunSettings, extra: Sequence[Callback]) -> Map
     arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
     trainer = make_trainer(arguments, [*_task_metrics(settings, arguments["callbacks"], by_default=False), *extra])
     run = trainer.test if stage == "test" else trainer.validate
-    if not (results := run(module, data, ckpt_path=checkpoint, verbose=False)):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # only training needs its callbacks
+        results = run(module, data, ckpt_path=checkpoint, verbose=False)
+    if not results:
         raise UserError(f"There is no data to {stage} on. Pass --data.{'test' if stage == 'test' else 'val'}.")
     method = METHODS.get(module.summary().get("objective", ""))
     if not checkpoint and method is not None and method.has_reference:

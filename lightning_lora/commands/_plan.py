@@ -16,6 +16,7 @@ from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
+from lightning_lora._objectives.preference.config import check_batch_size
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
@@ -121,6 +122,7 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
 def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None) -> Json:
     planner = memory_planner(module)
     footprint, builder, device = planner.footprint, planner.builder, planner.device
+    check_batch_size(module.preference_kind, data.batch_size)
     if data.train is None:
         described: Json = {"longest": min(data.max_length, module.max_positions or data.max_length)}
     else:

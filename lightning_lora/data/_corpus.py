@@ -56,7 +56,10 @@ EVENTS = {
         "turns lack (chat_template_kwargs such as enable_thinking may make the two agree)"
     ),
     "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
-    "control_tokens": "written with a special token in their text, which the model will read as that token",
+    "control_tokens": (
+        "written with a special token in their text, which the model will read as that token. If a chat template was "
+        "applied to that text, it now has two: take the first one's markers out of the file"
+    ),
 }
 _MAX_LOGGED = 20
 _ENTRIES_KEY = "the entries' settings"

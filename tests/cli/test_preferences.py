@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from lightning_lora import commands
+from lightning_lora._runs.advice import next_command
 from lightning_lora._runs.folder import RunFolder, series
 from lightning_lora.cli import main
 from lightning_lora.errors import UserError
@@ -40,7 +41,10 @@ def test_a_run_logs_draws_and_exports_its_preferences(folder):
     report = run.report.read_text()
     for title in ("Reward margin", "Chosen reward", "Rejected log-probability", "Reward accuracy", "dpo, beta 0.1"):
         assert title in report
-    assert "| Objective | dpo |" in (run.adapter / "README.md").read_text()
+    card = (run.adapter / "README.md").read_text()
+    for line in ("| Objective | dpo |", "- dpo", "after 2 steps of supervised training", "| Training pairs | 12 |"):
+        assert line in card
+    assert next_command(run, json.loads(run.summary.read_text())).endswith(f"dpo {folder}/sft")
     assert commands.verify(str(run.adapter))["passed"]
 
 
@@ -87,3 +91,22 @@ def test_preview_shows_both_answers_and_plan_counts_the_reference(folder, base_f
     assert "line 1, chosen" in printed and "line 1, rejected" in printed and "[[0, no<|end|>]]" in printed
     parts = commands.plan(str(base_folder), folder / "pairs.jsonl", objective="dpo")["parts"]
     assert parts["reference"] == parts["adapters"]
+
+
+@pytest.mark.parametrize("order", [("sft", "dpo"), ("dpo", "sft")])
+def test_runs_are_scored_against_the_chosen_answer_in_any_order(folder, tmp_path, order):
+    rows, out = [row | {"output": "another answer"} for row in ROWS[16:18]], tmp_path / "answers.jsonl"
+    commands.evaluate(*(folder / name for name in order), data=rows, max_new_tokens=1, compare=False, out=out)
+    assert "another answer" not in out.read_text() and ROWS[16]["chosen"] in out.read_text()
+
+
+def test_a_supervised_runs_rate_is_pointed_out_and_null_gives_the_default(folder, tmp_path, capsys, caplog):
+    flags = f"fit --config {folder}/dpo/config.yaml --trainer.max_steps 1 --samples.count 0 --model.lr".split()
+    cli(capsys, *flags, "2e-4", "--out", tmp_path / "stale")
+    assert "The default for dpo is 2e-05" in caplog.text
+    assert "2e-05, the default for dpo" in str(cli(capsys, *flags, "null", "--out", tmp_path / "default"))
+
+
+def test_plan_refuses_the_batch_size_that_kto_would(folder, base_folder):
+    with pytest.raises(UserError, match="at least 2"):
+        commands.plan(str(base_folder), folder / "pairs.jsonl", objective="kto", batch_size=1)

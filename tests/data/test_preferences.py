@@ -147,6 +147,10 @@ def test_pairs_that_do_not_differ_are_dropped_and_counted(base_folder):
         [ONE_TURN["strings"]],
         [{"prompt": "2+2?", "completion": text, "label": side == "chosen"} for side, text in ANSWERS.items()],
         [{"instruction": "2+2?", "output": text, "kto_tag": int(side == "chosen")} for side, text in ANSWERS.items()],
+        [
+            {"prompt": "2+2?", "completion": f"It is {n}.", "label": word}
+            for n, word in ((4, "Good"), (5, "thumbs down"))
+        ],
         [{"messages": [user("2+2?"), bot(text)], "label": str(side == "chosen")} for side, text in ANSWERS.items()],
     ],
 )
@@ -170,7 +174,10 @@ def test_a_label_is_for_the_last_answer_alone(base_folder, caplog):
         ("dpo", {"text": "Some words."}, "--model.objective sft"),
         ("kto", {"prompt": "2+2?", "completion": "4"}, "no label.*--model.objective sft"),
         ("dpo", {"prompt": "2+2?", "completion": "4", "label": True}, "--model.objective kto"),
-        ("kto", {"prompt": "2+2?", "completion": "4", "label": "maths"}, "must be true or false"),
+        ("kto", {"prompt": "2+2?", "completion": "4", "label": "maths"}, "must be true or false.*not 'maths'"),
+        ("dpo", {"prompt": "2+2?", "response_0": "4", "response_1": "5", "better_response_id": 0}, "row to row"),
+        ("dpo", {"history": "2+2?", "human_ref_A": "4", "human_ref_B": "5", "labels": 1}, "row to row"),
+        ("dpo", {"prompt": "2+2?", "response1": "4", "response2": "5", "overall_preference": -2}, "row to row"),
         ("dpo", {"q": "2+2?", "a": "4", "b": "5"}, '"chosen": "COLUMN"'),
         ("dpo", {"task": "What is 2+2?"} | ANSWERS, "no prompt that is known"),
         ("dpo", {"prompt": "2+2?", "question": "3+1?"} | ANSWERS, "could be the prompt"),

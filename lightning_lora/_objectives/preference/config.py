@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple, Self
 
+from lightning_lora._system.logging import notice
 from lightning_lora._system.types import PreferenceKind
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -35,6 +36,11 @@ def preference_kind(objective: str) -> PreferenceKind | None:
     return METHODS[objective].kind if objective in METHODS else None
 
 
+def check_batch_size(kind: PreferenceKind | None, rows: int | None) -> None:
+    if kind == "labels" and rows == 1:
+        raise UserError("kto compares each answer with others in its batch, so batch_size must be at least 2.")
+
+
 @dataclass(frozen=True)
 class PreferenceConfig:
     objective: str
@@ -65,3 +71,12 @@ class PreferenceConfig:
     @property
     def method(self) -> Method:
         return METHODS[self.objective]
+
+    def explain_lr(self, lr: float, *, is_given: bool) -> None:
+        if not is_given and lr == self.method.lr:
+            notice(f"No lr is given, so it is {lr:g}, the default for {self.objective}.")
+        elif lr == SUPERVISED_LR:
+            notice(
+                f"lr is {lr:g}, the default for sft, as in the config.yaml of a supervised run. The default for "
+                f"{self.objective} is {self.method.lr:g}; to use that, pass --model.lr null."
+            )

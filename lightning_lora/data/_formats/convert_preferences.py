@@ -1,5 +1,6 @@
 """From the rows of one source to what a preference objective learns from each."""
 
+import re
 from collections.abc import Iterator
 
 from lightning_lora._chat.values import BadRowError
@@ -13,6 +14,8 @@ from lightning_lora.data._formats.row import Preference, RowView, normalize_name
 from lightning_lora.data._readers.rows import RawRow
 
 _LABELS = ("kto_tag", "desirable", "is_desirable", "label")
+_WINNER = re.compile(r"(better|preferred|chosen)(_\w+)?_(id|index|idx)|winner\w*|(overall_)?preference|choice|labels")
+_NEXT = {"0": "1", "1": "2", "a": "b"}  # how the names of two answers end
 
 
 class PreferenceConverter(RowConverter):
@@ -27,6 +30,7 @@ class PreferenceConverter(RowConverter):
         try:
             row = self._view(value, events)
         except BadRowError as error:
+            _refuse_winner_column(value)
             if self._kind == "labels" or "--data.columns '" not in str(error):
                 raise
             raise BadRowError(f"{str(error).partition('. Say which')[0]}. Say which to use, with {NAME_THEM}") from None
@@ -57,6 +61,7 @@ class PreferenceConverter(RowConverter):
                 f'the row has one answer and "{found[0]}", not a chosen and a rejected answer. '
                 "For answers with a label, pass --model.objective kto"
             )
+        _refuse_winner_column(row.values)
         filled = quote_names([name for name, value in row.values.items() if value is not None])
         wanted = "chosen and rejected answers" if self._kind == "pairs" else "label, and no chosen and rejected answers"
         naming = NAME_THEM if self._kind == "pairs" else """--data.columns '{"label": "COLUMN"}'"""
@@ -71,3 +76,14 @@ class PreferenceConverter(RowConverter):
             raise BadRowError("a row with a label must have one prompt and its answer")
         chat = last_answer(content[0])
         return Preference(chat, None) if is_desirable else Preference(None, chat)
+
+
+def _refuse_winner_column(row: object) -> None:
+    """Naming two fixed columns as chosen and rejected would mislabel such rows."""
+    names = {normalize_name(name): name for name in row} if isinstance(row, dict) else {}
+    winner = next(filter(_WINNER.fullmatch, names), None)
+    if winner and any(name[:-1] + _NEXT[name[-1]] in names for name in names if name[-1:] in _NEXT):
+        raise BadRowError(
+            f'"{names[winner]}" seems to say which of two answers is better, and that differs from row to row. '
+            'Rewrite the rows with the better answer in "chosen" and the other in "rejected"'
+        )

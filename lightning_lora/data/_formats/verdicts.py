@@ -13,6 +13,8 @@ Meaning = Literal["verdict", "class", "unclear"]
 
 _ALWAYS_VERDICTS = {"kto_tag", "desirable", "is_desirable", *LEARN}
 _VERDICT_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False, "-1": False}
+# These may be classes, so they count only in a column that is known to hold verdicts.
+_RATINGS = dict.fromkeys(("good", "up", "thumbs_up"), True) | dict.fromkeys(("bad", "down", "thumbs_down"), False)
 _ROWS_FOR_A_CLASS = 10
 
 
@@ -67,8 +69,9 @@ def is_unclear(unread: Mapping[str, object], meaning: Meaning) -> bool:
 
 def named_verdict(row: Json, column: str) -> bool:
     """The verdict in the column that `columns` names."""
-    if (truth := _truth(row.get(column))) is None:
-        raise BadRowError(f'"{column}" must be true or false, or 1 or 0')
+    value = row.get(column)
+    if (truth := _RATINGS.get(normalize_name(str(value)), _truth(value))) is None:
+        raise BadRowError(f'"{column}" must be true or false, 1 or 0, or good or bad, not {value!r:.40}')
     return truth
 
 
