@@ -87,6 +87,7 @@ class Footprint:
     matched: float = 0  # per token, for matching a teacher's layers
 
     def work(self, size: PassSize, savings: Savings, *, training: bool = True) -> dict[str, int]:
+        savings = savings._replace(offloading=savings.offloading and has_own_memory(self.device))
         activations = self.student.activations(size, savings, training=training)
         logits = self.student.logits(size, self.device, copies=4 if self.teacher else 1)
         if self.teacher is not None:  # it runs first, and leaves only what is compared
@@ -94,6 +95,11 @@ class Footprint:
             activations += size.supervised * self.teacher.hidden_state + (size.tokens * self.matched if training else 0)
             logits += self.teacher.head_copy
         return {"activations": int(activations), "logits": int(logits)}
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """Otherwise it shares the host's, and offloading frees nothing."""
+    return device.type not in ("cpu", "mps")
 
 
 def fits(needed: float, free: float) -> bool:

@@ -15,7 +15,7 @@ from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.activations import estimate_activations
-from lightning_lora._memory.estimate import Footprint, Savings, fits, largest_pass, target_tokens
+from lightning_lora._memory.estimate import Footprint, Savings, fits, has_own_memory, largest_pass, target_tokens
 from lightning_lora._memory.parameter_count import sharded_size
 from lightning_lora._models.experts.storage import expert_layers, other_experts
 from lightning_lora._models.structure import embedding_weight, output_head, text_decoder
@@ -68,7 +68,10 @@ class MemoryConfig:
         if self.micro_batch_tokens != "auto":
             check_number("micro_batch_tokens", self.micro_batch_tokens, at_least=1, whole=True)
         if self.offload_activations is True and not self.activation_checkpointing:
-            raise UserError("offload_activations moves what activation checkpointing saves, so it needs that on.")
+            raise UserError(
+                "offload_activations moves what activation checkpointing saves, so it needs that on. "
+                "Set offload_activations to false, or activation_checkpointing to true."
+            )
 
     def over(self, chosen: MemorySettings) -> MemorySettings:
         """What the caller gave, and `chosen` where that is "auto"."""
@@ -185,8 +188,8 @@ class MemoryPlanner:
         settings["tiled_mlp"] = True
         yield self.config.over(settings)
         ranks = 1 if self.trainer is None else self.trainer.num_devices
-        has_own_memory = self.device.type not in ("cpu", "mps")
-        if has_own_memory and fits(ranks * self.footprint.student.block_inputs(size), free_memory(torch.device("cpu"))):
+        offloaded = ranks * self.footprint.student.block_inputs(size)
+        if has_own_memory(self.device) and fits(offloaded, free_memory(torch.device("cpu"))):
             yield self.config.over({**settings, "offload_activations": True})
 
     def _fits(self, settings: MemorySettings, free: float, longest: int) -> bool:

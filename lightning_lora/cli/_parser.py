@@ -90,6 +90,12 @@ SHORT_HELP = {
     ),
 }
 _UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (--[\w.-]+)|(?:[Kk]ey|[Oo]ption) '([\w.]+)' is not")
+_NO_TYPE_FITS = re.compile(
+    r'Parser key "(?P<key>[\w.]+)":\s+Does not validate against any of the Union subtypes\s+'
+    r"Subtypes: \[(?P<types>(?:(?:<class '\w+'>|typing\.Literal\['\w+'\])(?:, )?)+)\]\n"
+    r"(?s:.*)Given value: (?P<value>.*)"
+)
+_TYPE_WORDS = {"bool": "true, false", "int": "a whole number", "float": "a number", "str": "text", "NoneType": "null"}
 
 
 def short_help(command: str) -> str:
@@ -103,6 +109,16 @@ def short_help(command: str) -> str:
     )
 
 
+def _in_plain_words(message: str) -> str:
+    """For a value that is none of several simple types, of which jsonargparse gives each one's Python name."""
+    found = _NO_TYPE_FITS.fullmatch(message)
+    names = re.findall(r"<class '(\w+)'>|Literal\['(\w+)'\]", found["types"]) if found else []
+    if not found or not all(word or kind in _TYPE_WORDS for kind, word in names):
+        return message
+    *others, last = ", ".join(word or _TYPE_WORDS[kind] for kind, word in names).split(", ")
+    return f"--{found['key']} takes {', '.join(others)} or {last}, not {found['value']}."
+
+
 class Parser(argparse.ArgumentParser):
     """Reports a mistake with the closest flag, and without the usage text."""
 
@@ -113,7 +129,7 @@ class Parser(argparse.ArgumentParser):
         return options, options.pop("json")
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines = [message.strip()]
+        lines = [_in_plain_words(message.strip())]
         unknown = _UNKNOWN_FLAG.search(message)
         if unknown and (similar := self._similar_flags(unknown[1] or f"--{unknown[2]}")):
             lines.append(f"Did you mean {' or '.join(similar)}?")

@@ -155,13 +155,15 @@ def _print_plan(result: Json) -> None:
     checkpointing = "with" if result["activation_checkpointing"] else "without"
     extras = {"tiled_mlp": ", with tiled MLPs", "offload_activations": ", with the blocks' inputs in host memory"}
     say(f"{dtype} on {result['device']}; {rows} {result['longest']:,} tokens.")
+    usual, most = result["target_tokens"], result["micro_batch_tokens"]
+    to_share = f" ({most:,} to share a prefix)" if most > usual else ""
     say(
-        f"Micro-batches of up to {result['micro_batch_tokens']:,} tokens, or one longer row, "
+        f"Micro-batches of up to {usual:,} tokens{to_share}, or one longer row, "
         f"{checkpointing} activation checkpointing{''.join(text for key, text in extras.items() if key in result)}.\n"
     )
     for name, count in (result["parts"] | {"peak": result["peak_memory_bytes"]}).items():
         say(f"{name:<13}{size(count):>10}")
-    margin = "" if result["fits"] else ", as 15% of the free memory is kept in reserve"
+    margin = "" if result["fits"] else ", as 15% of what the weights and the runtime leave is kept in reserve"
     verdict = "fits" if result["fits"] else "does not fit safely"
     say(f"\nIt {verdict} in the {size(result['available_bytes'])} available{margin}.")
     if result["advice"]:

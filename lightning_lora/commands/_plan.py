@@ -159,6 +159,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         "fits": fits(sum(work.values()) + sum(footprint.state.values()), free),
         "parts": parts,
         **settings,
+        "target_tokens": splitter.target_tokens,
         "device": module.gpu_name or device.type,
         "dtype": dtype_name(planner.dtype),
         "nf4": builder.is_nf4,

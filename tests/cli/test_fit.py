@@ -92,6 +92,8 @@ def test_progress_counts_the_steps_of_the_whole_run(terminal, flags, tmp_path, c
         (["--lr", 1], "Did you mean --model.lr?"),
         (["--model.rank", 0], "rank must be a whole number at least 1"),
         (["--model.rank", "many"], "model.rank"),
+        (["--model.tiled_mlp", 512], "--model.tiled_mlp takes true, false or auto, not 512."),
+        (["--model.beta", "abc"], "--model.beta takes a number or null, not abc."),
         (["--model.targets", "[nope]"], "q_proj, k_proj"),
         (["--model.dtype", "fp8"], "Unknown dtype"),
         (["--model.base", "./nowhere"], "There is no folder"),

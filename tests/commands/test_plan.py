@@ -153,3 +153,9 @@ def test_running_out_of_gpu_memory_ends_with_advice(monkeypatch, capsys):
     with pytest.raises(SystemExit) as stop:
         main(["fit"])
     assert stop.value.code == 1 and "--model.activation_checkpointing true" in capsys.readouterr().err
+
+
+def test_offloading_saves_nothing_where_the_device_is_the_host(large):
+    options = {"activation_checkpointing": True, "max_length": 8000}
+    offloaded, kept = (plan(large, offload_activations=offloading, **options) for offloading in (True, False))
+    assert offloaded["parts"]["activations"] == kept["parts"]["activations"]

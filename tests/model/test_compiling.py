@@ -22,7 +22,7 @@ def test_traced_kernels_equal_peft_under_checkpointing(compile_with, caplog):
     compile_with(partial(torch.compile, dynamic=True, fullgraph=True, backend="aot_eager"))
     module = LoRAModule(tiny.model("gemma2"), compile_kernels=True, activation_checkpointing=True)
     check_one_step(module, tiny.model("gemma2"), tiny.rows(prefix=5))
-    assert "uncompiled" not in caplog.text
+    assert "Compiling the" in caplog.text and "uncompiled" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["qwen3", "granite", "phi"])

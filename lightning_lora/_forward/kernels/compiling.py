@@ -3,7 +3,6 @@
 A kernel is a plain function that changes none of its arguments, and returns a tensor or a tuple of them.
 """
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, TypeVar, cast
@@ -15,8 +14,6 @@ from lightning_lora._system.logging import notice
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., object])
 Compile: TypeAlias = Callable[[Callable[..., object]], Callable[..., object]]
-
-_log = logging.getLogger("lightning_lora")
 
 
 class Compiler:
@@ -55,7 +52,7 @@ class Compiler:
     def _check(self, kernel: Callable[..., object], form: tuple[object, ...], args: tuple[object, ...]) -> object:
         """A kernel's first result for these dtypes and widths is compared with that of its plain form."""
         if not self._checked:
-            _log.info("Compiling the elementwise kernels, which makes the first step slower.")
+            notice("Compiling the elementwise kernels, which makes the first step slower.")
         expected = kernel(*args)
         try:
             found = self._kernels[kernel](*args)
