@@ -47,8 +47,21 @@ class Products(NamedTuple):
 
 def lora_matmul(x: Tensor, gate: Tensor | None, products: Products, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
     """`x` and `gate` are (..., d_in). `matrices` are each layer's A, and then each layer's B."""
+    if not torch.is_grad_enabled() and not any(projection.scale for projection in products.projections):
+        return _base_alone(x, gate, products)
     outputs = _LoRAMatmul.apply(x, gate, products, *matrices)
     return [in_dtype(_AddBase.apply(*outputs, products), x.dtype)] if products.adds_base_apart else outputs
+
+
+def _base_alone(x: Tensor, gate: Tensor | None, products: Products) -> list[Tensor]:
+    """For adapters that are turned off."""
+    dtype = matmul_dtype(x)
+    inputs = in_dtype(x if products.gate is None or gate is None else products.gate.forward(gate, x), dtype)
+    outputs = []
+    for base_layer, bias, _ in products.projections:
+        out = F.linear(inputs, base_weight(base_layer, dtype), None if bias is None else in_dtype(bias, dtype))
+        outputs.append(in_dtype(out, x.dtype))
+    return outputs
 
 
 class _LoRAMatmul(torch.autograd.Function):

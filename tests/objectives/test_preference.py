@@ -15,7 +15,9 @@ from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._adapters import lora_matmul
 from lightning_lora._forward.runner import Runner
+from lightning_lora._training import auto_settings
 from lightning_lora.callbacks import PhaseProfiler
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
@@ -336,3 +338,24 @@ def test_settings_that_would_be_ignored_are_refused(options, message):
 def test_kto_refuses_batches_of_one():
     with pytest.raises(UserError, match="at least 2"):
         runs.trainer().fit(new_module(objective="kto"), data(LABELLED, batch_size=1))
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_the_reference_of_a_new_adapter_takes_one_pass_and_none_of_the_adapters_products(quantize, passes, monkeypatch):
+    module, with_gradient, apply = new_module(objective="dpo", quantize=quantize), [], lora_matmul._LoRAMatmul.apply
+
+    def record(x, gate, products, *matrices):
+        with_gradient.append(torch.is_grad_enabled())
+        return apply(x, gate, products, *matrices)
+
+    class Watch(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 1:
+                passes.clear()
+                monkeypatch.setattr(lora_matmul._LoRAMatmul, "apply", record)
+
+    monkeypatch.setattr(auto_settings, "target_tokens", lambda *_, **__: 32)
+    rows = [pair | {"prompt": f"{number}: {pair['prompt']}"} for number, pair in enumerate(PAIRS)]
+    runs.trainer(Watch(), max_steps=2).fit(module, data(rows, batch_size=3))
+    assert passes[0] == (6, False) and len(passes) > 2 and all(has_gradient for _, has_gradient in passes[1:])
+    assert with_gradient and all(with_gradient)

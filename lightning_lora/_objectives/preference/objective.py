@@ -19,6 +19,8 @@ from lightning_lora._objectives.preference.reference import Reference, Score
 from lightning_lora._objectives.preference.scoring import row_sums, score_rows
 from lightning_lora._system.types import Checkpoint, Json
 
+_SCORING_GROWTH = 4  # times the tokens of a training pass
+
 
 class PreferenceObjective(Objective):
     uses_dropout = False  # its noise would pass for a reward
@@ -36,6 +38,9 @@ class PreferenceObjective(Objective):
                 self._reference_log_probs = self.reference.log_probs(forward.model, batch.rows, score)
 
     def _scorer(self, forward: Forward, splitter: Splitter) -> Score:
+        """A pass without a gradient keeps no activations, so it can be as large as the memory plan allows."""
+        target = min(splitter.max_tokens, _SCORING_GROWTH * splitter.target_tokens)
+        splitter = replace(splitter, target_tokens=target)
         return partial(score_rows, forward.model, forward.runner, splitter, share=forward.shares_prefixes)
 
     def _answers(self, forward: Forward, rows: Sequence[Row]) -> tuple[list[Row], Answers]:

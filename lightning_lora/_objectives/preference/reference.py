@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._adapters.lora import LoRALinear
 from lightning_lora._forward.batch import Row
 from lightning_lora._models.structure import plain_path
 from lightning_lora._system.types import Checkpoint
@@ -46,7 +47,7 @@ class Reference:
         """By each row's index. Only those that are new go through the model."""
         keys = {row.index: _key(row) for row in rows}
         new = [row for row in rows if keys[row.index] not in self._known and keys[row.index] not in self._recent]
-        with self._in_place_of(model):
+        with self._in_place_of(model), _without_empty_adapters(model):
             self._recent |= {keys[index]: value for index, value in score(new).items()}
         return {index: self._known[key] if key in self._known else self._recent[key] for index, key in keys.items()}
 
@@ -104,6 +105,16 @@ class Reference:
                     first = self._weights[name] = first.detach().to(parameter.device, copy=True)
             pairs.append((parameter, first))
         return pairs
+
+
+def _without_empty_adapters(model: nn.Module) -> ExitStack:
+    """A run that began from the base has B matrices of zeros in its reference, whose products need not be made."""
+    layers = [layer for layer in model.modules() if type(layer) is LoRALinear]
+    disabled = ExitStack()
+    if layers and not torch.stack([layer.lora_B.weight.any() for layer in layers]).any():
+        for layer in layers:
+            disabled.enter_context(layer.disabled())
+    return disabled
 
 
 def _key(row: Row) -> int:
