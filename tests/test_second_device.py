@@ -69,7 +69,7 @@ def test_preference_losses_are_those_of_a_cpu(result, tmp_path):
 
 
 def test_nothing_takes_a_slower_path(result):
-    assert [text for text in result("notices") if "need a merged model" not in text] == []
+    assert [text for text in result("notices") if "a merged model" not in text] == []
 
 
 def test_after_a_run_the_model_is_still_on_its_device_and_is_the_exported_one(result, folder):

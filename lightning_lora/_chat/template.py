@@ -70,9 +70,9 @@ class Template:
         self.date = day.isoformat() if "strftime_now" in self.text else None
         if own_date := _DATE_ARGUMENT.search(self.text):
             self.arguments.setdefault("date_string", day.strftime(own_date[2]))
-        clock = _fixed_clock(day) if self.date else ""
-        self._without_tools = clock + sources["default"]
-        self._with_tools = clock + sources.get("tool_use", sources["default"])
+        self.clock = _fixed_clock(day) if self.date else ""
+        self._without_tools = self.clock + sources["default"]
+        self._with_tools = self.clock + sources.get("tool_use", sources["default"])
 
     def render(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool = False) -> str:
         source = self._with_tools if tools else self._without_tools
@@ -89,7 +89,7 @@ class Template:
 
 
 def _fixed_clock(day: date) -> str:
-    """A Jinja macro that shadows `strftime_now`. It is prepended for rendering and never exported."""
+    """A Jinja macro that shadows `strftime_now`. It is prepended for rendering, and is in no adapter's template."""
     values = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTUwWxXyYzZ"}
     values |= {"%-d": str(day.day), "%-m": str(day.month)}
     filters = "".join(f" | replace({json.dumps(code)}, {json.dumps(text)})" for code, text in values.items())

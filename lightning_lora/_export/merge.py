@@ -9,7 +9,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.install import layers_for, modules_for, stored_for, tokens_for, vocabulary_size
+from lightning_lora._export.install import (
+    layers_for,
+    modules_for,
+    saved_adapters,
+    stored_for,
+    tokens_for,
+    vocabulary_size,
+)
 from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.stored_base import NF4Weight, StoredBase
 from lightning_lora._models.experts.storage import expert_layers
@@ -18,6 +25,18 @@ from lightning_lora._models.vocabulary import is_tied, vocabulary_layers, with_r
 from lightning_lora._system.devices import DTYPES, dtype_name
 from lightning_lora._system.transformers_internals import Conversion
 from lightning_lora.errors import UserError
+
+ADAPTER_UPDATE, NF4_ROUNDING = "the adapter's update", "NF4's rounding"
+
+
+def check_base(bundle: PeftAdapterBundle, record: ExportRecord, skeleton: PreTrainedModel, name: str) -> None:
+    """Raises UserError if the adapter does not fit the base of this `name`."""
+    saved_adapters(bundle, skeleton)
+    if record.vocab_size not in (None, vocabulary_size(bundle, skeleton)):
+        raise UserError(
+            f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {name} has "
+            f"{embedding_rows(skeleton):,}. Give the base of training with --base."
+        )
 
 
 class MergedWeights:
@@ -37,6 +56,7 @@ class MergedWeights:
         self._replaced = _by_name(modules_for(bundle, skeleton))
         self._vocabulary = _Vocabulary(bundle, skeleton)
         self._update_squares = self._error_squares = 0.0
+        self._changes: dict[str, Tensor] | None = None  # of the tensor in work, if they are wanted
         self._read_from = {key: key for key in base.keys}  # by the key that is written
         self._name_of = {key: name for name, key in base.key_of.items()}
         self.unties = self._untie_head()
@@ -55,6 +75,19 @@ class MergedWeights:
             parameters = conversion.parameters(self._base.read)
             merged = {name: self._output(name, tensor, was_nf4=False) for name, tensor in parameters.items()}
             yield from _under_stored_keys(conversion.stored(merged), conversion).items()
+
+    def parameter(
+        self, name: str, loaded_in: torch.dtype | None, *, with_changes: bool = False
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """One of the model's, however it is stored, after the base's values are rounded to the dtype `loaded_in`.
+
+        `with_changes` also gives what the adapter and NF4 have each added to it.
+        """
+        tensor, was_nf4 = self._base.parameter(name)
+        if loaded_in is not None and not was_nf4:
+            tensor = tensor.to(loaded_in).to(tensor.dtype)
+        self._changes = {} if with_changes else None
+        return self._output(name, tensor, was_nf4=was_nf4), self._changes or {}
 
     def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
         path, tensor = name.removesuffix(".weight"), self._vocabulary.changed(name, tensor)
@@ -90,13 +123,18 @@ class MergedWeights:
         if not (self._nf4 and path in self._nf4_paths):
             return weight
         as_loaded = weight.to(DTYPES.get(self._nf4.dtype or "", weight.dtype))
-        return NF4Weight.quantize(as_loaded, double_quant=self._nf4.double_quant or path in self._experts).dequantize()
+        nf4 = NF4Weight.quantize(as_loaded, double_quant=self._nf4.double_quant or path in self._experts).dequantize()
+        if self._changes is not None:
+            self._changes[NF4_ROUNDING] = nf4 - weight
+        return nf4
 
     def _updated(self, path: str, weight: Tensor) -> Tensor:
         if path not in self._layers:
             return weight.to(self._dtype)
         adapter, tensors = self._layers[path]
         update = adapter.weight_update(weight, tensors)
+        if self._changes is not None:
+            self._changes[ADAPTER_UPDATE] = update.clone()
         self._update_squares += float(update.norm()) ** 2
         exact = update.add_(weight)  # in fp32, so that the sum is rounded once
         weight = exact.to(self._dtype)

@@ -37,7 +37,7 @@ def check_exportable(model: nn.Module, base: str | None, revision: str | None, *
             raise UserError(" ".join(problem))
         notice(f"{problem[0]} The weights are trained already, so they are kept. `merge` needs no PEFT.")
     if differing_scales(model):
-        notice("The layers differ in rank or scale. PEFT loads that; vLLM, SGLang and llama.cpp need a merged model.")
+        notice("The layers differ in rank or scale. PEFT loads that; vLLM and SGLang need a merged model.")
     say_if_merge_is_needed(model)
 
 
@@ -46,9 +46,10 @@ def say_if_merge_is_needed(model: nn.Module) -> None:
     extras = [f"all of {path}" for path in (*saved_modules(model), *stored_weights(model))]
     extras += ["rows for single tokens"] * bool(token_rows(model))
     extras += ["DoRA's magnitudes" for adapter in adapters.values() if isinstance(adapter, DoRA)]
+    servers = "vLLM and llama.cpp need" if extras else "vLLM needs"
     extras += ["LoRA on fused weights" for path, adapter in adapters.items() if adapter.parameter_name(path)]
     if extras and task_type(model) == CAUSAL_LM:
-        notice(f"The adapter holds {extras[0]}. PEFT loads that; vLLM and llama.cpp need a merged model.")
+        notice(f"The adapter holds {extras[0]}. PEFT loads that; {servers} a merged model.")
 
 
 def export_problem(model: nn.Module, base: str | None, revision: str | None) -> tuple[str, str] | None:

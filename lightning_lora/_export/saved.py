@@ -1,6 +1,7 @@
 """A saved adapter or model that a user has named, and its base."""
 
 import os
+import shutil
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,7 @@ from lightning_lora._system.files import is_url, local_copy, read_json
 from lightning_lora.errors import MissingFileError, UserError
 
 GENERATION_FILE = "generation_config.json"
+ADAPTER_FOLDER = "adapter"  # in a run's folder, and beside a GGUF file
 Name = str | os.PathLike[str]
 
 
@@ -77,6 +79,10 @@ class SavedModel:
         """Its own, which has the template that was trained with, or else its base's."""
         own = self.source.tokenizer()
         return self.base.tokenizer() if own is None and self.is_adapter else own
+
+    def copy_to(self, folder: Path) -> None:
+        """Without the adapters of earlier steps."""
+        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("step-*", ".*"), dirs_exist_ok=True)
 
     def _find_folder(self) -> Path:
         name = self.source.name

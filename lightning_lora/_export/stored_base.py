@@ -16,7 +16,7 @@ from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._models.nf4.tensor import quantize_in_parts
 from lightning_lora._system.transformers_internals import stored_forms
-from lightning_lora.errors import MissingFileError
+from lightning_lora.errors import MissingFileError, UserError
 
 if TYPE_CHECKING:  # slow to import
     from bitsandbytes.functional import QuantState
@@ -77,6 +77,16 @@ class StoredBase:
         from bitsandbytes.functional import QuantState
 
         return NF4Weight(self._read(key), QuantState.from_dict(state, torch.device("cpu"))).dequantize()
+
+    def parameter(self, name: str) -> tuple[Tensor, bool]:
+        """The model's parameter of that name, and whether it is stored in NF4."""
+        parameters = dict(self.skeleton.named_parameters(remove_duplicate=False))
+        tied = [other for other, parameter in parameters.items() if parameter is parameters[name]]
+        if (key := next((self.key_of[other] for other in (name, *tied) if other in self.key_of), None)) is not None:
+            return self.read(key), key in self.nf4_keys
+        if (conversion := next((found for found in self.conversions if found.name == name), None)) is None:
+            raise UserError(f"The files of {self.source.name} have no tensor for {name}.")
+        return conversion.parameters(self.read)[name], not self.nf4_keys.isdisjoint(conversion.patterns)
 
     def _read(self, key: str) -> Tensor:
         if (file := self._fetch(self.tensors[key].file)) is None:

@@ -35,6 +35,7 @@ from lightning_lora._system.files import read_json, sha256
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
+MIN_EFFECT = 1e-5
 NO_PROBE = "there is no probe to compare with"
 
 

@@ -5,6 +5,7 @@ import shlex
 import sys
 
 from lightning_lora import commands
+from lightning_lora._system.types import Json
 from lightning_lora.cli._console import plural, say, size
 from lightning_lora.cli._parser import command_parser, export_parser
 
@@ -15,15 +16,49 @@ _MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped"
 def run_export(args: list[str]) -> None:
     parser = export_parser("export", "source", "RUN_OR_CKPT")
     parser.add_argument("--out", required=True, help="A new or empty folder.")
-    parser.add_argument("--format", default="peft", help="peft, which is the default.")
+    parser.add_argument(
+        "--format", default="peft", help="peft (the default), gguf for the merged model, or gguf-adapter."
+    )
+    parser.add_argument(
+        "--quantize", help="For GGUF: f32, f16, bf16, q8_0, q4_0 or a K-quant such as q4_k_m. Default: f16."
+    )
     options, as_json = parser.parse_options(args)
     result = commands.export(**options)
     if as_json:
         print(json.dumps(result))
         return
+    if result["format"] != "peft":
+        _print_gguf(result, options["source"])
+        return
     step = "" if result["step"] is None else f" of step {result['step']:,}"
     say(f"{result['out']} holds the adapter{step}, with {plural(result['layers'], 'layer')}.")
     say(f"Check it: lightning-lora verify {shlex.quote(result['out'])}")
+
+
+def _print_gguf(result: Json, source: str) -> None:
+    base, is_adapter = result["base"], result["format"] == "gguf-adapter"
+    if is_adapter:
+        content = f"the adapter's {plural(result['layers'], 'layer')}"
+    elif result["layers"]:
+        weights = "dequantized NF4 weights" if result["trained_on_nf4"] else "weights"
+        content = f"{plural(result['layers'], 'layer')} merged into the {weights} of {base}"
+    else:
+        content = base
+    say(f"{result['file']} holds {content}: {size(result['bytes'])} of {result['quantize']}.")
+    if is_adapter:
+        say(f"BASE.gguf is any GGUF file of {base}. To make one:")
+        say(f"  lightning-lora export {shlex.quote(base)} --format gguf --out base")
+    if is_adapter and result["trained_on_nf4"]:
+        differs = "Training saw the base in NF4, so on such a file this is not the model that was trained"
+        say(f"{differs}. --format gguf writes that model.", "yellow")
+    check = f"lightning-lora verify {shlex.quote(result['file'])}"
+    if result["layers"]:
+        say(f"Check it: {check}{' --base BASE.gguf' * is_adapter}")
+    else:
+        say(f"Check it: {check} --run {shlex.quote(source)}")
+    say("Serve it:")
+    for command in result["serve"]:
+        say(f"  {command}")
 
 
 def run_merge(args: list[str]) -> None:
@@ -52,7 +87,7 @@ def run_merge(args: list[str]) -> None:
 
 
 def run_verify(args: list[str]) -> None:
-    parser = export_parser("verify", "export", "ADAPTER_OR_MERGED")
+    parser = export_parser("verify", "export", "EXPORT")
     parser.add_argument(
         "--tolerance", type=float, help="The largest drift that passes. Default: 0.001 to 0.15, by dtype."
     )
@@ -66,6 +101,8 @@ def run_verify(args: list[str]) -> None:
             say(f"{mark:<9}{check['name']:<12}{check['detail']}", style)
         compared = any(check["name"] == "outputs" and check["passed"] for check in result["checks"])
         verdict = "is the model that was trained" if compared else "shows no fault, but its outputs are unchecked"
+        if compared and result.get("quantize", "f32") != "f32":
+            verdict += f", rounded to {result['quantize']}"
         say(f"\n{result['export']} {verdict if result['passed'] else 'FAILED the check'}.")
     if not result["passed"]:
         sys.exit(1)

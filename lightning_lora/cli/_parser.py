@@ -18,9 +18,9 @@ COMMANDS = {
     "inspect": "Describe a model or an adapter from its safetensors headers.",
     "evaluate": "Score a tuned model's answers to held-out prompts, beside its base's.",
     "generate": "Answer prompts with an adapter or a model. With no prompt, chat.",
-    "export": "Write the adapter of a checkpoint or a run as a PEFT folder.",
+    "export": "Write a run or a checkpoint as a PEFT folder, or as GGUF for llama.cpp and Ollama.",
     "merge": "Merge an adapter into its base, as a plain transformers model.",
-    "verify": "Check an export with stock transformers and PEFT. Exits with 1 on a mismatch.",
+    "verify": "Check an export with stock libraries, or a GGUF file with llama.cpp. Exits with 1 on a mismatch.",
     "report": "Write the HTML report of one run, or compare several.",
 }
 
@@ -150,7 +150,11 @@ def export_parser(command: str, name: str, metavar: str, nargs: str | None = Non
     """With the flags that `evaluate`, `generate`, `export`, `merge` and `verify` share."""
     parser = command_parser(command)
     add = parser.add_argument
-    add(name, metavar=metavar, nargs=nargs, help="A folder, the --out of a fit, a .ckpt file, or a hub id.")
+    takes_gguf = command in ("evaluate", "verify")
+    files = "a .ckpt or .gguf file" if takes_gguf else "a .ckpt file"
+    add(name, metavar=metavar, nargs=nargs, help=f"A folder, the --out of a fit, {files}, or a hub id.")
+    if takes_gguf:
+        add("--run", help="The run that a GGUF file was made from. Default: the `adapter` folder beside the file.")
     add("--base", help="The base model's folder or hub id, if not the one that the adapter names.")
     add("--revision", help=f"The branch, tag or commit of {metavar} on the hub.")
     add("--trust_remote_code", action="store_true", help="Let the model run its own Python code.")

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -17,12 +16,14 @@ from lightning_lora._evaluation.rows import RowRequest, shared_cases
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import MetricChoice, Scorer, read_choices
 from lightning_lora._export.card_results import measured
+from lightning_lora._export.gguf.locate import is_gguf, locate
 from lightning_lora._export.model_card import add_results
 from lightning_lora._export.saved import Name, SavedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._generation.complete import Completion
 from lightning_lora._generation.generate import InferenceModel
 from lightning_lora._generation.request import Sampling, answer_budget
+from lightning_lora._generation.served import ServedModel
 from lightning_lora._objectives.preference.scoring import score_for_inference
 from lightning_lora._runs.destination import Destination
 from lightning_lora._runs.folder import RunFolder
@@ -50,6 +51,7 @@ def evaluate(
     compare: bool = True,
     batch_size: int = 32,
     max_new_tokens: int | None = None,
+    run: Name | None = None,
     base: Name | None = None,
     revision: str | None = None,
     quantize: str = "auto",
@@ -62,14 +64,16 @@ def evaluate(
     """Score greedy answers, and return the results as JSON-ready data. The arguments are the command's flags.
 
     Args:
-        runs: Runs' folders, adapters, checkpoints or whole models. The result is the first's; `runs` in it has all.
+        runs: Runs' folders, adapters, checkpoints, whole models or GGUF files. The result is the first's; `runs` in it
+            has all.
         data: Rows with answers, given as for training. Default: the first run's test rows, or its validation rows.
         metrics: Names, import paths, functions or torchmetrics Metrics. Default: chosen from the references.
         min: The lowest score that passes, by metric. The result's `passed` says whether every run does.
         out: The JSONL file for the answers.
+        run: What the GGUF files were made from. Default: the `adapter` folder beside each.
         on_progress: Gets the number of answers so far, and their total.
     """
-    if not runs or not all(isinstance(run, str | os.PathLike) for run in runs):
+    if not runs or not all(isinstance(name, str | os.PathLike) for name in runs):
         raise UserError('evaluate takes the names of runs or models, as in evaluate("runs/a", "runs/b", data=rows).')
     check_number("batch_size", batch_size, at_least=1, whole=True)
     Sampling(1 if max_new_tokens is None else max_new_tokens)  # checks the number
@@ -83,15 +87,14 @@ def evaluate(
     needs_pairs = any(name in RANKING for name in [*asked, *minimums])
     choices = [*(choice for choice in asked if choice not in RANKING), *filter(None, map(choice_for, minimums))]
 
-    loading = partial(InferenceModel, raw=None, quantize=quantize, dtype=dtype, device=device)
-    subjects = []
-    for run in runs:
-        saved = SavedModel(run, base, revision, trust_remote_code, allow_pickle)
-        folder = RunFolder.around(saved.name) if saved.source.is_folder else None
-        model = loading(saved, compare=compare and _has_base(saved))
-        subjects.append(
-            _Subject(os.fspath(run), saved, model, folder, RunData(saved, None if folder is None else folder.config))
-        )
+    files_served = [os.fspath(name) for name in runs if is_gguf(name)]
+    if not files_served and (run is not None or is_gguf(base)):
+        raise UserError("--run, and a GGUF file as --base, are for evaluating a GGUF file.")
+    if files_served and needs_pairs:
+        raise UserError(f"{RANKING[0]} cannot be measured on {files_served[0]}, since llama-server only generates.")
+    trust = trust_remote_code, allow_pickle
+    loading: Json = {"quantize": quantize, "dtype": dtype, "device": device}
+    subjects = [_open(os.fspath(one), run, base, revision, trust, compare, loading) for one in runs]
     split, source, cases, pairs = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
     if needs_pairs and not pairs[0]:
         raise UserError(f"{RANKING[0]} needs rows with a chosen and a rejected answer, and {source} has none.")
@@ -116,7 +119,9 @@ def evaluate(
         options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
         if has_own_rows and own_pairs and preferring and not subject.data.preference:
             options = changed | {"rows_of": preferring[0]}
-        kept = Destination.choose(subject.saved.name, subject.folder, split, data, options) if out is None else None
+        if isinstance(subject.model, ServedModel):
+            options = options | {"gguf": os.path.basename(subject.place)}
+        kept = Destination.choose(subject.place, subject.folder, split, data, options) if out is None else None
         path = to_path(out or "") if kept is None else kept.answers
         files[path] = files.get(path) or AnswerFile(path)
         jobs.append(
@@ -143,10 +148,30 @@ def evaluate(
 
 class _Subject(NamedTuple):
     name: str  # as it was given
+    place: str  # of the weights
     saved: SavedModel
     model: InferenceModel
     folder: RunFolder | None
     data: RunData
+
+
+def _open(
+    name: str,
+    run: Name | None,
+    base: Name | None,
+    revision: str | None,
+    trust: tuple[bool, bool],
+    compare: bool,
+    loading: Json,
+) -> _Subject:
+    """A GGUF file is prompted as its `run` was."""
+    located = locate(name, run, base) if is_gguf(name) else None
+    saved = SavedModel(name if located is None else located.run, None if is_gguf(base) else base, revision, *trust)
+    folder = RunFolder.around(saved.name) if saved.source.is_folder else None
+    loading = loading | {"compare": compare and _has_base(saved)}
+    model = InferenceModel(saved, raw=None, **loading) if located is None else ServedModel(located, saved, **loading)
+    data = RunData(saved, None if folder is None else folder.config)
+    return _Subject(name, saved.name if located is None else located.name, saved, model, folder, data)
 
 
 @dataclass
@@ -163,13 +188,19 @@ class _Job:
     options: dict[str, str]  # those that were given, and change the result
 
     def __post_init__(self) -> None:
-        self.name, self.saved, self.model, self.folder, self.data = self.subject
+        self.name, _, self.saved, self.model, self.folder, self.data = self.subject
+        identities = model_identities(self.saved, with_base=self.model.compares)
+        if isinstance(self.model, ServedModel):
+            identities[False] = self.model.identity
+            if self.pairs:
+                self.pairs = []
+                notice(f"The pairs are not ranked for {self.name}, since llama-server only generates.")
         prompter = self.model.prompter
         self.rankings: dict[bool, Ranking] = {}  # by whether it is the base's
         settings = [self.model.arithmetic, self.sampling.max_new_tokens, sorted(prompter.stops), prompter.raw]
         self.keys = {  # by whether they are the base's
             as_base: [answer_key([identity, settings], case.ids) for case in self.cases]
-            for as_base, identity in model_identities(self.saved, with_base=self.model.compares).items()
+            for as_base, identity in identities.items()
         }
 
     def check(self, minimums: Mapping[str, float]) -> None:

@@ -1,9 +1,9 @@
-"""The export command: an adapter's folder from a checkpoint or a run."""
+"""The export command: a PEFT folder or a GGUF file, from a checkpoint or a run."""
 
 import os
-import shutil
 
 from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.gguf import folder as gguf_folder
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._runs.folder import RunFolder
@@ -18,36 +18,51 @@ def export(
     out: str | os.PathLike[str],
     *,
     format: str = "peft",
+    quantize: str | None = None,
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Json:
-    """Write the adapter, whole or not at all. Returns `out`, `format`, `step` and `layers`, ready for JSON.
+    """Write the export, whole or not at all. Returns `out`, `format`, `step` and `layers`, ready for JSON.
+
+    For GGUF it also returns `file`, `bytes`, `quantize`, `base`, `trained_on_nf4`, `modelfile`, and in `serve` the
+    commands that serve it.
 
     Args:
         source: A checkpoint, or a run's folder. A run that has no adapter yet gives that of its last checkpoint.
+            The format gguf also takes a whole model.
         out: A new or empty folder.
-        format: peft, the folder that AdapterExport writes.
-        base: Where a checkpoint's base is now, if not where it says.
+        format: peft, the folder that AdapterExport writes; gguf, the merged model; or gguf-adapter.
+        quantize: How a GGUF file stores its weights, such as q8_0. Default: f16, and f32 for an adapter.
+        base: Where the base is now, if not where it says.
         revision: The branch, tag or commit, where `source` is an adapter on the hub.
         trust_remote_code: Whether the base may run Python code of its own.
         allow_pickle: Whether to load a base that has only pytorch_model.bin.
     """
-    check_choice("format", format, ("peft",))
+    check_choice("format", format, ("peft", "gguf", "gguf-adapter"))
+    if format == "peft" and quantize is not None:
+        raise UserError("--quantize is for GGUF files. Add --format gguf, or leave it out.")
+    storage = gguf_folder.choose_storage(quantize, is_adapter=format == "gguf-adapter")
     check_writable(target := to_path(out))
     if exists(target) and any(target.iterdir()):
-        raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the adapter.")
+        raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the export.")
     run = RunFolder(os.path.expanduser(source))
     if exists(run.last_checkpoint) and not exists(run.adapter / CONFIG_FILE):
         notice(f"{run.path} has no adapter yet, so its last checkpoint is exported.")
         source = str(run.last_checkpoint)
     saved = SavedModel(source, base, revision, trust_remote_code, allow_pickle, with_probe=True)
-    if not saved.is_adapter:
+    if not saved.is_adapter and format != "gguf":
         raise UserError(f"{saved.name} is a whole model. Give a checkpoint, or the --out of a fit.")
+    if not saved.is_adapter and base is not None:
+        raise UserError(f"{saved.name} is a whole model, and is converted as it is. Leave --base out.")
+    result = {"out": str(target), "format": format, "step": saved.record.step}
+    if format != "peft":
+        write = gguf_folder.write_model if format == "gguf" else gguf_folder.write_adapter
+        return result | write(saved, target, storage)
     if base is not None and not saved.is_checkpoint:
         raise UserError(f"{saved.name} is an adapter already, and is copied as it is. Leave --base out.")
     layers = len(PeftAdapterBundle.load(saved.folder))
     with atomic_folder(target, owned=[CONFIG_FILE]) as scratch:
-        shutil.copytree(saved.folder, scratch, ignore=shutil.ignore_patterns("step-*", ".*"), dirs_exist_ok=True)
-    return {"out": str(target), "format": format, "step": saved.record.step, "layers": layers}
+        saved.copy_to(scratch)
+    return result | {"layers": layers}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.card_results import results_in, with_results
-from lightning_lora._export.install import saved_adapters, vocabulary_size
-from lightning_lora._export.merge import MergedWeights
+from lightning_lora._export.install import vocabulary_size
+from lightning_lora._export.merge import MergedWeights, check_base
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
 from lightning_lora._export.probe import PROBE_FILE
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
@@ -59,13 +59,8 @@ def merge(
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())
     skeleton, base_is_nf4 = load_skeleton(source, config), stored_as_nf4(config)
-    saved_adapters(bundle, skeleton)  # checks that they fit
+    check_base(bundle, record, skeleton, source.name)
     base_rows, rows = embedding_rows(skeleton), vocabulary_size(bundle, skeleton)
-    if record.vocab_size not in (None, rows):
-        raise UserError(
-            f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {source.name} has "
-            f"{embedding_rows(skeleton):,}. Give the base of training with --base."
-        )
     if into == "original" and base_is_nf4:
         raise UserError(f"{source.name} is stored in NF4. For the original weights, give that model with --base.")
     if into == "dequantized" and not record.quantize:

@@ -1,4 +1,4 @@
-"""Whether an export, loaded with stock libraries, is the model that was trained."""
+"""Whether an export, loaded with stock libraries or by llama.cpp, is the model that was trained."""
 
 import math
 import os
@@ -10,10 +10,13 @@ import torch
 
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._export import verify as checks
+from lightning_lora._export.gguf.locate import is_gguf, locate
+from lightning_lora._export.gguf.programs import find_program
+from lightning_lora._export.gguf.verify import GGUFVerifier
 from lightning_lora._export.peft_config import WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe, drift
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._export.verify import NO_PROBE, Check, from_problems
+from lightning_lora._export.verify import MIN_EFFECT, NO_PROBE, Check, from_problems
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -23,13 +26,13 @@ from lightning_lora.errors import UserError, check_number
 _TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
 _GPU_TOLERANCE = 0.02  # for a probe that was not taken on a CPU
 _REROUTED = 3  # times as much for a mixture of experts, where rounding sends some tokens to other experts
-_MIN_EFFECT = 1e-5
 
 
 def verify(
     export: str | os.PathLike[str],
     *,
     tolerance: float | None = None,
+    run: str | os.PathLike[str] | None = None,
     base: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -37,16 +40,32 @@ def verify(
 ) -> Json:
     """Check an export on the CPU. Returns `passed`, `drift`, `tolerance`, `effect` and `checks`, ready for JSON.
 
+    For a GGUF file it also returns `quantize`, `conversion_drift` and `effect_kept`.
+
     Args:
         export: An adapter, a run's folder, a checkpoint, or a model that `merge` wrote; a folder or a hub id.
+            Or a GGUF file or its folder, which llama-server then runs.
         tolerance: The most drift that passes. Default: 0.001 to 0.15, depending on the dtypes.
-        base: Where an adapter's base is now, if not where it says.
+        run: What a GGUF file was made from. Default: the `adapter` folder beside it.
+        base: Where an adapter's base is now, if not where it says. For a GGUF adapter, it may be a GGUF file.
         revision: The export's branch, tag or commit on the hub.
         trust_remote_code: Whether the model may run Python code of its own.
         allow_pickle: Whether to load a base that has only pytorch_model.bin.
     """
     if tolerance is not None:
         check_number("tolerance", tolerance, above=0)
+    if is_gguf(export):
+        located = locate(export, run, base)
+        find_program("llama-server", "A GGUF file")
+        moved_base = None if located.base_file else base
+        saved = SavedModel(located.run, moved_base, revision, trust_remote_code, allow_pickle, with_probe=True)
+        served = GGUFVerifier(located, saved, tolerance)
+        results = list(served.run())
+        about = {"export": located.name, "kind": "gguf-adapter" if served.file.is_adapter else "gguf"}
+        figures = {"conversion_drift": served.conversion_drift, "effect_kept": served.effect_kept}
+        return about | {"quantize": served.file.storage} | _outcome(served, results, figures)
+    if run is not None:
+        raise UserError(f"--run is for a GGUF file, and {os.fspath(export)} is none.")
     saved = SavedModel(export, base, revision, trust_remote_code, allow_pickle, with_probe=True)
     if not saved.is_adapter and not saved.record.merge:
         raise UserError(f"{saved.source.name} is not an adapter or the output of merge: there is nothing to check.")
@@ -54,10 +73,12 @@ def verify(
         raise UserError(f"{saved.source.name} is a merged model, which is checked without its base. Leave --base out.")
     verifier = _Verifier(saved, tolerance)
     results = list(verifier.run())
-    figures = {"drift": verifier.drift, "tolerance": verifier.tolerance, "effect": verifier.effect}
+    return {"export": saved.name, "kind": "adapter" if saved.is_adapter else "merged"} | _outcome(verifier, results, {})
+
+
+def _outcome(verifier: "_Verifier | GGUFVerifier", results: list[Check], more: dict[str, float]) -> Json:
+    figures = {"drift": verifier.drift, "tolerance": verifier.tolerance, "effect": verifier.effect} | more
     return {
-        "export": saved.name,
-        "kind": "adapter" if saved.is_adapter else "merged",
         "passed": all(check.passed is not False for check in results),
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},
         "checks": [check._asdict() for check in results],
@@ -160,7 +181,7 @@ class _Verifier:
         return Check("outputs", self.drift <= self.tolerance, f"drift {self.drift:.2g}, tolerance {self.tolerance:.2g}")
 
     def _effect_check(self) -> Check:
-        if not self.effect > _MIN_EFFECT:
+        if not self.effect > MIN_EFFECT:
             return Check("effect", False, "it answers exactly as its base does")
         if not self._saved.is_adapter and not self.drift < self.effect:
             return Check("effect", False, f"it is nearer to its base ({self.effect:.2g}) than to the trained model")

@@ -69,6 +69,7 @@ def _evaluations(folder: RunFolder, exported: int | None, *, with_answers: bool)
 
 
 def _options_text(options: Mapping[str, str]) -> str:
-    flags = [f"--{name} {formatting.shortened(value, 60)}" for name, value in options.items() if name != "rows_of"]
-    flags += [f"the rows of {options['rows_of']}"] if "rows_of" in options else []
+    phrases = {"rows_of": "the rows of", "gguf": "llama.cpp on"}  # of the options that are no flags
+    flags = [f"--{name} {formatting.shortened(value, 60)}" for name, value in options.items() if name not in phrases]
+    flags += [f"{phrase} {options[name]}" for name, phrase in phrases.items() if name in options]
     return f"Evaluated with {', '.join(flags)}." if flags else ""

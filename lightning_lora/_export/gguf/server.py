@@ -1,0 +1,125 @@
+"""A llama-server of our own on loopback, for as long as a block lasts."""
+
+import http.client
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from lightning_lora._export.gguf import watchdog
+from lightning_lora._export.gguf.programs import find_program, last_words
+from lightning_lora._system.types import Json
+
+# By default its cache and its attention round to 16 bits, which would hide a small fault.
+EXACT = ("--device", "none", "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+_HOST = "127.0.0.1"
+_CANDIDATES = 256  # the likeliest tokens that it is asked for
+
+
+class ServerError(OSError):
+    """llama-server did not start, went away, or refused a request."""
+
+
+@contextmanager
+def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["Server"]:
+    """Each of the `slots` holds `context` tokens."""
+    with socket.create_server((_HOST, 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        find_program("llama-server", "A GGUF file"),
+        "--host",
+        _HOST,
+        "--port",
+        str(port),
+        "--offline",
+        "--jinja",
+    ]
+    command += ["--ctx-size", str(context * slots), "--parallel", str(slots), "--no-warmup", *flags]
+    key = secrets.token_hex()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}  # its flags
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(  # leaving the block closes its input, and waits
+            [sys.executable, "-I", "-S", watchdog.__file__, *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=environment | {"LLAMA_API_KEY": key},
+        ) as process,
+    ):
+        server = Server(port, key, log)
+        while not server.is_ready():
+            if process.poll() is not None:
+                raise ServerError(f"llama-server cannot load it: {server.last_words()}")
+            time.sleep(0.02)
+        yield server
+
+
+class Server:
+    def __init__(self, port: int, key: str, log: IO[bytes]) -> None:
+        self._port, self._key, self._log = port, key, log
+
+    def is_ready(self) -> bool:
+        with suppress(OSError, http.client.HTTPException):
+            return self._request("GET", "/health", None)[0] == http.client.OK
+        return False
+
+    def last_words(self) -> str:
+        self._log.seek(0)
+        return last_words(self._log.read())
+
+    def tokenize(self, text: str) -> list[int]:
+        """As it does a prompt: with any BOS that the file asks for."""
+        return self._post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
+
+    def render(self, messages: list[Json], arguments: Json | None = None) -> str:
+        return self._post("/apply-template", {"messages": messages, "chat_template_kwargs": arguments or {}})["prompt"]
+
+    def complete(self, ids: Sequence[int], tokens: int, **options: object) -> Json:
+        """Greedily. The answer has `tokens`, and a `stop_type` that is "eos" after a stop token."""
+        request = {"prompt": ids, "n_predict": tokens, "temperature": 0, "repeat_penalty": 1, "return_tokens": True}
+        return self._post("/completion", request | options)
+
+    def stops_at(self, token: int, after: Sequence[int]) -> bool:
+        return self.complete(after, 2, logit_bias=[[token, 1e4]])["stop_type"] == "eos"
+
+    def log_probs(self, ids: Sequence[int], choices: Sequence[Sequence[int]], plain_token: int) -> Tensor:
+        """Of the `choices` after each of the `ids`. One too unlikely to be listed gets the lowest listed value.
+
+        It is made to answer with a `plain_token`, because it lists nothing for half a UTF-8 character.
+        """
+        found = []
+        for length, wanted in enumerate(choices, 1):
+            answer = self.complete(ids[:length], 1, n_probs=_CANDIDATES, logit_bias=[[plain_token, 1e4]])
+            listed = (answer.get("completion_probabilities") or [{"top_logprobs": []}])[0]["top_logprobs"]
+            values = {entry["id"]: entry["logprob"] for entry in listed if entry["logprob"] is not None}
+            lowest = min(values.values(), default=torch.nan)
+            found.append([values.get(token, lowest) for token in wanted])
+        return torch.tensor(found)
+
+    def _post(self, path: str, body: Json) -> Json:
+        try:
+            status, content = self._request("POST", path, json.dumps(body))
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(f"llama-server has stopped: {self.last_words()}") from error
+        if status != http.client.OK:
+            raise ServerError(f"llama-server refuses {path}: {' '.join(content.split())[:300]}")
+        return json.loads(content)
+
+    def _request(self, method: str, path: str, body: str | None) -> tuple[int, str]:
+        """Not through urllib, which would go to a proxy that the environment names."""
+        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
+        with closing(http.client.HTTPConnection(_HOST, self._port)) as connection:
+            connection.request(method, path, body, headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode(errors="replace")
