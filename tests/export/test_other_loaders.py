@@ -111,7 +111,7 @@ def test_an_adapter_of_the_bare_text_model_still_merges_and_verifies(bases, tmp_
 @pytest.mark.parametrize("name", ["mistral3", "llama4", None])
 def test_the_manuals_loading_lines_give_the_trained_model(name, bases, base_folder, tmp_path, monkeypatch):
     module = export(bases / name if name else base_folder, tmp_path / "runs/mine/adapter")
-    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(manual.split("```python\n")[1].split("```")[0], names := {})
     assert_same_logits(names["model"], module)
