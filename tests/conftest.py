@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,11 @@ from tests.hub import serving
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """The garbage collector would spend a twentieth of the suite's time walking through the imported modules."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -78,7 +78,9 @@ def load_weights(
         )
     if not is_hybrid(skeleton):  # on a GPU, transformers would fetch kernels from the hub for what we fuse ourselves
         options["use_kernels"] = False
-    with quietly(), releasing_pages(), ExitStack() as hooks:
+    with quietly(), ExitStack() as hooks:
+        if sum(weight.nbytes for weight in skeleton.parameters()) > _READ_AHEAD:
+            hooks.enter_context(releasing_pages())
         if quantizing:
             hooks.enter_context(torch_hooks.register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
         if (quantizing or packs_experts) and device != home:
