@@ -88,6 +88,7 @@ class SavedModel:
         name = self.source.name
         config = self.source.fetch(CONFIG_FILE) or self.source.fetch("config.json")
         if config is None:
+            self.source.refuse_gguf()
             raise UserError(f"{name} is neither an adapter nor a model: it has no {CONFIG_FILE} and no config.json.")
         for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE):
             self.source.fetch(file)

@@ -114,7 +114,7 @@ class _Dequantize(nn.Module):
 
 
 def from_problems(name: str, problems: list[str], otherwise: str) -> Check:
-    more = f", and {len(problems) - 1:,} more" if len(problems) > 1 else ""
+    more = f" (the first of {len(problems):,} problems)" if len(problems) > 1 else ""
     return Check(name, not problems, problems[0] + more if problems else otherwise)
 
 

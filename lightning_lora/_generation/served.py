@@ -7,6 +7,7 @@ from pathlib import Path
 from lightning_lora._export.gguf.adapter import served_flags
 from lightning_lora._export.gguf.file import GGUFFile
 from lightning_lora._export.gguf.locate import Located
+from lightning_lora._export.gguf.origin import check_origin
 from lightning_lora._export.gguf.programs import find_program
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.server import Server, ServerError, serving
@@ -34,7 +35,9 @@ class ServedModel(InferenceModel):
         self._file, self._prompting = GGUFFile(located.path), Prompting(saved)
         if self._file.is_adapter and located.base_file is None:
             raise UserError(f"{located.name} is an adapter. Give the GGUF file of its base with --base.")
-        self._model_path = located.base_file if located.base_file and self._file.is_adapter else located.path
+        model = GGUFFile(located.base_file) if located.base_file and self._file.is_adapter else self._file
+        check_origin(self._file, model, saved)
+        self._model_path = model.path
         self._device_flags = ["--device", "none"] if device == "cpu" else []
         self.identity: list[object] = [sha256(path) for path in dict.fromkeys([located.path, self._model_path])]
 

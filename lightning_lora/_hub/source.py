@@ -34,6 +34,10 @@ _TOKENIZER_FILE = re.compile(
 # Each in the order that transformers looks for them.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_GGUF_ADVICE = (
+    "llama-server runs such a file, and verify and evaluate take it from this disk. "
+    "Here, give the run, adapter or model that it was made from."
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,16 @@ class ModelSource:
     def folder(self) -> str:
         """The folder that holds the config, any trusted code, and whatever else has been fetched."""
         if (config := self.fetch("config.json")) is None:
+            self.refuse_gguf()
             raise UserError(f"{self.name} has no config.json, so it is not a transformers model.")
         self._fetch_code()
         return self.name if self.is_folder else str(config.parent)
+
+    def refuse_gguf(self) -> None:
+        """For a source that has no config, as a better message if it has a GGUF file."""
+        files = os.listdir(self.name) if self.is_folder else self._snapshot.files
+        if any(file.lower().endswith(".gguf") for file in files):
+            raise UserError(f"{self.name} holds a GGUF file. {_GGUF_ADVICE}")
 
     def config(self) -> PreTrainedConfig:
         folder = self.folder()
@@ -141,6 +152,8 @@ class ModelSource:
 
     @cached_property
     def _snapshot(self) -> Snapshot:
+        if os.path.isfile(self.name) and self.name.lower().endswith(".gguf"):
+            raise UserError(f"{self.name} is a GGUF file. {_GGUF_ADVICE}")
         if os.path.isfile(self.name):
             raise UserError(f"{self.name} is a file. Give the folder of a model or an adapter, or a hub id.")
         if not may_be_hub_id(self.name):

@@ -20,6 +20,7 @@ from lightning_lora._system import remote
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
+_SCRATCH = "lightning-lora-scratch"
 _AT_FDCWD = -100
 _SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
@@ -130,6 +131,17 @@ def atomic_folder(path: PathOrUrl, *, owned: Sequence[str] = ()) -> Iterator[Pat
                 _move_into(file, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def large_scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Those that killed processes have left are removed first."""
+    for left in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}-*-*"):
+        owner = left.name.split("-")[-2]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{_SCRATCH}-{os.getpid()}-") as folder:
+        yield Path(folder)
 
 
 def recover_folder(folder: AnyPath) -> None:

@@ -90,6 +90,8 @@ def evaluate(
     files_served = [os.fspath(name) for name in runs if is_gguf(name)]
     if not files_served and (run is not None or is_gguf(base)):
         raise UserError("--run, and a GGUF file as --base, are for evaluating a GGUF file.")
+    if files_served and quantize not in ("auto", "nf4", "none"):
+        raise UserError(f"A GGUF file is scored as it is. For {quantize}, give --quantize to export instead.")
     if files_served and needs_pairs:
         raise UserError(f"{RANKING[0]} cannot be measured on {files_served[0]}, since llama-server only generates.")
     trust = trust_remote_code, allow_pickle

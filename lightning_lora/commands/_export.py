@@ -45,6 +45,8 @@ def export(
         raise UserError("--quantize is for GGUF files. Add --format gguf, or leave it out.")
     storage = gguf_folder.choose_storage(quantize, is_adapter=format == "gguf-adapter")
     check_writable(target := to_path(out))
+    if format != "peft" and target.suffix.lower() == ".gguf":
+        raise UserError(f"--out names a folder, since other files go with the GGUF file. Try {target.with_suffix('')}.")
     if exists(target) and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the export.")
     run = RunFolder(os.path.expanduser(source))

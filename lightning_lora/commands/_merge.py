@@ -55,6 +55,8 @@ def merge(
     if exists(target) and any(target.iterdir()):
         raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the model.")
     saved = SavedModel(adapter, base, revision, trust_remote_code, with_probe=True)
+    if not saved.is_adapter:
+        raise UserError(f"{saved.name} is a whole model, not an adapter folder, so there is nothing to merge.")
     bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
     config = saved.base.config()
     source = replace(saved.base, revision=saved.base.commit())

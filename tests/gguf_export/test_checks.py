@@ -1,17 +1,20 @@
 """`verify` and `evaluate` on GGUF files, right ones and damaged ones."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
-from lightning_lora import commands
+from lightning_lora import commands, load_base
 from lightning_lora._export.gguf import server
 from lightning_lora.errors import UserError
 from tests import exports, tiny
@@ -154,7 +157,7 @@ def test_evaluate_scores_a_file_beside_its_run(run, files, tmp_path, monkeypatch
     monkeypatch.setenv("LLAMA_ARG_API_PREFIX", "/elsewhere")
     card = (files["f32"].parent / "adapter" / "README.md").read_text()
     rows = [*models.ROWS, {"prompt": "Count to 3.", "completion": "1 2 3"}]
-    zeroed = rewritten(files["f32"], tmp_path / "zero.gguf", change=lambda name, x: x * ("attn_v" not in name))
+    zeroed = rewritten(files["f32"], tmp_path / "zero.gguf", change=lambda name, x: x * ("output_norm" not in name))
     result = commands.evaluate(run, files["f32"].parent, data=rows, metrics="exact_match")
     answers = [[json.loads(line) for line in Path(one["answers"]).read_text().splitlines()] for one in result["runs"]]
     trained, served = ([(row["answer"], row["finished"], row["base_answer"]) for row in own] for own in answers)
@@ -164,6 +167,67 @@ def test_evaluate_scores_a_file_beside_its_run(run, files, tmp_path, monkeypatch
     assert broken["tuned"]["exact_match"] < 0.5
 
 
+def test_evaluate_refuses_a_file_of_another_run_or_base(run, files, tmp_path, monkeypatch, caplog):
+    def evaluate(file, **options):
+        return commands.evaluate(file, data=models.ROWS, max_new_tokens=2, compare=False, **options)
+
+    monkeypatch.chdir(tmp_path)
+    alone, base = export(run, "alone", "bf16", "gguf-adapter"), export(run.parent / "base", "published", "q8_0")
+    other = shutil.copytree(run, tmp_path / "other")
+    weights = load_file(other / "adapter_model.safetensors")
+    save_file(
+        {key: x.flip(0) if "lora_B" in key else x for key, x in weights.items()}, other / "adapter_model.safetensors"
+    )
+    narrow = train(tmp_path / "narrow")
+    for file, options, message in [
+        (files["q4_k_m"], {"run": other}, "is not the model in .*other: the weights hold .* of the adapter's update"),
+        (files["f32"], {"run": narrow}, "its hidden size is 256, not 64"),
+        (base, {"run": run}, "is not the model in"),
+        (alone, {"run": other, "base": base}, "is not the model in .*other: its blk.0.*lora_b"),
+        (alone, {"run": run.parent / "base", "base": base}, "is a whole model"),
+        (alone, {"base": files["q8_0"]}, "q8_0.gguf is not .*base: .* with --base"),
+        (files["f32"], {"quantize": "q4_k_m"}, "give --quantize to export"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            evaluate(file, **options)
+    assert not (tmp_path / "evaluation").exists()
+    assert f"Was {files['f32']} made from {other}?" in failures(commands.verify(files["f32"], run=other))["weights"]
+
+    caplog.clear()
+    assert (
+        evaluate(files["q4_k_m"])["rows"] == 3 and "NF4" not in caplog.text and "It is not checked" not in caplog.text
+    )
+    assert evaluate(alone, base=base)["rows"] == 3 and "lacks the NF4 rounding" in caplog.text
+    monkeypatch.setattr("lightning_lora._export.gguf.families.FAMILIES", {})
+    assert evaluate(files["f32"])["rows"] == 3 and "It is not checked" in caplog.text
+
+
+def test_other_commands_say_what_takes_a_gguf_file(run, files, tmp_path):
+    for given in (files["f32"], files["f32"].parent):
+        for command in (
+            partial(commands.generate, given, "Hi"),
+            partial(commands.merge, given, tmp_path / "out"),
+            partial(commands.export, given, tmp_path / "out", format="gguf"),
+            partial(load_base, given),
+        ):
+            with pytest.raises(UserError, match=r"a GGUF file\. llama-server runs"):
+                command()
+    with pytest.raises(UserError, match="--out names a folder"):
+        export(run, tmp_path / "model.gguf", "f16")
+
+
+def test_a_file_without_a_suffix_is_verified_and_what_a_killed_check_left_is_removed(run, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    left, in_use = (tmp_path / f"lightning-lora-scratch-{pid}-a_b" for pid in (ended.pid, os.getppid()))
+    for folder in (left, in_use):
+        folder.mkdir()
+        (folder / "exact.gguf").touch()
+    assert commands.verify(shutil.copy(files["f32"], tmp_path / "sha256-0a1b"), run=run)["passed"]
+    assert list(tmp_path.glob("lightning-lora-*")) == [in_use]
+
+
 def test_the_command_line_from_a_run_to_a_checked_file(base_folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = ["--data.train", tiny.write_chats(tmp_path / "chats.jsonl", 40), "--trainer.max_steps", 2]
@@ -171,8 +235,8 @@ def test_the_command_line_from_a_run_to_a_checked_file(base_folder, tmp_path, ca
     printed = exports.cli(capsys, "export", "My Run", "--format", "gguf", "--quantize", "q8_0", "--out", "a b").out
     assert printed.splitlines()[-3:] == [
         "  llama-server --model 'a b/my-run-q8_0.gguf' --jinja --ctx-size 2048",
-        "  ollama create my-run -f 'a b/Modelfile'",
-        "  ollama run my-run",
+        "  ollama create my-run:q8_0 -f 'a b/Modelfile'",
+        "  ollama run my-run:q8_0",
     ]
     assert "is the model that was trained, rounded to q8_0" in exports.cli(capsys, "verify", "a b").out
     assert "a b against My Run" in exports.cli(capsys, "evaluate", "My Run", "a b", "--max_new_tokens", 4).out

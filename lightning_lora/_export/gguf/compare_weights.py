@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gguf import Keys
@@ -54,11 +54,11 @@ def check_comparable(file: GGUFFile, weights: Weights) -> None:
         raise UnsupportedError(f"it has the tensor {min(unknown)}")
 
 
-def compare_weights(file: GGUFFile, weights: Weights) -> Check:
+def compare_weights(file: GGUFFile, weights: Weights, layers: Collection[int] | None = None) -> Check:
     problems = list(_wrong_settings(file, weights))
     shares: dict[str, _Share] = defaultdict(_Share)
     largest = 0.0
-    for own_name, whole, changes in weights.tensors(with_changes=True):
+    for own_name, whole, changes in weights.tensors(with_changes=True, layers=layers):
         is_head_too = own_name == EMBEDDINGS and HEAD in file.shapes and HEAD not in weights.shapes
         for name in (own_name, HEAD) if is_head_too else (own_name,):
             exact = _fitted(name, whole, file)

@@ -20,7 +20,7 @@ class UnsupportedError(UserError):
         self.reason = reason
         super().__init__(
             f"This model cannot be written as GGUF here: {reason}. llama.cpp's own converter may know it:\n"
-            "  lightning-lora merge RUN --out merged\n"
+            "  lightning-lora merge RUN --out merged   # unless it is a whole model already\n"
             "  python convert_hf_to_gguf.py merged --outfile model.gguf   # in a clone of ggml-org/llama.cpp\n"
             "  lightning-lora verify model.gguf --run RUN"
         )

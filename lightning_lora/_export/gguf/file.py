@@ -97,7 +97,7 @@ class GGUFFile:
         try:
             reader = gguf.GGUFReader(path)
         except (ValueError, IndexError, KeyError, OverflowError) as error:
-            raise UserError(f"{path} is not a GGUF file, or only part of one ({error}).") from error
+            raise UserError(f"{path} is not a GGUF file, or only part of one. Export or download it again.") from error
         self._fields, self._tensors = reader.fields, {tensor.name: tensor for tensor in reader.tensors}
         self.types = {name: tensor.tensor_type for name, tensor in self._tensors.items()}
         self.shapes = {name: tuple(map(int, tensor.shape[::-1])) for name, tensor in self._tensors.items()}

@@ -45,7 +45,8 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     serve = [shlex.join(["llama-server", "--model", str(file), "--jinja", "--ctx-size", str(context)])]
     try:
         for_ollama = modelfile(prompting, file.name, context)
-        serve += [shlex.join(["ollama", "create", name, "-f", str(target / MODELFILE)]), f"ollama run {name}"]
+        tagged = f"{name}:{storage}"
+        serve += [shlex.join(["ollama", "create", tagged, "-f", str(target / MODELFILE)]), f"ollama run {tagged}"]
     except UserError as error:
         for_ollama = None
         notice(f"No Modelfile is written, since Ollama would not prompt as training did: {error}.")

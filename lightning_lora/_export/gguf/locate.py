@@ -24,6 +24,9 @@ def is_gguf(name: Name | None) -> bool:
     if name is None:
         return False
     path = Path(os.path.expanduser(name))
+    if path.is_file() and not path.suffix:  # as Ollama stores them
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
     if not path.is_dir():
         return path.suffix.lower() == ".gguf"
     return bool(_files_in(path)) and not any((path / other).exists() for other in _OTHER_EXPORTS)

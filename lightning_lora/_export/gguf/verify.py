@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -26,6 +25,7 @@ from lightning_lora._export.probe import PROBE_FILE, Probe, drift
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, Check, has_wrapper_paths, load_model, resize_for
 from lightning_lora._system.devices import choose_device, free_memory
+from lightning_lora._system.files import large_scratch_folder
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
@@ -56,8 +56,7 @@ class GGUFVerifier:
         self.tolerance = tolerance or math.nan
 
     def run(self) -> Iterator[Check]:
-        with tempfile.TemporaryDirectory(prefix="lightning-lora-") as scratch:
-            self._scratch = Path(scratch)
+        with large_scratch_folder() as self._scratch:
             try:
                 yield from self._adapter_on_its_base() if self._has_no_base else self._checks()
             except ServerError as error:
@@ -88,6 +87,9 @@ class GGUFVerifier:
         except UserError as error:
             reason = error.reason if isinstance(error, UnsupportedError) else str(error)
             check = Check("weights", None, f"they cannot be compared: {reason}")
+        if check.passed is False:
+            origin = self._saved.base.name if self.file.is_adapter else self._saved.name
+            check = check._replace(detail=f"{check.detail}. Was {model.path} made from {origin}?")
         yield check
         yield from self._served_checks(model, weights if check.passed else None, is_wrong=check.passed is False)
 

@@ -1,6 +1,6 @@
 """A saved model's weights and settings, under llama.cpp's names and in its layout."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -31,9 +31,12 @@ class Converted(NamedTuple):
 
 
 class Weights:
-    """The constructor checks all that needs no weights. Without `merged`, they are the base's as training saw them."""
+    """The constructor checks all that needs no weights.
 
-    def __init__(self, saved: SavedModel, *, merged: bool = True) -> None:
+    Without `merged` they are the base's, and without `as_trained` that base is not rounded to NF4.
+    """
+
+    def __init__(self, saved: SavedModel, *, merged: bool = True, as_trained: bool = True) -> None:
         source = saved.base if saved.is_adapter else saved.source
         whole = source.config()
         self.family, self.config = families.family_of(whole), whole.get_text_config()
@@ -41,7 +44,7 @@ class Weights:
         self.source, self._record = replace(source, revision=source.commit()), saved.record
         self.skeleton = load_skeleton(self.source, whole)
         self.is_nf4 = stored_as_nf4(whole) or (saved.is_adapter and bool(saved.record.quantize))
-        self._rounds_to_nf4 = saved.is_adapter and bool(saved.record.quantize)
+        self._rounds_to_nf4 = as_trained and saved.is_adapter and bool(saved.record.quantize)
         self.bundle = PeftAdapterBundle(1, 1)  # of no layers
         if saved.is_adapter and merged:
             self.bundle = PeftAdapterBundle.load(saved.folder)
@@ -63,9 +66,11 @@ class Weights:
             tensors += self.convert(name, torch.empty(shape, device="meta"))
         return {name: tuple(tensor.shape) for name, tensor in tensors}
 
-    def tensors(self, *, with_changes: bool = False) -> Iterator[Converted]:
+    def tensors(self, *, with_changes: bool = False, layers: Collection[int] | None = None) -> Iterator[Converted]:
         yield from (Converted(name, tensor.float(), {}) for name, tensor in self.rope.tensors.items())
         for name in self._parameters():
+            if layers is not None and not any(f".layers.{layer}." in name for layer in layers):
+                continue
             tensor, changes = self._merged.parameter(name, self._trained_in, with_changes=with_changes)
             parts = {cause: dict(self.convert(name, change)) for cause, change in changes.items()}
             for own_name, own in self.convert(name, tensor.float()):
