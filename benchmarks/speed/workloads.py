@@ -16,9 +16,10 @@ FILES = {
     "tools": "foundry_stock_tools.jsonl",
     "dpo": "rasbt_preferences.json",
     "dpo-long": "rasbt_preferences.json",
+    "dpo-longer": "rasbt_preferences.json",
 }
 SUPERVISED = [name for name in FILES if not name.startswith("dpo")]
-_WORKED_EXAMPLES = 10  # before each prompt of dpo-long
+_WORKED_EXAMPLES = {"dpo-long": 10, "dpo-longer": 35}  # before each prompt
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ def make_workload(
     rows, pairs = random.Random(0).sample(rows, len(rows)), name.startswith("dpo")
     if pairs:
         rows = [row for row in rows if "chosen" not in row or row["chosen"] != row.get("rejected")]
-    if name == "dpo-long":
-        rows = _with_worked_examples(rows)
+    if name in _WORKED_EXAMPLES:
+        rows = _with_worked_examples(rows, _WORKED_EXAMPLES[name])
     has_tools = any(row.get("tools") or row.get("functions") for row in rows)
     template = None if own_template and not has_tools else "chatml"
     chosen = list(islice(cycle(rows[val_rows:]), steps * ROWS_A_STEP))
@@ -84,11 +85,11 @@ def make_workload(
     return workload
 
 
-def _with_worked_examples(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_worked_examples(rows: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
     """Each prompt gets its own, so that only the two rows of a pair share it."""
     draw, made = random.Random(0), []
     for row in rows:
-        shown = [f"{one['instruction']} {one['input']}\n{one['output']}" for one in draw.sample(rows, _WORKED_EXAMPLES)]
+        shown = [f"{one['instruction']} {one['input']}\n{one['output']}" for one in draw.sample(rows, count)]
         made.append(row | {"instruction": "\n\n".join([*shown, row["instruction"]])})
     return made
 
