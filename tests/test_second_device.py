@@ -1,5 +1,6 @@
 """What goes wrong on a GPU for want of the right device, shown on a stand-in for one."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -69,7 +70,7 @@ def test_preference_losses_are_those_of_a_cpu(result, tmp_path):
 
 
 def test_nothing_takes_a_slower_path(result):
-    assert [text for text in result("notices") if "a merged model" not in text] == []
+    assert [text for text in result("notices") if not re.search("needs? a merged model", text)] == []
 
 
 def test_after_a_run_the_model_is_still_on_its_device_and_is_the_exported_one(result, folder):

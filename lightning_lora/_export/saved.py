@@ -74,6 +74,16 @@ class SavedModel:
             raise MissingFileError(f"The base of {self.name} was in {name}, which is gone. Give it with --base.")
         return replace(self.source, name=name, revision=revision)
 
+    @property
+    def whole_model(self) -> ModelSource:
+        """Where the config and the full weights are: an adapter's base, or else the model itself."""
+        return self.base if self.is_adapter else self.source
+
+    @property
+    def has_probe(self) -> bool:
+        """Also if its record names one whose file is gone, which reading it then reports."""
+        return bool(self.record.probe) or (self.folder / PROBE_FILE).exists()
+
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Its own, which has the template that was trained with, or else its base's."""

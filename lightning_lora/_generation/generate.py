@@ -27,6 +27,8 @@ from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
 
+QUANTIZE_CHOICES = ("auto", "nf4", "none")
+
 
 def answer(model: PreTrainedModel, prompter: Prompter, prompt: Prompt, options: Json) -> str:
     """`options` are those of `LoRAModule.generate`. If the model is sharded, every rank must call this."""
@@ -48,7 +50,7 @@ class InferenceModel:
     def __init__(
         self, saved: SavedModel, *, compare: bool, raw: bool | None, quantize: str, dtype: str, device: str
     ) -> None:
-        check_choice("quantize", quantize, ("auto", "nf4", "none"))
+        check_choice("quantize", quantize, QUANTIZE_CHOICES)
         if saved.given_base is not None and not (saved.is_adapter or compare):
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
         self._saved, self.compares = saved, compare
@@ -57,7 +59,7 @@ class InferenceModel:
         self._dtype = parse_dtype(dtype) or (torch.float32 if in_fp32 else best_dtype(self._device))
         as_trained = saved.record.quantize if saved.is_adapter else None
         self._quantize = {"auto": as_trained, "nf4": "nf4", "none": None}[quantize]
-        self._source = saved.base if saved.is_adapter else saved.source
+        self._source = saved.whole_model
         self.skeleton = load_skeleton(self._source, self._source.config())
         if saved.is_adapter:
             self._bundle = PeftAdapterBundle.load(saved.folder)

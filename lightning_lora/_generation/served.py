@@ -8,7 +8,7 @@ from lightning_lora._export.gguf.adapter import served_flags
 from lightning_lora._export.gguf.file import GGUFFile
 from lightning_lora._export.gguf.locate import Located
 from lightning_lora._export.gguf.origin import check_origin
-from lightning_lora._export.gguf.programs import find_program
+from lightning_lora._export.gguf.programs import find_server
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.server import Server, ServerError, serving
 from lightning_lora._export.saved import SavedModel
@@ -30,7 +30,7 @@ class ServedModel(InferenceModel):
     def __init__(
         self, located: Located, saved: SavedModel, *, compare: bool, quantize: str, dtype: str, device: str
     ) -> None:
-        find_program("llama-server", "A GGUF file")
+        find_server()
         super().__init__(saved, compare=compare, raw=None, quantize=quantize, dtype=dtype, device=device)
         self._file, self._prompting = GGUFFile(located.path), Prompting(saved)
         if self._file.is_adapter and located.base_file is None:

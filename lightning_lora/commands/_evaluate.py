@@ -21,7 +21,7 @@ from lightning_lora._export.model_card import add_results
 from lightning_lora._export.saved import Name, SavedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._generation.complete import Completion
-from lightning_lora._generation.generate import InferenceModel
+from lightning_lora._generation.generate import QUANTIZE_CHOICES, InferenceModel
 from lightning_lora._generation.request import Sampling, answer_budget
 from lightning_lora._generation.served import ServedModel
 from lightning_lora._objectives.preference.scoring import score_for_inference
@@ -90,7 +90,7 @@ def evaluate(
     files_served = [os.fspath(name) for name in runs if is_gguf(name)]
     if not files_served and (run is not None or is_gguf(base)):
         raise UserError("--run, and a GGUF file as --base, are for evaluating a GGUF file.")
-    if files_served and quantize not in ("auto", "nf4", "none"):
+    if files_served and quantize not in QUANTIZE_CHOICES:
         raise UserError(f"A GGUF file is scored as it is. For {quantize}, give --quantize to export instead.")
     if files_served and needs_pairs:
         raise UserError(f"{RANKING[0]} cannot be measured on {files_served[0]}, since llama-server only generates.")

@@ -11,10 +11,10 @@ import torch
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._export import verify as checks
 from lightning_lora._export.gguf.locate import is_gguf, locate
-from lightning_lora._export.gguf.programs import find_program
+from lightning_lora._export.gguf.programs import find_server
 from lightning_lora._export.gguf.verify import GGUFVerifier
 from lightning_lora._export.peft_config import WEIGHTS_FILE
-from lightning_lora._export.probe import PROBE_FILE, Probe, drift
+from lightning_lora._export.probe import Probe, drift
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, NO_PROBE, Check, from_problems
 from lightning_lora._system.devices import DTYPES
@@ -56,7 +56,7 @@ def verify(
         check_number("tolerance", tolerance, above=0)
     if is_gguf(export):
         located = locate(export, run, base)
-        find_program("llama-server", "A GGUF file")
+        find_server()
         moved_base = None if located.base_file else base
         saved = SavedModel(located.run, moved_base, revision, trust_remote_code, allow_pickle, with_probe=True)
         served = GGUFVerifier(located, saved, tolerance)
@@ -96,7 +96,7 @@ class _Verifier:
 
     def run(self) -> Iterator[Check]:
         saved, probe = self._saved, None
-        if self._record.probe or (saved.folder / PROBE_FILE).exists():
+        if saved.has_probe:
             try:
                 probe = Probe.read(saved.folder)
                 self.tolerance = self._given_tolerance or self._default_tolerance(probe)

@@ -40,6 +40,10 @@ def adapter_contents(weights: Weights, kind: GGMLQuantizationType) -> Contents:
     return Contents(weights.family.name, metadata, shapes, tensors.items())
 
 
+def write_template(folder: Path, prompting: Prompting) -> None:
+    (folder / TEMPLATE_FILE).write_text(prompting.templates()["default"], encoding="utf-8", newline="")
+
+
 def adapter_flags(base: str, adapter: AnyPath, template: AnyPath, prompting: Prompting) -> list[str]:
     """For llama-server. An adapter's file holds no template, no stop token and no tokenizer."""
     tokenizer, flags = prompting.tokenizer, ["--model", base, "--lora", str(adapter)]
@@ -56,11 +60,11 @@ def served_flags(file: GGUFFile, model: Path, prompting: Prompting, scratch: Pat
     """For llama-server, as `export` prints them. If `file` is an adapter, `model` is its base."""
     if not file.is_adapter:
         return ["--model", str(model)]
-    (template := scratch / TEMPLATE_FILE).write_text(prompting.templates()["default"], encoding="utf-8", newline="")
+    write_template(scratch, prompting)
     adapter = scratch / "adapter.gguf"  # --lora would split a path at its commas
     if "," in str(file.path) and not adapter.exists():
         shutil.copyfile(file.path, adapter)
-    return adapter_flags(str(model), adapter if adapter.exists() else file.path, template, prompting)
+    return adapter_flags(str(model), adapter if adapter.exists() else file.path, scratch / TEMPLATE_FILE, prompting)
 
 
 def _unservable(weights: Weights, layers: dict[str, LayerWeights]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType
 
-from lightning_lora._export.gguf.adapter import TEMPLATE_FILE, adapter_contents, adapter_flags
+from lightning_lora._export.gguf.adapter import TEMPLATE_FILE, adapter_contents, adapter_flags, write_template
 from lightning_lora._export.gguf.file import F16, write_gguf
 from lightning_lora._export.gguf.model import model_contents, serving_context
 from lightning_lora._export.gguf.modelfile import MODELFILE, modelfile
@@ -72,7 +72,7 @@ def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     file = target / f"{_short_name(saved)}-lora-{storage}.gguf"
     with atomic_folder(target, owned=[file.name]) as scratch:
         write_gguf(scratch / file.name, contents, kind)
-        (scratch / TEMPLATE_FILE).write_text(prompting.templates()["default"], encoding="utf-8", newline="")
+        write_template(scratch, prompting)
         size = (scratch / file.name).stat().st_size
         _keep_adapter(saved, scratch)
     flags = adapter_flags("BASE.gguf", file, target / TEMPLATE_FILE, prompting)

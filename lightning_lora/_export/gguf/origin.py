@@ -17,10 +17,14 @@ from lightning_lora.errors import UserError
 _MIN_COSINE = 0.999  # between an adapter's matrices: converters round them, and differ in where they keep the scale
 
 
+def check_kind(file: GGUFFile, name: str, saved: SavedModel) -> None:
+    if file.is_adapter and not saved.is_adapter:
+        raise UserError(f"{name} is an adapter, and {saved.name} is a whole model. Give its run with --run.")
+
+
 def check_origin(file: GGUFFile, model: GGUFFile, saved: SavedModel) -> None:
     """Raises UserError if the weights are another model's. If `file` is an adapter, `model` is its base."""
-    if file.is_adapter and not saved.is_adapter:
-        raise UserError(f"{file.path} is an adapter, and {saved.name} is a whole model. Give its run with --run.")
+    check_kind(file, str(file.path), saved)
     try:
         in_adapter = next(_adapter_problems(file, saved), None) if file.is_adapter else None
         in_model = None if in_adapter else _model_problem(model, saved, merged=not file.is_adapter)
@@ -49,7 +53,7 @@ def _adapter_problems(file: GGUFFile, saved: SavedModel) -> Iterator[str]:
 
 def _model_problem(model: GGUFFile, saved: SavedModel, *, merged: bool) -> str | None:
     """Only the first and the last layer are read, which takes seconds where a large model would take minutes."""
-    config = (saved.base if saved.is_adapter else saved.source).config().get_text_config()
+    config = saved.whole_model.config().get_text_config()
     width, expected = model.get(Keys.LLM.EMBEDDING_LENGTH.format(arch=model.arch)), getattr(config, "hidden_size", None)
     if width and expected and width != expected:
         return f"its hidden size is {width}, not {expected}"

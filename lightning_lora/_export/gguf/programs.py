@@ -18,6 +18,10 @@ def find_program(name: str, needed_for: str) -> str:
     return program
 
 
+def find_server() -> str:
+    return find_program("llama-server", "A GGUF file")
+
+
 def quantize_file(program: str, source: Path, target: Path, kind: str) -> None:
     command = [program, str(source), str(target), kind.upper()]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

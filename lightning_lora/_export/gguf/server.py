@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_lora._export.gguf import watchdog
-from lightning_lora._export.gguf.programs import find_program, last_words
+from lightning_lora._export.gguf.programs import find_server, last_words
 from lightning_lora._system.types import Json
 
 # By default its cache and its attention round to 16 bits, which would hide a small fault.
@@ -36,7 +36,7 @@ def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
     command = [
-        find_program("llama-server", "A GGUF file"),
+        find_server(),
         "--host",
         _HOST,
         "--port",

@@ -18,10 +18,11 @@ from lightning_lora._export.gguf.families import UnsupportedError
 from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, write_gguf
 from lightning_lora._export.gguf.locate import Located
 from lightning_lora._export.gguf.model import model_contents
+from lightning_lora._export.gguf.origin import check_kind
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.server import EXACT, Server, ServerError, serving
 from lightning_lora._export.gguf.weights import Weights
-from lightning_lora._export.probe import PROBE_FILE, Probe, drift
+from lightning_lora._export.probe import Probe, drift
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, Check, has_wrapper_paths, load_model, resize_for
 from lightning_lora._system.devices import choose_device, free_memory
@@ -44,14 +45,10 @@ class GGUFVerifier:
         self._base_path = located.base_file
         if self._base_path is not None and not self.file.is_adapter:
             raise UserError(f"{located.name} is a whole model, so --base takes no GGUF file.")
-        if self.file.is_adapter and not saved.is_adapter:
-            raise UserError(
-                f"{located.name} is an adapter, and {saved.name} is a whole model. Give its run with --run."
-            )
+        check_kind(self.file, located.name, saved)
         self._prompting = Prompting(saved)
-        has_probe = saved.record.probe or (saved.folder / PROBE_FILE).exists()
-        self._probe = Probe.read(saved.folder) if has_probe else _new_probe(saved)
-        self._has_base = has_probe or saved.is_adapter
+        self._probe = Probe.read(saved.folder) if saved.has_probe else _new_probe(saved)
+        self._has_base = saved.has_probe or saved.is_adapter
         self.drift = self.conversion_drift = self.effect = self.effect_kept = math.nan
         self.tolerance = tolerance or math.nan
 
@@ -175,7 +172,7 @@ class GGUFVerifier:
 
 def _new_probe(saved: SavedModel) -> Probe:
     """For a model or an adapter that another tool trained, from stock transformers and PEFT."""
-    source = saved.base if saved.is_adapter else saved.source
+    source = saved.whole_model
     stored = source.config().dtype
     dtype = stored if isinstance(stored, torch.dtype) else torch.float32
     text_only = saved.is_adapter and not has_wrapper_paths(saved.folder)

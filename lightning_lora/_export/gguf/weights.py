@@ -37,7 +37,7 @@ class Weights:
     """
 
     def __init__(self, saved: SavedModel, *, merged: bool = True, as_trained: bool = True) -> None:
-        source = saved.base if saved.is_adapter else saved.source
+        source = saved.whole_model
         whole = source.config()
         self.family, self.config = families.family_of(whole), whole.get_text_config()
         self.rope = rope_of(self.family, self.config)
