@@ -1,22 +1,52 @@
 PYTHON ?= python3
-# Development is pinned to one torch. The package itself accepts a range.
-TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Development installs the versions in constraints.txt. The package itself accepts ranges.
+INSTALL := $(BIN)/pip install -q --no-compile -c constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# A Python for `make lowest`. If it has the lowest torch already, that one is used.
+LOWEST_PYTHON ?= $(PYTHON)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo quick test lint lowest constraints bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+quick: lint
+	$(PYTEST) -m "not slow"
 
+test: lint
+	$(PYTEST)
+
+# mypy and import-linter must find callbacks/ inside the package, where it is installed.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+	rm -rf build/lint/lightning_lora && mkdir -p build/lint && cp -Rp lightning_lora pyproject.toml build/lint
+	rm build/lint/lightning_lora/callbacks.py && cp -Rp callbacks build/lint/lightning_lora
+	cd build/lint && $(abspath $(BIN))/mypy && $(abspath $(BIN))/lint-imports
+
+# From a wheel, on the lowest version of each dependency, and beside Colab's old torchao.
+lowest: $(VENV)/lowest/.ready
+	rm -rf build/lib
+	$(VENV)/lowest/bin/pip install -q --no-deps --force-reinstall .
+	$(VENV)/lowest/bin/python tests/journey.py
+
+$(VENV)/lowest/.ready: pyproject.toml
+	$(LOWEST_PYTHON) -m venv --clear --system-site-packages $(@D)
+	$(@D)/bin/python .ci/lowest.py > $(@D)/constraints.txt
+	$(@D)/bin/pip install -q --no-compile -r $(@D)/constraints.txt "jsonargparse[signatures]" torchao==0.10.0
+	touch $@
+
+# The newest versions that pyproject.toml allows. For another torch: make constraints TORCH=torch==X
+constraints:
+	$(PYTHON) -m venv --clear build/constraints
+	build/constraints/bin/pip install -q --no-compile $(TORCH) -e ".[dev,bench]"
+	echo "# Written by \`make constraints\`." > build/constraints.txt
+	build/constraints/bin/pip freeze --exclude-editable | sed 's/+.*//' >> build/constraints.txt
+	mv build/constraints.txt constraints.txt
+	rm -rf build/constraints
 
 bench: $(VENV)/.bench $(VENV)/litgpt/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
@@ -25,13 +55,13 @@ bench: $(VENV)/.bench $(VENV)/litgpt/.ready
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
-$(VENV)/.package: pyproject.toml
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-compile $(TORCH) -e .
+$(VENV)/.package: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
-	$(BIN)/pip install -q --no-compile $(TORCH) -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@
 
 # LitGPT pins a huggingface_hub and a jsonargparse older than ours, so it gets an environment of its own.

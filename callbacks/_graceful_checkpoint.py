@@ -21,8 +21,8 @@ from lightning_lora.errors import check_number
 class GracefulCheckpoint(Checkpoint):
     """Saves `last.ckpt` on a timer, after each validation, at the end, and on a signal to stop.
 
-    While training it handles Ctrl-C, SIGTERM, SIGHUP and SIGUSR1: it finishes the step, saves, and exits with
-    128 plus the signal's number. Under SLURM, Lightning's requeue signal also requeues the job.
+    While training it handles Ctrl-C, Ctrl-Break, SIGTERM, SIGHUP and SIGUSR1: it finishes the step, saves, and exits
+    with 128 plus the signal's number. Under SLURM, Lightning's requeue signal also requeues the job.
 
     Args:
         dirpath: The folder for `last.ckpt`.
@@ -53,7 +53,7 @@ class GracefulCheckpoint(Checkpoint):
         self._saved_at = time.monotonic()
         # Lightning's handlers stop in the middle of a step, exit with 0 and can stall the other ranks.
         if not self._old_handlers and threading.current_thread() is threading.main_thread():
-            for number in filter(_should_handle, signal.Signals):
+            for number in filter(_should_handle, signal.valid_signals()):
                 self._old_handlers[number] = signal.signal(number, self._note_signal)
 
     on_sanity_check_start = on_train_start
@@ -121,10 +121,10 @@ def _max_over_ranks(trainer: Trainer, *values: int) -> list[int]:
     return tensor.tolist()
 
 
-def _should_handle(number: signal.Signals) -> bool:
-    handler = signal.getsignal(number)
-    if number.name == "SIGHUP":
+def _should_handle(number: int) -> bool:
+    name, handler = getattr(number, "name", None), signal.getsignal(number)  # a real-time signal has no name
+    if name == "SIGHUP":
         return handler != signal.SIG_IGN  # as under nohup
-    if number.name == "SIGUSR1" and handler == signal.SIG_DFL:  # the program has no use for it
+    if name == "SIGUSR1" and handler == signal.SIG_DFL:  # the program has no use for it
         return True
-    return number in (signal.SIGINT, signal.SIGTERM) or is_requeue_handler(number, handler)
+    return name in ("SIGINT", "SIGTERM", "SIGBREAK") or is_requeue_handler(number, handler)

@@ -15,6 +15,7 @@ from lightning_lora._profiling.timeline import CudaClock, HostClock, PhaseListen
 from lightning_lora._system.devices import peak_memory
 from lightning_lora._system.files import check_writable, to_path, write_text
 from lightning_lora._system.lightning_internals import profiler_of, set_profiler
+from lightning_lora._system.logging import tolerating_failed_write
 from lightning_lora._system.types import Json
 from lightning_lora.errors import check_number
 
@@ -119,8 +120,9 @@ class PhaseProfiler(Callback):
         if self.dirpath is not None:
             rank = trainer.global_rank
             suffix = f"-rank{rank}.json" if rank else ".json"
-            write_text(self.dirpath / f"profile{suffix}", json.dumps(self.report(), indent=2))
-            write_text(self.dirpath / f"trace{suffix}", json.dumps(trace(self._timeline, rank)))
+            with tolerating_failed_write(self.dirpath):
+                write_text(self.dirpath / f"profile{suffix}", json.dumps(self.report(), indent=2))
+                write_text(self.dirpath / f"trace{suffix}", json.dumps(trace(self._timeline, rank)))
 
 
 def _count_tokens(batch: object) -> int:

@@ -32,6 +32,7 @@ from lightning_lora._generation.generate import answer
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.base import Base
 from lightning_lora._models.experts.storage import nf4_experts
+from lightning_lora._models.hybrid_kernels import allow_kernel_warnings
 from lightning_lora._models.nf4.quantize import base_dtype, cast_base
 from lightning_lora._models.sharding import is_sharded, shard_base
 from lightning_lora._models.structure import embedding_rows, plain_path
@@ -58,6 +59,7 @@ from lightning_lora._system.lightning_internals import (
     run_first,
     scaler_of,
     trainer_of,
+    turn_off_inference_mode,
 )
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
@@ -67,6 +69,7 @@ from lightning_lora._training import lightning_output
 from lightning_lora._training.accumulation import Accumulator, trained_parameters
 from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, MemoryPlanner, MemorySettings
 from lightning_lora._training.evaluation import Evaluation, LogFirst
+from lightning_lora._training.gradient_check import check_gradients
 from lightning_lora._training.hooks import Hook, always, around, keep_hooks
 from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak, restore_ratios
@@ -455,6 +458,8 @@ class LoRAModule(LightningModule):
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
         self._take_tuned_lr()
         self._built_step = self._prompting_entry = self._prompter = None
+        if shards(self.trainer.strategy):
+            turn_off_inference_mode(self.trainer)
         if stage == "predict" and shards(self.trainer.strategy):
             raise UserError("predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP.")
         if stage == "fit":
@@ -490,8 +495,10 @@ class LoRAModule(LightningModule):
     @always
     def on_fit_start(self) -> None:
         self.train()  # Lightning does not, and from_pretrained leaves a model in eval mode
-        self._load_with_objective()
+        runner = self._load_with_objective()
         self._builder.tokens.begin_training(self.model)
+        if not is_sharded(self.model):  # which was checked before
+            check_gradients(self.model, runner, self.device)
         if self._begins_anew:
             self._objective.start_from(self.model)
         if not callbacks_of(self.trainer, AdapterExport):  # which says so itself
@@ -509,6 +516,7 @@ class LoRAModule(LightningModule):
         self._run_state.begin_training(self.trainer)
         self._accumulator = Accumulator()
         self._optimizer_config.check_used_by(self.trainer)
+        allow_kernel_warnings(self.model)
         if self._preference:
             self._preference.explain_lr(self.learning_rate, is_given=not self._has_default_lr)
 
@@ -777,6 +785,7 @@ class LoRAModule(LightningModule):
 
     def _shard(self) -> None:
         if not is_sharded(self.model):
+            check_gradients(self.model, self._ensure_loaded(), self._planned_device)
             shard_base(self.model, self._planned_device)
             self.to(self._planned_device)  # the projection is no part of the model
             for parameter in trained_parameters(self):

@@ -28,10 +28,17 @@ EXTRAS = {
         {"dora": True, "train_tokens": [3, 256], "new_tokens": [f"<{n}>" for n in range(13)]},
     ),
 }
+DROPOUT = {
+    "dropout": ("llama", {"dropout": 0.5, "activation_checkpointing": False}),
+    "dropout, checkpointed": ("llama", {"dropout": 0.5, "activation_checkpointing": True}),
+}
 ROWS = tiny.rows(prefix=12)
 
 
 class Stir(Callback):
+    def on_train_start(self, trainer, module):
+        self.bytes_before = second_device.bytes_to_host[0]
+
     def on_fit_start(self, trainer, module):
         judge.stir(module.model)
         self.weights = {name: tensor.cpu() for name, tensor in module.state_dict().items()}
@@ -42,11 +49,11 @@ def trainer(*callbacks, **options):
 
 
 def one_step(folder, name, options):
+    torch.manual_seed(0)
     module, stir, watch = LoRAModule(tiny.save_base(folder / name, name), **options), Stir(), runs.Watch()
-    before = second_device.bytes_to_host[0]
     trainer(stir, watch).fit(module, runs.loader(tiny.padded(ROWS)))
     return {
-        "bytes to the host": second_device.bytes_to_host[0] - before,
+        "bytes to the host": second_device.bytes_to_host[0] - stir.bytes_before,
         "weights": stir.weights,
         "gradients": {key: grad.cpu() for key, grad in watch.gradients[0].items()},
         "path": module.execution_path(),
@@ -109,7 +116,8 @@ def before_sharding(folder):
 
     def shard(model, device):
         found["handed"] = {parameter.device.type for parameter in model.parameters()}
-        found["operations"] = second_device.operations.total()
+        found["operations"] = dict(second_device.operations)
+        found["path"] = module.execution_path()
         found["weight"] = model.model.layers[0].mlp.up_proj.base_layer.dequantize(torch.float32)
         torch.nn.Module.to(model, device)
 
@@ -124,7 +132,7 @@ def before_sharding(folder):
 
 def main(folder):
     second_device.install()
-    scenarios = {key: lambda f, a=arguments: one_step(f, *a) for key, arguments in (STEPS | EXTRAS).items()}
+    scenarios = {key: lambda f, a=arguments: one_step(f, *a) for key, arguments in (STEPS | EXTRAS | DROPOUT).items()}
     results, notices = {}, []
     logging.getLogger("lightning_lora").addFilter(lambda record: notices.append(record.getMessage()))
     for key, scenario in (

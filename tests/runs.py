@@ -1,7 +1,7 @@
 """Quiet Trainers, and a callback that watches them."""
 
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from torch.utils.data import DataLoader
 
 from tests import judge
@@ -47,3 +47,8 @@ class Watch(Callback):
 
     def series(self, name):
         return [step[name] for step in self.logged]
+
+
+def at_train_start(action):
+    """Hooks on the model also see the check of its gradients, which comes before that."""
+    return LambdaCallback(on_train_start=lambda *_: action())

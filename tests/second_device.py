@@ -5,6 +5,7 @@ with CPU tensors fails. `install` changes torch for good, so it needs a process 
 """
 
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
@@ -19,19 +20,20 @@ bytes_to_host = [0]
 
 _INDEXING = {aten.index.Tensor, aten.index.Tensor_out, aten.index_put_.default, aten._index_put_impl_.default}
 _libraries = []
+_generator_state = [torch.Generator().manual_seed(1).get_state()]
 
 
 class _Backend(_DummyBackendModule):
-    """It draws from the CPU's generator."""
+    """It has a generator of its own, which `torch.utils.checkpoint` does not restore, as on MPS."""
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
     def get_rng_state(self, device=None):
-        return torch.get_rng_state()
+        return _generator_state[0].clone()
 
     def set_rng_state(self, state, device=None):
-        torch.set_rng_state(state)
+        _generator_state[0] = state.clone()
 
     def device(self, _):
         return torch.device("cpu")
@@ -111,6 +113,17 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+@contextmanager
+def _own_generator():
+    of_cpu = torch.get_rng_state()
+    torch.set_rng_state(_generator_state[0])
+    try:
+        yield
+    finally:
+        _generator_state[0] = torch.get_rng_state()
+        torch.set_rng_state(of_cpu)
+
+
 def _run(operation, *args, **kwargs):
     operations[operation.overloadpacket.__name__] += 1
     tensors = [value for value in tree_flatten((args, kwargs))[0] if isinstance(value, torch.Tensor)]
@@ -142,5 +155,6 @@ def _run(operation, *args, **kwargs):
     call = operation
     if any(kind == "Tensor" and isinstance(value, int | float) for kind, value in zip(kinds, args, strict=False)):
         call = operation.overloadpacket
-    with torch._C.DisableTorchFunction(), torch.no_grad():
+    draws = _own_generator() if torch.Tag.nondeterministic_seeded in operation.tags else nullcontext()
+    with torch._C.DisableTorchFunction(), torch.no_grad(), draws:
         return tree_map(lift, call(*tree_map(lower, args), **tree_map(lower, kwargs)))

@@ -21,6 +21,8 @@ from tests import tiny
 from tests.exports import WEIGHTS, by_peft, cli, edit_json, load, logits, trained
 from tests.hub import MEMBER, STRANGER
 
+pytestmark = pytest.mark.slow
+
 BASE, ADAPTER, STOCK, MERGED = "org/base", "org/adapter", "org/stock", "org/merged"
 TRAINING = ("fit", "validate", "preview", "plan")
 COMMANDS = (*TRAINING, "inspect", "generate", "merge", "verify")

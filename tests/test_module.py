@@ -101,7 +101,9 @@ def test_no_padding_a_shared_prefix_once_and_no_full_logits():
 def test_a_large_batch_runs_in_passes_within_the_budget():
     module = LoRAModule(tiny.model(), micro_batch_tokens=40)
     tokens = seen_by(module.model.model.layers[0].mlp)
-    runs.trainer().fit(module, runs.loader(tiny.padded(tiny.rows((20, 20, 20, 20, 60)))))
+    runs.trainer(runs.at_train_start(tokens.clear)).fit(
+        module, runs.loader(tiny.padded(tiny.rows((20, 20, 20, 20, 60))))
+    )
     assert sorted(tokens)[-1] == (1, 59) and len(tokens) <= 4 and all(n <= 40 for _, n in sorted(tokens)[:-1])
 
 
@@ -112,7 +114,7 @@ def test_a_model_in_eval_mode_trains_with_dropout_and_checkpointing():
         module = LoRAModule(tiny.model(), dropout=dropout, activation_checkpointing=checkpointing).eval()
         judge.stir(module.model)
         calls, watch = seen_by(module.model.model.layers[0].self_attn.q_proj), runs.Watch()
-        runs.trainer(watch).fit(module, runs.loader(batch))
+        runs.trainer(watch, runs.at_train_start(calls.clear)).fit(module, runs.loader(batch))
         assert len(calls) == 1 + checkpointing
         losses[dropout, checkpointing] = watch.series("train/loss"), watch.gradients[0]
     assert losses[0.0, False][0] != losses[0.5, False][0]

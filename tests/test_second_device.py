@@ -14,6 +14,8 @@ from lightning_lora.commands import verify
 from tests import judge, runs, second_device, tiny
 from tests.on_second_device import EXTRAS, ROWS, STEPS, preferences
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -89,6 +91,15 @@ def test_memory_is_linear_in_length_where_torch_has_no_lean_attention(result):
 def test_a_base_for_fsdp_is_quantized_on_the_device_waits_on_the_host_and_is_broadcast_from_the_device(result):
     found = result("before_sharding")
     assert (found["handed"], found["broadcast"]) == ({"cpu"}, {second_device.NAME})
-    assert found["operations"] > 0
     expected = judge.through_nf4(tiny.model().model.layers[0].mlp.up_proj.weight.data)
     assert (found["weight"] - expected).norm() < 1e-2 * expected.norm()
+
+
+def test_the_trials_and_the_check_of_gradients_run_on_the_device_before_fsdp_shards_the_base(result):
+    found = result("before_sharding")
+    assert found["path"]["layout"] == "packed" and len(found["path"]["fused"]) == 4
+    assert {"index_fill_", "nll_loss_backward"} <= found["operations"].keys()
+
+
+def test_a_recomputed_block_draws_the_same_dropout_masks(result):
+    judge.assert_same(result("dropout, checkpointed")["gradients"], result("dropout")["gradients"])

@@ -32,7 +32,7 @@ def settings_for(case: Case, prepared: Prepared, device: str) -> Settings:
     contender, workload = CONTENDERS[case.contender], prepared.workload
     settings = contender.settings_for(device, workload.mean_length)
     if not contender.tuned:
-        return settings
+        return settings | ({"decode": True} if case.is_ours else {})
     plan = prepared.plans[case.plan_name]
     fixed = sum(size for part, size in plan["parts"].items() if part not in ("activations", "logits"))
     most_tokens = _USABLE * (plan["available_bytes"] - fixed) / prepared.peer_token_bytes

@@ -48,6 +48,8 @@ def _row(run: Run) -> str:
         row += f"{run.plan['peak_memory_bytes'] / 1e9:>12.2f}{run.plan_error:>+7.0%}"
         if any(used[key] != run.plan[key] for key in ("activation_checkpointing", "micro_batch_tokens")):
             notes.append("plan and fit chose different settings")
+    for prompts, rate in measured.get("decoded_tokens_per_second", {}).items():
+        notes.append(f"decodes {rate:,.0f} tokens/s for {prompts} prompt{'s' * (prompts != '1')}")
     if skipped := measured.get("skipped_steps"):
         notes.append(f"{skipped} steps skipped")
     return f"{row}  {', '.join(notes)}".rstrip()

@@ -31,6 +31,7 @@ class Measurement(TypedDict):
     execution: NotRequired[dict[str, object]]
     skipped_steps: NotRequired[int]
     fit_peak_memory_bytes: NotRequired[int]
+    decoded_tokens_per_second: NotRequired[dict[str, float]]  # by the number of prompts
 
 
 @dataclass

@@ -112,7 +112,7 @@ class _LoRAMatmul(torch.autograd.Function):
         parts = zip(ctx.projections, grads, b_list, _parts(down, ranks, 1), _parts(grad_down, ranks, 1), strict=True)
         for projection, grad, b, part, grad_part in parts:
             alpha = projection.scale / (1 - ctx.dropout)
-            torch.addmm(part, grad, b, beta=0, alpha=alpha, out=grad_part)
+            _product_into(grad_part, grad, b, alpha)
             grad_b.append(torch.addmm(b, grad.t(), part, beta=0, alpha=alpha))
 
         grad_x = grad_gate = None
@@ -155,6 +155,14 @@ def _add_base_(update: Tensor, inputs: Tensor, projection: Projection, dropout: 
     """In this order, bf16 rounds the sum once. An update without a bias is yet to be scaled."""
     beta = projection.scale / (1 - dropout) if projection.bias is None else 1
     return update.addmm_(inputs, base_weight(projection.base_layer, inputs.dtype).t(), beta=beta)
+
+
+def _product_into(out: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
+    """On MPS, a matmul may write nothing into a slice. Only CUDA gains by the launch that this saves."""
+    if out.is_cuda or out.is_meta:
+        torch.addmm(out, left, right, beta=0, alpha=alpha, out=out)
+    else:
+        out.copy_(torch.addmm(out, left, right, beta=0, alpha=alpha))
 
 
 def _operands(a_list: Sequence[Tensor], b_list: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -11,10 +11,10 @@ from lightning_lora._evaluation.parsing import parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _CALL_KEYS = {"name", "id", "type", *_ARGUMENT_KEYS}
-# Each gives the name and the value of an argument: for Qwen3-Coder, for MiniMax and DeepSeek, and for GLM.
+# Each gives the name and the value of an argument: for Qwen3-Coder, for MiniMax, DeepSeek and MiniCPM, and for GLM.
 _TAGGED_ARGUMENTS = (
     re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL),
-    re.compile(r'parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>', re.DOTALL),
+    re.compile(r'param(?:eter)? name="([^"]+)"[^<>]*>(<!\[CDATA\[.*?]]>|.*?)</[^<>]*param(?:eter)?>', re.DOTALL),
     re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL),
 )
 _MARKER_CHARACTERS = 8
@@ -78,10 +78,14 @@ def _arguments(text: str) -> object:
         return keywords
     for pattern in _TAGGED_ARGUMENTS:
         if pairs := pattern.findall(text):
-            return {name.strip(): _json_or_text(value.strip()) for name, value in pairs}
+            return {name.strip(): _json_or_text(_without_cdata(value.strip())) for name, value in pairs}
     with suppress(ValueError, RecursionError):
         return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
     return " ".join(text.split())
+
+
+def _without_cdata(text: str) -> str:
+    return text.removeprefix("<![CDATA[").removesuffix("]]>") if text.startswith("<![CDATA[") else text
 
 
 def _python_arguments(text: str) -> dict[str, object] | None:

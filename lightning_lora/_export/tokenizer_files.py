@@ -159,7 +159,9 @@ def _difference_on_loading(tokenizer: Tokenizer, folder: Path, config: PreTraine
     is_trusted = is_remote_code(type(tokenizer))  # its code is running already
     try:
         with quietly():
-            loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=is_trusted)
+            loaded = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=is_trusted, mistral_format=False
+            )
             return next(_differences(tokenizer, loaded), None)
     except Exception as error:  # whatever it is, the export's users would meet it too
         return f"it fails ({' '.join(str(error).split())[:200]})"

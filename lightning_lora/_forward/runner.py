@@ -8,26 +8,27 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.kernels.attention import AttentionInputs
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.patching import Pass, Patch, inside
+from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.kernels.tiling import TiledMLP
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
 from lightning_lora._forward.packing import Packing, gather_tokens
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_weight
+from lightning_lora._system.attention_backends import without_cudnn_attention
 from lightning_lora._system.buffers import Buffers
-from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.devices import compiles_each_shape, matmul_dtype
 from lightning_lora._system.heap import HEAP
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
-_BF16_MULTIPLE = 32  # a CPU compiles its bf16 matmuls anew for each shape, so token counts are rounded up to this
+_TOKEN_MULTIPLE = 32  # token counts are rounded up to this where each new shape is compiled
 
 
 @dataclass
@@ -100,9 +101,9 @@ class Runner:
             packing, (input_ids, mask, supervised) = None, _pad(rows, device)
             inputs = {"input_ids": input_ids, "attention_mask": mask}
         else:
-            in_cpu_bf16 = device.type == "cpu" and matmul_dtype(embedding_weight(model)) == torch.bfloat16
+            rounds = compiles_each_shape(device, matmul_dtype(embedding_weight(model)))
             may_fill = router_losses is None  # the routers' loss would count the filler rows
-            packing = Packing(rows, device, share=share, multiple=_BF16_MULTIPLE if in_cpu_bf16 and may_fill else 1)
+            packing = Packing(rows, device, share=share, multiple=_TOKEN_MULTIPLE if rounds and may_fill else 1)
             supervised = packing.supervised
             inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
             inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
@@ -117,7 +118,7 @@ class Runner:
         if capture is not None:
             this_pass.after_block = capture.listen(supervised, packing)
         trains_on_cpu = device.type == "cpu" and torch.is_grad_enabled()
-        with inside(this_pass), self.buffers.in_use() if trains_on_cpu else nullcontext():
+        with inside(this_pass), without_cudnn_attention(), self.buffers.in_use() if trains_on_cpu else nullcontext():
             output = model(**inputs, use_cache=False, return_dict=True)
 
         if router_losses is not None:
@@ -188,8 +189,7 @@ class BlockPatch(Patch):
 
         # Not pinned: torch would round each buffer up to a power of two, and keep it after the run.
         with torch.autograd.graph.save_on_cpu() if this_pass.offloading else nullcontext():
-            # The reentrant form gives no gradient to a block whose inputs are frozen, and fires DDP's hooks twice.
-            return checkpoint(run, *args, use_reentrant=False)
+            return recomputed(run, *args)
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -30,23 +30,27 @@ from lightning_lora._forward.runner import BlockPatch, Runner
 from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import blocks, device_of, embedding_rows, output_head, text_decoder
+from lightning_lora._models.visiting import block_by_block, moved
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
 _LENGTH = 6
 # Settings that tie a token's result to the length of the whole sequence, which no short check would show.
 _LONG_RANGE = ("index_topk", "use_dynamic_ntk", "use_logn_attn")
-_LEAKS = "it mixes tokens outside standard attention"
 
 
-def select_path(model: PreTrainedModel) -> Runner:
-    """Installs the attention function and the patches that the path needs."""
+def select_path(model: PreTrainedModel, device: torch.device | None = None) -> Runner:
+    """Installs the attention function and the patches that the path needs.
+
+    The trials run on `device`, if the model is yet to be moved there.
+    """
     remove_patches(model)  # a teacher may have been through this before
-    with evaluating(model), quietly(), _trial_settings(model):
+    stack = list(blocks(text_decoder(model)).values())
+    with block_by_block(model, stack, device or device_of(model)), evaluating(model), quietly(), _trial_settings(model):
         stock_attention = "eager" if _has_softcap(model) else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock_attention)
         reference = _Reference(model)
-        runner = _patch_blocks(model, reference.runner)
+        runner = _patch_blocks(model, stack, reference.runner)
 
         if (why := why_never_packed(model)) is None:
             packed = _patch_for_packing(runner)
@@ -99,19 +103,21 @@ def _patch_for_packing(runner: Runner) -> Runner:
     return replace(runner, layout="packed", patches=[*runner.patches, *patches], has_mixers=bool(mixers))
 
 
-def _patch_blocks(model: PreTrainedModel, runner: Runner) -> Runner:
-    stack = list(blocks(text_decoder(model)).values())
+def _patch_blocks(model: PreTrainedModel, stack: list[nn.Module], runner: Runner) -> Runner:
+    device = device_of(model)
     failures: set[str] = set()
     fusions = []
     for index, block in enumerate(stack):
-        for fusion in find_fusions(block, failures):
+        with moved(block, device):
+            found = find_fusions(block, failures)
+        for fusion in found:
             fusion.install()
             fusions.append(fusion)
         BlockPatch(block, index).install()
     ropes = [DynamicRopePatch(rope) for rope in text_decoder(model).modules() if is_dynamic_rope(rope)]
     for rope in ropes:
         rope.install()
-    mlps, fused = checked_tiled(stack, base_dtype(model)), sorted({fusion.name for fusion in fusions})
+    mlps, fused = checked_tiled(stack, base_dtype(model), device), sorted({fusion.name for fusion in fusions})
     return replace(runner, blocks=stack, mlps=mlps, fused=fused, patches=[*fusions, *ropes])
 
 
@@ -159,10 +165,10 @@ class _Reference:
             return str(reason)
         except torch.OutOfMemoryError:
             raise
-        except Exception:
-            return _LEAKS
+        except Exception as error:  # it may be the model's, the device's or our own
+            return f"a trial of a {runner.layout} pass failed with {error!r}"
         if found.isnan().any():
-            return _LEAKS
+            return "it mixes tokens outside standard attention"
         return None if self._matches(found) else "its result depends on a row's place in the batch"
 
     def _last_row(self, runner: Runner, rows: list[Row]) -> Tensor:

@@ -7,7 +7,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.dora import DoRALinear, fixed_weights
 from lightning_lora._adapters.lora import LoRALinear
-from lightning_lora._forward.kernels.patching import Patch
+from lightning_lora._forward.kernels.patching import Patch, forward_replaced
 from lightning_lora._generation.linear import DecodingLinear, LowRank
 from lightning_lora._models.experts.storage import expert_layers, unquantize_experts
 from lightning_lora._models.experts.weights import NF4Experts
@@ -122,11 +122,10 @@ def _unmerged(layer: nn.Module, weight: Tensor) -> DecodingLinear:
     return DecodingLinear(weight, _bias(_base(layer), weight.dtype), update)
 
 
-@contextmanager
-def _running(layer: nn.Module, linear: DecodingLinear) -> Iterator[None]:
+def _running(layer: nn.Module, linear: DecodingLinear) -> AbstractContextManager[None]:
     """`linear` is the layer's `forward`, so hooks on the layer still run."""
     attributes, dtype = vars(layer), linear.weight.dtype
-    patch, scale = attributes.get("forward"), attributes.get("scale")
+    scale = attributes.get("scale")
     own: Callable[[Tensor], Tensor] = layer.forward
 
     def forward(input: Tensor) -> Tensor:
@@ -134,13 +133,7 @@ def _running(layer: nn.Module, linear: DecodingLinear) -> Iterator[None]:
         is_as_planned = x.dtype == dtype and attributes.get("scale") == scale  # a callback may disable the adapter
         return linear(x) if is_as_planned else own(input)
 
-    attributes["forward"] = forward
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if patch is not None:
-            attributes["forward"] = patch
+    return forward_replaced(layer, forward)
 
 
 def _is_adapted(layer: nn.Module) -> bool:

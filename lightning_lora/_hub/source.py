@@ -105,7 +105,10 @@ class ModelSource:
             return None
         with self.loading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, config=self._config_for_tokenizer(), trust_remote_code=self.trust_remote_code
+                folder,
+                config=self._config_for_tokenizer(),
+                trust_remote_code=self.trust_remote_code,
+                mistral_format=False,  # mistral-common's tokenizer, where that is installed, has no chat template
             )
         if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
             raise UserError(f"The tokenizer of {self.name} has no vocabulary. Is its tokenizer.json missing?")

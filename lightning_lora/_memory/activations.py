@@ -20,7 +20,7 @@ from lightning_lora._models import structure
 from lightning_lora._models.experts.storage import expert_layers, layer_at
 from lightning_lora._models.experts.weights import expert_sizes
 from lightning_lora._models.structure import features, layer_settings
-from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.devices import has_fused_grouped_mm, matmul_dtype
 from lightning_lora._system.heap import ALLOWED_GROWTH
 from lightning_lora._system.transformers_internals import attention_implementations
 
@@ -81,13 +81,16 @@ def estimate_activations(
     values = 0
     for (parent, is_output), paths in inputs.items():
         is_attended = paths == [f"{parent}.o_proj"] and packed and attention_itemsize == itemsize  # attention saved it
-        is_normalized = not is_output and len(paths) > 1 and dtype != torch.float16 and _is_prenorm(parent, parts)
+        # With dropout, each layer has its own mask and runs alone.
+        run_together = not is_output and len(paths) > 1 and not adapters[paths[0]].peft_config()["lora_dropout"]
+        is_normalized = run_together and dtype != torch.float16 and _is_prenorm(parent, parts)
         width = 0 if is_attended or is_normalized else features(layers[paths[0]])[0]
         values, in_mlps = values + width, in_mlps + width * (parts[parent] in tiled)
     for path, part in parts.items():
         width = _saved_by(path, part, adapters, widths)
         values, in_mlps = values + width, in_mlps + width * (part in tiled)
-    experts = _experts_estimate(model, adapters, itemsize, grouped=device.type == "cuda" and dtype == torch.bfloat16)
+    is_grouped = dtype == torch.bfloat16 and has_fused_grouped_mm(device)
+    experts = _experts_estimate(model, adapters, itemsize, grouped=is_grouped)
     saved += experts.saved
     if not experts.saved and any("expert" in path for path in parts):
         expert = _mean(config, "moe_intermediate_size") or _mean(config, "intermediate_size") or inner

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.experts.forward import set_projection
 from lightning_lora._models.experts.storage import accept_unquantized_experts, expert_layers, quantizing_experts
+from lightning_lora._models.hybrid_kernels import choose_kernels_for
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
@@ -92,6 +93,8 @@ def load_weights(
             f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
             "which would be left random. Is it a complete causal language model?"
         )
+    if home != device:
+        choose_kernels_for(model, device)
     adopt_nf4(model)
     for (module, name), layer in experts.items():
         set_projection(module, name, layer)

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_lora._system.attention_backends import without_cudnn_attention
+from lightning_lora._system.devices import forked_generators
+
 # These refuse operands of two dtypes. Elementwise operations upcast by themselves.
 _STRICT = {F.linear, F.layer_norm, F.rms_norm, F.conv1d, torch.addmm, torch.bmm, torch.matmul, Tensor.matmul}
 _CASTS = {Tensor.to, Tensor.type, Tensor.type_as}
@@ -23,8 +26,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode and no gradients. Each module's mode and the random generators come back afterwards."""
     device = next(model.parameters()).device
     modes = {module: module.training for module in model.modules()}
-    generators = [] if device.type == "cpu" else [device]
-    with torch.no_grad(), torch.random.fork_rng(generators, device_type=device.type if generators else "cuda"):
+    with torch.no_grad(), forked_generators(device), without_cudnn_attention():
         set_eval_mode(model)
         try:
             with torch.compiler.set_stance("force_eager"):

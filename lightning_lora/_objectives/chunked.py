@@ -123,15 +123,13 @@ class Logits:
             )
         return raw
 
-    def backward_(self, grad: Tensor, out: Tensor) -> Tensor | None:
-        """From a chunk's gradient to that of its states, in `out`. Returns the columns of the trained rows."""
+    def backward_(self, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        """From a chunk's gradient to that of its states, and to its columns of the trained rows."""
         if self.ids is None:
-            torch.mm(grad.to(self.dtype), self.weight, out=out)
-            return None
+            return grad.to(self.dtype) @ self.weight, None
         columns = grad[:, self.ids].float()
-        torch.mm(grad.index_fill_(1, self.ids, 0).to(self.dtype), self.weight, out=out)
-        out.addmm_(columns.to(self.dtype), self.rows)
-        return columns
+        grad_states = grad.index_fill_(1, self.ids, 0).to(self.dtype) @ self.weight
+        return grad_states.addmm_(columns.to(self.dtype), self.rows), columns
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -161,7 +159,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if grad is not None and head is None:
                 grad[chunk] = grad_logits
             elif grad is not None:
-                found = source.backward_(grad_logits, out=grad[chunk])
+                grad[chunk], found = source.backward_(grad_logits)
                 columns += [] if found is None else [found]
             del grad_logits
         others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})

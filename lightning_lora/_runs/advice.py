@@ -1,7 +1,6 @@
 """What a finished run's own figures suggest, and the command to run next."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -9,6 +8,7 @@ from statistics import fmean
 import yaml
 
 from lightning_lora._runs.folder import Metrics, RunFolder, series
+from lightning_lora._system import shell
 from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
@@ -35,11 +35,11 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
 def next_command(folder: RunFolder, summary: Json) -> str:
     data, adapter = summary["data"], summary["adapter"]
     name = str(folder.path) if adapter == str(folder.adapter) else adapter
-    name = shlex.quote(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)
+    name = shell.command(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)
     if data["format"] == "text":
         return f"Next, have it continue a text:\n  lightning-lora generate {name} --compare --prompt TEXT"
     if data.get("preference") and (start := _starting_adapter(folder)):
-        name += f" {shlex.quote(start)}"
+        name += f" {shell.command(start)}"
     rows = "" if data["val_examples"] or data.get("test_examples") else " --data HELD_OUT_FILE"
     return f"Next, check whether its answers are right:\n  lightning-lora evaluate {name}{rows}"
 

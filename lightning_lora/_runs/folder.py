@@ -14,7 +14,9 @@ from filelock import FileLock, Timeout
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, to_path, write_text
+from lightning_lora._runs.log_file import LogFile
+from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, read_json, to_path
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 Metrics = Mapping[int, Mapping[str, float]]  # by step
@@ -45,7 +47,13 @@ class RunFolder:
         return next((run for run in runs if exists(run.config) and exists(run.summary)), None)
 
     def logged_metrics(self) -> dict[int, dict[str, float]]:
-        return read_metrics(self.metrics) if exists(self.metrics) else {}
+        file = LogFile(self.metrics).latest()
+        return {} if file is None else read_metrics(file)
+
+    def read_summary(self) -> Json:
+        """Empty if there is none yet."""
+        file = LogFile(self.summary).latest()
+        return {} if file is None else read_json(file)
 
     @contextmanager
     def claimed(self, *, resuming: bool) -> Iterator[None]:
@@ -85,16 +93,16 @@ class MetricsFile(Logger):
 
     name = version = ""
 
-    def __init__(self, path: AnyPath) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         super().__init__()
-        self.path = path
+        self.folder = folder
         self.rows: dict[int, dict[str, float]] = {}
         self._unsaved = False
         self._save_at = 0.0
 
     @property
     def save_dir(self) -> str:
-        return str(self.path.parent)
+        return str(self.folder.path)
 
     def log_hyperparams(self, *args: object, **kwargs: object) -> None:
         """They are in config.yaml."""
@@ -110,7 +118,7 @@ class MetricsFile(Logger):
 
     def continue_from(self, step: int) -> None:
         """Keep the file's lines up to `step`. The later ones will be logged again."""
-        self.rows = {at: row for at, row in read_metrics(self.path).items() if at <= step} if exists(self.path) else {}
+        self.rows = {at: row for at, row in self.folder.logged_metrics().items() if at <= step}
 
     def save(self) -> None:
         if time.monotonic() >= self._save_at:
@@ -129,7 +137,7 @@ class MetricsFile(Logger):
         writer.writerow(["step", *(f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in names)])
         for step, row in sorted(self.rows.items()):
             writer.writerow([step, *(f"{row[name]:.9g}" if name in row else "" for name in names)])
-        write_text(self.path, text.getvalue())
+        LogFile(self.folder.metrics).write(text.getvalue())
         self._unsaved = False
         # The file is written whole, so a long one is written less often.
         self._save_at = began + max(_SECONDS_BETWEEN_SAVES, 200 * (time.monotonic() - began))

@@ -1,6 +1,7 @@
 """Which device and dtype to use, and what they are called."""
 
 import functools
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import psutil
@@ -65,9 +66,28 @@ def matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def compiles_each_shape(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether each new shape of a matmul in `dtype` is compiled, and then kept."""
+    return device.type == "mps" or (device.type == "cpu" and dtype == torch.bfloat16)
+
+
+def has_fused_grouped_mm(device: torch.device) -> bool:
+    """Elsewhere torch loops over the groups itself. A GPU that is only planned for is taken to be a recent one."""
+    if device.type != "cuda" or not hasattr(torch.nn.functional, "grouped_mm"):
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A small model's step is bound by the host, where even a `to` that does nothing takes microseconds."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Afterwards, the generators of the CPU and of `device` are as they were."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def seed_device(device: torch.device, seed: int) -> None:

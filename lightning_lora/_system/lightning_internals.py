@@ -107,6 +107,11 @@ def turn_off_scaler(trainer: Trainer) -> None:
         trainer.precision_plugin.scaler = None
 
 
+def turn_off_inference_mode(trainer: Trainer) -> None:
+    """FSDP2 keeps the buffers of its first pass, and a later fit cannot write to those that inference mode made."""
+    trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False
+
+
 def clips_gradients_itself(module: LightningModule) -> bool:
     return is_overridden("configure_gradient_clipping", module)
 

@@ -15,6 +15,15 @@ def notice(message: str) -> None:
 
 
 @contextmanager
+def tolerating_failed_write(path: object) -> Iterator[None]:
+    """For a log or a report, which must not end a run. On Windows, a file that Excel has open cannot be replaced."""
+    try:
+        yield
+    except OSError as error:
+        notice(f"{path} could not be written, and the run goes on: {error.strerror or error}.")
+
+
+@contextmanager
 def quietly() -> Iterator[None]:
     """For our own checks of a model, whose warnings are not about the user's job."""
     level = transformers.logging.get_verbosity()

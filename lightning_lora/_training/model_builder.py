@@ -241,7 +241,7 @@ class ModelBuilder:
             if (saved := self.config.saved) is not None:
                 install(saved, model)
             self.tokens.start(model, tokenizer, has_saved_adapter=saved is not None)
-            self.runner = select_path(model)
+            self.runner = select_path(model, device if on_host else None)
         if why := self.runner.slower_because:
             notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")
         if others := other_experts(model):

@@ -18,7 +18,7 @@ from lightning_lora._models.structure import has_dropout
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._objectives.router import RouterLoss
-from lightning_lora._system.devices import seed_device
+from lightning_lora._system.devices import forked_generators, seed_device
 from lightning_lora._system.lightning_internals import compiler_of
 from lightning_lora._system.logging import notice
 from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
@@ -128,8 +128,8 @@ class Step:
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
     """Random numbers that depend on `key` alone, so that a resumed run draws what the uninterrupted one does."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with forked_generators(device):
         torch.default_generator.manual_seed(seed)
-        if device.type in ("cuda", "mps"):
+        if device.type != "cpu":
             seed_device(device, seed)
         yield

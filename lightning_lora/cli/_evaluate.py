@@ -65,7 +65,7 @@ def _mapping(text: str) -> object:
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
-        raise argparse.ArgumentTypeError("give a mapping, as in '{prompt: question, response: answer}'") from None
+        raise argparse.ArgumentTypeError('give a mapping, as in "{prompt: question, response: answer}"') from None
 
 
 def _minimum(text: str) -> tuple[str, float]:

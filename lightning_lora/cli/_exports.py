@@ -1,10 +1,10 @@
 """`lightning-lora export`, `merge`, `verify` and `report`, which work on what a run has left."""
 
 import json
-import shlex
 import sys
 
 from lightning_lora import commands
+from lightning_lora._system import shell
 from lightning_lora._system.types import Json
 from lightning_lora.cli._console import plural, say, size
 from lightning_lora.cli._parser import command_parser, export_parser
@@ -32,7 +32,7 @@ def run_export(args: list[str]) -> None:
         return
     step = "" if result["step"] is None else f" of step {result['step']:,}"
     say(f"{result['out']} holds the adapter{step}, with {plural(result['layers'], 'layer')}.")
-    say(f"Check it: lightning-lora verify {shlex.quote(result['out'])}")
+    say(f"Check it: lightning-lora verify {shell.command(result['out'])}")
 
 
 def _print_gguf(result: Json, source: str) -> None:
@@ -47,15 +47,15 @@ def _print_gguf(result: Json, source: str) -> None:
     say(f"{result['file']} holds {content}: {size(result['bytes'])} of {result['quantize']}.")
     if is_adapter:
         say(f"BASE.gguf is any GGUF file of {base}. To make one:")
-        say(f"  lightning-lora export {shlex.quote(base)} --format gguf --out base")
+        say(f"  lightning-lora export {shell.command(base)} --format gguf --out base")
     if is_adapter and result["trained_on_nf4"]:
         differs = "Training saw the base in NF4, so on such a file this is not the model that was trained"
         say(f"{differs}. --format gguf writes that model.", "yellow")
-    check = f"lightning-lora verify {shlex.quote(result['file'])}"
+    check = f"lightning-lora verify {shell.command(result['file'])}"
     if result["layers"]:
         say(f"Check it: {check}{' --base BASE.gguf' * is_adapter}")
     else:
-        say(f"Check it: {check} --run {shlex.quote(source)}")
+        say(f"Check it: {check} --run {shell.command(source)}")
     say("Serve it:")
     for command in result["serve"]:
         say(f"  {command}")
@@ -83,7 +83,7 @@ def run_merge(args: list[str]) -> None:
     if result["rounding"] > _WARN_ABOVE_ROUNDING and dtype != "float32":
         lost = f"{dtype}'s rounding error is {result['rounding']:.0%} of the adapter's update"
         say(f"{lost}. --dtype float32 keeps all of it.", "yellow")
-    say(f"Check it: lightning-lora verify {shlex.quote(result['out'])}")
+    say(f"Check it: lightning-lora verify {shell.command(result['out'])}")
 
 
 def run_verify(args: list[str]) -> None:

@@ -18,7 +18,7 @@ from lightning_lora._profiling.report import table
 from lightning_lora._runs.advice import advice, next_command
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.task_scores import during_training
-from lightning_lora._system.files import exists, read_json
+from lightning_lora._system.files import exists
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
@@ -54,10 +54,15 @@ def run_fit(args: list[str]) -> None:
         outcome = fit(cli.settings(), folder, cli.config_text(), resume=cli.config.resume, extra=callbacks)
         if outcome == "finished already":
             say(f"The run in {folder.path} has finished already.")
-        elif outcome == "trained" and cli.config.profile.report_interval:
-            say(f"\n{table(read_json(folder.summary)['profile'])}")
-        if outcome:
-            _print_results(folder)
+        if outcome is None:
+            return
+        summary = folder.read_summary()
+        if not summary.get("finished"):
+            say(f"The run in {folder.path} has finished, but its summary could not be written.")
+            return
+        if outcome == "trained" and cli.config.profile.report_interval:
+            say(f"\n{table(summary['profile'])}")
+        _print_results(folder, summary)
 
 
 def run_validate(args: list[str]) -> None:
@@ -182,8 +187,8 @@ class _PrintSetup(Callback):
         print_data_summary(cast(InstructionDataModule, datamodule_of(trainer)).describe())
 
 
-def _print_results(folder: RunFolder) -> None:
-    summary, metrics = read_json(folder.summary), folder.logged_metrics()
+def _print_results(folder: RunFolder, summary: Json) -> None:
+    metrics = folder.logged_metrics()
     losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
     unchanged = " (no step has changed it)" if summary["steps"] == summary["skipped_steps"] else ""
     rows = {

@@ -38,7 +38,7 @@ FLAGS = {
     "data.train": "Training data: a file, folder, glob or hub data set",
     "data.val": "Validation data; without it, training rows are held out",
     "data.test": "Test data: a file, folder, glob or hub data set",
-    "data.columns": "Which columns to read, as in '{prompt: q, response: a}'",
+    "data.columns": 'Which columns to read, as in "{prompt: q, response: a}"',
     "data.system": "A system prompt for the rows that have none",
     "data.train_on": "Turns to learn: assistant, last or all (default: assistant)",
     "data.chat_template": "A Jinja file, plain or chatml, in place of the model's",

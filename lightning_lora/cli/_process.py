@@ -56,8 +56,8 @@ def _set_allocator(options: dict[int, int]) -> None:
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """Make SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that half-written files are removed."""
-    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    """Make the other signals to stop unwind the stack as Ctrl-C does, so that half-written files are removed."""
+    names = ("SIGTERM", "SIGHUP", "SIGBREAK") if threading.current_thread() is threading.main_thread() else ()
     with ExitStack() as restore:
         for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
             if signal.getsignal(number) == signal.SIG_DFL:  # nohup has SIGHUP ignored

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -16,8 +15,9 @@ from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.writer import exported_step
 from lightning_lora._objectives.preference.config import METHODS
 from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system import shell
 from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
-from lightning_lora._system.files import AnyPath, exists, read_json
+from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
@@ -182,7 +182,7 @@ class ValidationSchedule(Callback):
 
 def _is_finished(folder: RunFolder, config: str, export: callbacks.AdapterExport) -> bool:
     """Whether the run finished with the same settings, and its adapter is still there."""
-    summary = read_json(folder.summary) if exists(folder.summary) else {}
+    summary = folder.read_summary()
     if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
         return False
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
@@ -212,7 +212,7 @@ def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:
 
 
 def _resume_command(folder: RunFolder) -> str:
-    return f"lightning-lora fit --out {shlex.quote(str(folder.path))} --resume"
+    return f"lightning-lora fit --out {shell.command(folder.path)} --resume"
 
 
 @rank_zero_only
@@ -220,7 +220,7 @@ def _write_report(folder: RunFolder) -> None:
     try:
         commands.report(str(folder.path))
     except Exception as error:  # the run itself is saved by now
-        retry = f"lightning-lora report {shlex.quote(str(folder.path))}"
+        retry = f"lightning-lora report {shell.command(folder.path)}"
         notice(f"The report could not be written ({error!r}). Try `{retry}`.")
 
 

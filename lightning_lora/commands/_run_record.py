@@ -9,9 +9,11 @@ import yaml
 from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._runs.folder import MetricsFile, RunFolder
+from lightning_lora._runs.log_file import LogFile
 from lightning_lora._system.devices import peak_memory
-from lightning_lora._system.files import exists, read_json, write_json, write_text
+from lightning_lora._system.files import exists, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
+from lightning_lora._system.logging import tolerating_failed_write
 from lightning_lora._system.types import Checkpoint
 from lightning_lora._training.checkpoint import plain
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
@@ -57,7 +59,7 @@ class RunRecord(Callback):  # checkpoints store its state under this name
     export: AdapterExport
 
     def __post_init__(self) -> None:
-        self.metrics = MetricsFile(self.folder.metrics)
+        self.metrics = MetricsFile(self.folder)
         self.needs_final_validation = False
         self._state: Checkpoint = {"val_loss_before": None, "val_loss": None, "validated_step": None}
         self._resumed_step = self._last_step = 0
@@ -120,13 +122,14 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         self._started = True
         if exists(self.folder.summary):
             self._write_summary(trainer, finished=False)
-        self.folder.report.unlink(missing_ok=True)
+        with tolerating_failed_write(self.folder.report):
+            self.folder.report.unlink(missing_ok=True)
         write_text(self.folder.config, self.config)
 
     def _write_summary(self, trainer: Trainer, *, finished: bool) -> None:
         if not trainer.is_global_zero:
             return
-        earlier = read_json(self.folder.summary) if self._resumed_step and exists(self.folder.summary) else {}
+        earlier = self.folder.read_summary() if self._resumed_step else {}
         execution, profile = self.module.execution_path(), self.profiler.report()
         peak = max(peak_memory(trainer.strategy.root_device), earlier.get("peak_memory_bytes", 0))
         summary = {
@@ -150,4 +153,4 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         }
         self.metrics.write()
         summary |= {key: None for key, value in summary.items() if isinstance(value, float) and not isfinite(value)}
-        write_json(self.folder.summary, summary)
+        LogFile(self.folder.summary).write(json.dumps(summary, indent=2) + "\n")

@@ -143,7 +143,7 @@ class _Batches(Dataset[PackedBatch]):
 
 def _ignore_stop_signals(_: int) -> None:
     """Stop signals reach the workers too, but the parent needs them alive to finish its optimizer step."""
-    for name in ("SIGINT", "SIGHUP", "SIGUSR1"):
+    for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     if not hasattr(signal, "sigwaitinfo"):

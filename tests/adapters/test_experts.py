@@ -51,9 +51,7 @@ def test_grouped_products_equal_peft_even_with_idle_experts(name, tmp_path, monk
 
 def test_rows_that_round_an_expert_up_count_for_nothing(tmp_path, monkeypatch):
     route = routes.route
-    monkeypatch.setattr(
-        routes, "route", lambda chosen, count, _, grouped: route(chosen, count, torch.bfloat16, grouped=grouped)
-    )
+    monkeypatch.setattr(routes, "route", lambda chosen, count, _, **how: route(chosen, count, torch.bfloat16, **how))
     stock.check_gradients(LoRAModule(tiny.model("gpt_oss"), targets=BOTH), tiny.model("gpt_oss"), tmp_path)
 
 

@@ -7,6 +7,8 @@ import pytest
 from benchmarks.architectures.__main__ import main
 from benchmarks.architectures.check import check_architecture
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "bloom": "padded",
     "deepseek_v3": "packed",  # shared experts, named as the fused ones are

@@ -22,6 +22,8 @@ from benchmarks.speed.launch import Launcher, NoResult
 from benchmarks.speed.process import ROOT, Child
 from benchmarks.speed.workloads import Workload
 
+pytestmark = pytest.mark.slow
+
 PLAN = {
     "fits": True,
     "peak_memory_bytes": 9e9,
@@ -68,6 +70,7 @@ def test_the_command_at_toy_size_gives_tests_memory_and_speed(tmp_path):
     assert trl["measured"]["used"]["padding_free"] and not trl["measured"]["used"]["activation_checkpointing"]
     assert "Tests: 1 passed" in ended.stdout and "LitGPT is not installed" in ended.stdout
     assert f"{ours['tokens_per_second']:,.0f}" in ended.stdout
+    assert f"decodes {ours['measured']['decoded_tokens_per_second']['8']:,.0f} tokens/s for 8 prompts" in ended.stdout
 
 
 def test_the_deadline_stops_the_children_and_what_was_left_out_is_recorded(tmp_path, capsys):

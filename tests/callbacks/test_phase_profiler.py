@@ -49,7 +49,10 @@ def test_it_blames_a_slowed_layer_and_a_slowed_loader(slow, passes, checkpointin
         clock.slow(block.mlp.up_proj, *((0.010, 0.020) if index == slow else (0.001, 0.002)))
     loader = DataLoader([tiny.padded(tiny.rows())] * 4, batch_size=None, collate_fn=lambda b: clock.spend(0.5) or b)
     profiler = PhaseProfiler(clock=clock)
-    runs.trainer(profiler, accumulate_grad_batches=2).fit(module, loader)
+    before = []
+    runs.trainer(runs.at_train_start(lambda: before.append(clock.now % 0.5)), profiler, accumulate_grad_batches=2).fit(
+        module, loader
+    )
 
     report, times = profiler.report(), 2 * passes
     name = f"model.model.layers.{slow}"
@@ -60,7 +63,7 @@ def test_it_blames_a_slowed_layer_and_a_slowed_loader(slow, passes, checkpointin
     expected = {"data_wait": 1000, "forward": 13 * times, "backward": (26 + 13 * checkpointing) * times}
     assert means == pytest.approx(expected)
     assert report["accounted"] == 1
-    assert report["tokens_per_second"] == pytest.approx(4 * 73 / clock.now)
+    assert report["tokens_per_second"] == pytest.approx(4 * 73 / (clock.now - before[0]))
 
 
 def test_validation_checkpoints_and_own_code_are_phases_apart(tmp_path, capsys):

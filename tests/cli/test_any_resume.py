@@ -19,7 +19,7 @@ from lightning_lora.cli import main
 from lightning_lora.commands import verify
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("quick_reports")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_reports")]
 
 HOOKS = "on_fit_start on_train_batch_start on_train_batch_end on_validation_end on_train_epoch_end on_train_end"
 # Each change, with the word that a refusal must hold; None where the run must go on.

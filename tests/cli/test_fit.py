@@ -18,6 +18,8 @@ from safetensors.torch import load_file
 from lightning_lora.cli import main
 from tests import judge
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

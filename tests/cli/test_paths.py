@@ -21,7 +21,7 @@ from tests import tiny
 from tests.cli.test_fit import assert_same_run, failure, long_run
 from tests.exports import trained
 
-pytestmark = pytest.mark.usefixtures("quick_reports")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_reports")]
 
 QUICK = ["--trainer.accelerator", "cpu", "--trainer.max_steps", "1", "--samples.count", "0", "--resume"]
 

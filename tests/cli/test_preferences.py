@@ -17,6 +17,8 @@ from tests import tiny
 from tests.exports import cli
 from tests.objectives.test_preference import log_probs
 
+pytestmark = pytest.mark.slow
+
 ROWS = tiny.preferences(24)
 
 

@@ -16,6 +16,8 @@ from lightning_lora.errors import UserError
 from tests import judge, runs
 from tests.data.samples import pairs, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"prompt": "Subject: {subject}\n{body}", "response": {"team": "team", "by": "{body}"}}
 TICKETS = [{"id": n, "subject": f"No. {n}", "body": "Late.", "team": "shipping"} for n in range(8)]
 

@@ -18,7 +18,7 @@ from lightning_lora.cli import main
 from tests.cli.test_fit import ROOT, assert_same_run, failure, long_run
 from tests.exports import trained
 
-pytestmark = pytest.mark.usefixtures("quick_reports")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_reports")]
 
 
 class Signal(Callback):

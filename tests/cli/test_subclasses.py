@@ -14,7 +14,7 @@ from lightning_lora import InstructionDataModule, LoRAModule
 from tests import judge, runs
 from tests.exports import WEIGHTS, cli
 
-pytestmark = pytest.mark.usefixtures("quick_reports")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_reports")]
 
 SOURCE = """
 import torch

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._system import devices
 from lightning_lora._system.devices import container_limit
 from lightning_lora._training import auto_settings
 from lightning_lora.cli import _fit, main
@@ -28,6 +29,12 @@ def large(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(params=[False, True], ids=["no bf16", "bf16"])
+def cpu_has_bf16(request, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: request.param)
+    return request.param
+
+
 def kept_bytes(module, length):
     """What autograd holds after a forward pass on one row, weights aside."""
     storages, weights = {}, {p.untyped_storage().data_ptr() for p in module.parameters()}
@@ -42,14 +49,16 @@ def kept_bytes(module, length):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"targets": "qv", "rank": 4}, {"dtype": "bfloat16", "dropout": 0.1, "quantize": "nf4"}]
+    "options",
+    [{}, {"targets": "qv", "rank": 4}, {"dtype": "bfloat16"}, {"dtype": "bfloat16", "dropout": 0.1, "quantize": "nf4"}],
 )
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "phi3", "gpt2", "gpt_neox"])
-def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options):
+def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options, cpu_has_bf16):
     inner = {} if name == "gpt2" else {"intermediate_size": 256}
     shallow, deep = (LoRAModule(tiny.model(name, num_hidden_layers=n, **inner), **options) for n in (2, 4))
     measured = (kept_bytes(deep, 193) - kept_bytes(shallow, 193)) / 2 / 192
-    assert memory_planner(deep).footprint.student.saved == pytest.approx(measured, rel=0.1)
+    estimate = memory_planner(deep).footprint.student
+    assert estimate.saved + estimate.saved_matrices / 192 == pytest.approx(measured, rel=0.1)
 
 
 def test_the_parts_of_a_large_model_are_known_without_its_weights(large):
@@ -94,6 +103,7 @@ def test_a_padded_model_is_planned_without_shared_prefixes(tmp_path):
                 str(tiny.save_base(tmp_path / name, name)),
                 rows,
                 val_fraction=0,
+                dtype="float32",
                 micro_batch_tokens=4096,
                 share_prefixes=share,
             )
@@ -121,7 +131,7 @@ def test_an_unknown_argument_is_named(large):
 
 
 def test_auto_follows_the_free_memory_and_a_resumed_run_keeps_its_choice(
-    base_folder, chats_file, tmp_path, monkeypatch
+    base_folder, chats_file, tmp_path, monkeypatch, cpu_has_bf16
 ):
     def fit(free, steps, **options):
         monkeypatch.setattr(auto_settings, "free_memory", lambda _: free)
@@ -131,9 +141,10 @@ def test_auto_follows_the_free_memory_and_a_resumed_run_keeps_its_choice(
         )
         return torch.load(tmp_path / f"{free}.ckpt")["lightning_lora"]["memory"]
 
-    assert fit(10**10, 1) == {"activation_checkpointing": False, "micro_batch_tokens": 4096, "target_tokens": 512}
+    target = 1024 if cpu_has_bf16 else 512
+    assert fit(10**10, 1) == {"activation_checkpointing": False, "micro_batch_tokens": 4096, "target_tokens": target}
     short = fit(10**6, 1)
-    assert short == {"activation_checkpointing": True, "micro_batch_tokens": 256, "target_tokens": 512}
+    assert short == {"activation_checkpointing": True, "micro_batch_tokens": 256, "target_tokens": target}
     assert fit(10**11, 2, ckpt_path=tmp_path / "1000000.ckpt") == short
 
 

@@ -10,6 +10,8 @@ import pytest
 from lightning_lora.errors import UserError
 from tests.data.samples import examples, learned, make_tokenizer, own_ids, prepared, turns
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_cut_answer_keeps_its_loss_and_gains_no_stop_token(tokenizer):
     rows = [{"messages": turns("Q", "0123456789")}]

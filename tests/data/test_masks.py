@@ -1,6 +1,7 @@
 """The loss is on what the assistant says and on its stop token, under any chat template."""
 
 import importlib.util
+import json
 import re
 from datetime import date
 from pathlib import Path
@@ -17,6 +18,8 @@ from lightning_lora._chat.values import BadRowError
 from lightning_lora.data._tokens.examples import chat_examples
 from lightning_lora.errors import UserError
 from tests.data.samples import CHATML, TOOLS, call, examples, learned, make_tokenizer, own_ids, prepared, turns
+
+pytestmark = pytest.mark.slow
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
@@ -69,9 +72,10 @@ def test_each_shipped_template_learns_the_answers_and_their_stop_tokens(name, sh
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_shipped_template_learns_a_tool_call_or_says_that_it_cannot(name, shipped):
-    tokenizer, row = make_tokenizer(shipped(name)), {"messages": TOOL_CHAT, "tools": TOOLS}
+    chat = json.loads(json.dumps(TOOL_CHAT).replace("call_1", "call00001"))  # Mistral's want nine letters or digits
+    tokenizer, row = make_tokenizer(shipped(name)), {"messages": chat, "tools": TOOLS}
     try:
-        whole = tokenizer.apply_chat_template(TOOL_CHAT, tools=TOOLS, tokenize=False)
+        whole = tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False)
     except Exception:
         whole = ""
     if not all(word in whole for word in ("Where.", "PORT", "RESULT")):

@@ -8,11 +8,14 @@ from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import make_cases, read_exchanges
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.scoring import Scorer
+from lightning_lora._evaluation.tool_calls import NamedCalls
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._selection import Selection
 from lightning_lora.errors import UserError
 from tests.data.samples import TOOLS, call, examples, make_tokenizer, prepared, turns
 from tests.data.test_masks import NAMES
+
+pytestmark = pytest.mark.slow
 
 
 def scores_of(tokenizer, references, answers):
@@ -52,3 +55,8 @@ def test_a_tool_call_is_read_in_the_templates_own_spelling(name, shipped):
     assert [rows[0]["tool_name"] for rows in found] == [True, True, False, False]
     assert [rows[0]["tool_arguments"] for rows in found] == [True, False, False, False]
     assert [rows[1]["no_call"] for rows in found] == [False, False, False, True]
+
+
+def test_an_argument_in_a_cdata_block_is_its_text():
+    text = '<function name="tide"><param name="port"><![CDATA[a </param> & b]]></param><param name="days">2</param>'
+    assert NamedCalls([(text, ["tide"])])(text) == [("tide", {"port": "a </param> & b", "days": 2})]

@@ -21,6 +21,8 @@ from lightning_lora.errors import UserError
 from tests import exports, runs, tiny
 from tests.exports import WEIGHTS, logits, trained
 
+pytestmark = pytest.mark.slow
+
 BATCHES = runs.loader(tiny.padded(tiny.rows()))
 
 

@@ -10,6 +10,8 @@ from lightning_lora.commands import evaluate, report, verify
 from lightning_lora.errors import UserError
 from tests.exports import cli, edit_json
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '</pre><script>document.title = "run"</script><img src=x> $a_b$ &amp;'
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from importlib import resources
 
 import pytest
 import sentencepiece
@@ -158,3 +159,13 @@ def test_a_tokenizer_that_the_merged_model_would_override_is_warned_of_and_not_m
     assert "can be exported, but not merged" in caplog.text
     with pytest.raises(UserError, match="cannot be saved faithfully: loaded from a merged qwen2 model"):
         merge(tmp_path / "adapter", tmp_path / "merged")
+
+
+def test_a_mistral_repository_keeps_its_chat_template_beside_mistral_common(tmp_path):
+    tiny.save_base(tmp_path, "mistral")
+    shutil.copyfile(resources.files("mistral_common") / "data/tekken_240911.json", tmp_path / "tekken.json")
+    assert type(transformers.AutoTokenizer.from_pretrained(tmp_path)).__name__ == "MistralCommonBackend"
+    module, chats = LoRAModule(tmp_path), tiny.write_chats(tmp_path / "chats.jsonl", 4)
+    runs.trainer(AdapterExport(tmp_path / "adapter")).fit(module, InstructionDataModule(chats, val_fraction=0))
+    merge(tmp_path / "adapter", tmp_path / "merged")
+    assert module.tokenize("Count") == tiny.tokenizer().encode("Count") and verify(tmp_path / "merged")["passed"]

@@ -21,7 +21,7 @@ from tests import exports, tiny
 from tests.gguf_export import models
 from tests.gguf_export.models import failures, needs_llama_cpp, rewritten, train
 
-pytestmark = needs_llama_cpp
+pytestmark = [pytest.mark.slow, needs_llama_cpp]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"

@@ -17,6 +17,8 @@ from tests import exports, tiny
 from tests.gguf_export import models
 from tests.gguf_export.models import error_against, failures, needs_llama_cpp, train
 
+pytestmark = pytest.mark.slow
+
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA_ROPE = {

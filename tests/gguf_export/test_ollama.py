@@ -18,6 +18,8 @@ from tests import exports, tiny
 from tests.gguf_export import models
 from tests.gguf_export.models import train
 
+pytestmark = pytest.mark.slow
+
 CHAT = [
     {"role": role, "content": f"Turn {n} {{{{ .X }}}}."} for n, role in enumerate(["user", "assistant"] * 2 + ["user"])
 ]

@@ -11,6 +11,8 @@ from lightning_lora._training.auto_settings import MemoryConfig
 from tests import judge, tiny
 from tests.model.test_parity import check_one_step
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compile_with(monkeypatch):

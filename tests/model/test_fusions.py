@@ -167,7 +167,12 @@ def test_checkpointing_that_was_turned_on_in_transformers_is_taken_over(reentran
 def test_filling_a_pass_up_for_bf16_kernels_changes_nothing(lengths, monkeypatch):
     monkeypatch.setattr(_runner, "matmul_dtype", lambda _: torch.bfloat16)
     module, widths = LoRAModule(tiny.model("gpt2")), []
-    module.model.get_input_embeddings().register_forward_hook(lambda _, args, __: widths.append(args[0].shape[1]))
+
+    def note_width(_, args, __):
+        if module.model.training:  # the plain pass of the check is not filled up
+            widths.append(args[0].shape[1])
+
+    module.model.get_input_embeddings().register_forward_hook(note_width)
     check_one_step(module, tiny.model("gpt2"), tiny.rows(lengths, prefix=3))
     assert {width % 32 for width in widths} == {0}
 

@@ -10,6 +10,8 @@ from lightning_lora import LoRAModule, apply_lora, load_base
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_checkpoint_that_is_already_nf4_trains_like_one_quantized_here(base_folder, tmp_path):
     config = transformers.BitsAndBytesConfig(

@@ -15,6 +15,8 @@ from lightning_lora.errors import UserError
 from tests import judge, tiny
 from tests.model.test_parity import check_one_step
 
+pytestmark = pytest.mark.slow
+
 
 class Memory(TorchDispatchMode):
     """The bytes of the tensors that are made inside."""

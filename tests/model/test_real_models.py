@@ -9,6 +9,8 @@ from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora.callbacks import AdapterExport
 from tests import runs, tiny
 
+pytestmark = pytest.mark.slow
+
 GSM8K = tiny.SHARED_DATA / "gsm8k_train_2000.jsonl"
 
 

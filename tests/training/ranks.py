@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from lightning import Callback
@@ -135,6 +137,16 @@ def predict(folder, **options):
     return [trainer.predict(module, loaders), trainer.predict(module, data), trainer.test(module, data, verbose=False)]
 
 
+def validate_and_fit(folder):
+    """Lightning validates in inference mode, unless the backend is gloo."""
+    module, data = LoRAModule(folder / "base", dtype="float32"), InstructionDataModule(folder / "train.jsonl")
+    trainer = runs.trainer(devices=2, strategy="fsdp2", max_steps=1, num_sanity_val_steps=0)
+    with mock.patch("lightning.pytorch.loops.utilities.dist", SimpleNamespace(get_backend=lambda: "nccl")):
+        trainer.validate(module, data, verbose=False)
+        trainer.fit(module, data)
+    return trainer.global_step
+
+
 def copy_as_cuda_does(targets, sources, *_, **__):
     """Its batched copy takes 16-bit floats through fp32, so that every NaN comes out with the same bits."""
     for target, source in zip(targets, sources, strict=True):
@@ -152,6 +164,7 @@ def main(folder):
     results["resume", "fsdp2"] = stop_and_resume(folder, "fsdp2", MODELS["experts"])
     results["resume", "dpo"] = stop_and_resume(folder, "fsdp2", MODELS["dpo"], "dpo")
     results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
+    results["validate and fit"] = validate_and_fit(folder)
     results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:
         runs.trainer(devices=2, strategy=ModelParallelStrategy()).fit(LoRAModule(folder / "absent"), runs.loader({}))

@@ -15,6 +15,8 @@ from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 from tests.training import ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -102,3 +104,7 @@ def test_spawned_ranks_hand_the_adapter_back(folder):
         module, ranks.InstructionDataModule(folder / "train.jsonl", batch_size=2)
     )
     assert all(tensor.any() for tensor in module.state_dict().values())
+
+
+def test_a_sharded_model_trains_after_a_validation_as_nccl_runs_it(two):
+    assert [rank["validate and fit"] for rank in two] == [1, 1]

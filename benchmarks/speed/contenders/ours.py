@@ -1,12 +1,16 @@
 """`lightning-lora fit`, as a user runs it. Each setting is one of its flags.
 
 With `through` set to `python`, it is a plain Trainer at the module's defaults instead, and the allocator is left alone.
+With `decode`, the trained model's decoding is timed too.
 """
 
 import json
 import sys
+import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 from lightning import Callback, Trainer
 from torch import Tensor
@@ -14,16 +18,24 @@ from torch import Tensor
 from benchmarks.speed.job import ALPHA, CLIP, LR, RANK, ROWS_A_STEP, Job, Measurement
 from benchmarks.speed.meter import Meter
 from lightning_lora import InstructionDataModule, LoRAModule, cli
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._generation.complete import complete
+from lightning_lora._generation.request import Sampling
 from lightning_lora.callbacks import WarmupCosine
+
+_DECODED_TOKENS = 32
 
 
 class Observer(Callback):
+    trained: ClassVar[list[LoRAModule]] = []
+
     def __init__(self, job_file: str) -> None:
         self._job_file = job_file
 
     def on_train_start(self, trainer: Trainer, pl_module: LoRAModule) -> None:
         self._meter = Meter(Job.read(self._job_file), ends_process=False)  # fit goes on to write its summary
         self._meter.model = pl_module
+        self.trained.append(pl_module)
         self._meter.used = dict(pl_module.memory_settings)
 
     def on_train_batch_start(
@@ -57,7 +69,7 @@ def flags(job: Job) -> list[str]:
         "trainer.max_steps": job.steps,
         "trainer.gradient_clip_val": CLIP,
         "trainer.enable_checkpointing": False,
-        **{key: value for key, value in job.settings.items() if key != "through"},
+        **{key: value for key, value in job.settings.items() if key not in ("through", "decode")},
     }
     return [f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
 
@@ -80,6 +92,19 @@ def train_from_python(job: Job, job_file: str) -> None:
     trainer.fit(module, InstructionDataModule(job.rows_file, chat_template=job.chat_template, **rows))
 
 
+def decoding_rate(job: Job, rows: int) -> float:
+    """Of the trained model, with the prompts' own time. Each token has a shape that the first call did not."""
+    module = Observer.trained[-1]
+    prompts = [example["input_ids"][:64] for example in job.examples["train"][:rows]]
+    answer = partial(complete, module.model, Prompter(module.tokenizer), prompts, copy_weights=False)
+    module.model.generation_config.min_new_tokens = 2
+    answer(Sampling(2))
+    module.model.generation_config.min_new_tokens = _DECODED_TOKENS
+    began = time.perf_counter()
+    answer(Sampling(_DECODED_TOKENS))
+    return len(prompts) * _DECODED_TOKENS / (time.perf_counter() - began)
+
+
 def train(job_file: str) -> None:
     job = Job.read(job_file)
     if job.settings.get("through") == "python":
@@ -93,6 +118,8 @@ def train(job_file: str) -> None:
     result["execution"] = summary["execution"]
     result["skipped_steps"] = summary["skipped_steps"]
     result["fit_peak_memory_bytes"] = summary["peak_memory_bytes"]
+    if job.settings.get("decode"):
+        result["decoded_tokens_per_second"] = {str(rows): decoding_rate(job, rows) for rows in (1, ROWS_A_STEP)}
     job.result_file.write_text(json.dumps(result))
 
 

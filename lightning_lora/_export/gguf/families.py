@@ -19,9 +19,10 @@ class UnsupportedError(UserError):
     def __init__(self, reason: str) -> None:
         self.reason = reason
         super().__init__(
-            f"This model cannot be written as GGUF here: {reason}. llama.cpp's own converter may know it:\n"
-            "  lightning-lora merge RUN --out merged   # unless it is a whole model already\n"
-            "  python convert_hf_to_gguf.py merged --outfile model.gguf   # in a clone of ggml-org/llama.cpp\n"
+            f"This model cannot be written as GGUF here: {reason}. The converter in ggml-org/llama.cpp may know it. "
+            "A whole model needs no merge:\n"
+            "  lightning-lora merge RUN --out merged\n"
+            "  python convert_hf_to_gguf.py merged --outfile model.gguf\n"
             "  lightning-lora verify model.gguf --run RUN"
         )
 

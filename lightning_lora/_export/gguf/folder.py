@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from pathlib import Path
 
 from gguf import GGMLQuantizationType
@@ -15,6 +14,7 @@ from lightning_lora._export.gguf.programs import find_program, quantize_file
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.saved import ADAPTER_FOLDER, SavedModel
+from lightning_lora._system import shell
 from lightning_lora._system.files import AnyPath, atomic_folder
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
@@ -42,11 +42,11 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     contents = model_contents(weights, prompting, kind)
     context, name = serving_context(weights, saved.record.data.get("longest", 0)), _short_name(saved)
     file = target / f"{name}-{storage}.gguf"
-    serve = [shlex.join(["llama-server", "--model", str(file), "--jinja", "--ctx-size", str(context)])]
+    serve = [shell.command("llama-server", "--model", file, "--jinja", "--ctx-size", context)]
     try:
         for_ollama = modelfile(prompting, file.name, context)
         tagged = f"{name}:{storage}"
-        serve += [shlex.join(["ollama", "create", tagged, "-f", str(target / MODELFILE)]), f"ollama run {tagged}"]
+        serve += [shell.command("ollama", "create", tagged, "-f", target / MODELFILE), f"ollama run {tagged}"]
     except UserError as error:
         for_ollama = None
         notice(f"No Modelfile is written, since Ollama would not prompt as training did: {error}.")
@@ -76,7 +76,7 @@ def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
         size = (scratch / file.name).stat().st_size
         _keep_adapter(saved, scratch)
     flags = adapter_flags("BASE.gguf", file, target / TEMPLATE_FILE, prompting)
-    serve = shlex.join(["llama-server", *flags, "--jinja", "--ctx-size", str(context)])
+    serve = shell.command("llama-server", *flags, "--jinja", "--ctx-size", context)
     return _describe(weights, file, size, storage) | {"modelfile": None, "serve": [serve]}
 
 

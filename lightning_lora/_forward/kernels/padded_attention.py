@@ -6,9 +6,9 @@ Rows of similar length are padded on the right into one batch. Causal attention 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.kernels import sinks
+from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.packing import Batches, Packing, gather_tokens
 
 _MAX_PADDING = 1.5  # a padded batch's tokens, over those of its rows
@@ -26,7 +26,7 @@ def attend(
     given = (query, key, value, packing.batches(_MAX_PADDING), scaling, drop, sink)
     if not torch.is_grad_enabled():
         return _attend(*given)
-    return checkpoint(_attend, *given, use_reentrant=False, preserve_rng_state=bool(drop))
+    return recomputed(_attend, *given, is_random=bool(drop))
 
 
 def _attend(

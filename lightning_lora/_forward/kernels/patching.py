@@ -104,6 +104,20 @@ class RequiredPatch(Patch):
             type(self)(self.module).install()
 
 
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    """Whatever the module had in that place comes back afterwards."""
+    attributes = vars(module)
+    before = attributes.get("forward")
+    attributes["forward"] = forward
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if before is not None:
+            attributes["forward"] = before
+
+
 def remove_patches(model: nn.Module, kinds: type[Patch] | tuple[type[Patch], ...] = Patch) -> None:
     for module in model.modules():
         while isinstance(patch := vars(module).get("forward"), kinds):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.kernels import sinks
 from lightning_lora._forward.kernels.masks import QUERY_BLOCK, RowMask
+from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._system.heap import HEAP
 
 
@@ -65,7 +65,7 @@ def _attend_row(
             seen = _keys(key, value, mask.first_key(start), end)
             given = block, *(sinks.prepend(*seen) if options.sink else seen), mask.bias(start, end, block, options.sink)
         if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
-            yield checkpoint(_attend_block, *given, options, use_reentrant=False)
+            yield recomputed(_attend_block, *given, options)
         else:
             yield attend(*given, options)
         start = end

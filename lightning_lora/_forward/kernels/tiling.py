@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.kernels.patching import Pass, RequiredPatch, inside
+from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.structure import LINEAR_TYPES, features
+from lightning_lora._models.visiting import moved
 from lightning_lora._system.heap import HEAP
 
 TILE = 2048  # tokens
@@ -32,7 +33,7 @@ class TiledMLP(RequiredPatch):
         shape, is_batched = args[0].shape[:-1], args[0].ndim == 3
         flat = [x.flatten(0, 1)[None] if is_batched else x for x in args]
         tiles = zip(*(x.split(TILE, dim=-2) for x in flat), strict=True)
-        out = torch.cat([checkpoint(run, *tile, use_reentrant=False) for tile in tiles], dim=-2)
+        out = torch.cat([recomputed(run, *tile) for tile in tiles], dim=-2)
         return out.view(*shape, -1)
 
 
@@ -46,23 +47,26 @@ def find_tiled(block: nn.Module) -> list[nn.Module]:
     return [block] if type(block).__name__.endswith("MLP") and not inner and not routes else inner
 
 
-def checked_tiled(blocks: Sequence[nn.Module], dtype: torch.dtype) -> list[nn.Module]:
+def checked_tiled(blocks: Sequence[nn.Module], dtype: torch.dtype, device: torch.device) -> list[nn.Module]:
     """Those parts that do treat each token on its own. One of each class is tried."""
     parts = [part for block in blocks for part in find_tiled(block)]
     samples = {type(part): part for part in parts}
-    kinds = [kind for kind, part in samples.items() if is_fused_experts(part) or _takes_tokens_apart(part, dtype)]
+    kinds = [
+        kind for kind, part in samples.items() if is_fused_experts(part) or _takes_tokens_apart(part, dtype, device)
+    ]
     return [part for part in parts if type(part) in kinds]
 
 
-def _takes_tokens_apart(mlp: nn.Module, dtype: torch.dtype) -> bool:
+def _takes_tokens_apart(mlp: nn.Module, dtype: torch.dtype, device: torch.device) -> bool:
     """NaN in one token's input would spread along any path to another's output."""
     first = next((layer for layer in mlp.modules() if isinstance(layer, LINEAR_TYPES)), None)
     if first is None:
         return False
-    x = torch.ones(1, 3, features(first)[0], dtype=dtype, device=next(first.parameters()).device)
+    x = torch.ones(1, 3, features(first)[0], dtype=dtype, device=device)
     x[0, 1] = torch.nan
     try:
-        out = mlp(x)
+        with moved(mlp, device):
+            out = mlp(x)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # it takes another input, or more of them

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_lora._models.experts import routes
 from lightning_lora._models.experts.routes import Group
 from lightning_lora._models.experts.weights import (
+    NF4Experts,
     Reader,
     expert_sizes,
     projection,
@@ -48,7 +49,9 @@ def run_experts(experts: nn.Module, x: Tensor, chosen: Tensor, weights: Tensor) 
     dtype, layers = matmul_dtype(inputs), [projection(experts, name) for name in projection_names(experts)]
     count, d_model, d_up = expert_sizes(layers[0])
     grouped = routes.has_grouped_products(inputs, (d_model, d_up, expert_sizes(layers[1])[1]))
-    found = routes.route(chosen, count, dtype, grouped=grouped)
+    is_nf4 = isinstance(without_adapter(layers[0]), NF4Experts)
+    decodes = not torch.is_grad_enabled() and chosen.numel() < count
+    found = routes.route(chosen, count, dtype, grouped=grouped, by_row=grouped and is_nf4 and decodes)
     row_weights = weights.flatten().float()[found.choices]
     if found.is_real is not None:
         row_weights = row_weights * found.is_real

@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_lora._system.devices import compiles_each_shape, has_fused_grouped_mm
+
 ALIGNMENT = 8  # grouped products want each width to be a multiple of 16 bytes
-# A CPU compiles its bf16 matmuls anew for each shape, and keeps them, so an expert's rows are rounded up to few sizes.
-_BF16_MULTIPLE, _SIZES_AN_OCTAVE = 32, 4
+# Where each new shape is compiled and kept, an expert's rows are rounded up to few sizes.
+_ROW_MULTIPLE, _SIZES_AN_OCTAVE = 32, 4
 
 
 class OneExpert(NamedTuple):
@@ -40,7 +42,7 @@ class AllExperts(NamedTuple):
     ends: Tensor  # (experts,): where each one's rows end
     row_experts: Tensor  # (rows,)
     places: Tensor  # (tokens, choices): each one's row
-    experts: slice = slice(None)
+    experts: slice | Tensor = slice(None)  # whose weights the groups take
     rows: slice = slice(None)
 
     def product(self, x: Tensor, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -69,27 +71,33 @@ class Routes(NamedTuple):
 
 def has_grouped_products(x: Tensor, widths: Sequence[int]) -> bool:
     """Elsewhere torch would itself loop over the experts, and need all their weights dequantized at once."""
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and hasattr(F, "grouped_mm")):
-        return False
-    return torch.cuda.get_device_capability(x.device) >= (8, 0) and not any(width % ALIGNMENT for width in widths)
+    is_aligned = not any(width % ALIGNMENT for width in widths)
+    return x.dtype == torch.bfloat16 and is_aligned and has_fused_grouped_mm(x.device)
 
 
-def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool) -> Routes:
-    """`chosen` is (tokens, choices), and `dtype` that of the products."""
+def route(chosen: Tensor, experts: int, dtype: torch.dtype, *, grouped: bool, by_row: bool = False) -> Routes:
+    """`chosen` is (tokens, choices), and `dtype` that of the products.
+
+    With `by_row`, each row is a group with its own copy of its expert's weights, so that no other expert's are read.
+    That has no backward pass.
+    """
     row_experts, choices = chosen.flatten().sort(stable=True)
+    if by_row:
+        ends = torch.arange(1, len(choices) + 1, dtype=torch.int32, device=chosen.device)
+        return Routes(choices, None, [AllExperts(ends, row_experts, choices.argsort().view(chosen.shape), row_experts)])
     ends = torch.searchsorted(row_experts, torch.arange(experts, device=chosen.device), right=True, out_int32=True)
     if grouped:
         return Routes(choices, None, [AllExperts(ends, row_experts, choices.argsort().view(chosen.shape))])
 
     counts = sizes = np.diff(np.array(ends.tolist()), prepend=0)
     is_real = None
-    if chosen.is_cpu and dtype == torch.bfloat16 and counts.max() > _BF16_MULTIPLE // 2:
+    if compiles_each_shape(chosen.device, dtype) and counts.max() > _ROW_MULTIPLE // 2:
         octaves = np.log2(counts.clip(1)).astype(np.int64)
-        sizes = counts + -counts % np.maximum(_BF16_MULTIPLE, 2**octaves // _SIZES_AN_OCTAVE)
+        sizes = counts + -counts % np.maximum(_ROW_MULTIPLE, 2**octaves // _SIZES_AN_OCTAVE)
         within = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         last = np.repeat(counts - 1, sizes)
         choices = choices[torch.from_numpy(np.repeat(counts.cumsum() - counts, sizes) + np.minimum(within, last))]
-        is_real = torch.from_numpy(within <= last)
+        is_real = torch.from_numpy(within <= last).to(chosen.device)
     spans = zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)
     groups = [OneExpert(expert, slice(end - size, end)) for expert, (size, end) in enumerate(spans) if size]
     groups.sort(key=lambda group: group.rows.stop - group.rows.start)  # so that a compiled matmul is used again at once

@@ -16,7 +16,7 @@ from lightning_lora.errors import UserError
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
 
-Experts = int | slice  # one of them, or all
+Experts = int | slice | Tensor  # one of them, all, or some by their indices
 Reader = Callable[[Experts], Tensor]
 
 
@@ -87,10 +87,14 @@ def reader(layer: nn.Module, dtype: torch.dtype) -> Reader:
             weight = layer.weight[experts].to(dtype)
         else:
             assert isinstance(layer, NF4Experts) and scales is not None
-            first, last = (experts, experts + 1) if isinstance(experts, int) else (0, count)
-            weight = layer.values(first * d_in * d_out, last * d_in * d_out, scales, dtype)
+            if isinstance(experts, Tensor):
+                weight = layer.slices(experts, scales, dtype)
+            elif isinstance(experts, int):
+                weight = layer.values(experts * d_in * d_out, (experts + 1) * d_in * d_out, scales, dtype)
+                weight = weight.view(layer.shape[1:])
+            else:
+                weight = layer.values(0, count * d_in * d_out, scales, dtype).view(layer.shape)
             weight = weight.to(layer.dtype).to(dtype) if is_upcasting.get() else weight  # as a stock model holds it
-            weight = weight.view(layer.shape[1:] if isinstance(experts, int) else layer.shape)
         return weight.mT if layer.is_transposed else weight
 
     return read

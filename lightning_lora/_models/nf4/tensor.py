@@ -58,14 +58,23 @@ class NF4Tensor(nn.Module):
 
     def values(self, start: int, end: int, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """A span of the flattened weight."""
-        from bitsandbytes.functional import QuantState, dequantize_4bit
-
         block = self.block
         first, last = start // block, -(-end // block)
         packed = self.packed.view(torch.uint8)[first * block // 2 : last * block // 2]
+        return self._blocks(packed, scales[first:last], dtype)[start - first * block : end - first * block]
+
+    def slices(self, indices: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """`weight[indices]`, where each slice is a whole number of blocks."""
+        count = self.shape[0]
+        packed = self.packed.view(torch.uint8).view(count, -1)[indices]
+        return self._blocks(packed, scales.view(count, -1)[indices].flatten(), dtype).view(-1, *self.shape[1:])
+
+    def _blocks(self, packed: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
         # One block a row, whatever the weight's shape: the CPU kernel is wrong where a block spans two rows.
-        state = QuantState(scales[first:last], (last - first, block), None, block, quant_type="nf4", dtype=dtype)
-        return dequantize_4bit(packed.view(-1, 1), state).view(-1)[start - first * block : end - first * block]
+        state = QuantState(scales, (len(scales), self.block), None, self.block, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(packed.view(-1, 1), state).view(-1)
 
 
 def quantize_in_parts(weight: Tensor, *, double_quant: bool = True) -> tuple[Tensor, "QuantState"]:

@@ -63,7 +63,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
     if not exists(folder.config):
         raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the --out of a fit.")
     metrics = folder.logged_metrics()
-    summary = read_json(folder.summary) if exists(folder.summary) else {}
+    summary = folder.read_summary()
     try:
         settings = dict(_flatten(dict(yaml.safe_load(folder.config.read_bytes()))))
         samples = [

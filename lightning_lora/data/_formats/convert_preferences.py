@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._formats import verdicts
+from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.data._formats.preferences import NAME_THEM, detect_preference, last_answer
@@ -31,7 +32,7 @@ class PreferenceConverter(RowConverter):
             row = self._view(value, events)
         except BadRowError as error:
             _refuse_winner_column(value)
-            if self._kind == "labels" or "--data.columns '" not in str(error):
+            if self._kind == "labels" or not re.search("--data.columns ['\"^]", str(error)):
                 raise
             raise BadRowError(f"{str(error).partition('. Say which')[0]}. Say which to use, with {NAME_THEM}") from None
         label = None if "chosen" in row.format.columns else self._label_column(row)
@@ -64,7 +65,7 @@ class PreferenceConverter(RowConverter):
         _refuse_winner_column(row.values)
         filled = quote_names([name for name, value in row.values.items() if value is not None])
         wanted = "chosen and rejected answers" if self._kind == "pairs" else "label, and no chosen and rejected answers"
-        naming = NAME_THEM if self._kind == "pairs" else """--data.columns '{"label": "COLUMN"}'"""
+        naming = NAME_THEM if self._kind == "pairs" else columns_flag(label="COLUMN")
         raise BadRowError(
             f"the row has {filled}, but no {wanted}. To learn it as it is, pass --model.objective sft. "
             f"To name other columns, pass {naming}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_lora._chat.values import BadRowError
 from lightning_lora.data._formats import builtin, preferences, tokens
+from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import Shape, columns_in, is_shape, is_template
 from lightning_lora.errors import UserError
@@ -21,7 +22,7 @@ _MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
 _TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
 _ANSWERS = ("response", *preferences.SIDES)
 _ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
-_ADVICE = """Say which to use, as in --data.columns '{"prompt": "COLUMN", "response": "COLUMN"}'"""
+_ADVICE = f"Say which to use, as in {columns_flag(prompt='COLUMN', response='COLUMN')}"
 
 
 def check_columns(columns: object) -> None:

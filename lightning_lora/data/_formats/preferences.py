@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence, Set
 
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, user_turn
 from lightning_lora._chat.values import BadRowError, is_empty
+from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, history_of, holds_messages, texts_of
 from lightning_lora.data._formats.row import CHAT_EXTRAS, Preference, RowFormat, RowView, normalize_name
 from lightning_lora.data._formats.transcripts import is_transcript, transcript_turns
 
 SIDES = ("chosen", "rejected")
 EXTRAS = {**CHAT_EXTRAS, "history": ("history",)}
-NAME_THEM = """--data.columns '{"prompt": "COLUMN", "chosen": "COLUMN", "rejected": "COLUMN"}'"""
+NAME_THEM = columns_flag(prompt="COLUMN", chosen="COLUMN", rejected="COLUMN")
 
 _NAME = r"(?:(?:response|answer)_)?(?:{})(?:_(?:response|answer|output|completion|messages|text))?"
 _CHOSEN = re.compile(_NAME.format("chosen|preferred|accepted"))
@@ -140,7 +141,7 @@ def _conversation(row: RowView, prompt: list[Message], turns: list[Message], cho
         return prompt + turns
     raise BadRowError(
         "the answers are whole conversations, and the row's prompt is not in them. To leave it out, pass "
-        f"""--data.columns '{{"chosen": "{row.column("chosen")}", "rejected": "{row.column("rejected")}"}}'"""
+        f"{columns_flag(chosen=str(row.column('chosen')), rejected=str(row.column('rejected')))}"
     )
 
 

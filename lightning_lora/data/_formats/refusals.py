@@ -1,6 +1,5 @@
 """Rows that would teach the wrong thing: chats without their answer, and questions about media."""
 
-import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,6 +7,7 @@ from functools import lru_cache
 from lightning_lora._chat.messages import read_messages
 from lightning_lora._chat.values import BadRowError, is_empty
 from lightning_lora._system.types import Json
+from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
 from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
@@ -48,7 +48,7 @@ def refuse_preference(row: Json) -> None:
         context = [present[name] for name in ("input", "context") if name in present and present[name] != prompts[0]]
         columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen}
         columns |= {"history": present["history"]} if "history" in present else {}
-    advice = f"pass --data.columns '{json.dumps(columns, ensure_ascii=False)}'" if columns else "use --data.columns"
+    advice = f"pass {columns_flag(**columns)}" if columns else "use --data.columns"
     raise BadRowError(
         f'this is preference data, with "{chosen}" and "{rejected}" and no ordinary answer. '
         f"To learn from the preference, pass --model.objective dpo. To fine-tune on the chosen answers, {advice}"
@@ -65,10 +65,10 @@ def refuse_separate_answer(row: Json) -> None:
     filled = {normalize_name(name): name for name, value in row.items() if not is_empty(value)}
     chats, answers = ([filled[name] for name in names if name in filled] for names in (CHAT_COLUMNS, RESPONSES))
     if chats and answers:
-        columns = json.dumps({"prompt": chats[0], "response": answers[0]}, ensure_ascii=False)
+        columns = {"prompt": chats[0], "response": answers[0]}
         raise BadRowError(
             f'"{chats[0]}" does not end with an answer, and the row has "{answers[0]}". '
-            f"If that is the answer, pass --data.columns '{columns}'"
+            f"If that is the answer, pass {columns_flag(**columns)}"
         )
 
 

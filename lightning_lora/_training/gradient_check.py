@@ -1,0 +1,186 @@
+"""Before training: whether our passes give plain autograd's gradients on the device that the run uses.
+
+It guards backends that no test has run on. Only the first blocks take part, one or more of each kind: all blocks of a
+kind run the same kernels, and through all of them 16-bit rounding would grow to look like a fault.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_lora._adapters.lora import LoRALinear
+from lightning_lora._adapters.tokens import token_rows
+from lightning_lora._forward.batch import Row, next_tokens
+from lightning_lora._forward.kernels.compiling import EAGER
+from lightning_lora._forward.kernels.patching import forward_replaced
+from lightning_lora._forward.runner import Runner
+from lightning_lora._models.experts.forward import ExpertsForward
+from lightning_lora._models.experts.plain import plain_experts
+from lightning_lora._models.modes import evaluating
+from lightning_lora._models.nf4.quantize import base_dtype
+from lightning_lora._models.structure import adapter_layers, device_of, embedding_rows, leaf
+from lightning_lora._models.visiting import moved
+from lightning_lora._objectives.chunked import token_scores
+from lightning_lora._system.devices import dtype_name
+from lightning_lora._system.logging import notice, quietly
+from lightning_lora.errors import UserError
+
+Gradients = dict[str, Tensor]
+
+_LENGTHS = (9, 6)  # of the rows
+_DRAWS = 3  # rounding can send a token to another expert, but a fault shows with any tokens
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 0.05, 0.25  # a GPU may multiply float32 as TF32
+_NEGLIGIBLE = 0.02  # of the largest gradient of its kind
+
+
+def check_gradients(model: nn.Module, runner: Runner, device: torch.device) -> None:
+    """Raises UserError if they differ. The model is left as it was, also if it is not yet on `device`."""
+    first, skipped = _first_of_each_kind(runner.blocks)
+    if not _trained_tensors(model, skipped):
+        return
+    tolerance = _TOLERANCE if base_dtype(model) == torch.float32 else _TOLERANCE_IN_16_BITS
+    with (
+        moved(model, device, without=skipped),
+        evaluating(model),
+        quietly(),
+        _ending_after(first, skipped),
+        _without_zeros(trained := _trained_tensors(model, skipped)),
+        torch.enable_grad(),
+    ):
+        for draw in range(_DRAWS):
+            name, error = _largest_error(model, runner, trained, _rows(model, draw))
+            if error <= tolerance:
+                return
+    raise UserError(
+        f"On {device.type} in {dtype_name(base_dtype(model))}, the gradient of {name} is {error:.0%} away from that of "
+        f"plain torch {torch.__version__}, so training would go wrong. Upgrade torch and the system, or train with "
+        "another dtype or accelerator."
+    )
+
+
+def _largest_error(
+    model: nn.Module, runner: Runner, trained: Mapping[str, Tensor], rows: Sequence[Row]
+) -> tuple[str, float]:
+    """The tensor whose gradient is furthest from the plain one, and by what share."""
+    try:
+        with _plain_layers(model):
+            expected = _gradients(sum(_plain_loss(model, row) for row in rows), trained)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model's own code can fail in any way
+        notice(f"The gradients are not checked on this device, since plain torch fails on the model: {error!r}")
+        return "", 0.0
+    errors: list[tuple[str, float]] = []
+    head = runner.head if runner.head and runner.head.is_intact else None
+    for checkpointing in (False, True):
+        trial = replace(runner, head=head, checkpointing=checkpointing, compiler=EAGER, attention_kernels=set())
+        states = trial.run(model, rows, share=trial.layout == "packed")
+        scores = token_scores(states, trial.head, next_tokens(rows, states.device))
+        errors += _errors(_gradients(-scores.log_probs.sum(), trained), expected)
+    return max(errors, key=lambda named: named[1], default=("", 0.0))
+
+
+def _errors(found: Gradients, expected: Gradients) -> Iterator[tuple[str, float]]:
+    sizes = {name: float(gradient.norm()) for name, gradient in expected.items()}
+    if not all(map(math.isfinite, sizes.values())):  # an overflow in fp16 shows nothing
+        return
+    largest: dict[str, float] = {}
+    for name, size in sizes.items():
+        largest[_kind(name)] = max(size, largest.get(_kind(name), 0.0))
+    for name, gradient in expected.items():
+        if size := max(sizes[name], _NEGLIGIBLE * largest[_kind(name)]):
+            yield name, float((found[name] - gradient).norm().nan_to_num(torch.inf)) / size
+
+
+def _kind(name: str) -> str:
+    return leaf(name.removesuffix(".weight"))
+
+
+def _gradients(loss: Tensor | int, trained: Mapping[str, Tensor]) -> Gradients:
+    """On the host, so that the device has no part in comparing them."""
+    if not (isinstance(loss, Tensor) and loss.requires_grad):
+        return {name: torch.zeros(tensor.shape) for name, tensor in trained.items()}
+    gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+    return {name: gradient.cpu() for name, gradient in zip(trained, gradients, strict=True)}
+
+
+def _plain_loss(model: nn.Module, row: Row) -> Tensor:
+    ids = torch.from_numpy(row.ids).to(device_of(model))
+    logits = model(input_ids=ids[None], use_cache=False, return_dict=True).logits
+    return F.cross_entropy(logits[0, :-1].float(), ids[1:], reduction="sum")
+
+
+def _rows(model: nn.Module, draw: int) -> list[Row]:
+    """They begin with the same two tokens."""
+    vocabulary, generator = embedding_rows(model), np.random.default_rng(draw)
+    rows = [generator.integers(vocabulary // 8, vocabulary // 2 + 1, length) for length in _LENGTHS]
+    rows[1][:2] = rows[0][:2]
+    return [Row(ids, ids) for ids in rows]
+
+
+def _first_of_each_kind(blocks: Sequence[nn.Module]) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
+    """The blocks up to the last that is of a new kind, and the rest. Two show what one passes back to another."""
+    kinds = [frozenset(map(type, block.modules())) for block in blocks]
+    count = max([2, *(kinds.index(kind) + 1 for kind in set(kinds))])
+    return blocks[:count], blocks[count:]
+
+
+def _trained_tensors(model: nn.Module, skipped: Sequence[nn.Module]) -> dict[str, Tensor]:
+    idle = {part for block in skipped for part in block.modules()}
+    tensors: dict[str, Tensor] = {f"{path}.rows": rows.values for path, rows in token_rows(model).items()}
+    for path, layer in adapter_layers(model).items():
+        if layer not in idle:
+            tensors |= {f"{path}.{name}": tensor for name, tensor in layer.tensors().items()}
+    return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+
+
+@contextmanager
+def _ending_after(first: Sequence[nn.Module], skipped: Sequence[nn.Module]) -> Iterator[None]:
+    """Each skipped block repeats the output of the last one that runs, in whatever form the model wants it."""
+    outputs: list[object] = [None]
+
+    def keep(_: nn.Module, __: object, output: object) -> None:
+        outputs[0] = output
+
+    with ExitStack() as undo:
+        for block in skipped:
+            undo.enter_context(forward_replaced(block, lambda *_, **__: outputs[0]))
+        if skipped:
+            undo.enter_context(first[-1].register_forward_hook(keep))
+        yield
+
+
+@contextmanager
+def _without_zeros(trained: Mapping[str, Tensor]) -> Iterator[None]:
+    """B starts at zero, where A gets no gradient."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [tensor.detach() for tensor in trained.values() if not tensor.detach().any()]
+    try:
+        for tensor in zeros:
+            tensor.copy_(0.01 * torch.randn(tensor.shape, generator=generator, device="cpu"))
+        yield
+    finally:
+        for tensor in zeros:
+            tensor.zero_()
+
+
+@contextmanager
+def _plain_layers(model: nn.Module) -> Iterator[None]:
+    """A LoRA layer takes no shortcut around a base layer that has a `forward` of its own."""
+    forwards: dict[nn.Module, Callable[..., object]] = {}
+    for module in model.modules():
+        if isinstance(module, LoRALinear):
+            forwards[module.base_layer] = module.base_layer.forward
+        elif isinstance(getattr(module.forward, "own_forward", module.forward), ExpertsForward):
+            forwards[module] = partial(plain_experts, module)
+    with ExitStack() as undo:
+        for module, forward in forwards.items():
+            undo.enter_context(forward_replaced(module, forward))
+        yield
