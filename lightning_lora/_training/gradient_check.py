@@ -35,7 +35,7 @@ from lightning_lora.errors import UserError
 Gradients = dict[str, Tensor]
 
 _LENGTHS = (9, 6)  # of the rows
-_DRAWS = 3  # rounding can send a token to another expert, but a fault shows with any tokens
+_DRAWS = 4  # rounding can send a token to another expert, but a fault shows in the same tensor with any tokens
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.05, 0.25  # a GPU may multiply float32 as TF32
 _NEGLIGIBLE = 0.02  # of the largest gradient of its kind
 
@@ -45,7 +45,6 @@ def check_gradients(model: nn.Module, runner: Runner, device: torch.device) -> N
     first, skipped = _first_of_each_kind(runner.blocks)
     if not _trained_tensors(model, skipped):
         return
-    tolerance = _TOLERANCE if base_dtype(model) == torch.float32 else _TOLERANCE_IN_16_BITS
     with (
         moved(model, device, without=skipped),
         evaluating(model),
@@ -54,37 +53,56 @@ def check_gradients(model: nn.Module, runner: Runner, device: torch.device) -> N
         _without_zeros(trained := _trained_tensors(model, skipped)),
         torch.enable_grad(),
     ):
+        suspects = dict.fromkeys(trained, 0.0)
         for draw in range(_DRAWS):
-            name, error = _largest_error(model, runner, trained, _rows(model, draw))
-            if error <= tolerance:
+            wrong = _wrong_gradients(model, runner, trained, _rows(model, draw))
+            suspects = {name: wrong[name] for name in suspects if name in wrong}
+            if not suspects:
                 return
+    name = max(suspects, key=suspects.__getitem__)
     raise UserError(
-        f"On {device.type} in {dtype_name(base_dtype(model))}, the gradient of {name} is {error:.0%} away from that of "
-        f"plain torch {torch.__version__}, so training would go wrong. Upgrade torch and the system, or train with "
-        "another dtype or accelerator."
+        f"On {device.type} in {dtype_name(base_dtype(model))}, the gradient of {name} is {suspects[name]:.0%} away "
+        f"from that of plain torch {torch.__version__}, so training would go wrong. Upgrade torch and the system, or "
+        "train with another dtype or accelerator."
     )
 
 
-def _largest_error(
+def _wrong_gradients(
     model: nn.Module, runner: Runner, trained: Mapping[str, Tensor], rows: Sequence[Row]
-) -> tuple[str, float]:
-    """The tensor whose gradient is furthest from the plain one, and by what share."""
+) -> dict[str, float]:
+    """The errors that rounding does not explain, each as a share of the plain gradient."""
     try:
-        with _plain_layers(model):
-            expected = _gradients(sum(_plain_loss(model, row) for row in rows), trained)
+        expected = _plain_gradients(model, trained, rows)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model's own code can fail in any way
         notice(f"The gradients are not checked on this device, since plain torch fails on the model: {error!r}")
-        return "", 0.0
-    errors: list[tuple[str, float]] = []
+        return {}
+    tolerance = _TOLERANCE if base_dtype(model) == torch.float32 else _TOLERANCE_IN_16_BITS
     head = runner.head if runner.head and runner.head.is_intact else None
+    wrong: dict[str, float] = {}
     for checkpointing in (False, True):
         trial = replace(runner, head=head, checkpointing=checkpointing, compiler=EAGER, attention_kernels=set())
         states = trial.run(model, rows, share=trial.layout == "packed")
-        scores = token_scores(states, trial.head, next_tokens(rows, states.device))
-        errors += _errors(_gradients(-scores.log_probs.sum(), trained), expected)
-    return max(errors, key=lambda named: named[1], default=("", 0.0))
+        scores = token_scores(states, head, next_tokens(rows, states.device))
+        found = _gradients(-scores.log_probs.sum(), trained)
+        wrong |= {name: error for name, error in _errors(found, expected) if error > tolerance}
+    if not wrong:
+        return {}
+    with model.get_input_embeddings().register_forward_hook(_with_rounding_noise):  # type: ignore[operator]
+        noise = dict(_errors(_plain_gradients(model, trained, rows), expected))
+    return {name: error for name, error in wrong.items() if error > tolerance + 2 * noise[name]}
+
+
+def _plain_gradients(model: nn.Module, trained: Mapping[str, Tensor], rows: Sequence[Row]) -> Gradients:
+    with _plain_layers(model):
+        return _gradients(sum(_plain_loss(model, row) for row in rows), trained)
+
+
+def _with_rounding_noise(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
+    """How far this moves a plain gradient shows how sensitive the model is, as with very sharp attention."""
+    noise = torch.randn(embedded.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(embedded)
+    return embedded + embedded * noise * torch.finfo(embedded.dtype).eps
 
 
 def _errors(found: Gradients, expected: Gradients) -> Iterator[tuple[str, float]]:
