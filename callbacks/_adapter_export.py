@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lightning import Callback, LightningModule, Trainer
@@ -14,15 +15,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.inject import lora_state_dict
 from lightning_lora._evaluation.names import choice_for_logged
+from lightning_lora._export.ownership import Writer
 from lightning_lora._export.peft_check import check_exportable
-from lightning_lora._export.record import optimizer_settings
 from lightning_lora._export.tokenizer_files import tokenizer_files
-from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights
+from lightning_lora._export.writer import Export, exported_step, is_peft_model, non_lora_weights, optimizer_settings
+from lightning_lora._models.base import weights_on_disk
 from lightning_lora._models.structure import adapter_layers
+from lightning_lora._stored.adapter_record import AdapterRecord, Validation
+from lightning_lora._stored.run_record import DataRecords, History
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, phase
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Checkpoint
+from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
@@ -32,6 +37,9 @@ _RISING = re.compile(r"(val|test)/accuracy(/.+)?|tokens_per_second")  # of the m
 
 class AdapterExport(Callback):
     """Writes the adapter, its tokenizer and its chat template as a folder that PEFT loads.
+
+    It refuses a folder with another program's adapter of another base or other data. One from an earlier fit, as
+    when a notebook's cell is run again, is kept in a folder beside it.
 
     Args:
         dirpath: The folder.
@@ -51,6 +59,7 @@ class AdapterExport(Callback):
         model_attr: str | None = None,
     ) -> None:
         should_rise = bool(_RISING.fullmatch(monitor or "") or choice_for_logged(monitor))
+        self.has_given_mode = mode is not None
         mode = ("max" if should_rise else "min") if mode is None else mode
         check_choice("mode", mode, ("min", "max"))
         if should_rise and mode == "min":
@@ -64,7 +73,9 @@ class AdapterExport(Callback):
         self.best_step: int | None = None
         self._first_step = self._last_step = self._written_step = -1
         self._tokenizer_files: dict[str, bytes] = {}
-        self._validation: Json = {}  # for the model card
+        self._validation: Validation | None = None  # for the model card
+        self._history = History()  # the module's, if it is a LoRAModule
+        self._has_made_room = False  # and the earlier adapter is still there, as only that of a step was written
 
     @property
     def state_key(self) -> str:
@@ -76,10 +87,15 @@ class AdapterExport(Callback):
             recover_folder(self.dirpath)
         if stage == "fit" and trainer.global_step == 0:
             self.best_score = self.best_step = None
-            self._validation = {}
+            self._validation = None
+            self._history = History()
+            self._history.begin_fit(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = _find_model(pl_module, self.model_attr)
+        self._history = getattr(pl_module, "lora_history", self._history)
+        self._claim(trainer, model)
+        self._has_made_room = False
         if not is_peft_model(model):
             is_trained = bool(trainer.ckpt_path or pl_module.hparams.get("adapter"))
             check_exportable(model, *_base_of(pl_module, model), is_trained=is_trained)
@@ -89,6 +105,7 @@ class AdapterExport(Callback):
             notice(f"{outside[0]} is trained, but is no part of the exported model. Only checkpoints will hold it.")
         self._tokenizer_files = tokenizer_files(_tokenizer_of(trainer, pl_module), getattr(model, "config", None))
         self._written_step = -1
+        self._history.base_weights = self._history.base_weights or weights_on_disk(*_base_of(pl_module, model))
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         self._last_step = self._first_step = trainer.global_step
@@ -126,10 +143,12 @@ class AdapterExport(Callback):
             self._write(trainer, self.dirpath)
 
     def state_dict(self) -> Checkpoint:
-        return {"best_score": self.best_score, "best_step": self.best_step, "dirpath": str(self.dirpath.resolve())}
+        best = {"best_score": self.best_score, "best_step": self.best_step}
+        return best | {"dirpath": str(self.dirpath.resolve()), "writer": self._history.writer}
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
         """The best score counts only while the folder still holds its adapter."""
+        self._history.writer = state_dict.get("writer")
         step = state_dict["best_step"]
         if step is None or exported_step(self.dirpath) == step:
             self.best_score, self.best_step = state_dict["best_score"], step
@@ -153,17 +172,41 @@ class AdapterExport(Callback):
             self._write(trainer, self.dirpath)
             self.best_score, self.best_step = score, trainer.global_step
 
+    def _is_own(self, folder: AnyPath) -> bool:
+        """For a subclass that knows."""
+        return False
+
+    def _writer(self, trainer: Trainer, model: nn.Module, records: DataRecords) -> Writer:
+        return Writer(self._history.writer, _base_of(trainer.lightning_module, model)[0], records.summary)
+
+    def _claim(self, trainer: Trainer, model: nn.Module) -> None:
+        refusal = None
+        try:
+            if trainer.is_global_zero and not self._is_own(self.dirpath):
+                self._writer(trainer, model, data_records(trainer)).check(self.dirpath)
+        except UserError as error:
+            refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise UserError(refusal)
+
     def _write(self, trainer: Trainer, *folders: AnyPath) -> None:
         with phase(trainer, "checkpoint"), _averaged_weights(trainer):
-            module, data = trainer.lightning_module, datamodule_of(trainer)
+            module, records = trainer.lightning_module, data_records(trainer)
             model = _find_model(module, self.model_attr)
-            tokenizer, files = _tokenizer_of(trainer, module), self._tokenizer_files
-            description = data.describe() if isinstance(data, InstructionDataModule) else {}
-            (base, revision), step = _base_of(module, model), trainer.global_step
-            settings = (
-                getattr(module, "export_settings", None) or optimizer_settings(trainer.optimizers) | self._validation
+            own_training = replace(optimizer_settings(trainer.optimizers), validation=self._validation)
+            known = AdapterRecord(
+                step=trainer.global_step,
+                base_weights=self._history.base_weights,
+                prompt=records.prompt,
+                data=records.summary,
+                training=getattr(module, "export_settings", own_training),
+                writer=self._history.writer,
             )
-            export = Export(model, base, revision, tokenizer, files, step, description, settings)
+            tokenizer = _tokenizer_of(trainer, module)
+            export = Export(model, *_base_of(module, model), tokenizer, self._tokenizer_files, known, records.run)
+            if trainer.is_global_zero and not (self._is_own(folders[0]) or self._has_made_room):
+                self._writer(trainer, model, records).make_room(self.dirpath)
+            self._has_made_room = self.dirpath not in folders and not self._is_own(folders[0])
             for folder in folders if trainer.is_global_zero else ():
                 export.write(folder)
             trainer.strategy.barrier()

@@ -4,6 +4,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,14 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_lora._system.checkpoint_io import use_atomic_checkpoints
-from lightning_lora._system.files import AnyPath, check_writable, to_path
+from lightning_lora._system.files import AnyPath, check_writable, exists, to_path
 from lightning_lora._system.lightning_internals import is_requeue_handler, log_step_now, started_other_ranks
 from lightning_lora._system.logging import notice
-from lightning_lora.errors import check_number
+from lightning_lora.errors import check_number, is_out_of_memory
 
 
 class GracefulCheckpoint(Checkpoint):
-    """Saves `last.ckpt` on a timer, after each validation, at the end, and on a signal to stop.
+    """Saves `last.ckpt` on a timer, after each validation, at the end, on a signal, and when memory runs out.
 
     While training it handles Ctrl-C, Ctrl-Break, SIGTERM, SIGHUP and SIGUSR1: it finishes the step, saves, and exits
     with 128 plus the signal's number. Under SLURM, Lightning's requeue signal also requeues the job.
@@ -37,6 +40,8 @@ class GracefulCheckpoint(Checkpoint):
         self._signal = self._last_step = 0
         self._saved_at = 0.0
         self._old_handlers: dict[int, Any] = {}
+        self._is_updating = False  # the weights may be half way through a step
+        self._owns_file = False
 
     @property
     def path(self) -> AnyPath:
@@ -51,6 +56,8 @@ class GracefulCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._last_step = trainer.global_step
         self._saved_at = time.monotonic()
+        self._is_updating = False
+        self._owns_file = bool(trainer.ckpt_path or trainer.global_step)
         # Lightning's handlers stop in the middle of a step, exit with 0 and can stall the other ranks.
         if not self._old_handlers and threading.current_thread() is threading.main_thread():
             for number in filter(_should_handle, signal.valid_signals()):
@@ -58,7 +65,11 @@ class GracefulCheckpoint(Checkpoint):
 
     on_sanity_check_start = on_train_start
 
+    def on_before_optimizer_step(self, *_: object) -> None:
+        self._is_updating = True
+
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
+        self._is_updating = False
         if trainer.global_step == self._last_step:
             return
         self._last_step = trainer.global_step
@@ -82,7 +93,15 @@ class GracefulCheckpoint(Checkpoint):
         self._save(trainer)
         self._restore_handlers()
 
-    def on_exception(self, *_: object) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # Other ranks wait in a collective, and would never join in a save.
+        is_whole = trainer.state.fn == "fit" and trainer.global_step and not self._is_updating
+        if is_out_of_memory(exception) and is_whole and trainer.world_size == 1:
+            traceback.clear_frames(exception.__traceback__)  # they hold the failed pass's tensors
+            pl_module.zero_grad()
+            with suppress(MemoryError, RuntimeError, OSError):  # the first error is the one to report
+                self._save(trainer)
+                notice(f"Saved at step {trainer.global_step}, the last that was completed.")
         self._restore_handlers()
 
     def _restore_handlers(self) -> None:
@@ -96,6 +115,12 @@ class GracefulCheckpoint(Checkpoint):
         self._signal = self._signal or number
 
     def _save(self, trainer: Trainer) -> None:
+        if not self._owns_file and trainer.is_global_zero and exists(self.path):
+            names = (self.dirpath / f"previous-{number}.ckpt" for number in count(1))
+            aside = next(name for name in names if not exists(name))
+            self.path.rename(str(aside))
+            notice(f"{self.path} was that of an earlier fit, which this one does not resume. It is now {aside.name}.")
+        self._owns_file = True
         trainer.save_checkpoint(str(self.path), weights_only=False)
         self._saved_at = time.monotonic()
 

@@ -14,6 +14,11 @@ from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import DivergedError, UserError, check_number
 
 _FP16_SCALE = 65536.0
+_SKIPS_AT_THE_END = 5
+_WAY_OUT = (
+    "Lower the learning rate, use bfloat16 or float32 in place of float16, or look for NaN in the data and the base "
+    "model."
+)
 
 
 class LossScaling(Callback):
@@ -58,6 +63,7 @@ class LossScaling(Callback):
         self.growth_factor, self.growth_interval, self.backoff_factor = growth_factor, growth_interval, backoff_factor
         self.min_scale, self.max_scale, self.max_consecutive_skips = min_scale, max_scale, max_consecutive_skips
         self._scaling: bool
+        self._last_loss: Tensor | None
         self._reset()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -81,6 +87,7 @@ class LossScaling(Callback):
             self._scaling = scaling
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._last_loss = loss.detach()
         if self.enabled and self.scale != 1:
             loss.register_hook(lambda grad: grad * self.scale)
 
@@ -102,8 +109,17 @@ class LossScaling(Callback):
         if self._skips_in_a_row >= self.max_consecutive_skips:
             raise DivergedError(
                 f"The gradients were infinite or NaN in {self._skips_in_a_row} steps in a row, down to a loss scale "
-                f"of {self.scale:g}. Those steps were skipped. Lower the learning rate, use bfloat16 or float32 "
-                "in place of float16, or look for NaN in the data and the base model."
+                f"of {self.scale:g}. Those steps were skipped. {_WAY_OUT}"
+            )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A short run may end before `max_consecutive_skips`. An overflow of the scale alone leaves the loss finite."""
+        if not self.enabled or self._skips_in_a_row < _SKIPS_AT_THE_END or self._last_loss is None:
+            return
+        if trainer.strategy.reduce_boolean_decision(not bool(self._last_loss.isfinite().all()), all=False):
+            raise DivergedError(
+                f"The loss is infinite or NaN at the end of the run, and its last {self._skips_in_a_row} steps were "
+                f"skipped. {_WAY_OUT}"
             )
 
     def state_dict(self) -> Checkpoint:
@@ -120,6 +136,7 @@ class LossScaling(Callback):
         self.scale = float(self.init_scale or 1) if self.enabled else 1.0
         self.skipped_steps = self._good_steps = self._skips_in_a_row = 0
         self._scaling = self.init_scale is not None
+        self._last_loss = None
 
     def _count_skip(self) -> None:
         self._good_steps = 0

@@ -1,4 +1,4 @@
-"""What the callbacks that generate need from a run: its language model, and how to prompt it."""
+"""What callbacks need from a run: its language model, how to prompt it, and the records of its data."""
 
 from typing import cast
 
@@ -6,9 +6,10 @@ from lightning import Trainer
 from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompter
+from lightning_lora._stored.run_record import DataRecords, history_of
 from lightning_lora._system.lightning_internals import datamodule_of
-from lightning_lora._system.types import Json
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import corpus_of
 from lightning_lora.errors import UserError
 
 
@@ -19,13 +20,19 @@ def language_model(trainer: Trainer, callback: str) -> PreTrainedModel:
     return cast(PreTrainedModel, model)
 
 
-def prompting(trainer: Trainer, callback: str) -> tuple[Prompter, Json]:
-    """Also the data's description, which is empty without an InstructionDataModule."""
+def data_records(trainer: Trainer) -> DataRecords:
+    """With a loader of the user's own, all that is known is how the adapter that it started from was prompted."""
+    data, history = datamodule_of(trainer), history_of(trainer.lightning_module)
+    if isinstance(data, InstructionDataModule):
+        return corpus_of(data).records(history)
+    return DataRecords(history.started_from.prompt)
+
+
+def prompter_of(trainer: Trainer, callback: str) -> Prompter:
     data, module = datamodule_of(trainer), trainer.lightning_module
     if isinstance(data, InstructionDataModule):
-        described = data.describe()
-        return Prompter(data.export_tokenizer(), described), described
+        return Prompter(data.export_tokenizer(), corpus_of(data).prompt_format)
     tokenizer = getattr(module, "tokenizer", None)
     if tokenizer is None and not getattr(module, "train_on_bytes", False):
         raise UserError(f"{callback} needs the module to have a `tokenizer`.")
-    return Prompter(tokenizer), {}
+    return Prompter(tokenizer, history_of(module).started_from.prompt)

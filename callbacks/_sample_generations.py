@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompter
@@ -20,7 +21,7 @@ from lightning_lora._system.files import check_writable, exists, read_json, to_p
 from lightning_lora._system.lightning_internals import datamodule_of, phase
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
-from lightning_lora.callbacks._prompting import language_model, prompting
+from lightning_lora.callbacks._prompting import language_model, prompter_of
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._loader import Examples
 from lightning_lora.data._tokens.cache import Store
@@ -45,6 +46,7 @@ class SampleGenerations(Callback):
         count: How many validation prompts to take; 0 for none.
         max_new_tokens: The most tokens in an answer.
         each_validation: Whether to answer at each validation too.
+        upload_rows: Whether validation prompts may go to a remote logger, such as Weights & Biases.
     """
 
     def __init__(
@@ -55,12 +57,14 @@ class SampleGenerations(Callback):
         count: int = 2,
         max_new_tokens: int = 48,
         each_validation: bool = True,
+        upload_rows: bool = False,
     ) -> None:
         check_number("count", count, at_least=0, whole=True)
         if isinstance(prompts, str):
             raise UserError("prompts must be a list of texts, not one text.")
         self.dirpath = None if dirpath is None else to_path(dirpath)
         self.prompts, self.count, self.each_validation = prompts, count, each_validation
+        self.upload_rows = upload_rows
         self.samples: list[Json] = []  # step, prompt, answer, finished and reference; on rank 0
         self._sampling = Sampling(max_new_tokens)
         self._questions: list[_Question] = []
@@ -79,11 +83,14 @@ class SampleGenerations(Callback):
         data = datamodule_of(trainer)
         if not (self.prompts or isinstance(data, InstructionDataModule)):
             raise UserError("Without an InstructionDataModule, SampleGenerations needs prompts=.")
-        self._prompter, _ = prompting(trainer, "SampleGenerations")
+        self._prompter = prompter_of(trainer, "SampleGenerations")
         if isinstance(data, InstructionDataModule) and not self.prompts:
             examples = getattr(data.val_dataloader(), "dataset", ())
             self._questions = list(islice(_questions(examples, self._prompter), self.count))
-        self._questions += [_Question(self._prompter.encode(prompt), prompt) for prompt in self.prompts or ()]
+        format = self._prompter.format
+        system = format.sources[0].system if format.needs_system and not self._prompter.raw else None
+        for prompt in self.prompts or ():
+            self._questions.append(_Question(self._prompter.encode(prompt, system=system), prompt))
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         self._trained = True
@@ -136,7 +143,7 @@ class SampleGenerations(Callback):
             self.samples = [sample for sample in self.samples if sample["step"] != step] + new
             if self.dirpath is not None:
                 write_json(self.dirpath / SAMPLES_FILE, {"samples": self.samples})
-            _log(trainer, new)
+            _log(trainer, new, may_upload=bool(self.prompts) or self.upload_rows)
         except Exception as error:  # the run matters more than its samples
             notice(f"No sample answers at step {step}: {error if isinstance(error, UserError) else repr(error)}")
 
@@ -159,9 +166,11 @@ def _questions(examples: Examples, prompter: Prompter) -> Iterator[_Question]:
             yield _Question(prompt, prompter.decode(prompt), prompter.decode(answer, after=prompt))
 
 
-def _log(trainer: Trainer, samples: list[Json]) -> None:
+def _log(trainer: Trainer, samples: list[Json], *, may_upload: bool) -> None:
     rows = [[sample["prompt"], sample["answer"]] for sample in samples]
     for logger in trainer.loggers:
+        if not (may_upload or isinstance(logger, TensorBoardLogger)):
+            continue
         if hasattr(logger, "log_text"):  # Weights & Biases
             logger.log_text(key="samples", columns=["prompt", "answer"], data=rows, step=trainer.global_step)
         elif add_text := getattr(getattr(logger, "experiment", None), "add_text", None):  # TensorBoard

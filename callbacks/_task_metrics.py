@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from math import isfinite
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.answers import batches
 from lightning_lora._evaluation.cases import (
     Case,
-    default_answer_length,
     explain_left_out,
     make_cases,
     read_exchanges,
+    reference_length,
     sample,
+    seen_positions,
 )
 from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._evaluation.results import replies_of
@@ -29,11 +31,13 @@ from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.request import Sampling
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.sharding import is_sharded
+from lightning_lora._stored.adapter_record import DataSummary, Validation
+from lightning_lora._stored.run_record import DataRecords, history_of
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
-from lightning_lora.callbacks._prompting import language_model, prompting
+from lightning_lora.callbacks._prompting import data_records, language_model, prompter_of
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._readers.entries import with_streams
@@ -50,6 +54,7 @@ class _Task:
     scorer: Scorer
     prompter: Prompter
     sampling: Sampling
+    is_seen: bool  # all of its prompts were trained on. Where only some were, those are left out
 
 
 class TaskMetrics(Callback):
@@ -122,12 +127,16 @@ class TaskMetrics(Callback):
 
     def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
         model = language_model(trainer, "TaskMetrics")
-        prompter, described = prompting(trainer, "TaskMetrics")
-        selection = self._find_rows(trainer, split, described)
+        prompter, records = prompter_of(trainer, "TaskMetrics"), data_records(trainer)
+        summary = records.summary or DataSummary()
+        selection = self._find_rows(trainer, split, records)
         left_out: Counter[str] = Counter()
         exchanges = read_exchanges(selection, all_turns=self._all_turns, left_out=left_out, is_quiet=True)
-        limit = min(filter(None, [described.get("max_length"), max_positions(model.config)]), default=None)
-        cases = make_cases(sample(exchanges, self._max_rows), prompter, limit, left_out)
+        trained = (records.run and records.run.trained_prompts) or history_of(trainer.lightning_module).trained_prompts
+        seen = seen_positions(exchanges, trained)
+        unseen = [exchange for exchange in exchanges if exchange.position not in seen]
+        limit = min(filter(None, [summary.max_length, max_positions(model.config)]), default=None)
+        cases = make_cases(sample(unseen or exchanges, self._max_rows), prompter, limit, left_out)
         if not cases:
             explain_left_out(left_out, f"TaskMetrics: {selection.sources.name}", has_cases=False)
         monitors = _monitors(trainer) if trainer.state.fn == "fit" else []
@@ -135,15 +144,16 @@ class TaskMetrics(Callback):
         for name, callback in monitors:
             measure = scorer.measures.get(name.removeprefix("val/"))
             if measure and not measure.is_error and getattr(callback, "mode", None) == "min":
-                owner = type(callback).__name__
-                notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
-        return _Task(cases, scorer, prompter, Sampling(self._max_new_tokens or default_answer_length(cases)))
+                _check_lowest_is_meant(name, callback)
+        sampling = Sampling(self._max_new_tokens or reference_length(cases))
+        return _Task(cases, scorer, prompter, sampling, is_seen=not unseen)
 
-    def _find_rows(self, trainer: Trainer, split: str, described: Json) -> Selection:
+    def _find_rows(self, trainer: Trainer, split: str, records: DataRecords) -> Selection:
         data = datamodule_of(trainer)
         selection = Selection.of(corpus_of(data), split) if isinstance(data, InstructionDataModule) else None
         if self._data is not None and (split == "val" or selection is None):
-            selection = read_as_trained(lambda shape: file_rows(self._data, split, shape, None, False), described)
+            read = partial(file_rows, self._data, split, encoding=None, skips_bad_rows=False)
+            selection = read_as_trained(read, records.prompt, (records.summary or DataSummary()).preference)
         if selection is None:
             raise UserError(f"TaskMetrics needs `data`, or an InstructionDataModule with `{split}` rows.")
         return selection
@@ -187,7 +197,9 @@ class DefaultTaskMetrics(TaskMetrics):
             if not isinstance(error, UserError):  # which is usual: for plain text, or a run with no validation rows
                 notice(f"The run has no task metrics: {error!r}")
             return None
-        return task if task and (is_monitored or task.sampling.max_new_tokens <= _SHORT_ANSWER) else None
+        if task is None or is_monitored:
+            return task
+        return None if task.is_seen or task.sampling.max_new_tokens > _SHORT_ANSWER else task
 
     def _is_due(self, trainer: Trainer) -> bool:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
@@ -207,6 +219,16 @@ class DefaultTaskMetrics(TaskMetrics):
             super()._log(trainer, values, rows)
         else:  # a callback of the user's logs such a name
             self._task = None
+
+
+def _check_lowest_is_meant(name: str, callback: Callback) -> None:
+    """Lightning's callbacks take the lowest value for the best, unless they are told otherwise."""
+    owner = type(callback).__name__
+    has_given_mode = getattr(callback, "has_given_mode", None)  # only AdapterExport knows
+    if has_given_mode is False or (has_given_mode is None and choice_for_logged(name)):
+        raise UserError(f"{owner} would take the lowest {name} for the best. Give it a mode: max for the highest.")
+    if has_given_mode is None:
+        notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
 
 
 def _is_memory_tight(module: LightningModule) -> bool:
@@ -233,12 +255,26 @@ def current_scores(trainer: Trainer) -> Json | None:
     return next((entry for entry in reversed(latest) if entry["step"] == trainer.global_step), None)
 
 
-def latest_validation(trainer: Trainer) -> Json:
-    """For an export's record, once a validation has ended. The names of JSON fields are the user's, and stay out."""
+def latest_validation(trainer: Trainer) -> Validation:
+    """For an export's record, once a validation has ended. It has no figure of prompts that were trained on."""
     logged, step = trainer.callback_metrics, trainer.global_step
-    names = ("loss", "accuracy", "reward_accuracy")
+    names = () if _validates_on_seen(trainer) else ("loss", "accuracy", "reward_accuracy")
     tokens = {name: float(logged[f"val/{name}"]) for name in names if f"val/{name}" in logged}
-    found: Json = {"step": step, "tokens": {name: value for name, value in tokens.items() if isfinite(value)}}
-    if scores := current_scores(trainer):
-        found |= {"rows": scores["rows"], "task": {k: v for k, v in scores["metrics"].items() if "/" not in k}}
-    return {"validation": found}
+    tokens = {name: value for name, value in tokens.items() if isfinite(value)}
+    scores = current_scores(trainer)
+    if scores is None or any(one._task and one._task.is_seen for one in callbacks_of(trainer, TaskMetrics)):
+        return Validation(step, tokens)
+    return Validation(step, tokens, scores["rows"], overall_scores(scores))
+
+
+def overall_scores(scores: Json) -> dict[str, float]:
+    """Without those of single JSON fields, whose names are the user's."""
+    return {name: value for name, value in scores["metrics"].items() if "/" not in name}
+
+
+def _validates_on_seen(trainer: Trainer) -> bool:
+    if not isinstance(data := datamodule_of(trainer), InstructionDataModule) or not corpus_of(data).val:
+        return False
+    corpus = corpus_of(data)
+    assert corpus.val is not None
+    return bool(corpus.seen_examples(corpus.val, history_of(trainer.lightning_module).trained_prompts).any())

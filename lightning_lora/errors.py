@@ -1,13 +1,24 @@
 """The errors that a caller can cause, as opposed to faults of the library."""
 
+import re
 from collections.abc import Mapping, Sequence
 from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any
 
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escape_controls(text: str) -> str:
+    """So that a file's name or a row's text cannot act on a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
 
 class UserError(ValueError):
     """Bad input or settings. The message names the cause; the command line prints it and exits with status 2."""
+
+    def __str__(self) -> str:
+        return escape_controls(super().__str__())
 
 
 class MissingFileError(UserError, FileNotFoundError):
@@ -15,7 +26,15 @@ class MissingFileError(UserError, FileNotFoundError):
 
 
 class DivergedError(RuntimeError):
-    """So many updates in a row were skipped that the run cannot go on."""
+    """Training has failed: its loss or its gradients are no longer finite, or the model has got far worse."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a type for it only on CUDA."""
+    mentions_memory = any(
+        words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
+    )
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and mentions_memory)
 
 
 def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object], *, resuming: bool = True) -> None:

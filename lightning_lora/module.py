@@ -4,8 +4,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,14 +22,16 @@ from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.inject import without_adapters
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._chat.prompter import Prompt, Prompter
-from lightning_lora._export.from_checkpoint import PROMPTING_KEY
-from lightning_lora._export.peft_check import say_if_merge_is_needed
-from lightning_lora._export.record import optimizer_settings
-from lightning_lora._export.writer import save_adapter
+from lightning_lora._evaluation.run_data import RunData
+from lightning_lora._export.ownership import Writer
+from lightning_lora._export.peft_check import check_exportable, say_if_merge_is_needed
+from lightning_lora._export.tokenizer_files import tokenizer_files
+from lightning_lora._export.writer import Export, optimizer_settings
 from lightning_lora._forward.batch import Batch
 from lightning_lora._forward.runner import Runner
 from lightning_lora._generation.generate import answer
 from lightning_lora._hub.source import max_positions
+from lightning_lora._hub.tokenizer_rules import as_rebuilt
 from lightning_lora._models.base import Base
 from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.hybrid_kernels import allow_kernel_warnings
@@ -48,12 +50,16 @@ from lightning_lora._objectives.distillation.objective import (
 from lightning_lora._objectives.preference.config import PreferenceConfig, check_batch_size, default_lr
 from lightning_lora._objectives.preference.kto import KTO
 from lightning_lora._objectives.preference.pairs import Pairs
-from lightning_lora._system.checkpoint_io import FORMAT_VERSION, KEY, checked_file, read_entry, use_atomic_checkpoints
+from lightning_lora._stored.adapter_record import AdapterRecord, Training
+from lightning_lora._stored.checkpoint import PROMPTING_KEY, read_entry
+from lightning_lora._stored.parsing import parse
+from lightning_lora._stored.run_record import DataRecords, History
+from lightning_lora._system.checkpoint_io import FORMAT_VERSION, KEY, checked_file, use_atomic_checkpoints
 from lightning_lora._system.devices import choose_device, parse_dtype
+from lightning_lora._system.files import check_writable, to_path
 from lightning_lora._system.lightning_internals import (
     callbacks_of,
     datamodule_of,
-    is_restoring_fit,
     remove_callbacks,
     returns_predictions,
     run_first,
@@ -71,7 +77,7 @@ from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, M
 from lightning_lora._training.evaluation import Evaluation, LogFirst
 from lightning_lora._training.gradient_check import check_gradients
 from lightning_lora._training.hooks import Hook, always, around, keep_hooks
-from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder
+from lightning_lora._training.model_builder import AdapterConfig, ModelBuilder, base_to_use
 from lightning_lora._training.optimizers import OptimizerConfig, clip_gradients, move_peak, restore_ratios
 from lightning_lora._training.prediction import check_loaders, gather_answers, predict
 from lightning_lora._training.prompting import Prompting, stored_tokenizer
@@ -80,8 +86,11 @@ from lightning_lora._training.step import Step, seeded
 from lightning_lora._training.strategies import accept_strategy, shards, trainer_dtype
 from lightning_lora._training.tokens import TokenConfig, tokens_in
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import corpus_of
+from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError, check_number
 
 __all__ = ["LoRAModule"]
@@ -94,7 +103,7 @@ class LoRAModule(LightningModule):
     """A causal language model with LoRA adapters, for the stock Trainer.
 
     Args:
-        base: A hub id, a folder, or a loaded transformers model, which is changed in place.
+        base: A hub id, a folder, or a loaded model, which is changed in place. Default: the adapter's.
         revision: The hub branch, tag or commit of the base.
         trust_remote_code: Whether the base may run Python code of its own.
         objective: sft, or a preference objective: dpo, ipo, simpo, orpo or kto.
@@ -115,7 +124,8 @@ class LoRAModule(LightningModule):
         rslora: Scale by alpha / sqrt(rank) instead.
         rank_pattern: Other ranks for the layers whose path ends in a match of these regular expressions.
         alpha_pattern: The same for alpha.
-        quantize: nf4 stores the base's linear layers and experts in 4 bits (QLoRA).
+        quantize: nf4 stores the base's linear layers and experts in 4 bits (QLoRA), and none does not.
+            Default: as the adapter to start from was trained, or else none.
         dtype: The base's dtype: auto, float32, bfloat16 or float16. The adapters are always float32.
         lr: The learning rate; under a schedule, its peak. Default: 2e-4; 1e-4 for orpo, and 2e-5 for the others.
         weight_decay: AdamW's weight decay.
@@ -127,7 +137,8 @@ class LoRAModule(LightningModule):
         offload_activations: Keep the checkpointed blocks' inputs in host memory; auto does so where needed.
         compile_kernels: Fuse the elementwise kernels with torch.compile; auto does so on CUDA, but for small models.
         share_prefixes: Compute a prefix that a batch's rows share only once, where that is exact.
-        adapter: A PEFT folder, hub id, run or checkpoint to start from. It sets the rank, alpha and targets.
+        adapter: A PEFT folder, hub id, run or checkpoint to start from. It sets the rank, alpha and targets, and
+            the defaults for the base, NF4, the system prompt, the template's arguments and the columns.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
         distill_weight: The weight of the KL term in the loss; the cross-entropy has the rest.
@@ -145,7 +156,7 @@ class LoRAModule(LightningModule):
 
     def __init__(
         self,
-        base: str | Path | PreTrainedModel,
+        base: str | Path | PreTrainedModel | None = None,
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
@@ -217,7 +228,8 @@ class LoRAModule(LightningModule):
         lora = (DoRA if dora else LoRA)(rank, alpha, dropout, rslora)
         adapters = AdapterConfig(lora, targets, rank_pattern, alpha_pattern, modules_to_save)
         if adapter is not None:
-            adapters = adapters.starting_from(adapter)
+            adapters = adapters.starting_from(adapter, trust_remote_code=trust_remote_code)
+        base, revision = base_to_use(base, revision, adapters.start)
         source = Base(base, revision, trust_remote_code, allow_pickle)
         tokens = TokenConfig.of(new_tokens, train_tokens)
         self._builder = ModelBuilder(source, adapters, quantize, parse_dtype(dtype), tokenizer, tokens)
@@ -245,6 +257,9 @@ class LoRAModule(LightningModule):
         self._trained_with: Prompting | None = None  # of the last fit, or of a checkpoint
         self._trained_steps = adapters.record.step or 0
         self._export_settings = adapters.record.training
+        self.lora_history = History()  # for the data module and the callbacks. It is not part of the public interface
+        if adapters.start is not None:
+            self.lora_history = History(adapters.start.data_records, str(with_absolute_paths(adapter)))
         self._prompting_entry: Json | None = None
         self._prompter: Prompter | None = None
         self._is_adapter_on = True
@@ -291,11 +306,24 @@ class LoRAModule(LightningModule):
     def save_adapter(self, dirpath: str | os.PathLike[str]) -> None:
         """Write the folder that AdapterExport would, now. Rank 0 writes it; under FSDP2, every rank must call this."""
         self._refuse_while_disabled("save_adapter")
-        prompting, trainer = self._trained_with or self._prompting(), self._attached
-        step = self.global_step if self._is_fitting else self._trained_steps
-        folder = dirpath if trainer is None or trainer.is_global_zero else None
-        base, training = (self.base_path, self.base_revision), self.export_settings
-        save_adapter(self.model, *base, prompting.tokenizer, step, prompting.data, training, folder)
+        prompting = self._trained_with or self._prompting()
+        check_exportable(self.model, self.base_path, self.base_revision, is_trained=True)
+        known = AdapterRecord(
+            step=self.global_step if self._is_fitting else self._trained_steps,
+            base_weights=self.lora_history.base_weights,
+            prompt=prompting.records.prompt,
+            data=prompting.records.summary,
+            training=self.export_settings,
+            writer=self.lora_history.writer,
+        )
+        tokenizer, base = prompting.tokenizer, (self.base_path, self.base_revision)
+        export = Export(self.model, *base, tokenizer, tokenizer_files(tokenizer), known, prompting.records.run)
+        if self._attached is None or self._attached.is_global_zero:
+            check_writable(folder := to_path(dirpath))
+            writer = Writer(known.writer, self.base_path, known.data)
+            writer.check(folder)
+            writer.make_room(folder)
+            export.write(folder)
 
     @contextmanager
     def adapter_disabled(self) -> Iterator[None]:
@@ -458,15 +486,19 @@ class LoRAModule(LightningModule):
         self._run_state.seed = self.trainer.strategy.broadcast(self._run_state.seed)
         self._take_tuned_lr()
         self._built_step = self._prompting_entry = self._prompter = None
+        self._recall_earlier_prompts()
         if shards(self.trainer.strategy):
             turn_off_inference_mode(self.trainer)
         if stage == "predict" and shards(self.trainer.strategy):
             raise UserError("predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP.")
         if stage == "fit":
             self._refuse_while_disabled("Training")
-            self._trained_with, self._export_settings = None, {}
+            self._trained_with = None
+            self._export_settings = Training()
             self._run_state.begin_fit(self.trainer)
             self._begins_anew = self.trainer.global_step == 0
+            if self._begins_anew:
+                self.lora_history.begin_fit(self.trainer)
             if (batching := self._run_state.batching) is not None:
                 check_batch_size(self.preference_kind, batching.rows)
 
@@ -482,8 +514,8 @@ class LoRAModule(LightningModule):
             found = tokens_in(datamodule_of(self._attached)) or (self.tokenizer, None)
             self._builder.tokens.choose(self.model, *found, fitting=self._is_fitting)
         # A checkpoint may yet want the experts unquantized, which shards no longer allow.
-        if shard and not (is_restoring_fit() and nf4_experts(self.model)):
-            self._shard()
+        if shard and not (self._is_fitting and nf4_experts(self.model)):
+            self.shard_base()
 
     def configure_optimizers(self) -> Optimizer | OptimizerLRSchedulerConfig:
         # Lightning's scaler, where it is on, does not unscale for a fused optimizer before the clipping.
@@ -599,7 +631,7 @@ class LoRAModule(LightningModule):
         self._accumulator.began += time.perf_counter() - self._evaluation.began  # it is no training time
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             self._run_state.add_validation(float(metrics.get("val/loss", math.nan)))
-            self._export_settings = latest_validation(self.trainer)
+            self._export_settings = replace(self._export_settings, validation=latest_validation(self.trainer))
 
     @always
     def on_train_end(self) -> None:
@@ -607,6 +639,7 @@ class LoRAModule(LightningModule):
         self._ensure_loaded().buffers.release()
         self._trained_with, self._trained_steps = self._prompting(), self.global_step
         self._export_settings = self.export_settings
+        self.lora_history.add_prompts_of(self._trained_with.records.run)
 
     def test_step(self, batch: Mapping[str, Any], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """As `validation_step`, with the metrics under `test/`."""
@@ -666,7 +699,10 @@ class LoRAModule(LightningModule):
             self._prompting_entry = prompting.checkpoint_entry(self._builder.base.source)
         checkpoint[KEY] = self._checkpoint_entry() | {
             PROMPTING_KEY: self._prompting_entry,
-            "training": self.export_settings,
+            "training": asdict(self.export_settings),
+            "base_weights": self.lora_history.base_weights and asdict(self.lora_history.base_weights),
+            "rebuilt_tokenizer": False,
+            "writer": self.lora_history.writer,
         }
         if state := self._objective.state_dict():
             checkpoint[_OBJECTIVE_KEY] = state
@@ -680,10 +716,10 @@ class LoRAModule(LightningModule):
             return  # a subclass's hook has written it in place of ours
         resuming = self._is_fitting
         saved = read_entry(checkpoint)
-        if saved["quantize"] and not saved.get("nf4_experts"):
+        if saved["quantize"] and not saved["nf4_experts"]:
             self._builder.keep_float_experts(self.model if self._is_loaded else None)
         if resuming and shards(self.trainer.strategy):
-            self._shard()
+            self.shard_base()
         self._objective.take_settings(saved, resuming=resuming)
         if resuming:
             self._load_with_objective()  # to know the teacher by its weights
@@ -698,13 +734,38 @@ class LoRAModule(LightningModule):
         self._begins_anew = self._begins_anew and not checkpoint.get("global_step")
         if "lr" not in changed:
             self._run_state.peak_lr = saved["peak_lr"]
-        self._trained_steps, self._export_settings = checkpoint.get("global_step", 0), saved.get("training", {})
-        if not resuming and (prompting := saved.get(PROMPTING_KEY)):
-            self._trained_with = Prompting(stored_tokenizer(prompting) or self.tokenizer, prompting["data"])
+        self._trained_steps = checkpoint.get("global_step", 0)
+        self._export_settings = parse(Training, saved["training"], "The checkpoint")
+        self.lora_history.writer = saved["writer"]
+        self._restore_prompting(saved, resuming=resuming)
         if resuming:
+            data = datamodule_of(self.trainer)
+            state = checkpoint.get(type(data).__qualname__, {})
+            if isinstance(data, InstructionDataModule) and {"settings", "tokens"} <= state.keys():
+                InstructionDataModule.load_state_dict(data, state)  # Lightning would only after the position is set
             self._run_state.restore(checkpoint, saved, self.trainer, changed)
-            if saved.get("hardware", now["hardware"]) != now["hardware"]:
+            if saved["hardware"] not in (None, now["hardware"]):
                 self._run_state.memory = None
+
+    def _restore_prompting(self, saved: Json, *, resuming: bool) -> None:
+        if saved["rebuilt_tokenizer"] and isinstance(self._builder.given_tokenizer, str | Path | None):
+            self.tokenizer = as_rebuilt(self.tokenizer)
+        if not (prompting := saved[PROMPTING_KEY]):
+            return
+        records = parse(DataRecords, prompting["records"], "The checkpoint")
+        self.lora_history.add_prompts_of(records.run)
+        if resuming:
+            return
+        self._trained_with = Prompting(stored_tokenizer(prompting) or self.tokenizer, records)
+        if self._attached is None:  # by load_from_checkpoint, and so the start of whatever comes next
+            self.lora_history.started_from = records
+            if self._builder.given_tokenizer is None:
+                self.tokenizer = self._trained_with.tokenizer
+
+    def _recall_earlier_prompts(self) -> None:
+        if (start := self._builder.config.start) is not None:
+            with suppress(UserError):  # they are unknown, as those of the base's own training are
+                self.lora_history.trained_prompts |= RunData(start).find_trained_prompts()
 
     def _checkpoint_entry(self) -> Json:
         optimizer = self._optimizer_config
@@ -722,8 +783,9 @@ class LoRAModule(LightningModule):
 
     def _prompting(self) -> Prompting:
         if isinstance(data := datamodule_of(self._attached), InstructionDataModule):
-            return Prompting(data.export_tokenizer(), data.describe())
-        return self._trained_with or Prompting(self.tokenizer, self._builder.config.record.data)
+            return Prompting(data.export_tokenizer(), corpus_of(data).records(self.lora_history))
+        records = data_records(self.trainer) if self._is_fitting else self.lora_history.started_from
+        return self._trained_with or Prompting(self.tokenizer, records)
 
     def _refuse_while_disabled(self, action: str) -> None:
         if not self._is_adapter_on:
@@ -737,16 +799,20 @@ class LoRAModule(LightningModule):
         return self._run_state.pace
 
     @property
-    def export_settings(self) -> Json:
+    def export_settings(self) -> Training:
         """For AdapterExport. It is not part of the public interface."""
         if not self._is_fitting or (batching := self._run_state.batching) is None:
             return self._export_settings
-        settings = optimizer_settings(self.trainer.optimizers) | self._objective.describe()
-        if self._builder.config.saved is not None:
-            settings["started_from"] = self._builder.config.record.origin
+        settings = replace(optimizer_settings(self.trainer.optimizers), **self._objective.describe())
         if type(self).configure_optimizers is LoRAModule.configure_optimizers:
-            settings["lr"] = self.learning_rate
-        return self._export_settings | settings | ({"rows_per_step": batching.step_size} if batching.rows else {})
+            settings = replace(settings, lr=self.learning_rate)
+        start = self._builder.config.start
+        return replace(
+            settings,
+            started_from=self._export_settings.started_from if start is None else start.record.origin,
+            rows_per_step=batching.step_size if batching.rows else None,
+            validation=self._export_settings.validation,
+        )
 
     @property
     def _has_own_loss(self) -> bool:
@@ -781,9 +847,11 @@ class LoRAModule(LightningModule):
         tokenizer = self.tokenizer if tokens.new or tokens.named else None
         self.model = self._builder.build(device, self._planned_dtype, self._run_state.seed, tokenizer, on_host=on_host)
         self.to("cpu" if on_host else device)
+        self.lora_history.base_weights = self._builder.base.stored_weights()
         self._objective.start_from(self.model)
 
-    def _shard(self) -> None:
+    def shard_base(self) -> None:
+        """For FSDP2Strategy. It is not part of the public interface."""
         if not is_sharded(self.model):
             check_gradients(self.model, self._ensure_loaded(), self._planned_device)
             shard_base(self.model, self._planned_device)

@@ -241,7 +241,7 @@ def test_stock_adapters_and_whole_models_work_by_id(name, error_codes, hub, fold
     publish()
     hub.error_codes = error_codes
     folder = {STOCK: folders.local_stock, MERGED: folders.merged, BASE: folders.base}[name]
-    commands = ["generate", *["verify"] * (name != BASE), *["merge"] * (name == STOCK)]
+    commands = ["generate", *["verify"] * (name == MERGED), *["merge"] * (name == STOCK)]
     judged = [run(command, model=folder) for command in commands]
     assert [run(command, model=name) for command in commands] == judged
     sizes = run("inspect", model=name)["parameters"]

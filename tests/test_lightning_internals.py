@@ -187,18 +187,6 @@ def test_a_run_resumes_from_the_loop_state_that_it_is_given(step, run, tmp_path)
     assert events.events[:2] == rest[:2] and trainer.logger.lines[0][0] == step, changed("set_loop_state")
 
 
-def test_setup_can_tell_that_a_checkpoint_will_be_restored(run):
-    seen = []
-
-    class Asking(Callback):
-        def setup(self, *_, **__):
-            seen.append(internals.is_restoring_fit())
-
-    for checkpoint in (None, run.user.folder / "8.ckpt"):
-        make_trainer(Asking()).fit(Model(), Data(), ckpt_path=checkpoint)
-    assert [*seen, internals.is_restoring_fit()] == [False, True, False], changed("is_restoring_fit")
-
-
 def test_ranks_and_overrides_are_recognised(run):
     class Clipping(toy.Toy):
         def configure_gradient_clipping(self, *_):

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import date
 from functools import cached_property
 from itertools import takewhile
+from textwrap import shorten
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
-from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, object]]
@@ -26,29 +25,22 @@ class Prompter:
     """Without a tokenizer, tokens are UTF-8 bytes. With `raw`, or no chat template, a prompt is text to continue."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, data: Json | None = None, *, raw: bool | None = None
+        self, tokenizer: PreTrainedTokenizerBase | None, format: PromptFormat | None = None, *, raw: bool | None = None
     ) -> None:
-        """`data` is what the data module's `describe` returned in training."""
-        self._data = data = data or {}
+        self.format = format or PromptFormat()
         self.on_bytes = tokenizer is None
         self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
-        self.raw = (data.get("format") == "text" if raw is None else raw) or not self._can_chat
-        systems = [source["system"] for source in data.get("sources", ())]
-        self._lacks_system = bool(systems) and all(systems) and not data.get("system")
-        self.stops = {*data.get("stop_token_ids", ()), self._tokenizer.eos_token_id} - {None}
+        self.raw = (self.format.is_text if raw is None else raw) or not self._can_chat
+        self.stops = {*self.format.stop_token_ids, self._tokenizer.eos_token_id} - {None}
 
     def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
+        """Without `system`, a prompt that has none gets that of training. With "", it stays without."""
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
-            if system is None and isinstance(prompt, str) and self._lacks_system:
-                self._lacks_system = False  # once is enough
-                notice(
-                    "Each source in training had its own system prompt, and this prompt has none. Give one as `system`."
-                )
-            return self._ids(self._render(_messages(prompt, system, self._data.get("system")), tools))
-        if not isinstance(prompt, str) or system is not None or tools:
+            return self._ids(self._render(_messages(prompt, system, self.format), tools))
+        if not isinstance(prompt, str) or system or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
         ids, bos = self._ids(prompt), self._tokenizer.bos_token_id
@@ -114,8 +106,7 @@ class Prompter:
 
     @cached_property
     def renderer(self) -> ChatRenderer:
-        day = date.fromisoformat(self._data.get("template_date") or date.today().isoformat())
-        return ChatRenderer(self._tokenizer, day, self._data.get("chat_template_kwargs"))
+        return ChatRenderer(self._tokenizer, self.format.day, self.format.chat_template_kwargs)
 
 
 def _reason(error: BadRowError) -> str:
@@ -123,14 +114,20 @@ def _reason(error: BadRowError) -> str:
     return str(error).partition(". Choose a template")[0]
 
 
-def _messages(prompt: Prompt, system: str | None, trained_system: str | None) -> list[Message]:
+def _messages(prompt: Prompt, system: str | None, trained: PromptFormat) -> list[Message]:
     turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
     if not isinstance(turns, Sequence) or not all(isinstance(turn, Mapping) and "role" in turn for turn in turns):
         raise UserError('A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}.')
     messages: list[Message] = [dict(turn) for turn in turns]
     if system is None and messages[0]["role"] != "system":
-        system = trained_system
-    if system is None:
+        if trained.needs_system:
+            known = " or ".join(dict.fromkeys(repr(shorten(one.system or "", 60)) for one in trained.sources))
+            raise UserError(
+                f"Each source in training had its own system prompt ({known}), and this prompt has none. "
+                'Give one as `system`, or "" for none.'
+            )
+        system = trained.system
+    if not system:
         return messages
     if messages[0]["role"] == "system":
         raise UserError("The messages begin with a system turn, and another system prompt is given too.")

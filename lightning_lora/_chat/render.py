@@ -76,9 +76,7 @@ class ChatRenderer:
         turn = find_turn(self.template, chat, len(chat.messages) - 1, self.ending)
         return turn.text[turn.start : turn.end].removesuffix(self.ending.stop)
 
-    def render_examples(
-        self, given: Chat, train_on: TrainOn, max_length: int, events: set[str], *, first_rules: bool = False
-    ) -> list[Rendering]:
+    def render_examples(self, given: Chat, train_on: TrainOn, max_length: int, events: set[str]) -> list[Rendering]:
         """One text for the chat, or one for each answer if the template shows old turns differently.
 
         Whatever the user should be warned of is added to `events`.
@@ -93,13 +91,9 @@ class ChatRenderer:
             events.add("unprompted")
 
         answers = chat.learned_turns() if train_on == "assistant" else chat.learned_turns()[-1:]
-        if (
-            not first_rules
-            and len(answers) > _FEW_ANSWERS
-            and (joined := self._render_long(chat, answers, max_length, events))
-        ):
+        if len(answers) > _FEW_ANSWERS and (joined := self._render_long(chat, answers, max_length, events)):
             return [joined]
-        turns = self._find_turns(chat, answers, _Budget(self.encoder, max_length, is_loose=first_rules), events)
+        turns = self._find_turns(chat, answers, _Budget(self.encoder, max_length), events)
         last = turns[-1]
         whole = last.text
         if answers[-1] < len(chat.messages) - 1 and "cut" not in events:
@@ -183,13 +177,14 @@ class ChatRenderer:
 class _Budget:
     """Tells when the text before an answer has passed `max_length` tokens, and seldom tokenizes it to find out."""
 
-    def __init__(self, encoder: Encoder, max_length: int, *, is_loose: bool = False) -> None:
-        self._encoder, self._max_length, self._is_loose = encoder, max_length, is_loose
+    def __init__(self, encoder: Encoder, max_length: int) -> None:
+        self._encoder = encoder
+        self._max_length = max_length
         self._near, self._far = 2 * max_length, 8 * max_length  # characters at which to count again
 
     def is_spent(self, text: str, start: int, *, may_shrink: bool = False) -> bool:
         is_far = start > self._far
-        if not is_far and (self._is_loose or may_shrink or start <= self._near):
+        if not is_far and (may_shrink or start <= self._near):
             return False
         tokens = len(self._encoder.ids(text[: min(start, 8 * self._far)]))
         self._near = start * self._max_length // max(1, tokens)

@@ -61,7 +61,7 @@ class Template:
     def __init__(self, encoder: Encoder, choice: str | None, arguments: Json, day: date) -> None:
         self._tokenizer = encoder.tokenizer
         self.name, self.source = _choose(encoder, choice)
-        sources = self.source if isinstance(self.source, dict) else {"default": self.source}
+        self.sources = sources = self.source if isinstance(self.source, dict) else {"default": self.source}
         self.text = "\n".join(sources.values())
         reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
         if clash := reserved & arguments.keys():

@@ -12,7 +12,7 @@ from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._generation.complete import Completion
 from lightning_lora._generation.continuous import Limits
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.base import files_fingerprint
+from lightning_lora._models.identity import weights_digest
 from lightning_lora._system.files import AnyPath, check_writable, exists, read_json, sha256, write_json, write_text
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -57,7 +57,7 @@ def _weights_identity(source: ModelSource) -> list[object]:
     if not source.is_folder:
         return [source.name, source.commit()]
     configs = filter(None, map(source.fetch, ("config.json", GENERATION_FILE)))
-    return [files_fingerprint(source) or secrets.token_hex(), *map(sha256, configs)]
+    return [weights_digest(source) or secrets.token_hex(), *map(sha256, configs)]
 
 
 def answer_key(settings: object, prompt: Sequence[int]) -> str:

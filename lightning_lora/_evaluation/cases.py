@@ -6,17 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_lora._chat.messages import Chat, Message
+from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.row import Tokens
 from lightning_lora.data._selection import SelectedRow, Selection
-from lightning_lora.data._tokens.cache import short_hash
+from lightning_lora.data._tokens.prompts import PromptKey, answer_starts, short_hash, token_key, turn_keys
 from lightning_lora.errors import UserError
 
 Position = tuple[int, int, int]  # a row, a chat of that row, and an answer of that chat
+
+_FREE_LENGTH = 512  # tokens
+_THINKING_LENGTH = 4096
 
 # Why a row gives no case, as worded after "3 rows are left out: ".
 _LEFT_OUT = {
@@ -34,7 +38,7 @@ class Exchange(NamedTuple):
     place: str
     id: object
     content: Chat | Tokens  # it ends with the answer
-    prompt_hash: int
+    key: PromptKey
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Case:
     id: object
     prompt: Prompt
     ids: list[int]
-    prompt_hash: int
+    key: PromptKey
     references: list[str] = field(default_factory=list)  # as the model would write them, without reasoning
     functions: set[str] = field(default_factory=set)  # the names of its tools, and of those that its references call
     has_call: bool = False
@@ -68,8 +72,18 @@ def read_exchanges(
     return found
 
 
-def trained_prompts(selection: Selection) -> set[int]:
-    return {exchange.prompt_hash for row in selection for exchange in _exchanges(row)}
+def seen_positions(exchanges: Sequence[Exchange], trained: PromptSet) -> set[Position]:
+    """Of those whose prompt was trained on."""
+    is_seen = were_trained([exchange.key for exchange in exchanges], trained)
+    return {exchange.position for exchange, seen in zip(exchanges, is_seen, strict=True) if seen}
+
+
+def were_trained(keys: Sequence[PromptKey], trained: PromptSet) -> list[bool]:
+    return [any(found) for found in trained.contains(keys)]
+
+
+def count_prompts(exchanges: Sequence[Exchange]) -> int:
+    return len({ascii(_prompt_of(exchange)) for exchange in exchanges})
 
 
 def sample(exchanges: list[Exchange], count: int | None) -> list[Exchange]:
@@ -105,7 +119,7 @@ def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
         start = exchange.position[2]
         ids, answer = content.ids[:start], prompter.before_stop(content.ids[start:])
         references = [prompter.final_text(prompter.decode(answer, after=ids))]
-        return Case(*origin, prompter.decode(ids), ids, exchange.prompt_hash, references, answer_tokens=len(answer))
+        return Case(*origin, prompter.decode(ids), ids, exchange.key, references, answer_tokens=len(answer))
     *turns, last = content.messages
     turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
     prompt: Prompt = turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns
@@ -117,7 +131,7 @@ def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
     functions = {tool["function"]["name"] for tool in tools}
     length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
     references = [prompter.final_text(reference)]
-    return Case(*origin, prompt, ids, exchange.prompt_hash, references, functions, "tool_calls" in last, length)
+    return Case(*origin, prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
 
 
 def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> None:
@@ -129,39 +143,36 @@ def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> N
         notice(f"{name}: {reason}")
 
 
-def default_answer_length(cases: Sequence[Case]) -> int:
-    """Enough for any right answer, without waiting long for a model that never stops."""
+def reference_length(cases: Sequence[Case]) -> int:
+    """Tokens enough for any answer in the style of the references."""
     return max(32, 3 * max(case.answer_tokens for case in cases) // 2 + 16)
+
+
+def fair_length(cases: Sequence[Case], prompter: Prompter) -> int:
+    """Enough also for a model that has not learned that style, and explains or thinks before it answers."""
+    may_think = not prompter.raw and "<think>" in prompter.renderer.template.text
+    is_thinking = may_think and prompter.format.chat_template_kwargs.get("enable_thinking") is not False
+    return max(reference_length(cases), _THINKING_LENGTH if is_thinking else _FREE_LENGTH)
 
 
 def _exchanges(row: SelectedRow) -> Iterator[Exchange]:
     if isinstance(row.content, Tokens):
         ids, has_loss = row.content
-        for start in (index for index in range(2, len(ids)) if has_loss[index] and not has_loss[index - 1]):
+        for start in answer_starts(row.content):
             end = next((index for index in range(start, len(ids)) if not has_loss[index]), len(ids))
             tokens = Tokens(ids[:end], has_loss[:end])
-            yield Exchange((row.row, 0, start), row.place, row.id, tokens, short_hash(ascii(ids[:start])))
+            yield Exchange((row.row, 0, start), row.place, row.id, tokens, token_key(ids[:start]))
     elif isinstance(row.content, list):
         for number, chat in enumerate(row.content):
-            hashes = list(_prompt_hashes(chat.messages))
+            keys = turn_keys(chat.messages)
             for answer, turn in enumerate(chat.learned_turns()):
                 until_answer = Chat(chat.messages[: turn + 1], chat.tools)
-                yield Exchange((row.row, number, answer), row.place, row.id, until_answer, hashes[turn])
-
-
-def _prompt_hashes(messages: list[Message]) -> Iterator[int]:
-    """For each turn, of what the user and the tools have said before it, ignoring case and spacing."""
-    speakers = ("user", "tool") if any(message["role"] == "user" for message in messages) else ("system",)
-    so_far = 0
-    for message in messages:
-        yield so_far
-        if message["role"] in speakers:
-            so_far = short_hash(" ".join([str(so_far), *message["content"].casefold().split()]))
+                yield Exchange((row.row, number, answer), row.place, row.id, until_answer, keys[turn])
 
 
 def _prompt_of(exchange: Exchange) -> object:
     if isinstance(exchange.content, Tokens):
-        return exchange.prompt_hash
+        return exchange.key
     return exchange.content.messages[:-1], exchange.content.tools
 
 

@@ -47,6 +47,8 @@ def rows_text(result: Json) -> str:
 def leak_warning(result: Json) -> str:
     if not result["in_training"]:
         return ""
+    if not result.get("includes_seen", True):
+        return f"{result['in_training']:,} more prompts were trained on, and are left out of the scores."
     return f"{result['in_training']:,} of these prompts were also in training, so the scores may be too high."
 
 

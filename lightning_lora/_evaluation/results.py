@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lightning_lora._chat.prompter import Prompter
-from lightning_lora._evaluation.cases import Case
+from lightning_lora._evaluation.cases import Case, were_trained
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.scoring import Scorer, Scores
 from lightning_lora._generation.complete import Completion
+from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.types import Json
 
 _WRONG_LISTED = 20
@@ -60,15 +61,17 @@ class Results:
     cases: Sequence[Case]
     tuned: Answered
     base: Answered | None
-    trained_prompts: set[int] | None  # None where they are not known
+    trained_prompts: PromptSet | None  # None where they are not known
+    seen_left_out: int  # prompts that are no cases, since they were trained on
 
     @cached_property
     def rows(self) -> list[Json]:
         rows = []
+        is_seen = were_trained([case.key for case in self.cases], self.trained_prompts or PromptSet())
         for index, case in enumerate(self.cases):
             row: Json = {"place": case.place} | ({} if case.id is None else {"id": str(case.id)})
             row |= {"prompt": case.prompt, "references": case.references}
-            row["in_training"] = None if self.trained_prompts is None else case.prompt_hash in self.trained_prompts
+            row["in_training"] = None if self.trained_prompts is None else is_seen[index]
             row |= {"judged_by": self.tuned.scores.verdict(index)[0], **self.tuned.row(index)}
             if self.base is not None:
                 row |= {f"base_{name}": value for name, value in self.base.row(index).items()}
@@ -79,10 +82,13 @@ class Results:
         tuned, base = self.tuned.scores, self.base and self.base.scores
         wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
         labels = tuned.scorer.labels
+        seen_scored = sum(bool(row["in_training"]) for row in self.rows)
+        is_checked = self.trained_prompts is not None or self.seen_left_out
         return {
             "rows": len(self.cases),
             "references": sum(len(case.references) for case in self.cases),
-            "in_training": None if self.trained_prompts is None else sum(row["in_training"] for row in self.rows),
+            "in_training": self.seen_left_out + seen_scored if is_checked else None,
+            "includes_seen": bool(seen_scored),
             "tuned": self.tuned.values,
             "base": self.base and self.base.values,
             "intervals": self.base and self.tuned.intervals(self.base),

@@ -6,7 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lightning_lora._evaluation.cases import Case, Exchange, explain_left_out, make_cases, read_exchanges, sample
+from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._evaluation.cases import (
+    Case,
+    Exchange,
+    Position,
+    count_prompts,
+    explain_left_out,
+    make_cases,
+    read_exchanges,
+    sample,
+    seen_positions,
+)
 from lightning_lora._evaluation.ranking import PairKey, read_pairs
 from lightning_lora._evaluation.run_data import RunData, Shape, file_rows, read_as_trained
 from lightning_lora._forward.batch import Row
@@ -30,6 +41,7 @@ class RowRequest:
     on_bad_row: str
     max_rows: int | None
     turns: str
+    include_seen: bool
 
     def __post_init__(self) -> None:
         check_settings(self.columns, self.system, None)
@@ -46,6 +58,7 @@ class SharedCases(NamedTuple):
     name: str  # of the rows
     cases: list[list[Case]]  # for each model, in one order
     pairs: list[list[list[Row]]]  # the same for the preference pairs among the rows
+    seen_left_out: int
 
 
 def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]) -> SharedCases:
@@ -54,9 +67,9 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
         if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
             selections = [replace(selection, preference=kind) for selection in selections]
         left_out: Counter[str] = Counter()
-        exchanges = sample(
-            read_exchanges(selections[0], all_turns=request.turns == "all", left_out=left_out), request.max_rows
-        )
+        every = read_exchanges(selections[0], all_turns=request.turns == "all", left_out=left_out)
+        seen = set() if request.include_seen else _seen_by_any(runs, selections, every)
+        exchanges = sample([exchange for exchange in every if exchange.position not in seen], request.max_rows)
         cases = [
             _cases(exchanges, None if selection == selections[0] else selection, model, left_out)
             for selection, model in zip(selections, models, strict=True)
@@ -66,6 +79,12 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
             re.sub(r"--data\.(?=\w)", "--", str(error).replace("--data.test", "--data"))
         ) from error.__cause__
     name = selections[0].sources.name
+    seen_left_out = count_prompts([exchange for exchange in every if exchange.position in seen])
+    if seen_left_out and not exchanges:
+        raise UserError(
+            f"All {seen_left_out:,} prompts of {name} were trained on, so their scores would say nothing of new ones. "
+            "Give other rows with --data, or pass --include_seen to score these anyway."
+        )
     shared = set.intersection(*({case.position for case in own} for own in cases))
     explain_left_out(left_out, name, has_cases=bool(shared))
     if len(shared) < len(cases[0]):
@@ -76,7 +95,18 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
     if kind == "labels" and not keys:
         notice(f"No prompt of {name} has both a desirable and an undesirable answer, so no pairs are ranked.")
     cases = [[case for case in own if case.position in shared] for own in cases]
-    return SharedCases(split, name, cases, [[own[key] for key in keys] for own in pairs])
+    return SharedCases(split, name, cases, [[own[key] for key in keys] for own in pairs], seen_left_out)
+
+
+def _seen_by_any(runs: Sequence[RunData], selections: Sequence[Selection], first: list[Exchange]) -> set[Position]:
+    """Runs are compared on the same prompts. `first` are the exchanges of the first selection."""
+    seen: set[Position] = set()
+    for run, selection in zip(runs, selections, strict=True):
+        if run.trained_prompts is not None:
+            is_first = selection == selections[0]
+            own = first if is_first else read_exchanges(selection, all_turns=True, left_out=Counter())
+            seen |= seen_positions(own, run.trained_prompts)
+    return seen
 
 
 def _pairs(selection: Selection, rows: set[int], model: InferenceModel) -> dict[PairKey, list[Row]]:
@@ -96,7 +126,7 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
         return split, [
             held
             if _is_alike(run, first)
-            else read_as_trained(lambda shape: held.shaped_by(*shape), run.described, others)
+            else read_as_trained(lambda shape: held.shaped_by(*shape), run.prompt, run.preference, others)
             for run in runs
         ]
     data = with_streams(request.data, {})
@@ -106,11 +136,12 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
         return file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
 
     if request.columns is not None:
-        return "given", [read((None, run.described.get("system"))) for run in runs]
+        return "given", [read((None, (run.prompt or PromptFormat()).system)) for run in runs]
     others = tuple(columns for run in runs for columns, _ in run.shapes if columns)
-    found = [read_as_trained(read, first.described, others)]
+    found = [read_as_trained(read, first.prompt, first.preference, others)]
     return "given", found + [
-        found[0] if _is_alike(run, first) else read_as_trained(read, run.described, others) for run in runs[1:]
+        found[0] if _is_alike(run, first) else read_as_trained(read, run.prompt, run.preference, others)
+        for run in runs[1:]
     ]
 
 
@@ -129,4 +160,4 @@ def _cases(
 
 def _is_alike(run: RunData, first: RunData) -> bool:
     """A model that does not say how it was trained gets the first one's prompts."""
-    return not run.described or run.shapes == first.shapes
+    return run.prompt is None or run.shapes == first.shapes

@@ -7,7 +7,7 @@ from math import isfinite
 import yaml
 from huggingface_hub import EvalResult, ModelCard
 
-from lightning_lora._export.record import ExportRecord
+from lightning_lora._stored.adapter_record import AdapterRecord
 
 _SECTION = re.compile(r"(?:^## Results\n.*?)?(?=^## Use\n)", re.DOTALL | re.MULTILINE)
 _PLAIN_NAME = re.compile(r"\w+")  # which leaves out the names of JSON fields and of sources, since they are the user's
@@ -31,15 +31,13 @@ def measured(values: Mapping[str, float], split: str, kind: str, description: st
     ]
 
 
-def validated(record: ExportRecord) -> list[EvalResult]:
+def validated(record: AdapterRecord) -> list[EvalResult]:
     """The results of training's own validation, if that was of the exported step."""
-    found = record.training.get("validation", {})
-    if not found or found["step"] != record.step:
+    found = record.training.validation
+    if found is None or found.step != record.step:
         return []
-    sampled = measured(
-        found.get("task", {}), "validation", "sample", f"Validation sample in training ({found.get('rows', 0):,})"
-    )
-    return [*measured(found["tokens"], "validation", "tokens", "Validation data"), *sampled]
+    sampled = measured(found.task, "validation", "sample", f"Validation sample in training ({found.rows:,})")
+    return [*measured(found.tokens, "validation", "tokens", "Validation data"), *sampled]
 
 
 def results_in(card: str) -> list[EvalResult]:

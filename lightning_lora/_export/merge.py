@@ -17,11 +17,11 @@ from lightning_lora._export.install import (
     tokens_for,
     vocabulary_size,
 )
-from lightning_lora._export.record import ExportRecord
 from lightning_lora._export.stored_base import NF4Weight, StoredBase
 from lightning_lora._models.experts.storage import expert_layers
 from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_in, unwrapped, weight_of
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers, with_rows
+from lightning_lora._stored.adapter_record import AdapterRecord
 from lightning_lora._system.devices import DTYPES, dtype_name
 from lightning_lora._system.transformers_internals import Conversion
 from lightning_lora.errors import UserError
@@ -29,7 +29,7 @@ from lightning_lora.errors import UserError
 ADAPTER_UPDATE, NF4_ROUNDING = "the adapter's update", "NF4's rounding"
 
 
-def check_base(bundle: PeftAdapterBundle, record: ExportRecord, skeleton: PreTrainedModel, name: str) -> None:
+def check_base(bundle: PeftAdapterBundle, record: AdapterRecord, skeleton: PreTrainedModel, name: str) -> None:
     """Raises UserError if the adapter does not fit the base of this `name`."""
     saved_adapters(bundle, skeleton)
     if record.vocab_size not in (None, vocabulary_size(bundle, skeleton)):
@@ -46,7 +46,7 @@ class MergedWeights:
         self,
         base: StoredBase,
         bundle: PeftAdapterBundle,
-        nf4: ExportRecord | None,
+        nf4: AdapterRecord | None,
         dtype: torch.dtype,
     ) -> None:
         skeleton = base.skeleton

@@ -4,14 +4,18 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from huggingface_hub import EvalResult, ModelCardData, metadata_load, try_to_load_from_cache
 from transformers import PreTrainedConfig
 
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._export.card_results import with_results
-from lightning_lora._export.record import ExportRecord
+from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.structure import published_class_name
+from lightning_lora._stored.adapter_record import AdapterRecord, DataSummary
 from lightning_lora._system.files import AnyPath, exists, write_text
 from lightning_lora._system.logging import notice
 from lightning_lora._system.transformers_internals import is_remote_code
@@ -63,6 +67,11 @@ class LoadOptions:
         return options
 
 
+class _BaseOfCard(NamedTuple):
+    name: str | None
+    revision: str | None
+
+
 def is_replaceable(card: AnyPath) -> bool:
     return not exists(card) or _MARK.encode() in card.read_bytes()
 
@@ -78,48 +87,85 @@ def add_results(folder: AnyPath, results: Sequence[EvalResult]) -> None:
             write_text(card, text)
 
 
-def adapter_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
-    base = config.get("base_model_name_or_path")
-    imports, setup = options.auto_class + (", AutoTokenizer" if options.is_causal else ""), [_FOLDER]
+def without_path(card: Path, base: str) -> None:
+    """Takes the base's folder out of a copy of a card that names it."""
+    if card.is_file() and repr(base).encode() in (content := card.read_bytes()):
+        card.write_bytes(content.replace(repr(base).encode(), b"'path/to/base'"))
+
+
+def adapter_card(config: Json, record: AdapterRecord, options: LoadOptions, *, rslora: bool) -> str:
+    is_beyond_peft = record.quantize and (record.nf4_experts or not options.can_quantize)
+    code = _merging_code(options) if is_beyond_peft and options.is_causal else _peft_code(config, record, options)
+    code += _generation_code(record.prompt, options)
+    base = _BaseOfCard(config.get("base_model_name_or_path"), config.get("revision"))
+    return _card(base, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
+
+
+def merged_card(config: Json, record: AdapterRecord, options: LoadOptions, base: ModelSource, *, rslora: bool) -> str:
+    """`config` is the adapter's."""
+    assert record.merge is not None
+    code = [f"from transformers import {options.auto_class}, AutoTokenizer", "", _FOLDER]
+    code.append(f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})")
+    facts = {"Merged into": f"the {record.merge.weights} weights", "Stored in": record.merge.dtype}
+    facts |= _adapter_facts(config, rslora=rslora)
+    code += _generation_code(record.prompt, options)
+    return _card(_BaseOfCard(base.name, base.revision), facts, record, code)
+
+
+def _peft_code(config: Json, record: AdapterRecord, options: LoadOptions) -> list[str]:
+    if not options.auto_class:
+        setup = [_FOLDER, "base = ...  # the model as it was before it got LoRA layers"]
+        return ["from peft import PeftModel", "", *setup, "model = PeftModel.from_pretrained(base, folder)"]
+    from_peft = ["PeftModel"]
+    from_transformers = [options.auto_class, *(["AutoTokenizer"] if options.is_causal else [])]
+    code, base = [_FOLDER], config.get("base_model_name_or_path")
     arguments = repr(base or "path/to/base")
+    if base and not _is_hub_id(base):
+        from_peft.insert(0, "PeftConfig")
+        code.append("base_folder = PeftConfig.from_pretrained(folder).base_model_name_or_path  # or where it is now")
+        arguments = "base_folder"
     if revision := config.get("revision"):
         arguments += f", revision={revision!r}"
     arguments += f", dtype={record.dtype!r}{options.trust_argument}{options.head_arguments}"
-    if record.quantize and options.can_quantize:
+    if record.quantize:
         nf4 = f"load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant={record.double_quant}"
+        nf4 += f", bnb_4bit_compute_dtype={record.dtype!r}"
         if options.skip_modules:
             nf4 += f", llm_int8_skip_modules={options.skip_modules!r}"
-        imports += ", BitsAndBytesConfig"
-        setup.append(f"nf4 = BitsAndBytesConfig({nf4})")
+        from_transformers.append("BitsAndBytesConfig")
+        code.append(f"nf4 = BitsAndBytesConfig({nf4})  # on any other form of the base, this is another model")
         arguments += ", quantization_config=nf4"
-        if record.nf4_experts:
-            setup.append("# The experts were in NF4 too, which transformers cannot do. Merge to get the trained model.")
-    elif record.quantize:
-        setup.append("# Trained on an NF4 base, which transformers cannot quantize. Merge it to get the trained model.")
-    code = ["from peft import PeftModel", f"from transformers import {imports}", "", *setup]
     code.append(f"base = {options.auto_class}.from_pretrained({arguments})")
-    if not options.auto_class:
-        code = [code[0], "", _FOLDER, "base = ...  # the model as it was before it got LoRA layers"]
     if options.vocabulary:
         code.append(f"base.resize_token_embeddings({options.vocabulary})")
     code.append("model = PeftModel.from_pretrained(base, folder)")
-    if config.get("use_dora") and record.quantize and options.can_quantize:
-        code.append(
-            "for layer in model.modules():  # in eval mode, some CPUs repack NF4 weights, which DoRA then misreads"
-        )
+    if record.quantize:
+        code.append("for layer in model.modules():  # in eval mode, some CPUs repack NF4 weights and misread them")
         code.append("    layer.training = hasattr(layer, 'quant_state')")
-    code += _generation_code(record.data, options)
-    return _card(base, revision, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
+    return [
+        f"from peft import {', '.join(from_peft)}",
+        f"from transformers import {', '.join(from_transformers)}",
+        "",
+        *code,
+    ]
 
 
-def merged_card(config: Json, record: ExportRecord, options: LoadOptions, *, rslora: bool) -> str:
-    """`config` is the adapter's."""
-    code = [f"from transformers import {options.auto_class}, AutoTokenizer", "", _FOLDER]
-    code.append(f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})")
-    facts = {"Merged into": f"the {record.merge['weights']} weights", "Stored in": record.merge["dtype"]}
-    facts |= _adapter_facts(config, rslora=rslora)
-    code += _generation_code(record.data, options)
-    return _card(record.merge["base"], record.merge["revision"], facts, record, code)
+def _merging_code(options: LoadOptions) -> list[str]:
+    return [
+        "from tempfile import mkdtemp",
+        "",
+        "from lightning_lora.commands import merge",
+        f"from transformers import {options.auto_class}, AutoTokenizer",
+        "",
+        _FOLDER,
+        "# transformers cannot run this base in NF4 as training did, so the adapter is merged into those weights.",
+        f"folder = merge(folder, mkdtemp(){options.trust_argument})['out']",
+        f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})",
+    ]
+
+
+def _is_hub_id(base: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)) and not os.path.isdir(base)
 
 
 def _adapter_facts(config: Json, *, rslora: bool) -> Json:
@@ -161,49 +207,37 @@ def _licence(base: str | None, revision: str | None) -> dict[str, str]:
     return licence
 
 
-def _generation_code(data: Json, options: LoadOptions) -> list[str]:
+def _generation_code(prompt: PromptFormat | None, options: LoadOptions) -> list[str]:
     if not (options.has_tokenizer and options.is_causal):
         return []
     lines = ["tokenizer = AutoTokenizer.from_pretrained(folder)", ""]
-    if data.get("format", "text") == "text":
+    if prompt is None or prompt.is_text:
         lines.append("inputs = tokenizer('Hello', return_tensors='pt')")
     else:
-        arguments = data.get("chat_template_kwargs", {})
-        # An argument that is text may be private.
-        shown = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
-        extra = f", **{shown!r}" if shown else ""
-        if shown != arguments:
-            lines.append("# lightning_lora.json lists further chat_template_kwargs that were used in training.")
-        if any(source["system"] or source["columns"] for source in data.get("sources", ())) or data.get("system"):
-            lines.append("# lightning_lora.json lists the system prompt or the columns that training used in prompts.")
+        if prompt.system or prompt.chat_template_kwargs:
+            lines.append("# The chat template adds the system prompt and the arguments of training.")
+        if prompt.sources:
+            lines.append("# lightning_lora.json lists each source's system prompt, and how its prompts were built.")
         lines += [
             "chat = [{'role': 'user', 'content': 'Hello'}]",
-            f"inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors='pt'{extra})",
+            "inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors='pt')",
         ]
-    stops = f", eos_token_id={data['stop_token_ids']!r}" if data.get("stop_token_ids") else ""
+    stops = f", eos_token_id={prompt.stop_token_ids!r}" if prompt and prompt.stop_token_ids else ""
     lines.append(f"output = model.generate(**inputs.to(model.device), max_new_tokens=64{stops})")
     lines.append("print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))")
     return lines
 
 
-def _card(
-    base: str | None,
-    revision: str | None,
-    facts: Json,
-    record: ExportRecord,
-    code: list[str],
-    *,
-    is_causal: bool = True,
-) -> str:
+def _card(base: _BaseOfCard, facts: Json, record: AdapterRecord, code: list[str], *, is_causal: bool = True) -> str:
     title = "Merged LoRA model" if record.merge else "LoRA adapter"
     relation = None
-    if base and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not os.path.isdir(base):
-        title += f" of {base}"
+    if base.name and _is_hub_id(base.name):
+        title += f" of {base.name}"
         relation = "finetune" if record.merge else "adapter"
-    licence = _licence(base, revision)
-    objective = record.training.get("objective")
+    licence = _licence(*base)
+    objective, data = record.training.objective, record.data or DataSummary()
     metadata = ModelCardData(
-        base_model=base if relation else None,  # the hub refuses one that is not a hub id
+        base_model=base.name if relation else None,  # the hub refuses one that is not a hub id
         base_model_relation=relation,
         library_name="transformers" if record.merge else "peft",
         pipeline_tag="text-generation" if is_causal else None,
@@ -213,10 +247,10 @@ def _card(
         license_link=licence.get("license_link"),
     )
     facts["Base in training"] = f"NF4 and {record.dtype}" if record.quantize and record.dtype else record.dtype
-    facts |= {title: record.training.get(name) for name, title in _TRAINING.items()}
-    unit = "pairs" if record.data.get("preference") == "pairs" else "examples"
-    facts |= {"Steps": record.step, f"Training {unit}": record.data.get("train_examples")}
-    facts |= {"Most tokens in an example": record.data.get("max_length"), "Turns learned": record.data.get("train_on")}
+    facts |= {title: getattr(record.training, name) for name, title in _TRAINING.items()}
+    unit = "pairs" if data.preference == "pairs" else "examples"
+    facts |= {"Steps": record.step, f"Training {unit}": data.examples}
+    facts |= {"Most tokens in an example": data.max_length, "Turns learned": data.train_on}
     facts["Licence of the base"] = (
         licence.get("license_name") or licence.get("license") or "Not known. See the base model"
     )

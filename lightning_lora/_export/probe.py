@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.inject import without_adapters
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.values import BadRowError
@@ -26,7 +27,6 @@ from lightning_lora._models.structure import adapter_layers, device_of, embeddin
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import quietly
-from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 PROBE_FILE = "probe.json"  # not safetensors, since some servers load every such file as weights
@@ -55,9 +55,9 @@ class Probe:
     upcast_experts: bool = False  # whether fused experts had that arithmetic too, and not the model's dtype
 
     @classmethod
-    def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, data: Json) -> "Probe":
+    def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> "Probe":
         """Where the model is sharded, every rank must call this."""
-        ids = _chat_ids(tokenizer, {}) or Prompter(tokenizer, raw=True).encode(_TEXT)  # none of the user's text
+        ids = _chat_ids(tokenizer, None) or Prompter(tokenizer, raw=True).encode(_TEXT)  # none of the user's text
         length = min(_MAX_TOKENS, max_positions(model.config) or _MAX_TOKENS)  # type: ignore[arg-type]
         ids = [token % embedding_rows(model) for token in ids[:length]]
 
@@ -80,7 +80,7 @@ class Probe:
             arithmetic=dtype_name(dtype),
             device=device_of(model).type,
             layers={path: sketch(layer.adapter, layer.tensors()) for path, layer in adapter_layers(model).items()},
-            digests=tokenizer_digests(tokenizer, data),
+            digests=tokenizer_digests(tokenizer, prompt),
             upcast_experts=bool(expert_layers(model)),
         )
 
@@ -145,7 +145,7 @@ def same_sketch(found: list[float], trained: list[float]) -> bool:
     return bool(((ours - theirs).abs() <= 1e-4 * theirs[:, :1]).all())
 
 
-def tokenizer_digests(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> dict[str, str]:
+def tokenizer_digests(tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> dict[str, str]:
     if tokenizer is None:
         return {}
     encoded = [tokenizer.encode(_TEXT, add_special_tokens=False, verbose=False), tokenizer.eos_token_id]
@@ -155,19 +155,19 @@ def tokenizer_digests(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> 
     parts = {
         "tokenizer": [sorted(tokenizer.get_vocab().items()), encoded],
         # Saving and loading may change the template's line ends, which Jinja treats alike.
-        "template": [json.dumps(template, sort_keys=True).replace("\\r\\n", "\\n"), _chat_ids(tokenizer, data)],
+        "template": [json.dumps(template, sort_keys=True).replace("\\r\\n", "\\n"), _chat_ids(tokenizer, prompt)],
     }
     return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}
 
 
-def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, data: Json) -> list[int] | None:
+def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> list[int] | None:
     """The chat goes to the template as it is, with none of our rewrites, since stored digests depend on that."""
     if tokenizer is None:
         return Prompter(None).encode(_CHAT)
     if not tokenizer.chat_template:
         return None
     try:
-        renderer = ChatRenderer(tokenizer, date(2000, 1, 1), data.get("chat_template_kwargs"))
+        renderer = ChatRenderer(tokenizer, date(2000, 1, 1), (prompt or PromptFormat()).chat_template_kwargs)
         text = renderer.template.render(_CHAT, None, prompt=True)
     except (BadRowError, UserError):
         return None

@@ -12,6 +12,9 @@ from pathlib import Path
 import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from lightning_lora._chat.preamble import exported_templates
+from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._system.files import read_json
@@ -77,6 +80,15 @@ def tokenizer_files(tokenizer: AnyTokenizer | None, config: PreTrainedConfig | N
             except UserError as error:
                 notice(f"The adapter can be exported, but not merged. {error}")
     return files
+
+
+def write_templates(folder: Path, tokenizer: AnyTokenizer | None, prompt: PromptFormat | None) -> None:
+    """Over those that the folder's tokenizer was saved with, so that they prompt as training did."""
+    if prompt is None or not isinstance(tokenizer, Tokenizer) or not (folder / _SETTINGS_FILE).is_file():
+        return
+    for name, text in exported_templates(Prompter(tokenizer, prompt)).items():
+        file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+        write_files({file: text.encode()}, folder)
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:

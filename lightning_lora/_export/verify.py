@@ -1,6 +1,7 @@
 """The checks of `verify`. They load an export with stock transformers and PEFT, and none of our layers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lightning_lora._chat.messages import Message
+from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.install import vocabulary_size
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
@@ -192,7 +196,7 @@ def embedding_problems(saved: SavedModel, model: nn.Module) -> list[str]:
 
 
 def merged_files(saved: SavedModel) -> Check:
-    shards = saved.record.merge.get("shards", {})
+    shards = {} if saved.record.merge is None else saved.record.merge.shards
     found = {file.name: sha256(file) for file in sorted(saved.folder.glob("*.safetensors"))}
     problems = [f"{name} is missing" for name in shards if name not in found]
     problems += [f"{name} is not as merge wrote it" for name in found if found[name] != shards.get(name)]
@@ -205,7 +209,7 @@ def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[C
         yield from (Check(name, None, why) for name in ("tokenizer", "template"))
         return
     try:
-        found = tokenizer_digests(saved.source.tokenizer(), saved.record.data)
+        found = tokenizer_digests(saved.own_tokenizer(), saved.record.prompt)
         why = "the folder has no tokenizer"
     except UserError as error:
         found, why = {}, str(error)
@@ -217,17 +221,46 @@ def tokenizer_and_template(saved: SavedModel, probe: Probe | None) -> Iterator[C
         yield Check(name, same, f"{part} are {'' if same else 'not '}those of training" if found else why)
 
 
+def stock_prompt(saved: SavedModel) -> Iterator[Check]:
+    """Whether the template, given a bare question, adds what training gave it. No check where there is nothing."""
+    prompt = saved.record.prompt or PromptFormat()
+    parts = {
+        "system prompt": prompt.system,
+        "template arguments": prompt.chat_template_kwargs,
+        "date": prompt.template_date,
+    }
+    needed = " and ".join(name for name, value in parts.items() if value)
+    try:
+        tokenizer = saved.source.tokenizer()
+        if not needed or tokenizer is None or prompt.is_text:
+            return
+        expected = Prompter(saved.own_tokenizer(), prompt).encode("Hi", system=prompt.system or "")
+    except UserError:  # the tokenizer and the template have checks of their own
+        return
+    for content in ("Hi", [{"type": "text", "text": "Hi"}]):
+        with suppress(Exception):  # a template is a program, and may take only one of the two
+            chat: list[Message] = [{"role": "user", "content": content}]
+            if tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) == expected:
+                yield Check("prompt", True, f"the chat template adds the {needed} of training")
+                return
+    if not saved.record.template_has_defaults and saved.is_adapter:
+        yield Check("prompt", None, f"each request must bring the {needed} of training. `export` writes them in")
+    else:
+        again = "Export" if saved.is_adapter else "Merge"
+        yield Check("prompt", False, f"the chat template lacks the {needed} of training. {again} the adapter again")
+
+
 def unlearned_stops(saved: SavedModel, model: nn.Module) -> list[int]:
     """Those that the head cannot tell from other tokens, since nothing has trained their rows."""
     head = output_head(model)
     if not isinstance(head, nn.Linear) or saved.record.trains_head:
         return []
-    learned = [token for token in saved.record.data.get("stop_token_ids", []) if token < len(head.weight)]
+    learned = [token for token in saved.record.stop_token_ids if token < len(head.weight)]
     return untrained_rows(head.weight, learned, zeros=False)
 
 
 def stop_token(saved: SavedModel, unlearned: Sequence[int]) -> Check:
-    learned, file = saved.record.data.get("stop_token_ids"), saved.folder / GENERATION_FILE
+    learned, file = saved.record.stop_token_ids, saved.folder / GENERATION_FILE
     if not learned:
         return Check("stop token", None, "the export does not say what ended its answers")
     try:

@@ -2,12 +2,15 @@
 
 import copy
 import json
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from safetensors.torch import load_file, save
 from torch import nn
+from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.lora import A, LoRA
@@ -16,11 +19,9 @@ from lightning_lora._export import peft_config
 from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
 from lightning_lora._export.card_results import validated, with_results
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
-from lightning_lora._export.peft_check import check_exportable
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.probe import PROBE_FILE, Probe
-from lightning_lora._export.record import RECORD_FILE, ExportRecord
-from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
+from lightning_lora._export.tokenizer_files import write_files, write_templates
 from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._hub.source import cached_config
 from lightning_lora._models.experts.storage import nf4_experts
@@ -30,10 +31,18 @@ from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_sub
 from lightning_lora._models.structure import embedding_rows, output_head, plain_path, stop_ids
 from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.weight_reads import weight_reads
+from lightning_lora._stored.adapter_record import RECORD_FILE, AdapterRecord, DtypeName, Training
+from lightning_lora._stored.lookup import remember_run
+from lightning_lora._stored.run_record import RunRecord
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import AnyPath, PathOrUrl, atomic_folder, check_writable, exists, read_json, to_path
+from lightning_lora._system.files import (
+    AnyPath,
+    atomic_folder,
+    exists,
+    local_copy,
+    read_json,
+)
 from lightning_lora._system.logging import notice, quietly
-from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 if TYPE_CHECKING:
@@ -53,9 +62,8 @@ class Export:
     revision: str | None
     tokenizer: PreTrainedTokenizerBase | None
     tokenizer_files: dict[str, bytes]
-    step: int
-    data: Json = field(default_factory=dict)
-    training: Json = field(default_factory=dict)
+    known: AdapterRecord  # all that the model itself does not show
+    run: RunRecord | None
 
     def __post_init__(self) -> None:
         self._weights: _PeftModelWeights | PeftAdapterBundle
@@ -71,6 +79,7 @@ class Export:
         with atomic_folder(folder, owned=owned) as scratch:
             self._weights.save(scratch)
             write_files(self.tokenizer_files, scratch)
+            write_templates(scratch, self.tokenizer, record.prompt)
             self._write_generation_config(scratch)
             record.write(scratch)
             if self._probe is not None:
@@ -84,7 +93,7 @@ class Export:
         if task_type(self._bare_model) != CAUSAL_LM:
             return None
         try:
-            probe = Probe.take(self.model, self.tokenizer, self.data)
+            probe = Probe.take(self.model, self.tokenizer, self.known.prompt)
         except Exception as error:  # the adapter must be saved whatever fails here
             notice(f"The adapter is saved without a probe, so verify cannot compare its outputs: {error!r}")
             return None
@@ -119,26 +128,25 @@ class Export:
             stock = peft_config.wrapper_of(model, config) or peft_config.without_weights(cls, model.config)
             reads = weight_reads(stock)  # in bitsandbytes' layers, these reads would find packed bytes
             options.skip_modules = modules_to_skip(stock, reads.never_called | reads.dtype_read)
-            options.can_quantize = not any(is_plain_subclass(layer) for layer in stock.modules())
+            options.can_quantize = not any(map(is_plain_subclass, stock.modules()))
         return options
 
     def _write_generation_config(self, folder: Path) -> None:
         """The base's config, which also stops at the tokens that ended the answers in training."""
         if (config := copy.deepcopy(getattr(self.model, "generation_config", None))) is None:
             return
-        stops = list(dict.fromkeys([*stop_ids(config), *self.data.get("stop_token_ids", [])]))
+        stops = list(dict.fromkeys([*stop_ids(config), *self.known.stop_token_ids]))
         config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         with quietly():
             config.to_json_file(folder / "generation_config.json")
 
-    def _record(self) -> ExportRecord:
+    def _record(self) -> AdapterRecord:
         nf4 = _nf4_layers(self.model)
-        return ExportRecord(
-            step=self.step,
+        return replace(
+            self.known,
+            run=remember_run(self.run),
             quantize="nf4" if nf4 else None,
-            dtype=dtype_name(base_dtype(self.model)),
-            data=self.data,
-            training=self.training,
+            dtype=cast(DtypeName, dtype_name(base_dtype(self.model))),
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
@@ -176,22 +184,23 @@ class _PeftModelWeights:
             file.write_bytes(content)
 
 
-def save_adapter(
-    model: nn.Module,
-    base: str | None,
-    revision: str | None,
-    tokenizer: PreTrainedTokenizerBase | None,
-    step: int,
-    data: Json,
-    training: Json,
-    folder: PathOrUrl | None,
-) -> None:
-    """Check and write a model's adapter at once. A rank that only helps with a sharded model gives no `folder`."""
-    check_exportable(model, base, revision, is_trained=True)
-    export = Export(model, base, revision, tokenizer, tokenizer_files(tokenizer), step, data, training)
-    if folder is not None:
-        check_writable(to_path(folder))
-        export.write(to_path(folder))
+def optimizer_settings(optimizers: Sequence[Optimizer]) -> Training:
+    """A group's own rate is wherever the schedule has left it."""
+    if len(optimizers) != 1:
+        return Training()
+    (optimizer,) = optimizers
+    first = optimizer.param_groups[0]
+    lr = float(first.get("initial_lr", optimizer.defaults.get("lr")) or 0)
+    weight_decay = float(first.get("weight_decay") or 0)
+    return Training(optimizer=type(optimizer).__name__, lr=lr or None, weight_decay=weight_decay or None)
+
+
+def replace_adapter(source: AnyPath, target: AnyPath) -> None:
+    """Copies one export over another, without the adapters of earlier steps."""
+    with atomic_folder(target, owned=_OWNED) as scratch:
+        shutil.copytree(local_copy(source), scratch, ignore=shutil.ignore_patterns("step-*", ".*"), dirs_exist_ok=True)
+        if not is_replaceable(target / CARD_FILE):
+            (scratch / CARD_FILE).unlink(missing_ok=True)
 
 
 def exported_step(folder: AnyPath) -> int | None:

@@ -55,7 +55,7 @@ class InferenceModel:
             raise UserError(f"{saved.source.name} is a whole model, so --base has a use only with --compare.")
         self._saved, self.compares = saved, compare
         self._device = _usable_device(device)
-        in_fp32 = (saved.record.merge.get("dtype") or saved.record.dtype) == "float32"
+        in_fp32 = (saved.record.merge or saved.record).dtype == "float32"
         self._dtype = parse_dtype(dtype) or (torch.float32 if in_fp32 else best_dtype(self._device))
         as_trained = saved.record.quantize if saved.is_adapter else None
         self._quantize = {"auto": as_trained, "nf4": "nf4", "none": None}[quantize]
@@ -67,9 +67,11 @@ class InferenceModel:
             resize_vocabulary(self.skeleton, vocabulary_size(self._bundle, self.skeleton))
         elif compare:
             saved.base.config()
-        if saved.tokenizer is None and not saved.record.data:  # with a record, it was trained on bytes
+        if saved.tokenizer is None and saved.record.prompt is None:  # with a record, it was trained on bytes
             raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' if saved.is_adapter else ''}.")
-        self.prompter = Prompter(saved.tokenizer, saved.record.data, raw=raw)
+        self.prompter = Prompter(saved.tokenizer, saved.record.prompt, raw=raw)
+        if saved.is_adapter or compare:
+            saved.check_base()
 
     def answer(self, prompt: list[int], sampling: Sampling, on_text: OnText | None = None) -> Json:
         (tuned,) = complete(self.model, self.prompter, [prompt], sampling, on_text=on_text)

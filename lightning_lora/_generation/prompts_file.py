@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from lightning_lora._chat.messages import Chat, assistant_turn
+from lightning_lora._chat.prompt_format import SourceFormat
 from lightning_lora._chat.prompter import Prompt
 from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
-from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
 from lightning_lora.data._formats.providers import standard_row
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name, quote_names
+from lightning_lora.data._formats.shaping import could_give
 from lightning_lora.data._formats.tables import pandas_rows
 from lightning_lora.data._readers.file import DataFile
 from lightning_lora.data._readers.text import TextChunk
@@ -32,7 +33,7 @@ class PromptRow(NamedTuple):
 
 
 def read_prompts(
-    path: Path, column: str | None = None, encoding: str | None = None, sources: Sequence[Json] = ()
+    path: Path, column: str | None = None, encoding: str | None = None, sources: Sequence[SourceFormat] = ()
 ) -> list[PromptRow]:
     """`sources` are those of the training data. Without `column`, rows with their columns are read alike."""
     if path.exists() and not path.is_file():
@@ -46,19 +47,20 @@ def read_prompts(
         raise (type(error)(message) if isinstance(error, UserError) else UserError(f"{place}: {message}.")) from None
     if not prompts:
         raise UserError(f"{path} holds no prompt.")
-    if reader.unshaped and reader.always_shaped:
-        notice(f"{reader.unshaped:,} prompts are used as they are. {reader.trained_columns()}.")
     return prompts
 
 
+class _Named(NamedTuple):
+    columns: Json
+    system: str | None
+
+
 class _Reader:
-    def __init__(self, column: str | None, sources: Sequence[Json]) -> None:
+    def __init__(self, column: str | None, sources: Sequence[SourceFormat]) -> None:
         self._column = column
-        self._named = [source for source in sources if named_columns(source["columns"])]
-        self._detected_systems = {source["system"] for source in sources if source not in self._named}
-        prompts = [source["columns"].get("prompt") for source in self._named]
-        self.always_shaped = not self._detected_systems and any(isinstance(p, list) or "{" in str(p) for p in prompts)
-        self.unshaped = 0  # rows that lack the columns of training
+        self._named = [_Named(one.columns or {}, one.system) for one in sources if named_columns(one.columns)]
+        self._detected_systems = {source.system for source in sources if not named_columns(source.columns)}
+        self._templates = [(source.columns or {}).get("prompt") for source in sources]
 
     def values(self, file: DataFile) -> Iterator[tuple[str, object]]:
         if file.kind != "text":
@@ -77,20 +79,19 @@ class _Reader:
         return True
 
     def trained_columns(self) -> str:
-        wanted = (sorted(named_columns(_prompt_side(source["columns"]))) for source in self._named)
+        wanted = (sorted(named_columns(_prompt_side(source.columns))) for source in self._named)
         return f"Training built its prompts from {' or '.join(dict.fromkeys(map(quote_names, wanted)))}"
 
     def convert(self, value: object, place: str) -> Iterator[PromptRow]:
         if isinstance(value, BadRowError):
             raise value
         if isinstance(value, str):
-            self.unshaped += 1
+            self._check_unshaped(value)
             yield PromptRow(text_of(value, "the prompt"), place)
             return
         row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
         row = row if self._source_of(list(row)) or self._column else standard_row(row)
         format, columns, system = self._find_format(list(row))
-        self.unshaped += columns is None
         name = format.required_columns[-1]  # of the text, the messages or the response
         kept = tuple(("id", item) for key, item in row.items() if normalize_name(key) == "id")
         if "tokens" in format.columns:
@@ -110,8 +111,18 @@ class _Reader:
             roles = [turn["role"] for turn in turns]
             if "user" not in roles:
                 raise BadRowError("the row has no user turn, so there is no prompt")
+            if columns is None:
+                self._check_unshaped(next(turn["content"] for turn in reversed(turns) if turn["role"] == "user"))
             prompt = turns[0]["content"] if roles == ["user"] else turns
             yield PromptRow(prompt, place, tools, kept + reference, None if roles[0] == "system" else system)
+
+    def _check_unshaped(self, question: str) -> None:
+        """A row that lacks the columns of training must hold a prompt as they made it."""
+        if self._templates and not any(could_give(template, question) for template in self._templates):
+            raise BadRowError(
+                f"this prompt lacks the words that training put around its text. {self.trained_columns()}. "
+                "Give a table with those columns, or name a column to use as it is with --column"
+            )
 
     def _unwrap(self, value: object) -> Sequence[object]:
         """The rows in an object that holds a table, such as {"data": [...]}."""
@@ -123,16 +134,16 @@ class _Reader:
         is_wrapper = not self.is_known(list(value)) and len(lists) == 1 and self.is_known(list(lists[0][0]))
         return lists[0] if is_wrapper else [value]
 
-    def _source_of(self, names: Sequence[str]) -> Json | None:
+    def _source_of(self, names: Sequence[str]) -> _Named | None:
         """Of the sources whose prompts these columns can give, the one that uses the most."""
-        fitting = [one for one in self._named if is_known([*names, _ANSWER], _with_placeholder(one["columns"]))]
-        return max(fitting, key=lambda one: len(named_columns(_prompt_side(one["columns"]))), default=None)
+        fitting = [one for one in self._named if is_known([*names, _ANSWER], _with_placeholder(one.columns))]
+        return max(fitting, key=lambda one: len(named_columns(_prompt_side(one.columns))), default=None)
 
     def _trained_answer(self, row: Json) -> object:
         """The row's reference answer, if it has the columns that training took answers from."""
-        if (source := self._source_of(list(row))) is None or not is_known(list(row), source["columns"]):
+        if (source := self._source_of(list(row))) is None or not is_known(list(row), source.columns):
             return None
-        view = RowView(row, find_format(list(row), source["columns"]))
+        view = RowView(row, find_format(list(row), source.columns))
         with suppress(BadRowError):
             return cast(list[Chat], view.format.convert(view))[0].messages[-1]["content"]
         return None
@@ -146,8 +157,8 @@ class _Reader:
             columns = {"prompt": column, "response": _ANSWER}
             return find_format([*names, _ANSWER], columns), columns, None
         if source := self._source_of(names):
-            columns = _with_placeholder(source["columns"])
-            return find_format([*names, _ANSWER], columns), columns, source["system"]
+            columns = _with_placeholder(source.columns)
+            return find_format([*names, _ANSWER], columns), columns, source.system
         for candidate in (names, [*names, "response"]):
             if is_known(candidate):
                 system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None

@@ -6,7 +6,6 @@ is saved beside the cache, so that the answer is the same offline.
 
 import functools
 import json
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from lightning_lora._system.files import write_text
+from lightning_lora._system.warn import warn
 from lightning_lora.errors import MissingFileError, UserError
 
 TIMEOUT = 20  # seconds
@@ -26,7 +26,6 @@ _RETRY_WAITS = (1, 2, 4, 8)  # seconds
 _TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _USUAL_FILES = ("adapter_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
-_log = logging.getLogger("lightning_lora")
 _Result = TypeVar("_Result")
 
 
@@ -53,7 +52,7 @@ class Snapshot:
             if (cached := cls._from_cache(name, revision)) is None:
                 raise
             if not hub.constants.HF_HUB_OFFLINE:
-                _log.warning(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub request failed.")
+                warn(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub request failed.")
             return cached
 
     def has(self, file: str) -> bool:
@@ -126,7 +125,7 @@ class Snapshot:
 
 @functools.cache
 def _warn_assumed_absent(folder: Path, name: str, file: str) -> None:
-    _log.warning(f"Without the hub, the cache does not say whether {name} has {file}. Assuming that it does not.")
+    warn(f"Without the hub, the cache does not say whether {name} has {file}. Assuming that it does not.")
 
 
 def with_retries(request: Callable[[], _Result]) -> _Result:
@@ -137,7 +136,7 @@ def with_retries(request: Callable[[], _Result]) -> _Result:
         except hub_errors.HfHubHTTPError as error:
             if error.response.status_code not in _TRANSIENT_STATUSES:
                 raise
-            _log.warning(f"The hub answered {error.response.status_code}. Trying again in {wait} s.")
+            warn(f"The hub answered {error.response.status_code}. Trying again in {wait} s.")
             time.sleep(wait)
     return request()
 

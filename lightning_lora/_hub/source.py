@@ -7,7 +7,7 @@ resolve a branch again for each part, and ask the hub to convert a pickle.
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._hub.snapshot import Snapshot, UnavailableError
+from lightning_lora._hub.tokenizer_rules import use_rules_of_file
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -66,6 +67,12 @@ class ModelSource:
             return None
         return Path(self.name, file) if self.is_folder else self._snapshot.download(file)
 
+    def fetch_all(self, files: Sequence[str]) -> list[Path]:
+        """Those of them that the model has. Several are downloaded at once."""
+        if not self.is_folder:
+            self._fetch_listed(files)
+        return list(filter(None, map(self.fetch, files)))
+
     def folder(self) -> str:
         """The folder that holds the config, any trusted code, and whatever else has been fetched."""
         if (config := self.fetch("config.json")) is None:
@@ -110,6 +117,7 @@ class ModelSource:
                 trust_remote_code=self.trust_remote_code,
                 mistral_format=False,  # mistral-common's tokenizer, where that is installed, has no chat template
             )
+            use_rules_of_file(tokenizer, Path(folder, "tokenizer.json"))
         if set(tokenizer.get_vocab()) <= set(tokenizer.get_added_vocab()):
             raise UserError(f"The tokenizer of {self.name} has no vocabulary. Is its tokenizer.json missing?")
         tokenizer.name_or_path = self.name
@@ -118,7 +126,7 @@ class ModelSource:
     def model(self, auto_class: type[transformers.AutoModel], **options: Any) -> tuple[PreTrainedModel, list[str]]:
         """What `from_pretrained` gives with `options`, and the weights that it found missing."""
         folder = self.folder()
-        self._fetch_weights()
+        self.fetch_weights()
         self.fetch_companions()
         options |= {"trust_remote_code": self.trust_remote_code, "use_safetensors": None if self.allow_pickle else True}
         with self.loading("weights"):
@@ -172,7 +180,8 @@ class ModelSource:
         except UserError:  # a tokenizer is useful even where its model cannot be loaded
             return None
 
-    def _fetch_weights(self) -> None:
+    def fetch_weights(self) -> None:
+        """Raises UserError if there are none that may be loaded."""
         named = getattr(self.config(), "transformers_weights", None)
         first = next(filter(self.has, [named] if named else [*_SAFETENSORS, *_PICKLES]), None)
         if first and first.removesuffix(".index.json").endswith(".bin") and not self.allow_pickle:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -15,10 +16,12 @@ from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.experts.storage import expert_layers, quantize_experts
+from lightning_lora._models.identity import tensor_digest, weights_digest
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import embedding_rows, refuse_adapted, weight_of
+from lightning_lora._stored.adapter_record import WeightsDigest
 from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.files import sha256
 from lightning_lora._system.logging import notice
@@ -54,6 +57,7 @@ class Base:
         self.reloadable = self.path if self.given is None else None  # an object may differ from what its name holds
         self._as_given: dict[str, str] | None = None
         self._before_resizing: dict[str, str] | None = None
+        self._whole_as_given: dict[str, str] | None = None
         self.given_experts: dict[str, Tensor] = {}  # kept until it is known that no checkpoint wants them back
 
     @cached_property
@@ -120,6 +124,7 @@ class Base:
             return load_weights(self.source, quantize, dtype, device, on_host=on_host, float_experts=float_experts)
         adopt_nf4(self.given)
         self._as_given = self._as_given or object_fingerprint(self.given)
+        self._whole_as_given = self._whole_as_given or _whole_fingerprint(self.given, self.added_rows)
         if self.added_rows:
             self._before_resizing = object_fingerprint(self.given, without=self.added_rows)
         cast_base(self.given, dtype)
@@ -136,10 +141,24 @@ class Base:
         layers = expert_layers(load_weights(self.source, None, dtype, torch.device("cpu")))
         return {path: weight_of(layer).data for path, layer in layers.items()}
 
+    def stored_weights(self) -> WeightsDigest | None:
+        """What an export keeps. For an object, it is of the model that the export names."""
+        if self.given is not None:
+            return weights_on_disk(self.path, self.revision)
+        digest = weights_digest(self.source)
+        return None if digest is None else WeightsDigest("whole", digest)
+
+    def _whole(self) -> dict[str, str] | None:
+        if self.given is not None:
+            return self._whole_as_given
+        digest = weights_digest(self.source)
+        return None if digest is None else {"kind": "files", "digest": digest}
+
     def identity(self) -> dict[str, object]:
         """What a checkpoint keeps in order to know this base again in another dtype or place. Call it after `load`."""
         file = self.source.fetch("config.json") if self.given is None else None
         return {
+            "whole": self._whole(),
             "source": files_fingerprint(self.source) if self.given is None else self._as_given,
             "before_resizing": self._before_resizing,
             "config": dict(_flat(json.loads(json.dumps(self.config.to_dict(), default=str)))),
@@ -181,6 +200,36 @@ def object_fingerprint(model: nn.Module, without: range | None = None) -> dict[s
     if base_dtype(model) == torch.float16 or any(isinstance(layer, NF4Tensor) for layer in model.modules()):
         return fingerprint(model)
     return {"kind": "object", "digest": _digest(_sample(w).bfloat16() for w in float_weights(model).values())}
+
+
+def weights_on_disk(name: str | None, revision: str | None) -> WeightsDigest | None:
+    """Of a base in a folder. A commit on the hub cannot change, and may not be downloaded."""
+    with suppress(UserError):
+        if name and os.path.isdir(name) and (digest := weights_digest(ModelSource(name, revision))):
+            return WeightsDigest("whole", digest)
+    return None
+
+
+def has_weights(source: ModelSource, expected: WeightsDigest) -> bool:
+    """True also where they cannot be compared."""
+    if expected.kind == "whole":
+        return weights_digest(source) in (None, expected.digest)
+    sampled = files_fingerprint(source)
+    return sampled is None or sampled["digest"] == expected.digest
+
+
+def _whole_fingerprint(model: nn.Module, added_rows: range) -> dict[str, str] | None:
+    """As `object_fingerprint`, of every value but those in the added rows. NF4 codes may differ between devices."""
+    if is_nf4(model):
+        return None
+    is_fp16 = base_dtype(model) == torch.float16
+    digests = []
+    for weight in float_weights(model).values():
+        has_added_rows = added_rows and weight.ndim and len(weight) == added_rows.stop
+        values = weight.data[: added_rows.start] if has_added_rows else weight.data
+        digests.append(tensor_digest(values if is_fp16 else values.bfloat16()))
+    kind = "float16 object" if is_fp16 else "object"
+    return {"kind": kind, "digest": hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]}
 
 
 def _flat(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

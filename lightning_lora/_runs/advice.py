@@ -9,6 +9,7 @@ import yaml
 
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._system import shell
+from lightning_lora._system.files import exists
 from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
@@ -24,7 +25,7 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     trainer = yaml.safe_load(folder.config.read_bytes())["trainer"]
     length = "--trainer.max_steps" if trainer["max_steps"] == summary["steps"] else "--trainer.max_epochs"
     validation, updates = losses("val/loss"), summary["steps"] - summary["skipped_steps"]
-    if rise := _rise(validation, summary["best_step"], length):
+    if rise := _rise(folder, validation, summary["best_step"], length):
         yield rise
     elif updates < _FEW_UPDATES and _is_falling(
         validation if len(validation) > 1 else _by_thirds(losses("train/loss"))
@@ -51,7 +52,7 @@ def _starting_adapter(folder: RunFolder) -> str | None:
     return adapter
 
 
-def _rise(validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
+def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
     if not validation:
         return None
     best, last = min(validation, key=validation.__getitem__), max(validation)
@@ -60,10 +61,12 @@ def _rise(validation: dict[int, float], exported_step: int | None, length: str) 
     change = f"from {validation[best]:.4f} to {validation[last]:.4f}"
     if best == 0:
         return f"Validation loss has risen since the start, {change}. Lower --model.lr."
-    way_out = f"Lower {length}" + (
-        ", or keep the best step with --export.monitor val/loss." if exported_step is None else "."
-    )
-    return f"Validation loss has risen since step {best:,}, {change}. {way_out}"
+    kept = ""
+    if exported_step == best:
+        kept = " That step's adapter was exported."
+    elif exported_step is None and exists(folder.best):
+        kept = f" That step's adapter is in {folder.best}."
+    return f"Validation loss has risen since step {best:,}, {change}.{kept} Lower {length}."
 
 
 def _is_falling(losses: dict[int, float]) -> bool:

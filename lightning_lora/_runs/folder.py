@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora._runs.log_file import LogFile
+from lightning_lora._stored.run_record import RUN_FILE
 from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, read_json, to_path
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -31,6 +32,9 @@ class RunFolder:
         found = to_path(path)
         self.path = Path(os.path.abspath(found)) if isinstance(found, Path) else found
         self.adapter = self.path / "adapter"
+        self.best = self.path / "best"
+        self.last = self.path / "last"  # only where `adapter` holds the best
+        self.record = self.path / RUN_FILE
         self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
@@ -61,7 +65,7 @@ class RunFolder:
         check_writable(self.path)
         with _locked(self.path) if isinstance(self.path, Path) else nullcontext():  # an object store has no locks
             ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
-            ours += [self.samples, self.report]
+            ours += [self.samples, self.report, self.best, self.last, self.record]
             taken = [path.name for path in ours if exists(path)]
             if taken and not (resuming and self.config.name in taken):
                 way_out = "" if resuming else ", or add --resume to continue"

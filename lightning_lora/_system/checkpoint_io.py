@@ -10,11 +10,11 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_lora._system.files import PathOrUrl, atomic_file, local_copy
 from lightning_lora._system.remote import RemoteError
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import MissingFileError, UserError
 
 KEY = "lightning_lora"  # of our entry
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of checkpoints and of records
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -54,26 +54,6 @@ def checked_file(path: PathOrUrl) -> Path:
             "Restore it from a copy, or delete it to train from the beginning."
         )
     return file
-
-
-def open_checkpoint(path: PathOrUrl, device: str = "meta") -> tuple[Path, Checkpoint]:
-    """The file on this disk, and its content, which has our entry. Fails before the base loads."""
-    file = checked_file(path)
-    try:
-        checkpoint = torch.load(file, map_location=device, weights_only=True, mmap=device == "cpu")
-    except Exception as error:
-        raise UserError(f"{path} is damaged or holds more than tensors and plain values. It is not opened.") from error
-    read_entry(checkpoint if isinstance(checkpoint, dict) else {})
-    return file, checkpoint
-
-
-def read_entry(checkpoint: Checkpoint) -> Json:
-    """A later format version adds its migration here."""
-    if not isinstance(entry := checkpoint.get(KEY), dict):
-        raise UserError("This checkpoint was not written by a LoRAModule.")
-    if (version := entry["format_version"]) > FORMAT_VERSION:
-        raise UserError(f"This checkpoint has format version {version}, which is too new. Upgrade lightning-lora.")
-    return entry
 
 
 def use_atomic_checkpoints(trainer: Trainer) -> None:

@@ -9,11 +9,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import fsspec
 import psutil
+from filelock import FileLock
 from upath import UPath
 
 from lightning_lora._system import remote
@@ -131,6 +132,23 @@ def atomic_folder(path: PathOrUrl, *, owned: Sequence[str] = ()) -> Iterator[Pat
                 _move_into(file, target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(target: AnyPath, *, last: str) -> Iterator[Path]:
+    """As `atomic_folder`, for a `target` that must be empty. Of two that write there at once, one fails."""
+    with ExitStack() as held, atomic_folder(target, owned=[last]) as scratch:
+        yield scratch
+        if isinstance(target, Path):
+            lock = target.resolve().with_name(f".{target.resolve().name}.lock")
+            held.callback(lock.unlink, missing_ok=True)
+            held.enter_context(FileLock(lock))
+        refuse_unless_empty(target)
+
+
+def refuse_unless_empty(folder: AnyPath) -> None:
+    if exists(folder) and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Give --out a new folder, so that no other file mixes with the export.")
 
 
 @contextmanager

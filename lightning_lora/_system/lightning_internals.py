@@ -2,7 +2,6 @@
 
 import os
 import signal
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
@@ -51,13 +50,6 @@ def trainer_of(module: LightningModule) -> Trainer | None:
 
 def datamodule_of(trainer: Trainer | None) -> LightningDataModule | None:
     return getattr(trainer, "datamodule", None)
-
-
-def is_restoring_fit() -> bool:
-    """Whether the `Trainer.fit` that has called us was given a checkpoint. It tells no `setup` hook."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    fits = (frame.f_locals for frame in frames if frame.f_code is Trainer._fit_impl.__code__)
-    return bool(next(fits, {}).get("ckpt_path"))
 
 
 def compiler_of(module: LightningModule) -> Callable[[Callable[..., object]], Callable[..., object]] | None:

@@ -1,6 +1,5 @@
 """What the library tells its user, and what it keeps other libraries from telling."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +7,12 @@ from contextlib import contextmanager
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightning_lora._system.warn import warn
+
 
 @rank_zero_only
 def notice(message: str) -> None:
-    logging.getLogger("lightning_lora").warning(message)
+    warn(message)
 
 
 @contextmanager

@@ -69,18 +69,13 @@ def compare(saved: Json, now: Json, *, resuming: bool) -> list[str]:
 
 def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     """The adapter must mean what it meant. To go on training, the optimizer and the quantization must stay too."""
-    keys = ["rank", "alpha", "rslora", *(["quantize", "optimizer"] if resuming else [])]
+    keys = ["rank", "alpha", "rslora", "modules_to_save", "dora"]
+    keys += ["quantize", "optimizer", "lora_plus_ratio", "new_tokens"] if resuming else []
     before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
-    if resuming:
-        before["lora_plus_ratio"], after["lora_plus_ratio"] = (e.get("lora_plus_ratio", 1) for e in (saved, now))
     if resuming:
         objectives = [entry.get("preference", {"objective": "sft"}) for entry in (saved, now)]
         for key in objectives[0] if objectives[0]["objective"] == objectives[1]["objective"] else ["objective"]:
             before[key], after[key] = (objective[key] for objective in objectives)
-    before["modules_to_save"], after["modules_to_save"] = (e.get("modules_to_save", []) for e in (saved, now))
-    before["dora"], after["dora"] = (entry.get("dora", False) for entry in (saved, now))
-    if resuming:
-        before["new_tokens"], after["new_tokens"] = (entry.get("new_tokens", []) for entry in (saved, now))
     before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))
@@ -103,6 +98,9 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
 
 def _weights_differ(saved: Json, now: Json) -> bool | None:
     """By the weights as loaded or else as stored, so that a folder may move. None where neither can be compared."""
+    wholes = [entry.get("whole") for entry in (saved, now)]
+    if wholes[0] and wholes[1] and wholes[0]["kind"] == wholes[1]["kind"] and wholes[0] != wholes[1]:
+        return True
     keys = ["weights", "source"]
     if "nf4 on" in now["weights"]["kind"] and not now["weights"]["kind"].endswith("cpu"):
         keys.reverse()  # two GPUs need not quantize to the very same bits
@@ -131,8 +129,11 @@ def _refuse_other_config(whose: str, saved: Json, now: Json) -> None:
 
 def _base(entry: Json) -> str:
     revision = f"@{entry['revision']}" if entry["revision"] else ""
-    return f"{entry['base'] or 'a model object'}{revision} (weights {entry['weights']['digest']})"
+    return (
+        f"{entry['base'] or 'a model object'}{revision} (weights {(entry['whole'] or entry['weights'])['digest'][:16]})"
+    )
 
 
 def _teacher(entry: Json) -> str | None:
-    return f"{entry['name'] or 'a model object'} (weights {(entry['weights'] or {}).get('digest')})" if entry else None
+    weights = entry.get("whole") or entry.get("weights") or {}
+    return f"{entry['name'] or 'a model object'} (weights {weights.get('digest', '')[:16]})" if entry else None

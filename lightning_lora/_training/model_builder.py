@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -29,12 +30,12 @@ from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.from_checkpoint import adapter_folder
 from lightning_lora._export.install import install, modules_for, saved_adapters, tokens_for, vocabulary_size
-from lightning_lora._export.peft_config import CONFIG_FILE, per_layer
-from lightning_lora._export.record import ExportRecord
+from lightning_lora._export.peft_config import CONFIG_FILE, per_layer, read_config
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._forward.runner import Runner
 from lightning_lora._forward.select_path import select_path
 from lightning_lora._hub.source import ModelSource, may_be_hub_id
+from lightning_lora._hub.tokenizer_rules import as_rebuilt
 from lightning_lora._memory.parameter_count import base_size
 from lightning_lora._models.base import Base, fingerprint
 from lightning_lora._models.experts.storage import (
@@ -49,14 +50,16 @@ from lightning_lora._models.nf4.quantize import base_dtype, quantizable
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import embedding_rows, embedding_weight, has_dropout
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
+from lightning_lora._stored.adapter_record import AdapterRecord
 from lightning_lora._system.devices import dtype_name
-from lightning_lora._system.files import local_copy
+from lightning_lora._system.files import is_url
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora._training.tokens import TokenChooser, TokenConfig
 from lightning_lora.errors import UserError, check_choice
 
 _DEFAULTS = {"rank": 16, "alpha": 32, "rslora": False}
+_Given = TypeVar("_Given")
 Tokenizer = PreTrainedTokenizerBase | str | os.PathLike[str]
 
 
@@ -68,18 +71,17 @@ class AdapterConfig:
     alpha_pattern: Mapping[str, float] | None
     modules_to_save: str | Sequence[str] | None = None
     asked: LoRA | None = None  # `lora`, before a saved adapter's settings replaced it
-    saved: PeftAdapterBundle | None = None  # the adapter to start from, with its folder and its record
-    folder: Path | None = None
-    record: ExportRecord = field(default_factory=ExportRecord)
+    saved: PeftAdapterBundle | None = None  # the weights to start from
+    start: SavedModel | None = None  # and all else that was saved with them
 
-    def starting_from(self, adapter: str | os.PathLike[str]) -> "AdapterConfig":
+    @property
+    def record(self) -> AdapterRecord:
+        return AdapterRecord() if self.start is None else self.start.record
+
+    def starting_from(self, adapter: str | os.PathLike[str], *, trust_remote_code: bool) -> "AdapterConfig":
         """`adapter` is a folder, a run's folder, a checkpoint, or a hub id as owner/name."""
-        given = adapter_folder(adapter)
-        is_hub_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
-        folder = SavedModel(given, None, None, trust=False).folder if is_hub_id else local_copy(given)
-        if is_hub_id and not (folder / CONFIG_FILE).is_file():
-            raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
-        saved = PeftAdapterBundle.load(folder)
+        start = open_adapter(adapter, trust_remote_code=trust_remote_code)
+        saved = PeftAdapterBundle.load(start.folder)
         for name, default in _DEFAULTS.items():
             asked, own = getattr(self.lora, name), getattr(saved, name)
             has_pattern = getattr(self, f"{name}_pattern", None)  # then the layers are compared one by one
@@ -89,8 +91,7 @@ class AdapterConfig:
         if isinstance(self.lora, DoRA) and not has_dora:
             raise UserError(f"dora is set, but the adapter in {adapter} is plain LoRA. Leave dora out.")
         lora = (DoRA if has_dora else LoRA)(saved.rank, saved.alpha, self.lora.dropout, saved.rslora)
-        folder = folder.absolute()
-        return replace(self, lora=lora, asked=self.lora, saved=saved, folder=folder, record=ExportRecord.read(folder))
+        return replace(self, lora=lora, asked=self.lora, saved=saved, start=start)
 
     def adapters(self, model: nn.Module) -> dict[str, Adapter]:
         """By each layer's path, for a model that has no adapters yet."""
@@ -148,6 +149,35 @@ class AdapterConfig:
         }
 
 
+def open_adapter(adapter: str | os.PathLike[str], *, trust_remote_code: bool) -> SavedModel:
+    given = adapter_folder(adapter)
+    is_hub_id = "/" in given and may_be_hub_id(given) and not os.path.exists(given)
+    if not (is_hub_id or is_url(given)):
+        given = os.path.abspath(given)
+        if not os.path.isfile(os.path.join(given, CONFIG_FILE)):
+            read_config(Path(given))  # says what the folder lacks
+    start = SavedModel(given, None, None, trust_remote_code)
+    if not start.is_adapter:
+        raise UserError(f"{given} is a whole model, not an adapter. Give it as the base.")
+    return start
+
+
+def base_to_use(base: _Given | None, revision: str | None, start: SavedModel | None) -> tuple[_Given | str, str | None]:
+    """With its revision. Where they are not given, they are those of the adapter to `start` from."""
+    name, own_revision = (None, None) if start is None else start.named_base
+    if base is not None:
+        return base, own_revision if revision is None and base == name else revision
+    if start is None:
+        raise UserError(
+            "Give a base model as --model.base, or as base= from Python. Only an adapter to start from names its own. "
+            "A checkpoint of a model object needs it again: load_from_checkpoint(..., base=model)."
+        )
+    if name is None or (os.path.isabs(name) and not os.path.isdir(name)):
+        where = "does not name its base" if name is None else f"had its base in {name}, which is gone"
+        raise UserError(f"The adapter {where}. Give it as --model.base, or as base= from Python.")
+    return name, revision or own_revision
+
+
 @dataclass
 class ModelBuilder:
     base: Base
@@ -160,7 +190,8 @@ class ModelBuilder:
     identity: Json = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        check_choice("quantize", self.quantize, (None, "nf4"))
+        check_choice("quantize", self.quantize, (None, "nf4", "none"))
+        self.quantize = {None: self.config.record.quantize, "nf4": "nf4", "none": None}[self.quantize]
         self.tokens = TokenChooser(self.token_config, self.base)
         self.float_experts = self.quantize is None or self.config.record.has_float_experts
 
@@ -213,9 +244,11 @@ class ModelBuilder:
         return self.config.lora.dropout > 0 or has_dropout(self.base.skeleton)
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        given, folder = self.given_tokenizer, self.config.folder
-        if given is None and folder and (folder / "tokenizer_config.json").is_file():
-            given = folder  # it has the chat template that the adapter was trained with
+        given, start = self.given_tokenizer, self.config.start
+        if given is None and start is not None and start.source.has("tokenizer_config.json"):
+            given = start.own_tokenizer()  # it has the chat template that the adapter was trained with
+        elif given is None and self.config.record.rebuilt_tokenizer:
+            given = as_rebuilt(self.base.tokenizer)
         if not isinstance(given, str | os.PathLike):
             return self.token_config.extended(self.base.tokenizer if given is None else given)
         if (tokenizer := ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()) is None:
@@ -235,6 +268,7 @@ class ModelBuilder:
         with torch.device("cpu"):  # in `configure_model`, Lightning has made its own device torch's default
             whole, adapters = list(self.whole), self.adapters  # a wrong target fails here, before any weights load
             self.tokens.check(tokenizer, self.vocab_size)
+            self._check_base()
             model = self.base.load(self.quantize, dtype, device, on_host=on_host, float_experts=self.float_experts)
             self.identity = {"weights": fingerprint(model, quantized_on=device), **self.base.identity()}
             inject(model.requires_grad_(False), adapters, torch.Generator().manual_seed(seed), whole=whole)
@@ -250,9 +284,22 @@ class ModelBuilder:
             notice("The experts stay unquantized, as they were when this adapter was trained.")
         if self.config.saved is not None and is_tied(model) and vocabulary_layers(model).keys() <= set(whole):
             notice("The embeddings and the head are each trained on their own, even if they were tied before.")
-        if self.config.record.quantize and not self.is_nf4:
-            notice("The adapter was trained on an NF4 base. Set quantize to nf4 to have the same model again.")
         return model
+
+    def _check_base(self) -> None:
+        """Another base than the adapter's is the user's choice. Other weights under its name are not."""
+        if (start := self.config.start) is None or self.base.given is not None:
+            return
+        self.base.source.fetch_weights()
+        if start.was_trained_on(self.base.source):
+            return
+        name, revision = start.named_base
+        if name == self.base.reloadable and self.base.source.revision in (None, revision):
+            raise UserError(
+                f"{name} no longer holds the weights that the adapter was trained on. Give the base of training as "
+                "--model.base. To go on with these weights, give them under another folder name."
+            )
+        notice(f"{self.base.source.name} has other weights than the base that the adapter was trained on.")
 
     def keep_float_experts(self, model: nn.Module | None) -> None:
         """For a checkpoint of a QLoRA run whose experts were not quantized. `model` is None if it is yet to load."""
@@ -320,6 +367,6 @@ class ModelBuilder:
         base = {"base": self.base.reloadable, "revision": self.base.revision, "base_path": self.base.path}
         return (
             base
-            | {"trust_remote_code": False, "allow_pickle": False}
+            | {"trust_remote_code": False, "allow_pickle": False, "quantize": self.quantize}
             | self.config.hyperparameters(self.adapters, list(self.whole))
         )

@@ -1,7 +1,7 @@
 """How a module's data was prompted. Generation follows it, and exports and checkpoints keep it."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -10,6 +10,8 @@ from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.probe import tokenizer_digests
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._hub.tokenizer_rules import have_same_rules
+from lightning_lora._stored.run_record import DataRecords
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -18,12 +20,12 @@ from lightning_lora.errors import UserError
 @dataclass(frozen=True)
 class Prompting:
     tokenizer: PreTrainedTokenizerBase | None  # with the chat template of training
-    data: Json  # a data module's description; empty for other data
+    records: DataRecords
 
     def prompter(self, *, on_bytes: bool, raw: bool | None) -> Prompter:
-        if self.tokenizer is None and not (on_bytes or self.data):
+        if self.tokenizer is None and not (on_bytes or self.records.prompt):
             raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
-        return Prompter(self.tokenizer, self.data, raw=raw)
+        return Prompter(self.tokenizer, self.records.prompt, raw=raw)
 
     def checkpoint_entry(self, base: ModelSource) -> Json:
         """The tokenizer's files take megabytes, so they are left out where the base has the same."""
@@ -33,7 +35,7 @@ class Prompting:
                 files = tokenizer_files(self.tokenizer)
             except UserError as error:  # the checkpoint must be saved all the same
                 notice(f"The checkpoint is saved without its tokenizer. {error}")
-        return {"data": self.data, "tokenizer_files": files}
+        return {"records": asdict(self.records), "tokenizer_files": files}
 
     def _has_tokenizer_of(self, base: ModelSource) -> bool:
         try:
@@ -41,7 +43,8 @@ class Prompting:
                 own = base.tokenizer() if base.name else None
         except (UserError, OSError):
             return False
-        return tokenizer_digests(own, self.data) == tokenizer_digests(self.tokenizer, self.data)
+        digests = (tokenizer_digests(one, self.records.prompt) for one in (own, self.tokenizer))
+        return next(digests) == next(digests) and have_same_rules(own, self.tokenizer)
 
 
 def stored_tokenizer(entry: Json) -> PreTrainedTokenizerBase | None:

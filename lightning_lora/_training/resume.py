@@ -14,6 +14,7 @@ from lightning_lora._training.auto_settings import MemoryChoice
 from lightning_lora._training.optimizers import ParamGroup, take_new_settings, update_schedulers
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._loader import ROWS_KEY, PackedLoader
+from lightning_lora.data._module import is_reread
 from lightning_lora.errors import UserError, refuse_changes
 
 _WORDS = {"rows": ROWS_KEY, "accumulate": "accumulate_grad_batches", "limit": "limit_train_batches"}
@@ -64,7 +65,7 @@ class Batching:
 
 def saved_batching(checkpoint: Checkpoint, entry: Json, now: Batching) -> Batching:
     """Where our `entry` does not hold it, it follows from the loader's state and the counts of batches and steps."""
-    if entry.get("batching"):
+    if entry["batching"]:
         return Batching(**entry["batching"])
     rows = next((state[ROWS_KEY] for state in internals.loader_states(checkpoint) if ROWS_KEY in state), None)
     position = Position(**entry["position"])
@@ -107,15 +108,44 @@ def rebatch(
     stretch = pace.stretch * now.epoch_steps / max(1, before.epoch_steps)
     pace = Pace(checkpoint["global_step"] - steps_done, stretch, shifted_epoch=position.epoch, row_shift=shift)
 
-    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0
-    ends_by_steps = -1 < trainer.max_steps < epochs * now.epoch_steps + pace.step_offset
-    if ends_by_steps and before.step_size != now.step_size:
+    if _ends_by_steps(trainer, now, pace.step_offset) and before.step_size != now.step_size:
         raise UserError(
             f"{refusal} The run ends by max_steps, so it would then train on another number of rows. Keep the product "
             "of batch_size, devices and accumulate_grad_batches, or set max_steps to -1 and give max_epochs."
         )
     notice(f"The run resumes at the same row and the same fraction of its schedule: {'; '.join(changes.values())}.")
     return Position(position.epoch, done, position.epoch * length + done, epoch_done=done == length), pace
+
+
+def at_same_share(
+    step: int, trainer: Trainer, before: Batching, examples: int, position: Position, pace: Pace
+) -> tuple[Position, Pace]:
+    """As far through its epoch and its schedule as the run was, where an epoch now has so many `examples`."""
+    now = replace(before, examples=examples)
+    length = int(now.epoch_batches)
+    steps = round(now.epoch_steps * position.batches / max(1, before.epoch_batches))
+    done = length if position.epoch_done else min(steps, now.epoch_steps - 1) * now.accumulate
+    moved = Position(position.epoch, done, position.epoch * length + done, epoch_done=done == length)
+    offset = step - position.epoch * now.epoch_steps - math.ceil(done / now.accumulate)
+    if _ends_by_steps(trainer, now, offset):  # its schedule does not depend on the data
+        return moved, Pace(pace.step_offset, pace.stretch)
+    return moved, Pace(offset, pace.stretch * now.epoch_steps / max(1, before.epoch_steps))
+
+
+def _ends_by_steps(trainer: Trainer, now: Batching, step_offset: int) -> bool:
+    epochs = math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0
+    return -1 < trainer.max_steps < epochs * now.epoch_steps + step_offset
+
+
+def _with_least_examples(before: Batching, position: Position) -> Batching:
+    """For a checkpoint that does not say how long its epochs were. They had at least the batches that it has done."""
+    if position.epoch:
+        batches = (position.total_batches - position.batches) // position.epoch
+    elif position.epoch_done:
+        batches = position.batches
+    else:
+        batches = max(position.batches + 1, int(before.epoch_batches))
+    return replace(before, examples=batches * (before.rows or 1))
 
 
 @dataclass
@@ -143,12 +173,18 @@ class RunState:
         """`entry` is ours in the checkpoint, and `changed` names the settings that now differ from it."""
         self.seed, self.memory = entry["seed"], entry["memory"] or None
         self.tokens, self.seconds, self.best_val_loss = entry["tokens"], entry["seconds"], entry["best_val_loss"]
-        self.position, self.pace = Position(**entry["position"]), Pace(**entry.get("pace", {}))
+        self.position, self.pace = Position(**entry["position"]), Pace(**entry["pace"])
         self._saved_groups = [state["param_groups"] for state in checkpoint.get("optimizer_states", [])]
         self._changed = changed
-        if self.batching is not None:
-            before = self._saved_batching = saved_batching(checkpoint, entry, self.batching)
-            self.position, self.pace = rebatch(checkpoint, trainer, before, self.batching, self.position, self.pace)
+        now = self.batching = Batching.of(trainer)  # the checkpoint may have changed how the data is read
+        before = self._saved_batching = saved_batching(checkpoint, entry, now)
+        data, step = internals.datamodule_of(trainer), checkpoint["global_step"]
+        if isinstance(data, InstructionDataModule) and is_reread(data) and now.examples and before.rows and step:
+            before = before if entry["batching"] else _with_least_examples(before, self.position)
+            if before.examples != now.examples:
+                self.position, self.pace = at_same_share(step, trainer, before, now.examples, self.position, self.pace)
+                before = replace(before, examples=now.examples)
+        self.position, self.pace = rebatch(checkpoint, trainer, before, now, self.position, self.pace)
         internals.set_loop_state(checkpoint, trainer, self.position)
 
     def apply_changed_settings(self, trainer: Trainer) -> None:

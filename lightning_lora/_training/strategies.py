@@ -27,6 +27,12 @@ class FSDP2Strategy(ModelParallelStrategy):
     save_checkpoint = Strategy.save_checkpoint
     load_checkpoint = Strategy.load_checkpoint
 
+    def setup(self, trainer: Trainer) -> None:
+        """By now any checkpoint has been read, and the model has not yet been moved to its device."""
+        if shard := getattr(self.lightning_module, "shard_base", None):
+            shard()
+        super().setup(trainer)
+
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}

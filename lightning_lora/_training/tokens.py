@@ -13,7 +13,7 @@ from lightning_lora._adapters.stored_weights import replace_weights, stored_weig
 from lightning_lora._adapters.tokens import IDS, set_token_rows, takes_token_rows, token_rows
 from lightning_lora._forward.batch import Row
 from lightning_lora._models.base import Base
-from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, saved_modules, weight_of
+from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, embedding_weight, saved_modules, weight_of
 from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabulary, untrained_rows, vocabulary_layers
 from lightning_lora._system.logging import notice
 from lightning_lora._training.first_rows import start_as_end_of_text, start_by_spelling
@@ -115,7 +115,7 @@ class TokenChooser:
                 f"The data's own tokenizer lacks the new token {missing[0]!r}. Give it to the module instead."
             )
         if fitting and (own := self.base.tokenizer) is not None and own is not tokenizer:
-            _warn_if_unrelated(tokenizer, own)
+            _check_related(tokenizer, own, trains_embeddings=embedding_weight(model).requires_grad)
         if self.config.is_auto:
             wanted = self._wanted(model, tokenizer, use, fitting=fitting)
             self._to_announce |= {at: str(tokenizer.convert_ids_to_tokens(at)) for at in wanted - _trained_ids(model)}
@@ -238,13 +238,14 @@ def tokens_in(data: object) -> tuple[Tokenizer | None, TokenUse] | None:
     return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
 
-def _warn_if_unrelated(tokenizer: Tokenizer, own: Tokenizer) -> None:
+def _check_related(tokenizer: Tokenizer, own: Tokenizer, *, trains_embeddings: bool) -> None:
     """One with added or renamed tokens is still the base's."""
     known = own.get_vocab().items()
-    if (share := len(known & tokenizer.get_vocab().items()) / len(known)) < 0.9:
-        notice(
-            f"Only {share:.0%} of the base's tokens have the same id in this tokenizer, "
-            "so the model will read nonsense. Leave tokenizer out to use the base's own."
+    share = len(known & tokenizer.get_vocab().items()) / len(known)
+    if share < 0.9 and not trains_embeddings:
+        raise UserError(
+            f"Only {share:.0%} of the base's tokens have the same id in this tokenizer, so the model would read "
+            "nonsense. Leave tokenizer out to use the base's own, or put the embeddings in modules_to_save."
         )
 
 

@@ -30,6 +30,6 @@ def main(args: Sequence[str] | None = None) -> None:
         print(short_help(command))
         sys.exit(0)
     else:
-        with reporting_failures(), exiting_on_signals():
+        with reporting_failures(command), exiting_on_signals():
             module = import_module(f"{__name__}._{_MODULES.get(command, command)}")
             getattr(module, f"run_{command}")(rest)

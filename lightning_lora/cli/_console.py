@@ -1,7 +1,6 @@
 """Printing results and failures. A user's text never acts as markup or terminal codes."""
 
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,16 +11,22 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
-from lightning_lora.errors import DivergedError, UserError
+from lightning_lora.errors import DivergedError, UserError, escape_controls, is_out_of_memory
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_MEMORY_ADVICE = """Out of memory. Try these, from the least costly to the most:
-  --model.activation_checkpointing true
-  --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)
-  --model.tiled_mlp true --model.offload_activations true    (for rows of many thousand tokens)
+_WITH_A_MODEL = """Out of memory. Try a smaller --batch_size, a smaller --max_new_tokens, or --quantize nf4."""
+_WITH_A_RUN = """Out of memory. Try these, from the least costly to the most:
+  --model.micro_batch_tokens 512
+  --data.batch_size 1
   --model.quantize nf4
-  --data.max_length 1024
-`lightning-lora plan` with the same flags shows what needs the memory."""
+  --data.max_length 1024"""
+_MEMORY_ADVICE = {
+    "fit": "Out of memory. Try --model.activation_checkpointing true, or see `lightning-lora plan`.",
+    "evaluate": f"{_WITH_A_MODEL} The answers so far are kept.",
+    "generate": _WITH_A_MODEL,
+    "merge": "Out of memory. Try a smaller --shard_mb.",
+    "validate": _WITH_A_RUN,
+    "test": _WITH_A_RUN,
+}
 
 
 def say(text: str, style: str = "", *, stderr: bool = False, console: Console | None = None) -> None:
@@ -31,7 +36,7 @@ def say(text: str, style: str = "", *, stderr: bool = False, console: Console | 
 
 def printable(text: str, console: Console) -> str:
     """Escape control characters, and those that the terminal's encoding lacks."""
-    escaped = _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+    escaped = escape_controls(text)
     return escaped.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
@@ -55,7 +60,7 @@ def fail(message: str, status: int) -> NoReturn:
 
 
 @contextmanager
-def reporting_failures() -> Iterator[None]:
+def reporting_failures(command: str = "") -> Iterator[None]:
     """Exit with 2 for a user's mistake, and with 1 for a run that failed. A bug keeps its traceback."""
     try:
         yield
@@ -84,7 +89,7 @@ def reporting_failures() -> Iterator[None]:
             fail(f"Error: {error}", 2)
         if any(module.startswith("fsspec.") for module in modules):  # each store has its own error types
             fail(f"Error: {error}", 1)
-        mentions_memory = "out of memory" in str(error) or "can't allocate memory" in str(error)
-        if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and mentions_memory):
-            fail(_MEMORY_ADVICE, 1)
+        if is_out_of_memory(error):
+            advice = getattr(error, "__notes__", None) or [_MEMORY_ADVICE.get(command, "Out of memory.")]
+            fail("\n".join(advice), 1)
         raise

@@ -51,12 +51,13 @@ def _parser() -> Parser:
     add("--on_bad_row", default="error", help="error, which is the default, or skip.")
     add("--max_rows", type=int, help="Draw this many of the prompts. Default: all.")
     add("--turns", default="last", help="Which answers of a conversation to score: last, the default, or all.")
+    add("--include_seen", action="store_true", help="Also score the prompts that were trained on.")
     add("--metrics", nargs="+", action="extend", metavar="NAME", help="Names or import paths. Default: auto.")
     add("--min", nargs="+", action="extend", type=_minimum, metavar="NAME=VALUE", help="Exit with 1 below this score.")
     add("--out", metavar="FILE", help="A JSONL file for the answers. Default: one in RUN/evaluation.")
     add("--compare", action=argparse.BooleanOptionalAction, default=True, help="Score the base too. Default: yes.")
     add("--batch_size", type=int, default=32, help="The most prompts that are answered together. Default: 32.")
-    add("--max_new_tokens", type=int, help="The most tokens in an answer. Default: from the longest reference.")
+    add("--max_new_tokens", type=int, help="The most tokens in an answer. Default: 512, or more for long references.")
     add_loading_flags(parser)
     return parser
 

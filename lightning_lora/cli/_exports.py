@@ -9,7 +9,6 @@ from lightning_lora._system.types import Json
 from lightning_lora.cli._console import plural, say, size
 from lightning_lora.cli._parser import command_parser, export_parser
 
-_WARN_ABOVE_ROUNDING = 0.5
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
 
 
@@ -32,7 +31,14 @@ def run_export(args: list[str]) -> None:
         return
     step = "" if result["step"] is None else f" of step {result['step']:,}"
     say(f"{result['out']} holds the adapter{step}, with {plural(result['layers'], 'layer')}.")
+    _print_contents(result)
     say(f"Check it: lightning-lora verify {shell.command(result['out'])}")
+
+
+def _print_contents(result: Json) -> None:
+    from lightning_lora._export.contents import contents_text
+
+    say(contents_text(result["includes"]))
 
 
 def _print_gguf(result: Json, source: str) -> None:
@@ -48,9 +54,7 @@ def _print_gguf(result: Json, source: str) -> None:
     if is_adapter:
         say(f"BASE.gguf is any GGUF file of {base}. To make one:")
         say(f"  lightning-lora export {shell.command(base)} --format gguf --out base")
-    if is_adapter and result["trained_on_nf4"]:
-        differs = "Training saw the base in NF4, so on such a file this is not the model that was trained"
-        say(f"{differs}. --format gguf writes that model.", "yellow")
+    _print_contents(result)
     check = f"lightning-lora verify {shell.command(result['file'])}"
     if result["layers"]:
         say(f"Check it: {check}{' --base BASE.gguf' * is_adapter}")
@@ -69,6 +73,8 @@ def run_merge(args: list[str]) -> None:
     add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained.")
     add("--shard_mb", type=float, default=2000, help="The shard size, which bounds memory. Default: 2000.")
     options, as_json = parser.parse_options(args)
+    from lightning_lora.commands._merge import MAX_ROUNDING
+
     result = commands.merge(**options)
     if as_json:
         print(json.dumps(result))
@@ -80,9 +86,10 @@ def run_merge(args: list[str]) -> None:
         say("The adapter changes the head or the embeddings, so the two are no longer tied.")
     if result["trained_on_nf4"] and result["weights"] == "original":
         say("Training saw the weights only in NF4, so this is not the model that was trained.", "yellow")
-    if result["rounding"] > _WARN_ABOVE_ROUNDING and dtype != "float32":
+    if result["rounding"] > MAX_ROUNDING and dtype != "float32":
         lost = f"{dtype}'s rounding error is {result['rounding']:.0%} of the adapter's update"
         say(f"{lost}. --dtype float32 keeps all of it.", "yellow")
+    _print_contents(result)
     say(f"Check it: lightning-lora verify {shell.command(result['out'])}")
 
 
@@ -99,13 +106,18 @@ def run_verify(args: list[str]) -> None:
         for check in result["checks"]:
             mark, style = _MARKS[check["passed"]]
             say(f"{mark:<9}{check['name']:<12}{check['detail']}", style)
-        compared = any(check["name"] == "outputs" and check["passed"] for check in result["checks"])
-        verdict = "is the model that was trained" if compared else "shows no fault, but its outputs are unchecked"
-        if compared and result.get("quantize", "f32") != "f32":
-            verdict += f", rounded to {result['quantize']}"
-        say(f"\n{result['export']} {verdict if result['passed'] else 'FAILED the check'}.")
+        say(f"\n{result['export']} {_verdict(result)}.")
     if not result["passed"]:
         sys.exit(1)
+
+
+def _verdict(result: Json) -> str:
+    if any(check["passed"] is False for check in result["checks"]):
+        return "FAILED the check"
+    if not result["passed"]:
+        return "is NOT VERIFIED: it shows no fault, but its outputs could not be compared with the trained model's"
+    is_rounded = result.get("quantize", "f32") != "f32"
+    return "is the model that was trained" + (f", rounded to {result['quantize']}" if is_rounded else "")
 
 
 def run_report(args: list[str]) -> None:

@@ -12,17 +12,20 @@ from jsonargparse import Namespace
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
+from lightning_lora._export.contents import contents_text, own_contents
+from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._models.structure import has_fused_experts
 from lightning_lora._objectives.preference.config import default_lr
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.advice import advice, next_command
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.task_scores import during_training
-from lightning_lora._system.files import exists
+from lightning_lora._stored.lookup import read_record
+from lightning_lora._system.files import AnyPath, exists, read_json, to_path
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
-from lightning_lora.callbacks._task_metrics import latest_validation
+from lightning_lora.callbacks._task_metrics import current_scores, overall_scores
 from lightning_lora.cli._config import RunCLI
 from lightning_lora.cli._console import say, size
 from lightning_lora.cli._placeholders import OUTPUT_KEYS, SOURCE_KEYS
@@ -190,7 +193,8 @@ class _PrintSetup(Callback):
 def _print_results(folder: RunFolder, summary: Json) -> None:
     metrics = folder.logged_metrics()
     losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
-    unchanged = " (no step has changed it)" if summary["steps"] == summary["skipped_steps"] else ""
+    best = f" (the best, from step {summary['best_step']:,})" if summary["best_step"] else ""
+    unchanged = "" if summary["steps"] else " (no step has changed it)"
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
         "Validation loss": " -> ".join(losses) or "not measured",
@@ -200,12 +204,19 @@ def _print_results(folder: RunFolder, summary: Json) -> None:
         "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
         "Run folder": folder.path,
         "Report": folder.report if exists(folder.report) else None,
-        "Adapter": summary["adapter"] + unchanged,
+        "Adapter": summary["adapter"] + (best or unchanged),
+        "Last step": folder.last if exists(folder.last) else None,
     }
     say("".join(f"\n{name:<17}{text}" for name, text in rows.items() if text))
+    say(f"\n{_adapter_contents(to_path(summary['adapter']))}")
     for line in advice(folder, summary, metrics):
         say(f"\n{line}", "yellow")
     say(f"\n{next_command(folder, summary)}")
+
+
+def _adapter_contents(adapter: AnyPath) -> str:
+    base = read_json(adapter / CONFIG_FILE).get("base_model_name_or_path")
+    return f"The adapter's folder is the one to share. {contents_text(own_contents(read_record(adapter), base))}"
 
 
 def _task_rows(summary: Json, metrics: Metrics) -> dict[str, str]:
@@ -259,7 +270,7 @@ class StepProgressBar(TQDMProgressBar):
         if trainer.state.fn == "fit" and logged.keys() & {"val/perplexity", "val/reward_accuracy"}:
             figures = (f"{title} {logged[name]:.4f}" for name, title in _VALIDATION_SHOWN.items() if name in logged)
             self._print_line("  ".join([f"step {trainer.global_step}", *figures]))
-            scores = latest_validation(trainer)["validation"].get("task", {})
+            scores = overall_scores(current_scores(trainer) or {"metrics": {}})
             if line := "  ".join(f"{name} {value:.4f}" for name, value in scores.items()):
                 self._print_line(f"step {trainer.global_step}  {line}")
 

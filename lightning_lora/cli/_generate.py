@@ -18,7 +18,7 @@ from lightning_lora.errors import UserError
 
 def run_generate(args: list[str]) -> None:
     options, as_json = _parser().parse_options(args)
-    from lightning_lora.commands._generate import json_line
+    from lightning_lora._generation.answers_file import json_line
 
     if options["prompt"] is None and options["prompts"] is None:
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):
@@ -42,7 +42,7 @@ def _parser() -> Parser:
     add("--column", help="The column of --prompts that holds the prompt, if it has an unusual name.")
     add("--encoding", help="The encoding of --prompts, if not UTF-8, UTF-16 or Windows-1252.")
     add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
-    add("--system", metavar="TEXT", help="A system prompt.")
+    add("--system", metavar="TEXT", help='A system prompt, or "" for none. Default: as in training.')
     add("--compare", action="store_true", help="Show the base model's answer too.")
     add("--raw", action=argparse.BooleanOptionalAction, help="Use no chat template. Default: as trained.")
     add("--max_new_tokens", type=int, default=256, help="The most tokens in an answer. Default: 256.")

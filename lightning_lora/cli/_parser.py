@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import re
 from typing import NoReturn
 
@@ -25,7 +26,7 @@ COMMANDS = {
 }
 
 FLAGS = {
-    "model.base": "The base model: a hub id or a folder (required)",
+    "model.base": "A hub id or a folder; without it, the adapter's base",
     "model.adapter": "A trained adapter to load: a folder, a hub id or a .ckpt",
     "model.objective": "sft, dpo, ipo, simpo, orpo or kto (default: sft)",
     "model.quantize": "nf4 stores the base in 4 bits (QLoRA)",
@@ -72,11 +73,11 @@ SHORT_HELP = {
         trainer.max_epochs trainer.max_steps trainer.accumulate_grad_batches trainer.devices""",
     ),
     "validate": (
-        "--model.quantize nf4 --model.adapter runs/mine --data.val val.jsonl",
+        "--model.adapter runs/mine --data.val val.jsonl",
         "model.adapter model.quantize model.dtype data.val data.train data.columns data.batch_size ckpt_path json",
     ),
     "test": (
-        "--model.quantize nf4 --model.adapter runs/mine --data.test test.jsonl",
+        "--model.adapter runs/mine --data.test test.jsonl",
         "model.adapter model.quantize model.dtype data.test data.columns data.batch_size ckpt_path json",
     ),
     "preview": (
@@ -103,9 +104,10 @@ def short_help(command: str) -> str:
     names = ["model.base", *flags.split(), "config", "print_config", "help-all"]
     rows = "\n".join(f"  --{name:<33}{FLAGS[name]}" for name in names)
     start = f"lightning-lora {command} --model.base"
+    goes_on = "^" if os.name == "nt" else "\\"
     return (
         f"usage: {start} MODEL [--FLAG VALUE ...]\n\n{COMMANDS[command]} For example:\n\n"
-        f"  {start} HuggingFaceTB/SmolLM2-135M-Instruct \\\n    {example}\n\nThe usual flags:\n{rows}"
+        f"  {start} HuggingFaceTB/SmolLM2-135M-Instruct {goes_on}\n    {example}\n\nThe usual flags:\n{rows}"
     )
 
 

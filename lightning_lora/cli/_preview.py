@@ -13,7 +13,7 @@ from lightning_lora.commands import plan
 from lightning_lora.commands._plan import plan_subclasses
 from lightning_lora.commands._preview import Preview, PreviewExample, preview
 from lightning_lora.commands._run_settings import make_trainer
-from lightning_lora.data._corpus import EVENTS
+from lightning_lora.data._tokenized import EVENTS
 
 _SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
 _BAR_WIDTH = 40
@@ -25,9 +25,9 @@ def run_preview(args: list[str]) -> None:
     if settings.has_subclass:
         result = Preview(settings.data_class(**settings.data).prepare_for(settings.model_class(**settings.model)))
     else:
-        names = ("base", "revision", "trust_remote_code", "train_on_bytes", "objective")
+        names = ("base", "adapter", "revision", "trust_remote_code", "train_on_bytes", "objective")
         model = {name: settings.model[name] for name in names}
-        settings.data["tokenizer"] = settings.tokenizer()
+        settings.data["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
         result = preview(**model, **settings.data)
     print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
 

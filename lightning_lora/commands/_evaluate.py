@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_lora import commands
 from lightning_lora._evaluation.answers import AnswerFile, answer_key, batch_limits, longest_first, model_identities
-from lightning_lora._evaluation.cases import Case, default_answer_length, trained_prompts
+from lightning_lora._evaluation.cases import Case, fair_length
 from lightning_lora._evaluation.names import RANKING, choice_for, is_share
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.results import Answered, Results
@@ -33,7 +33,8 @@ from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.errors import UserError, check_number
 
-_DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "last"}  # of the options that change a result; or None
+# Of the options that change a result. The others have None.
+_DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "last", "include_seen": False}
 
 
 def evaluate(
@@ -45,6 +46,7 @@ def evaluate(
     on_bad_row: str = "error",
     max_rows: int | None = None,
     turns: str = "last",
+    include_seen: bool = False,
     metrics: MetricChoice | Sequence[MetricChoice] | None = None,
     min: Mapping[str, float] | None = None,
     out: Name | None = None,
@@ -67,6 +69,7 @@ def evaluate(
         runs: Runs' folders, adapters, checkpoints, whole models or GGUF files. The result is the first's; `runs` in it
             has all.
         data: Rows with answers, given as for training. Default: the first run's test rows, or its validation rows.
+        include_seen: Also score the prompts that were trained on, which are otherwise left out.
         metrics: Names, import paths, functions or torchmetrics Metrics. Default: chosen from the references.
         min: The lowest score that passes, by metric. The result's `passed` says whether every run does.
         out: The JSONL file for the answers.
@@ -77,7 +80,7 @@ def evaluate(
         raise UserError('evaluate takes the names of runs or models, as in evaluate("runs/a", "runs/b", data=rows).')
     check_number("batch_size", batch_size, at_least=1, whole=True)
     Sampling(1 if max_new_tokens is None else max_new_tokens)  # checks the number
-    request = RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns)
+    request = RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns, include_seen)
     minimums = dict(min or {})
     for name, minimum in minimums.items():
         check_number(f"The minimum of {name}", minimum, at_least=0 if is_share(name) else float("-inf"))
@@ -97,10 +100,11 @@ def evaluate(
     trust = trust_remote_code, allow_pickle
     loading: Json = {"quantize": quantize, "dtype": dtype, "device": device}
     subjects = [_open(os.fspath(one), run, base, revision, trust, compare, loading) for one in runs]
-    split, source, cases, pairs = shared_cases(request, [one.data for one in subjects], [one.model for one in subjects])
+    models = [subject.model for subject in subjects]
+    split, source, cases, pairs, seen = shared_cases(request, [subject.data for subject in subjects], models)
     if needs_pairs and not pairs[0]:
         raise UserError(f"{RANKING[0]} needs rows with a chosen and a rejected answer, and {source} has none.")
-    sampling = Sampling(max_new_tokens or max(map(default_answer_length, cases)))
+    sampling = Sampling(max_new_tokens or max(map(fair_length, cases, [model.prompter for model in models])))
 
     given: Json = {
         "max_rows": max_rows,
@@ -111,13 +115,14 @@ def evaluate(
         "quantize": quantize,
         "dtype": dtype,
         "turns": turns,
+        "include_seen": include_seen,
     }
     changed = {name: str(value) for name, value in given.items() if value != _DEFAULTS.get(name)}
 
     files: dict[AnyPath, AnswerFile] = {}
     jobs, preferring = [], [subject.name for subject in subjects if subject.data.preference]
     for subject, own_cases, own_pairs in zip(subjects, cases, pairs, strict=True):
-        has_own_rows = data is not None or subject.saved.record.data == subjects[0].saved.record.data
+        has_own_rows = data is not None or subject.data.has_rows_of(subjects[0].data)
         options = changed if has_own_rows else changed | {"rows_of": subjects[0].name}
         if has_own_rows and own_pairs and preferring and not subject.data.preference:
             options = changed | {"rows_of": preferring[0]}
@@ -132,7 +137,7 @@ def evaluate(
         jobs[-1].check(minimums)
     _answer_all(jobs, batch_size, on_progress)
 
-    results = [job.results() for job in jobs]
+    results = [job.results(seen) for job in jobs]
     summaries = []
     for job, result in zip(jobs, results, strict=True):
         summary: Json = job.describe() | {"data": source, "split": split} | result.summary()
@@ -172,8 +177,7 @@ def _open(
     folder = RunFolder.around(saved.name) if saved.source.is_folder else None
     loading = loading | {"compare": compare and _has_base(saved)}
     model = InferenceModel(saved, raw=None, **loading) if located is None else ServedModel(located, saved, **loading)
-    data = RunData(saved, None if folder is None else folder.config)
-    return _Subject(name, saved.name if located is None else located.name, saved, model, folder, data)
+    return _Subject(name, saved.name if located is None else located.name, saved, model, folder, RunData(saved))
 
 
 @dataclass
@@ -225,15 +229,14 @@ class _Job:
                 log_probs = score_for_inference(model, [row for pair in self.pairs for row in pair])
             self.rankings[as_base] = Ranking.of(self.pairs, log_probs)
 
-    def results(self) -> Results:
+    def results(self, seen_left_out: int) -> Results:
         sides = {
             as_base: Answered.of(keys, [self.file.known[key] for key in keys], self.scorer, self.model.prompter)
             for as_base, keys in self.keys.items()
         }
         for as_base, ranking in self.rankings.items():
             sides[as_base].ranking = ranking
-        trained = self.data.trained()
-        return Results(self.cases, sides[False], sides.get(True), None if trained is None else trained_prompts(trained))
+        return Results(self.cases, sides[False], sides.get(True), self.data.trained_prompts, seen_left_out)
 
     def describe(self) -> Json:
         return {
@@ -252,8 +255,7 @@ class _Job:
         self.destination.write_results(summary)
         try:
             if self.saved.source.is_folder and not (self.options or self.saved.is_checkpoint):
-                seen = f", {summary['in_training']:,} of them also in training" if summary["in_training"] else ""
-                seen = ", not checked against training" if summary["in_training"] is None else seen
+                seen = ", not checked against training" if summary["in_training"] is None else ""
                 split = "held-out" if summary["split"] == "given" else summary["split"]
                 described = f"{split.capitalize()} prompts ({summary['rows']:,}{seen})"
                 add_results(to_path(self.saved.name), measured(summary["tuned"], split, "evaluate", described))
@@ -307,4 +309,4 @@ def _answer_missing(
 
 
 def _has_base(saved: SavedModel) -> bool:
-    return saved.is_adapter or bool(saved.record.merge) or saved.given_base is not None
+    return saved.is_adapter or saved.named_base[0] is not None or saved.given_base is not None

@@ -3,11 +3,12 @@
 import os
 
 from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.contents import own_contents
 from lightning_lora._export.gguf import folder as gguf_folder
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._runs.folder import RunFolder
-from lightning_lora._system.files import atomic_folder, check_writable, exists, to_path
+from lightning_lora._system.files import check_writable, exists, new_folder, refuse_unless_empty, to_path
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
@@ -24,7 +25,7 @@ def export(
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Json:
-    """Write the export, whole or not at all. Returns `out`, `format`, `step` and `layers`, ready for JSON.
+    """Write the export, whole or not at all. Returns `out`, `format`, `step`, `layers` and `includes`, for JSON.
 
     For GGUF it also returns `file`, `bytes`, `quantize`, `base`, `trained_on_nf4`, `modelfile`, and in `serve` the
     commands that serve it.
@@ -47,8 +48,7 @@ def export(
     check_writable(target := to_path(out))
     if format != "peft" and target.suffix.lower() == ".gguf":
         raise UserError(f"--out names a folder, since other files go with the GGUF file. Try {target.with_suffix('')}.")
-    if exists(target) and any(target.iterdir()):
-        raise UserError(f"{target} is not empty. Give --out a new folder, so that no old file mixes with the export.")
+    refuse_unless_empty(target)
     run = RunFolder(os.path.expanduser(source))
     if exists(run.last_checkpoint) and not exists(run.adapter / CONFIG_FILE):
         notice(f"{run.path} has no adapter yet, so its last checkpoint is exported.")
@@ -58,13 +58,16 @@ def export(
         raise UserError(f"{saved.name} is a whole model. Give a checkpoint, or the --out of a fit.")
     if not saved.is_adapter and base is not None:
         raise UserError(f"{saved.name} is a whole model, and is converted as it is. Leave --base out.")
-    result = {"out": str(target), "format": format, "step": saved.record.step}
+    result: Json = {"out": str(target), "format": format, "step": saved.record.step}
+    result["includes"] = own_contents(saved.record, saved.named_base[0] if format == "peft" else None)
     if format != "peft":
+        if saved.is_adapter:
+            saved.check_base()
         write = gguf_folder.write_model if format == "gguf" else gguf_folder.write_adapter
         return result | write(saved, target, storage)
     if base is not None and not saved.is_checkpoint:
         raise UserError(f"{saved.name} is an adapter already, and is copied as it is. Leave --base out.")
     layers = len(PeftAdapterBundle.load(saved.folder))
-    with atomic_folder(target, owned=[CONFIG_FILE]) as scratch:
+    with new_folder(target, last=CONFIG_FILE) as scratch:
         saved.copy_to(scratch)
     return result | {"layers": layers}

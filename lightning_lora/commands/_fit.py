@@ -12,22 +12,25 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora import callbacks, commands
 from lightning_lora._evaluation.names import choice_for_logged
+from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step
 from lightning_lora._objectives.preference.config import METHODS
-from lightning_lora._runs.folder import RunFolder
+from lightning_lora._runs.folder import MetricsFile, RunFolder
+from lightning_lora._stored.checkpoint import open_checkpoint
 from lightning_lora._system import shell
-from lightning_lora._system.checkpoint_io import KEY, open_checkpoint
+from lightning_lora._system.checkpoint_io import KEY
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
-from lightning_lora.commands._run_record import RunRecord, config_digest
+from lightning_lora.commands._run_export import RunExport
+from lightning_lora.commands._run_log import RunLog, config_digest
 from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
 from lightning_lora.commands._torchrun import use_fresh_store
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.errors import DivergedError, UserError
+from lightning_lora.errors import DivergedError, UserError, is_out_of_memory
 from lightning_lora.module import LoRAModule, change_optimizer
 
 _VALIDATIONS_PER_RUN = 4
@@ -38,11 +41,19 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
     checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
-    export = callbacks.AdapterExport(**_with_dirpath(settings.export, folder.adapter))
+    metrics = MetricsFile(folder)
+    export = RunExport(folder, metrics, settings.export)
     if resume and _is_finished(folder, config, export):
         if not exists(folder.report):
             _write_report(folder)
         return rank_zero_only(lambda: "finished already")()
+    if resume and not has_checkpoint and (has_adapter(folder.adapter) or folder.read_summary().get("finished")):
+        raise UserError(
+            f"{folder.path} has no checkpoint to resume from, and training anew would replace its adapter. "
+            f"To train that adapter further, give another --out and --model.adapter {shell.command(export.dirpath)}."
+        )
+    if not checkpoint:
+        export.refuse_to_replace()
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
@@ -53,14 +64,22 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
         change_optimizer(module, settings.optimization.apply)
     data = settings.data_class(**settings.data)
     profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
-    record = RunRecord(folder, config, module, data, profiler, export)
+    record = RunLog(folder, config, module, data, profiler, export, metrics)
     trainer = _make_trainer(settings, record, extra)
     use_fresh_store()
     with folder.claimed(resuming=resume) if trainer.is_global_zero else nullcontext():
         try:
             trainer.fit(module, data, ckpt_path=checkpoint, weights_only=True)
-        except DivergedError:
+            if record.needs_final_validation:  # a signal had stopped the run at its last step
+                trainer.validate(module, data, verbose=False)
+                export.check_outcome(trainer)
+        except DivergedError as error:
+            record.fail(trainer, error)
             _write_report(folder)  # it shows how the run diverged
+            raise
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                error.add_note(_memory_advice(folder))
             raise
         except OSError:
             if trainer.global_step and trainer.checkpoint_callback is not None:
@@ -70,13 +89,12 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
             for file in requeue_checkpoints(folder.path) if trainer.is_global_zero else ():
                 if exists(folder.last_checkpoint):  # of which it is a copy
                     file.unlink()
-        if record.needs_final_validation:  # a signal had stopped the run at its last step
-            trainer.validate(module, data, verbose=False)
+        record.finish(trainer)
         _write_report(folder)
     return "trained" if trainer.is_global_zero else None
 
 
-def _make_trainer(settings: RunSettings, record: RunRecord, extra: Sequence[Callback]) -> Trainer:
+def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback]) -> Trainer:
     folder, arguments = record.folder, settings.trainer()
     chosen = [
         callbacks.LossScaling(**settings.loss_scaling),
@@ -200,7 +218,9 @@ def _report_own_changes(folder: RunFolder, config: str) -> None:
 
 def _pinned(model: Arguments, saved: Checkpoint | None, folder: RunFolder) -> Arguments:
     """A branch may move, so stay on the checkpoint's commit unless another base or revision is named."""
-    if not saved or "revision" not in model or saved["base"] != model.get("base"):
+    if saved and not saved["quantize"] and model.get("adapter") and model.get("quantize", "") is None:
+        model = model | {"quantize": "none"}  # whatever the adapter that it started from had
+    if not saved or "revision" not in model or model.get("base", "") not in (None, saved["base"]):
         return model
     earlier = yaml.safe_load(folder.config.read_bytes())["model"] if exists(folder.config) else {}
     earlier = earlier.get("init_args", earlier)
@@ -209,6 +229,25 @@ def _pinned(model: Arguments, saved: Checkpoint | None, folder: RunFolder) -> Ar
 
 def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:
     return arguments | {"dirpath": arguments["dirpath"] or str(default)}
+
+
+def _memory_advice(folder: RunFolder) -> str:
+    """A resume accepts only the flags that leave the gradient as it is."""
+    has_begun = exists(folder.config)
+    start = _resume_command(folder) if has_begun else "the same command"
+    lines = [
+        f"Out of memory. Add these flags, from the least costly to the most, to {start}",
+        "  --model.activation_checkpointing true",
+        "  --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)",
+        "  --model.tiled_mlp true --model.offload_activations true    (for rows of many thousand tokens)",
+    ]
+    if exists(folder.last_checkpoint):
+        lines.append(
+            "If that is not enough, start a new run, with another --out and with a 4-bit base or shorter rows."
+        )
+    else:
+        lines += ["  --model.quantize nf4", "  --data.max_length 1024"]
+    return "\n".join([*lines, "`lightning-lora plan` with the same flags shows what needs the memory."])
 
 
 def _resume_command(folder: RunFolder) -> str:

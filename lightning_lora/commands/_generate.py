@@ -1,20 +1,23 @@
 """The generate command: answers from an adapter or a model."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from contextlib import nullcontext
+from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import cast
 
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompt
+from lightning_lora._evaluation.answers import answer_key, model_identities
 from lightning_lora._export.saved import SavedModel
+from lightning_lora._generation.answers_file import AnswersFile
 from lightning_lora._generation.complete import Completion, OnText, Prompts
 from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.generate import InferenceModel, answer_row
 from lightning_lora._generation.prompts_file import PromptRow, read_prompts
 from lightning_lora._generation.request import Sampling, answer_budget
-from lightning_lora._system.files import AnyPath, check_writable, to_path, write_text
+from lightning_lora._system.files import to_path
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
@@ -67,7 +70,7 @@ def generate(
         raise UserError("column and encoding are for a file of prompts.")
     saved = SavedModel(model, base, revision, trust_remote_code, allow_pickle)
     if file is not None:
-        questions = read_prompts(file, column, encoding, saved.record.data.get("sources", ()))
+        questions = read_prompts(file, column, encoding, (saved.record.prompt or PromptFormat()).sources)
     elif prompt is not None:
         questions = [PromptRow(prompt)]
     else:
@@ -80,20 +83,29 @@ def generate(
     def add_row(answer: Json) -> None:
         question = questions[len(rows)]
         rows.append({"prompt": question.prompt, **answer, **dict(question.kept)})
+        if target is not None:
+            target.add(rows[-1])
         if on_row is not None:
             on_row(rows[-1], len(questions))
 
-    if prompt is not None:
-        add_row(loaded.answer(encoded[0], sampling, on_text))
-    else:
+    with nullcontext() if target is None else target.writing():
+        for answer in () if target is None else target.resume(_keys(saved, loaded, sampling, encoded)):
+            add_row(answer)
+        if prompt is not None and not rows:
+            add_row(loaded.answer(encoded[0], sampling, on_text))
         # With compare, a row needs both answers, so the models take turns for the first rows to come early.
         turn = _BATCHES_IN_A_TURN * batch_size if compare else max(1, len(encoded))
-        for start in range(0, len(encoded), turn):
+        for start in range(len(rows), len(encoded), turn):
             seeded = sampling if seed is None else replace(sampling, seed=(seed + start) % 2**63)
             _answer_in_order(loaded, encoded[start : start + turn], seeded, Limits(batch_size), add_row)
-    if target is not None:
-        write_text(target, "".join(json_line(row) for row in rows))
     return rows
+
+
+def _keys(saved: SavedModel, loaded: InferenceModel, sampling: Sampling, prompts: Prompts) -> list[str]:
+    """Each differs between any two requests that may be answered differently."""
+    identities = list(model_identities(saved, with_base=loaded.compares).values())
+    settings = [identities, loaded.arithmetic, astuple(sampling), sorted(loaded.prompter.stops)]
+    return [answer_key(settings, prompt) for prompt in prompts]
 
 
 def _answer_in_order(
@@ -113,18 +125,11 @@ def _answer_in_order(
     loaded.complete(prompts, sampling, as_base=loaded.compares, limits=limits, on_completion=send_ready)
 
 
-def json_line(row: Json) -> str:
-    return json.dumps(row, default=str) + "\n"
-
-
-def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnyPath:
+def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnswersFile:
     target = to_path(out)
-    check_writable(target.parent)
-    if target.exists() and not target.is_file():
-        raise UserError(f"{target} is not a regular file. --out names the JSONL file for the answers.")
     if prompts is not None and target.resolve() == prompts.resolve():
         raise UserError(f"The answers would replace the prompts in {target}. Give another --out.")
-    return target
+    return AnswersFile(target)
 
 
 def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_tokens: int) -> list[int]:

@@ -36,7 +36,12 @@ _BITSANDBYTES = 60e6
 
 
 def plan(
-    base: str, train: Any = None, *, trainer: Trainer | None = None, memory_bytes: int | None = None, **arguments: Any
+    base: str | None,
+    train: Any = None,
+    *,
+    trainer: Trainer | None = None,
+    memory_bytes: int | None = None,
+    **arguments: Any,
 ) -> Json:
     """The peak memory of one rank, by part, as JSON-ready data.
 

@@ -12,8 +12,11 @@ from lightning_lora._chat.tokenizer import decode
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._hub.source import ModelSource, max_positions
 from lightning_lora._objectives.preference.config import preference_kind
+from lightning_lora._stored.run_record import History
+from lightning_lora._training.model_builder import base_to_use, open_adapter
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.data._corpus import EVENTS, Corpus
+from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._tokenized import EVENTS
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,10 @@ class Preview(Sequence[PreviewExample]):
 
 
 def preview(
-    base: str,
+    base: str | None,
     train: object,
     *,
+    adapter: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     train_on_bytes: bool = False,
@@ -82,10 +86,16 @@ def preview(
 ) -> Preview:
     """Prepare `train` as a fit of `base` would. `data_arguments` are those of InstructionDataModule."""
     data = InstructionDataModule(train, **data_arguments)
-    source = ModelSource(str(base), revision, trust_remote_code)
+    start = None if adapter is None else open_adapter(adapter, trust_remote_code=trust_remote_code)
+    name, revision = base_to_use(base, revision, start)
+    source = ModelSource(str(name), revision, trust_remote_code)
     config = source.config()
+    tokenizer = None
+    if data.tokenizer is None:
+        tokenizer = (start and start.own_tokenizer()) or source.tokenizer()
     model = SimpleNamespace(
-        tokenizer=source.tokenizer() if data.tokenizer is None else None,
+        tokenizer=tokenizer,
+        lora_history=start and History(start.data_records),
         train_on_bytes=train_on_bytes,
         preference_kind=preference_kind(objective),
         max_positions=max_positions(config),

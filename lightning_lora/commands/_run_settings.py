@@ -8,9 +8,6 @@ from typing import Any, TypeAlias
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_lora._export.from_checkpoint import adapter_folder
-from lightning_lora._hub.source import ModelSource
-from lightning_lora._system.files import local_copy
 from lightning_lora.commands._optimization import Optimization
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_number
@@ -48,14 +45,6 @@ class RunSettings:
     @property
     def has_subclass(self) -> bool:
         return (self.model_class, self.data_class) != (LoRAModule, InstructionDataModule)
-
-    def tokenizer(self) -> str | None:
-        """The one that a run would use in place of the base's."""
-        named = self.data["tokenizer"] or self.model["tokenizer"]
-        if named or not self.model["adapter"]:
-            return named
-        adapter = str(local_copy(adapter_folder(self.model["adapter"])))
-        return adapter if ModelSource(adapter).has("tokenizer_config.json") else None
 
 
 def make_trainer(arguments: Arguments, callbacks: Sequence[Callback] = ()) -> Trainer:

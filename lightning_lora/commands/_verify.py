@@ -40,6 +40,7 @@ def verify(
 ) -> Json:
     """Check an export on the CPU. Returns `passed`, `drift`, `tolerance`, `effect` and `checks`, ready for JSON.
 
+    It passes only if its outputs were compared, and no check has failed.
     For a GGUF file it also returns `quantize`, `conversion_drift` and `effect_kept`.
 
     Args:
@@ -78,8 +79,9 @@ def verify(
 
 def _outcome(verifier: "_Verifier | GGUFVerifier", results: list[Check], more: dict[str, float]) -> Json:
     figures = {"drift": verifier.drift, "tolerance": verifier.tolerance, "effect": verifier.effect} | more
+    has_outputs = any(check.name == "outputs" and check.passed for check in results)
     return {
-        "passed": all(check.passed is not False for check in results),
+        "passed": has_outputs and all(check.passed is not False for check in results),
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},
         "checks": [check._asdict() for check in results],
     }
@@ -104,6 +106,7 @@ class _Verifier:
                 yield Check("probe", False, str(error))
         yield from self._adapter(probe) if saved.is_adapter else self._merged(probe)
         yield from checks.tokenizer_and_template(saved, probe)
+        yield from checks.stock_prompt(saved)
         yield checks.stop_token(saved, self._unlearned_stops)
 
     def _adapter(self, probe: Probe | None) -> Iterator[Check]:
@@ -130,7 +133,7 @@ class _Verifier:
         if probe is not None and probe.modules:
             yield checks.whole_modules(saved, probe)
         if probe is None:
-            own = Probe.take(model, None, {})
+            own = Probe.take(model, None, None)
             self.effect = drift(own.tuned, own.base)
             yield from_problems("base", problems, "") if problems else Check("base", None, NO_PROBE)
             yield from (Check("outputs", None, NO_PROBE), self._effect_check())
@@ -149,12 +152,13 @@ class _Verifier:
 
     def _merged(self, probe: Probe | None) -> Iterator[Check]:
         saved, merge = self._saved, self._record.merge
-        for name in merge.get("shards", ()):
+        assert merge is not None
+        for name in merge.shards:
             saved.source.fetch(name)
         files = checks.merged_files(saved)
         yield files
         try:
-            model, problems = checks.load_model(replace(saved.source, allow_pickle=False), DTYPES[merge["dtype"]])
+            model, problems = checks.load_model(replace(saved.source, allow_pickle=False), DTYPES[merge.dtype])
         except UserError as error:
             if files.passed and "trust_remote_code" in str(error):
                 raise
@@ -169,9 +173,9 @@ class _Verifier:
         try:
             found = replace(probe, arithmetic="float32").log_probs(model)
         except (RuntimeError, TypeError):  # the architecture has a matmul that cannot be upcast
-            found = replace(probe, arithmetic=merge["dtype"]).log_probs(model)
+            found = replace(probe, arithmetic=merge.dtype).log_probs(model)
         self.drift, self.effect = drift(found, probe.tuned), drift(found, probe.base)
-        if self._record.quantize and merge["weights"] == "original":
+        if self._record.quantize and merge.weights == "original":
             why = f"drift {self.drift:.2g}; it was merged into the original weights, which training never saw"
             yield Check("outputs", None if math.isfinite(self.drift) else False, why)
         else:
@@ -189,8 +193,8 @@ class _Verifier:
 
     def _default_tolerance(self, probe: Probe) -> float:
         dtypes = [probe.arithmetic]
-        if not self._saved.is_adapter:
-            dtypes += [self._record.merge["dtype"], self._record.dtype or "float32"]
+        if self._record.merge is not None:
+            dtypes += [self._record.merge.dtype, self._record.dtype or "float32"]
         tolerance = max(_TOLERANCES.get(name, 0) for name in dtypes)
         if probe.upcast_experts and tolerance > _TOLERANCES["float32"]:
             tolerance *= _REROUTED

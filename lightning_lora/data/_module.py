@@ -2,25 +2,33 @@
 
 import copy
 import json
-import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import asdict, fields
 from datetime import date
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, get_args
 
+import numpy as np
 import torch
 from lightning import LightningDataModule, LightningModule
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._system.lightning_internals import is_restoring_fit
-from lightning_lora._system.types import Checkpoint, Json, PreferenceKind
-from lightning_lora.data._corpus import Corpus, TokenizedData
+from lightning_lora._hub.tokenizer_rules import as_rebuilt, has_rebuilt_form
+from lightning_lora._stored.migrate import migrate
+from lightning_lora._stored.parsing import parse
+from lightning_lora._stored.run_record import DataRecords, EarlierStage, PromptSet, RowSettings, history_of
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.warn import warn
+from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._formats.row import quote_names
+from lightning_lora.data._inherit import inherit
 from lightning_lora.data._loader import PackedLoader
+from lightning_lora.data._prompt_format import prompt_format
 from lightning_lora.data._readers.entries import (
     Entry,
     check_settings,
@@ -31,20 +39,20 @@ from lightning_lora.data._readers.entries import (
 )
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._readers.streams import Stream
-from lightning_lora.data._split import held_out, held_out_of_each
+from lightning_lora.data._resume import DataState, check_resume, fixed_settings, tokens_digest
+from lightning_lora.data._split import HoldOut
+from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
-from lightning_lora.data._tokens.cache import Store
+from lightning_lora.data._tokens.cache import Store, reader_digest
 from lightning_lora.errors import UserError, check_choice
 
 _Batch = TypeVar("_Batch")
-_Result = TypeVar("_Result")
-_log = logging.getLogger("lightning_lora")
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 _NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
-ROW_SETTINGS = ("val_fraction", "max_val_rows", "seed", "columns", "system", "max_rows", "on_bad_row", "encoding")
-_FIRST_RULES = (
-    "This run began under earlier reading rules, and goes on with the same examples. A new run would read this data "
-    "differently, such as by leaving out test files or answers that are marked not to be learned."
+_REREAD = (
+    "This version reads the data differently from the one that began the run, such as by leaving out test files or "
+    "answers that are marked not to be learned. The run keeps its weights and optimizer, and goes on with the rows "
+    "as they are read now."
 )
 
 
@@ -90,7 +98,7 @@ class InstructionDataModule(LightningDataModule):
             group_by_prompt: Keep examples with the same prompt together, so that a batch computes it only once.
             columns: Which columns to read, as in {"prompt": "question", "response": "answer"}. A value may be a
                 template such as "Subject: {subject}", and the response a mapping, which is learned as JSON.
-            system: A system prompt for every row that has none.
+            system: A system prompt for every row that has none. Default: the starting adapter's; "" for none.
             max_rows: Read only this many rows of each entry of `train`. A hub dataset is then streamed.
             train_on: Where the loss is: on every assistant turn, on the last one, or on all tokens.
             chat_template: A Jinja file, "plain", "chatml" or a template's name. Default: the model's own.
@@ -110,16 +118,13 @@ class InstructionDataModule(LightningDataModule):
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
         self.system, self.max_rows, self.group_by_prompt = system, max_rows, group_by_prompt
         self._streams: dict[int, Stream] = {}
-        self._first_rules = False
         self._check_arguments()
-        try:
-            self._sources()  # so that a missing or empty file fails here
-        except UserError as error:
-            self._under_first_rules(self._sources, error)
-            self._first_rules = False
+        self._sources()  # so that a missing or empty file fails here
         self._date = date.today()
         self._corpus: Corpus | None = None
-        self._resumed: Checkpoint | None = None
+        self._loaded: DataState | None = None  # a checkpoint's, which decides how the rows are prompted
+        self._resumed: DataState | None = None  # the same, until the data has been compared with it
+        self._is_reread = False
         self._warned: set[str] = set()
 
     def setup(self, stage: str | None = None) -> None:
@@ -131,12 +136,7 @@ class InstructionDataModule(LightningDataModule):
             raise UserError(_NO_TEST)
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
-        try:
-            corpus = self.prepare_for(self._module())
-        except UserError as error:
-            if self._first_rules or not is_restoring_fit():
-                raise
-            corpus = self._under_first_rules(partial(self.prepare_for, self._module()), error)
+        corpus = self.prepare_for(self._module())
         if self._streams and self.trainer and self.trainer.world_size > 1:
             digests = [part.content_digest for part in corpus.parts.values()]
             if not self.trainer.strategy.reduce_boolean_decision(self.trainer.strategy.broadcast(digests) == digests):
@@ -151,17 +151,20 @@ class InstructionDataModule(LightningDataModule):
         return corpus
 
     def _build_corpus(self, model: object) -> Corpus:
+        earlier = history_of(model).earlier_stage if self._loaded is None else self._loaded.earlier
         tokenizer = self._find_tokenizer(model)
+        if self._loaded is not None and self._loaded.rebuilt_tokenizer:
+            tokenizer = as_rebuilt(tokenizer)
         on_bytes = tokenizer is None
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
-        renderer = ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
+        renderer = self._renderer(tokenizer, earlier)
         max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
         preference = getattr(model, "preference_kind", None)
         if preference and self.train_on == "all":
             raise UserError("A preference objective compares answers, so train_on cannot be all. Leave it out.")
-        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, self._first_rules, preference)
+        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, preference)
         try:
-            parts = {name: TokenizedData(sources, renderer, settings) for name, sources in self._sources().items()}
+            parts = self._tokenize(renderer, settings, None if earlier is None else earlier.prompt)
         except NothingFitsError as error:
             if max_length < self.max_length:
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
@@ -175,14 +178,41 @@ class InstructionDataModule(LightningDataModule):
             )
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
-            prompts, rows = train.column("prompt"), train.column("row")
-            hold_out = held_out
-            if any(entry.has_settings for entry in parts["train"].entries):
-                hold_out = partial(held_out_of_each, parts["train"].entry_indices(train))
-            train, val = train.split(hold_out(prompts, rows, self.val_fraction, self.max_val_rows, self.seed))
+            train, val = train.split(self._held_out(parts["train"], earlier))
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
-        return Corpus(renderer, on_bytes, settings, parts, train, val, test, self.system, self._arguments())
+        return Corpus(renderer, on_bytes, settings, parts, train, val, test, self._row_settings(), earlier)
+
+    def _renderer(self, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None) -> ChatRenderer:
+        """An earlier stage's template is the tokenizer's, and keeps its arguments and its date."""
+        if earlier is None or self.chat_template is not None:
+            return ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
+        day = earlier.prompt.day if earlier.prompt.template_date else self._date
+        return ChatRenderer(tokenizer, day, earlier.prompt.chat_template_kwargs | (self.chat_template_kwargs or {}))
+
+    def _tokenize(
+        self, renderer: ChatRenderer, settings: TokenSettings, earlier: PromptFormat | None
+    ) -> dict[str, TokenizedData]:
+        """`train` is prompted as the earlier stage was, and `val` and `test` as `train` is."""
+        entries, trained, parts = self._entries(), earlier, {}
+        for split in ("train", "val", "test"):
+            if split in entries:
+                reading = split, trained, self.encoding, settings.preference
+                entries[split] = [inherit(entry, *reading) for entry in entries[split]]
+            if sources := find_sources(entries, self.encoding).get(split):
+                parts[split] = TokenizedData(sources, renderer, settings)
+            if split == "train" and parts:
+                trained = prompt_format(parts[split], renderer.template, self.system)
+                _refuse_lost_task(parts[split], trained, earlier)
+        return parts
+
+    def _held_out(self, part: TokenizedData, earlier: EarlierStage | None) -> np.ndarray:
+        first_choice = PromptSet() if earlier is None else earlier.held_out
+        hold_out = HoldOut(self.val_fraction, self.max_val_rows, self.seed, first_choice.hashes)
+        prompts, rows = part.store.column("prompt"), part.store.column("row")
+        if any(entry.has_settings for entry in part.entries):
+            return hold_out.of_each(part.entry_indices(part.store), prompts, rows)
+        return hold_out.of_all(prompts, rows)
 
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
@@ -197,9 +227,10 @@ class InstructionDataModule(LightningDataModule):
         return self._in_order(corpus.val, corpus.parts.get("val") or corpus.parts["train"]) if corpus.val else []
 
     def test_dataloader(self) -> PackedLoader:
-        if (test := self._ready().test) is None:
+        corpus = self._ready()
+        if corpus.test_examples is None:
             raise UserError(_NO_TEST)
-        return self._in_order(test.store, test)
+        return self._in_order(corpus.test_examples, corpus.test)
 
     def predict_dataloader(self) -> PackedLoader:
         """The test data, or else the validation data. Each example's last answer is predicted."""
@@ -219,8 +250,7 @@ class InstructionDataModule(LightningDataModule):
 
     def describe(self) -> Json:
         """Counts and settings, ready for JSON. It holds no text of any row."""
-        corpus = self._ready()
-        return corpus.describe() | {"arguments": corpus.arguments, "split_digest": corpus.split_digest}
+        return self._ready().describe()
 
     def export_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""
@@ -232,47 +262,38 @@ class InstructionDataModule(LightningDataModule):
         return tokenizer
 
     def state_dict(self) -> Checkpoint:
-        corpus = self._ready()
-        settings: Json = {"chat_template_kwargs": json.dumps(self.chat_template_kwargs or {}, sort_keys=True)}
-        if "val" not in corpus.parts:
-            settings |= {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
-        settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
-        settings |= {"system": self.system, "max_rows": self.max_rows}
-        return {"date": self._date.isoformat(), "rules": 1 if self._first_rules else 2, **corpus.fingerprint(settings)}
+        return asdict(self._state())
 
     def load_state_dict(self, state_dict: Checkpoint) -> None:
-        """Restore the run's date. If a fit is being resumed, read the data as that run did, and refuse other data."""
-        self._date = date.fromisoformat(state_dict["date"])
+        """Prompt the rows as that run did. If a fit is being resumed, refuse other data."""
+        place = "The checkpoint's state of the data"
+        saved = parse(DataState, migrate("data state", state_dict, place), place)
         is_resuming = self.trainer is None or self.trainer.state.fn == "fit"
-        is_stale = self._corpus is not None and self._corpus.renderer.template.date not in (None, state_dict["date"])
-        first_rules = state_dict.get("rules", 1) == 1
-        if is_resuming and first_rules != self._first_rules and not (first_rules and self._reads_as(state_dict)):
-            self._first_rules, is_stale = first_rules, self._corpus is not None
-        self._resumed = state_dict if is_resuming else None
+        is_stale = self._corpus is not None and not _is_prompted_as(self._corpus, saved)
+        self._date = date.fromisoformat(saved.date)
+        self._loaded = saved
+        self._resumed = saved if is_resuming else None
         if is_stale:
             self.prepare_for(self._module())
         elif self._corpus is not None:
             self._check_resume()
-        if is_resuming and self._first_rules and self._corpus is not None:
-            self._warn(_FIRST_RULES)
 
-    def _under_first_rules(self, read: Callable[[], _Result], error: UserError) -> _Result:
-        """A run that is about to be resumed may have them. If they fail too, today's `error` stands."""
-        self._first_rules = True
-        try:
-            return read()
-        except UserError:
-            self._first_rules = False
-            raise error from None
-
-    def _reads_as(self, saved: Checkpoint) -> bool:
-        """Whether today's reading rules give the very examples of that run."""
-        if self._corpus is None:
-            return False
-        if self._corpus.renderer.template.date not in (None, saved["date"]):
-            self.prepare_for(self._module())
-        now = self.state_dict()
-        return saved["tokens"] == now["tokens"] and saved["settings"].items() <= now["settings"].items()
+    def _state(self) -> DataState:
+        corpus = self._ready()
+        settings = fixed_settings(corpus)
+        settings["chat_template_kwargs"] = json.dumps(self.chat_template_kwargs or {}, sort_keys=True)
+        if "val" not in corpus.parts:
+            settings |= {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
+        settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
+        settings |= {"system": self.system, "max_rows": self.max_rows}
+        return DataState(
+            date=self._date.isoformat(),
+            settings=json.loads(json.dumps(settings)),  # plain types only
+            tokens=tokens_digest(corpus),
+            reader=reader_digest(),
+            earlier=corpus.earlier,
+            rebuilt_tokenizer=self._loaded is not None and self._loaded.rebuilt_tokenizer,
+        )
 
     def _check_arguments(self) -> None:
         if self.train is None and self.val is None and self.test is None:
@@ -308,12 +329,14 @@ class InstructionDataModule(LightningDataModule):
     def _check_resume(self) -> None:
         saved, self._resumed = self._resumed, None
         if saved is not None:
-            self._ready().check_resume(saved, self.state_dict())
+            self._is_reread = check_resume(self._ready(), saved, self._state())
+            if self._is_reread:
+                self._warn(_REREAD)
 
     def _warn(self, warning: str) -> None:
         if warning not in self._warned and (self.trainer is None or self.trainer.is_global_zero):
             self._warned.add(warning)
-            _log.warning(warning)
+            warn(warning)
 
     def _ready(self) -> Corpus:
         return self._corpus or self.prepare_for(self._module())
@@ -322,22 +345,26 @@ class InstructionDataModule(LightningDataModule):
         return self.trainer.lightning_module if self.trainer else None
 
     def _sources(self) -> dict[str, Sources]:
+        return find_sources(self._entries(), self.encoding)
+
+    def _entries(self) -> dict[str, list[Entry]]:
         entries = {}
         for split, given in {"train": self.train, "val": self.val, "test": self.test}.items():
             defaults = Entry(None, "", self.columns, self.system, self.max_rows if split == "train" else None)
             if given is not None:
                 entries[split] = read_entries(with_streams(given, self._streams), split, defaults)
-        return find_sources(entries, self.encoding, first_rules=self._first_rules)
+        return entries
 
-    def _arguments(self) -> Json:
-        """Those that decide which rows are trained on. Rows in memory cannot be found again, and are left out."""
-        splits = {name: given for name in ("train", "val", "test") if has_only_paths(given := getattr(self, name))}
-        splits = {name: with_absolute_paths(given) for name, given in splits.items()}
-        in_memory = [
-            name for name in ("train", "val", "test") if getattr(self, name) is not None and name not in splits
-        ]
-        settings = {name: getattr(self, name) for name in ROW_SETTINGS}
-        return json.loads(json.dumps(splits | settings | {"in_memory": in_memory}, default=dict))
+    def _row_settings(self) -> RowSettings:
+        settings: Json = {one.name: getattr(self, one.name, None) for one in fields(RowSettings)}
+        settings["in_memory"] = []
+        for split in ("train", "val", "test"):
+            given = settings.pop(split)
+            if has_only_paths(given):
+                settings[split] = with_absolute_paths(given)
+            elif given is not None:
+                settings["in_memory"].append(split)
+        return RowSettings(**json.loads(json.dumps(settings, default=dict)))
 
     def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""
@@ -366,13 +393,37 @@ class InstructionDataModule(LightningDataModule):
             yield "There are too few different prompts to hold any out, so there is no validation."
 
 
+def _is_prompted_as(corpus: Corpus, saved: DataState) -> bool:
+    if saved.rebuilt_tokenizer and has_rebuilt_form(corpus.renderer.encoder.tokenizer):
+        return False
+    has_own_date = corpus.earlier is not None and corpus.earlier.prompt.template_date == corpus.renderer.template.date
+    return corpus.earlier == saved.earlier and (has_own_date or corpus.renderer.template.date in (None, saved.date))
+
+
+def _refuse_lost_task(part: TokenizedData, now: PromptFormat, earlier: PromptFormat | None) -> None:
+    """Rows that lack the columns of training may still be read, as plain text without their answers."""
+    was_shaped = earlier is not None and not earlier.is_text and any(source.columns for source in earlier.sources)
+    unread = list(part.store.report.unused_columns)
+    if was_shaped and now.is_text and unread and not any(entry.columns for entry in part.entries):
+        raise UserError(
+            f"{part.sources.name} lacks the columns that the adapter was trained on, and would be learned as plain "
+            f"text, without {quote_names(unread)}. Say which columns to read with --data.columns."
+        )
+
+
 def corpus_of(data: InstructionDataModule) -> Corpus:
     return data._ready()
 
 
-def corpus_as_of(
-    data: InstructionDataModule, day: date, preference: PreferenceKind | None, *, first_rules: bool
-) -> Corpus:
+def is_reread(data: InstructionDataModule) -> bool:
+    """Whether the run that is being resumed had other examples."""
+    return data._is_reread
+
+
+def corpus_as_of(data: InstructionDataModule, then: DataRecords) -> Corpus:
     """What a finished run made of this data, without its warnings."""
-    data._date, data._first_rules = day, first_rules
+    earlier = None if then.run is None else then.run.earlier
+    data._date = (then.prompt or PromptFormat()).day
+    data._loaded = DataState(data._date.isoformat(), {}, "", None, earlier, rebuilt_tokenizer=False)
+    preference = then.summary and then.summary.preference
     return data._build_corpus(SimpleNamespace(train_on_bytes=True, preference_kind=preference))

@@ -29,14 +29,13 @@ class Selection:
     sources: Sources
     rows: Set[int] | None = None  # None for all
     skips_bad_rows: bool = False
-    first_rules: bool = False
     preference: PreferenceKind | None = None  # how a preference row is read even if it has an ordinary answer
 
     @classmethod
     def of(cls, corpus: Corpus, split: str) -> Self | None:
         """`split` is train, val or test. None if it has no row."""
         own = corpus.test if split == "test" else corpus.parts.get(split)
-        options = corpus.settings.on_bad_row == "skip", corpus.settings.first_rules, corpus.settings.preference
+        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference
         if own is not None and split != "train":
             return cls(own.sources, None, *options)
         if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
@@ -82,7 +81,7 @@ class Selection:
         for source, entry in zip(self.sources.found, self.sources.entries, strict=True):
             if room[entry.name] == 0:
                 continue
-            plain = RowConverter(entry.columns, entry.system, first_rules=self.first_rules)
+            plain = RowConverter(entry.columns, entry.system)
             preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs")
             converters, count = [preferring, plain] if self.preference else [plain, preferring], 0
             for number, value in plain.rows_of(source.rows(), room[entry.name], is_text=source.kind == "text"):

@@ -1,6 +1,6 @@
 """Which examples are held out for validation, and how often an epoch visits the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,30 +30,36 @@ class Mix:
         return [(members, max(1, round(weight * len(members)))) for members, weight in parts if len(members)]
 
 
-def held_out_of_each(
-    entries: np.ndarray, prompts: np.ndarray, rows: np.ndarray, fraction: float, max_rows: int, seed: int
-) -> np.ndarray:
-    """As `held_out`, with each entry's own share. A prompt that one entry holds out is trained on in none."""
-    masks = [entries == entry for entry in np.unique(entries)]
-    each = max_rows and max(1, max_rows // len(masks))
-    held = [prompts[own][held_out(prompts[own], rows[own], fraction, each, seed)] for own in masks]
-    mask = np.isin(prompts, np.concatenate(held))
-    return held_out(prompts, rows, fraction, max_rows, seed) if mask.all() else mask
+@dataclass(frozen=True)
+class HoldOut:
+    fraction: float
+    max_rows: int
+    seed: int
+    first_choice: np.ndarray  # the prompts that an earlier stage held out, on which the model is still untrained
 
+    def of_each(self, entries: np.ndarray, prompts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """As `of_all`, with each entry's own share. A prompt that one entry holds out is trained on in none."""
+        masks = [entries == entry for entry in np.unique(entries)]
+        each = replace(self, max_rows=self.max_rows and max(1, self.max_rows // len(masks)))
+        held = [prompts[own][each.of_all(prompts[own], rows[own])] for own in masks]
+        mask = np.isin(prompts, np.concatenate(held))
+        return self.of_all(prompts, rows) if mask.all() else mask
 
-def held_out(prompts: np.ndarray, rows: np.ndarray, fraction: float, max_rows: int, seed: int) -> np.ndarray:
-    """A mask of the validation examples. Those that share a prompt stay together, and some are left to train on."""
-    starts_row = np.concatenate([[True], (rows[1:] != rows[:-1]) | (prompts[1:] != prompts[:-1])])
-    groups, sizes = np.unique(prompts[starts_row], return_counts=True)
-    total = int(sizes.sum())
-    room = wanted = min(round(fraction * total), max_rows, total - 1)
-    chosen = []
-    for group in np.random.default_rng(seed).permutation(len(groups)):
-        if not room:
-            break
-        if sizes[group] <= room:
-            chosen.append(group)
-            room -= sizes[group]
-    if wanted and not chosen and sizes.min() <= min(max_rows, total / 2):
-        chosen.append(sizes.argmin())
-    return np.isin(prompts, groups[chosen])
+    def of_all(self, prompts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """A mask of the validation examples. Those that share a prompt stay together, and some are left to train on."""
+        starts_row = np.concatenate([[True], (rows[1:] != rows[:-1]) | (prompts[1:] != prompts[:-1])])
+        groups, sizes = np.unique(prompts[starts_row], return_counts=True)
+        total = int(sizes.sum())
+        room = wanted = min(round(self.fraction * total), self.max_rows, total - 1)
+        order = np.random.default_rng(self.seed).permutation(len(groups))
+        order = order[np.argsort(~np.isin(groups[order], self.first_choice), kind="stable")]
+        chosen = []
+        for group in order:
+            if not room:
+                break
+            if sizes[group] <= room:
+                chosen.append(group)
+                room -= sizes[group]
+        if wanted and not chosen and sizes.min() <= min(self.max_rows, total / 2):
+            chosen.append(sizes.argmin())
+        return np.isin(prompts, groups[chosen])

@@ -211,9 +211,9 @@ def test_the_data_must_have_the_new_tokens(base_folder):
 def test_likely_mistakes_are_named_before_training(base_folder, caplog):
     fit(LoRAModule(base_folder, new_tokens=["Count", "<unused>"]))
     assert "If you meant [Count]" in caplog.text and "never uses the new token '<unused>'." in caplog.text
-    assert "nonsense" not in caplog.text
-    fit(LoRAModule(base_folder, tokenizer=byte_tokenizer()), chat_template="plain")
-    assert "the model will read nonsense" in caplog.text
+    with pytest.raises(UserError, match="the model would read nonsense"):
+        fit(LoRAModule(base_folder, tokenizer=byte_tokenizer()), chat_template="plain")
+    fit(LoRAModule(base_folder, tokenizer=byte_tokenizer(), modules_to_save="embed_tokens"), chat_template="plain")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,10 @@ def test_it_answers_before_at_each_validation_and_after_and_leaves_the_run_as_it
             logged.append((step, data))
 
     logged = []
-    module = fit(base_folder, callback := SampleGenerations(tmp_path, max_new_tokens=6), logger=Texts(tmp_path))
+    fit(base_folder, SampleGenerations(max_new_tokens=1), logger=Texts(tmp_path))
+    assert not logged  # such a logger may be remote, and these are the user's rows
+    callback = SampleGenerations(tmp_path, max_new_tokens=6, upload_rows=True)
+    module = fit(base_folder, callback, logger=Texts(tmp_path))
     assert json.loads((tmp_path / "samples.json").read_text())["samples"] == callback.samples
     assert [(s["step"], s["reference"]) for s in callback.samples] == [(s, r) for s in (0, 2, 3) for r in "13"]
     assert callback.samples[1]["answer"] == stock_answer(

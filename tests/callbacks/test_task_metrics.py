@@ -35,11 +35,8 @@ def test_the_stock_callbacks_monitor_it_and_evaluate_agrees_on_the_best_adapter(
     scores = {entry["step"]: entry["metrics"]["exact_match"] for entry in task.history}
     assert scores[0] == 0 and scores[trainer.global_step] == 1 and trainer.global_step < 200
     assert (export.best_step, export.best_score, saver.best_model_score) == (trainer.global_step, 1, 1)
-    card = ModelCard.load(tmp_path / "adapter/README.md").data.eval_results
-    assert {
-        one.metric_type: one.metric_value for one in card if one.dataset_name == "Validation sample in training (3)"
-    }.items() == {name: round(value, 4) for name, value in task.history[-1]["metrics"].items()}.items()
-    result = evaluate(tmp_path / "adapter", data=ROWS, max_new_tokens=8, out=tmp_path / "answers.jsonl")
+    assert not ModelCard.load(tmp_path / "adapter/README.md").data.eval_results  # these prompts were trained on
+    result = evaluate(tmp_path / "adapter", data=ROWS, include_seen=True, max_new_tokens=8, out=tmp_path / "a.jsonl")
     assert (result["base"], result["tuned"]) == (task.history[0]["metrics"], task.history[-1]["metrics"])
 
 
@@ -93,10 +90,15 @@ def test_other_loaders_need_data_and_what_cannot_be_scored_is_refused_before_tra
         fit(base_folder, TaskMetrics(), data=InstructionDataModule(ROWS, val=[{"text": "Some words."}]))
 
 
-def test_a_monitored_metric_is_added_and_minimizing_it_is_pointed_out(base_folder, caplog):
-    trainer = fit(base_folder, TaskMetrics(max_new_tokens=2), EarlyStopping("val/bleu"), max_steps=1)
+def test_a_monitored_metric_is_added_and_minimizing_it_is_refused(base_folder, tmp_path):
+    def same_length(answer, reference):
+        return len(answer) == len(reference)
+
+    trainer = fit(base_folder, TaskMetrics(max_new_tokens=2), EarlyStopping("val/bleu", mode="max"), max_steps=1)
     assert "val/bleu" in trainer.callback_metrics
-    assert "EarlyStopping takes the lowest val/bleu for the best" in caplog.text
+    for callback in (EarlyStopping("val/bleu"), AdapterExport(tmp_path, monitor="val/same_length")):
+        with pytest.raises(UserError, match="would take the lowest val/"):
+            fit(base_folder, TaskMetrics(same_length), callback)
 
 
 class LogsItsOwn(Callback):
@@ -122,7 +124,8 @@ def test_fit_scores_short_answers_before_and_after_and_more_if_asked(
     monkeypatch.setattr("lightning_lora._runs.report.write.charts", lambda *_: [])
     write_jsonl(tmp_path / "long.jsonl", [{"prompt": "Go on.", "completion": "and on " * 20}])
     rows = write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    common = f"--model.base {base_folder} --data.train {rows} --data.val {rows} --data.batch_size 1 --samples.count 0"
+    new = write_jsonl(tmp_path / "new.jsonl", [row | {"prompt": f"Now {row['prompt']}"} for row in ROWS])
+    common = f"--model.base {base_folder} --data.train {rows} --data.val {new} --data.batch_size 1 --samples.count 0"
     printed = cli(capsys, "fit", *f"{common} --trainer.accelerator cpu --out run {flags}".split()).out
     assert [step for step, row in read_metrics(tmp_path / "run/metrics.csv").items() if "val/stopped" in row] == steps
     assert bool(re.search(r"3 validation prompts.*\n +exact_match 0.0% -> ", printed)) == bool(steps)

@@ -51,7 +51,9 @@ def test_a_run_logs_draws_and_exports_its_preferences(folder):
 
 
 def test_evaluate_ranks_held_out_pairs_as_stock_peft_does(folder):
-    found = commands.evaluate(folder / "dpo", folder / "sft", data=folder / "held.jsonl", max_new_tokens=2)
+    found = commands.evaluate(
+        folder / "dpo", folder / "sft", data=folder / "held.jsonl", include_seen=True, max_new_tokens=2
+    )
     models = [peft.PeftModel.from_pretrained(tiny.model(), folder / name / "adapter") for name in ("dpo", "sft")]
     scores = [found["tuned"], found["runs"][1]["tuned"], found["base"]]
     for model, score in zip([*models, tiny.model()], scores, strict=True):
@@ -64,7 +66,8 @@ def test_evaluate_ranks_held_out_pairs_as_stock_peft_does(folder):
 
 
 def test_evaluate_finds_the_validation_pairs_and_takes_plain_rows_too(folder, chats_file, capsys):
-    printed = cli(capsys, "evaluate", folder / "dpo", "--max_new_tokens", "2", "--min", "preference_accuracy=0.5")
+    flags = ["--include_seen", "--max_new_tokens", "2", "--min", "preference_accuracy=0.5"]
+    printed = cli(capsys, "evaluate", folder / "dpo", *flags)
     assert "4 validation prompts" in str(printed) and "preference_accuracy" in str(printed)
     options = {"data": chats_file, "max_new_tokens": 2, "max_rows": 3}
     assert "preference_accuracy" not in commands.evaluate(folder / "dpo", **options)["tuned"]
@@ -98,7 +101,9 @@ def test_preview_shows_both_answers_and_plan_counts_the_reference(folder, base_f
 @pytest.mark.parametrize("order", [("sft", "dpo"), ("dpo", "sft")])
 def test_runs_are_scored_against_the_chosen_answer_in_any_order(folder, tmp_path, order):
     rows, out = [row | {"output": "another answer"} for row in ROWS[16:18]], tmp_path / "answers.jsonl"
-    commands.evaluate(*(folder / name for name in order), data=rows, max_new_tokens=1, compare=False, out=out)
+    commands.evaluate(
+        *(folder / name for name in order), data=rows, include_seen=True, max_new_tokens=1, compare=False, out=out
+    )
     assert "another answer" not in out.read_text() and ROWS[16]["chosen"] in out.read_text()
 
 

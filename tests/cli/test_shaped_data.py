@@ -2,18 +2,16 @@
 
 import csv
 import json
-import shutil
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from safetensors.torch import load_file
 
-from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora import commands
 from lightning_lora.cli import main
 from lightning_lora.errors import UserError
-from tests import judge, runs
+from tests import judge
 from tests.data.samples import pairs, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -70,18 +68,6 @@ def test_text_in_flags_stays_text(base_folder, tmp_path, capsys):
     main(["preview", "--model.base", str(base_folder), *flags])
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("{a: 1e3}", "No. 0", '{"team": "shipping"}', "1 read"))
-
-
-@pytest.mark.parametrize("name", ["splits", "media"])
-def test_a_run_under_the_first_reading_rules_resumes_on_its_own_examples(name, tmp_path, caplog):
-    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1-data", tmp_path / "stored")
-    base = Path(__file__).parents[1] / "fixtures/format-1/base"
-    module = LoRAModule(base, rank=2, targets="qv", lr=0.01, dtype="float32")
-    data = InstructionDataModule(stored / name, batch_size=2, val_fraction=0)
-    trainer = runs.trainer(max_epochs=2)
-    trainer.fit(module, data, ckpt_path=stored / f"{name}.ckpt")
-    torch.testing.assert_close(dict(module.state_dict()), load_file(stored / f"{name}.safetensors"), atol=1e-4, rtol=0)
-    assert "earlier reading rules" in caplog.text and data.state_dict()["rules"] == 1
 
 
 SHAPE = {"prompt": "Subject: {subject}", "response": {"team": "2024", "by": "{body}"}}

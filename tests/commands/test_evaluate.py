@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -9,8 +10,9 @@ import pytest
 import transformers
 from huggingface_hub import ModelCard
 
+from lightning_lora import commands
 from lightning_lora.cli import main
-from lightning_lora.commands import evaluate, merge
+from lightning_lora.commands import merge
 from lightning_lora.errors import UserError
 from tests import exports, tiny
 from tests.data.samples import TOOLS, turns, write_jsonl
@@ -21,6 +23,9 @@ ROWS = [{"word": word, "team": team, "n": index % 2} for index, (word, team) in 
 COLUMNS = {"prompt": "Route {word}", "response": {"team": "team", "odd": "n"}}
 # Three prompts of training, one with another reference and one with two, and a new prompt.
 HELD = [ROWS[0], ROWS[3] | {"team": "pay"}, ROWS[4] | {"n": 1}, ROWS[4], {"word": "other", "team": "pay", "n": 0}]
+# Only what a tiny model has learned by heart is ever right, and what it has not learned never ends.
+evaluate = partial(commands.evaluate, include_seen=True, max_new_tokens=40)
+ALL_PROMPTS = ["--include_seen", "--max_new_tokens", 40]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +60,7 @@ def lines(path):
 
 
 def test_the_scores_are_counts_of_stock_pefts_answers(run, base_folder, capsys):
-    result = json.loads(cli(capsys, "evaluate", run, "--json", "--batch_size", 3).out)
+    result = json.loads(cli(capsys, "evaluate", run, "--json", "--batch_size", 3, *ALL_PROMPTS).out)
     model = peft.PeftModel.from_pretrained(exports.load(base_folder), run / "adapter")
     tokenizer, references = transformers.AutoTokenizer.from_pretrained(run / "adapter"), {}
     for row in HELD:
@@ -93,11 +98,24 @@ def test_the_scores_are_counts_of_stock_pefts_answers(run, base_folder, capsys):
 
 
 def test_it_prints_the_table_the_warning_and_the_wrong_answers_and_exits_below_a_minimum(run, capsys):
-    printed = cli(capsys, "evaluate", run, "--min", "json_valid=0.5", "--min", "exact_match=0.9", status=1)
+    printed = cli(
+        capsys, "evaluate", run, *ALL_PROMPTS, "--min", "json_valid=0.5", "--min", "exact_match=0.9", status=1
+    )
     assert "Difference (95% interval)" in printed.out and "3 of these prompts were also in training" in printed.out
     assert "held.jsonl, line 2 (also in training)\n  Prompt        Route box" in printed.out
     assert "below the minimum of 0.9" in printed.err and "json_valid" not in printed.err
-    cli(capsys, "evaluate", run, "--min", "exact_match=0.5")
+    cli(capsys, "evaluate", run, *ALL_PROMPTS, "--min", "exact_match=0.5")
+
+
+def test_prompts_that_were_trained_on_count_in_no_score(run, capsys):
+    printed = cli(capsys, "evaluate", run, "--min", "exact_match=0.5", status=1).out
+    assert "on 1 test prompt of" in printed and "3 more prompts were trained on, and are left out" in printed
+    assert [row["prompt"][-1]["content"] for row in lines(run / "evaluation/test.jsonl")] == ["Route other"]
+
+
+def test_the_base_may_answer_at_more_length_than_the_references_have(run):
+    [row] = lines(commands.evaluate(run)["answers"])
+    assert row["base_finished"] or len(row["base_answer"]) > 200
 
 
 def test_wrong_answers_that_the_base_got_right_come_first(run):
@@ -117,7 +135,8 @@ def test_a_checkpoint_and_a_merged_model_score_as_the_adapter_does_and_runs_are_
     assert adapter["tuned"] == checkpoint["tuned"] == merged["tuned"] and adapter["base"] == merged["base"]
     assert other["against_first"]["json_valid"][1] < 0 and merged["against_first"]["json_valid"][1] > 0
     assert plain["base"] is None and plain["tuned"] == other["base"] and plain["in_training"] is None
-    assert [Path(one["answers"]).name for one in (adapter, checkpoint, merged)] == [
+    by_default = commands.evaluate(run, run / "checkpoints/last.ckpt", "merged", compare=False)["runs"]
+    assert [Path(one["answers"]).name for one in by_default] == [
         "test.jsonl",
         "test-last.jsonl",
         "merged-test.jsonl",
@@ -160,11 +179,11 @@ def test_rows_of_a_file_are_shaped_as_in_training_unless_told_otherwise(run):
     )
     assert [turn["content"] for turn in row["prompt"]] == ["Go.", "Hi"] and row["references"] == ["pay"]
     assert evaluate(run, data=iter(ROWS), max_rows=2)["tuned"]["exact_match"] == 1
-    alike = [{"messages": turns("Hi", "Yes", system=f"Rule {index}")} for index in range(5)]
+    alike = [{"messages": turns("Route it", "Yes", system=f"Rule {index}")} for index in range(5)]
     assert evaluate(run, data=alike, max_rows=2, max_new_tokens=1)["rows"] == 2
 
 
-def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder, tmp_path):
+def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder, tmp_path, monkeypatch):
     train = tiny.write_chats(tmp_path / "chats.jsonl", 12)
     run = fit(base_folder, tmp_path / "split", train, "--data.val_fraction", 0.25, "--samples.count", 3)
     result = evaluate(run, max_new_tokens=2)
@@ -176,25 +195,30 @@ def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder
         UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows with --data\."
     ):
         evaluate(run)
-    assert evaluate(run, data=write_jsonl(tmp_path / "one.jsonl", lines(train)[:1]))["in_training"] is None
+    assert commands.evaluate(run, data=lines(train)[:1], compare=False)["in_training"] == 0
+    (run / "run.json").unlink()
+    monkeypatch.setenv("LIGHTNING_LORA_CACHE", str(tmp_path / "of-another-machine"))
+    assert commands.evaluate(run, data=lines(train)[:1], compare=False)["in_training"] is None
     assert "Held-out prompts (1, not checked against training)" in (run / "adapter/README.md").read_text()
 
 
 def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(run):
-    result = evaluate(run)
+    new = [row | {"word": f"new {row['word']}"} for row in ROWS]
+    result = commands.evaluate(run, compare=False)
+    commands.evaluate(run, data=new, compare=False)
+    held_out = commands.evaluate(run, data=[*ROWS, *new[:2]], compare=False)
     evaluate(run, data=ROWS)
-    evaluate(run, data=ROWS[:2])
     merge(run, "merged")
-    assert "4 test prompts, at step 90" in (run / "report.html").read_text()
-    assert "Route box" not in (run / "report.html").read_text()  # it has no sample answers
+    assert "1 test prompt, at step 90" in (run / "report.html").read_text()
+    assert "Route other" not in (run / "report.html").read_text()  # it has no sample answers
     for folder in (run / "adapter", Path("merged")):
         card = ModelCard.load(folder / "README.md")
         found = {
             one.dataset_name: one.metric_value for one in card.data.eval_results if one.metric_type == "exact_match"
         }
         assert found == {
-            "Test prompts (4, 3 of them also in training)": result["tuned"]["exact_match"],
-            "Held-out prompts (2, 2 of them also in training)": 1,
+            "Test prompts (1)": result["tuned"]["exact_match"],
+            "Held-out prompts (2)": held_out["tuned"]["exact_match"],
         }
         assert not any(word in str(card) for word in ("Route", "team", "post", "Be brief", "held.jsonl"))
         assert card.text.count("## Results") == 1 and "| Peak learning rate | 0.01 |" in card.text
@@ -202,8 +226,9 @@ def test_the_results_reach_the_report_and_the_card_and_no_row_reaches_the_card(r
 
 def test_no_evaluation_replaces_one_of_other_rows_or_options_or_a_file_of_the_users(run, base_folder):
     other = fit(base_folder, Path("other"), tiny.write_chats(Path("chats.jsonl"), 2), "--trainer.max_steps", 1)
+    evaluate = partial(commands.evaluate, compare=False)
     evaluate(run)
-    (gold := run / "evaluation/gold.json").write_text(json.dumps(ROWS[:1]))
+    (gold := run / "evaluation/gold.json").write_text(json.dumps(HELD[-1:]))
     kept = {file: file.read_bytes() for file in [*(run / "evaluation").iterdir(), run / "adapter/README.md"]}
     evaluate(run, max_rows=1, max_new_tokens=1)
     evaluate(run, data=gold, system="Be rude.")
@@ -213,7 +238,7 @@ def test_no_evaluation_replaces_one_of_other_rows_or_options_or_a_file_of_the_us
     assert "Test prompts" not in (other / "adapter/README.md").read_text()
 
     files = [
-        evaluate(run, data=data)["answers"] for data in (gold, write_jsonl(Path("test.jsonl"), ROWS[:1]), gold, None)
+        evaluate(run, data=data)["answers"] for data in (gold, write_jsonl(Path("test.jsonl"), HELD[-1:]), gold, None)
     ]
     assert len(set(files)) == 3 and Path(files[-1]).name == "test.jsonl" and gold.read_bytes() == kept[gold]
 
@@ -238,20 +263,24 @@ def test_a_model_that_calls_a_tool_for_no_reason_is_caught_even_if_no_reference_
         ("--data bad.jsonl", "bad.jsonl, line 2"),
         ("--data bad.jsonl --on_bad_row skip --out bad.jsonl", "bad.jsonl exists, and is not as evaluate writes it"),
         ("--out run", "is not as evaluate writes it"),
+        ("--data seen.jsonl --min exact_match=0.5", "All 6 prompts of seen.jsonl were trained on"),
+        ("--data unshaped.jsonl", "line 1: training built its rows from the columns"),
         ("--system Hi", "are for the rows of --data"),
         ("--max_rows 0", "max_rows must be a whole number"),
     ],
 )
 def test_a_mistake_is_named_before_any_weights_load(flags, message, run, capsys, monkeypatch):
     monkeypatch.setattr("lightning_lora._generation.generate.load_weights", None)
+    write_jsonl(Path("seen.jsonl"), ROWS)
+    write_jsonl(Path("unshaped.jsonl"), [{"prompt": "parcel", "completion": "post"}])
     Path("text.txt").write_text("Only some words.")
-    bad = write_jsonl(Path("bad.jsonl"), [ROWS[0], {"word": "box"}]).read_text()
+    bad = write_jsonl(Path("bad.jsonl"), [HELD[-1], {"word": "box"}]).read_text()
     assert message in cli(capsys, "evaluate", run, *flags.split(), status=2).err
     assert Path("bad.jsonl").read_text() == bad and not (run / "evaluation").exists()
 
 
 def test_a_users_text_stays_text_in_the_terminal(run, capsys):
-    rows = [{"prompt": f"[red]\x1b[2J{index}", "completion": f"[/b]{index % 2}"} for index in range(4)]
+    rows = [{"prompt": f"Route [red]\x1b[2J{index}", "completion": f"[/b]{index % 2}"} for index in range(4)]
     printed = cli(capsys, "evaluate", run, "--data", write_jsonl(Path("odd.jsonl"), rows), "--max_new_tokens", 2).out
     assert "[red]\\x1b[2J0" in printed and "\x1b" not in printed
     assert ["[/b]1", "0", "0", "2"] in [line.split() for line in printed.splitlines()]

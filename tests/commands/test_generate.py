@@ -94,7 +94,7 @@ def test_the_templates_arguments_and_date_are_those_of_training(base_folder, cha
     data = InstructionDataModule(chats_file, chat_template=template, chat_template_kwargs={"mood": "glad"})
     runs.trainer(AdapterExport(tmp_path), max_steps=1).fit(module := LoRAModule(base_folder), data)
     record = json.loads((tmp_path / "lightning_lora.json").read_text())
-    year, record["data"]["template_date"] = record["data"]["template_date"][:4], "1999-01-01"
+    year, record["prompt"]["template_date"] = record["prompt"]["template_date"][:4], "1999-01-01"
     (tmp_path / "lightning_lora.json").write_text(json.dumps(record))
     seen = []
 

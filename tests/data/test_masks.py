@@ -246,12 +246,12 @@ def long_chat(exchanges):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_long_chat_gives_the_examples_that_rendering_each_turn_whole_gives(name, shipped):
+def test_a_long_chat_gives_the_examples_that_rendering_each_turn_whole_gives(name, shipped, monkeypatch):
     renderer = ChatRenderer(make_tokenizer(shipped(name)), date(2000, 1, 1))
 
-    def examples_of(chat, max_length, **rules):
+    def examples_of(chat, max_length):
         try:
-            renderings = renderer.render_examples(chat, "assistant", max_length, set(), **rules)
+            renderings = renderer.render_examples(chat, "assistant", max_length, set())
         except BadRowError as error:
             return str(error)
         return [one[:2] for one in chat_examples(renderer.encoder, renderings, max_length, "assistant") if one.spans]
@@ -259,7 +259,10 @@ def test_a_long_chat_gives_the_examples_that_rendering_each_turn_whole_gives(nam
     plain = turns(*(f"Turn {number}." for number in range(23)), system="RULES")
     for messages, tools, max_length in ((plain, None, 20_000), (plain[:-1], None, 200), (long_chat(9), TOOLS, 20_000)):
         chat = Chat(read_messages(messages, ""), tools)
-        assert examples_of(chat, max_length) == examples_of(chat, max_length, first_rules=True)
+        in_linear_time = examples_of(chat, max_length)
+        with monkeypatch.context() as turn_by_turn:
+            turn_by_turn.setattr(ChatRenderer, "_render_long", lambda *_: None)
+            assert in_linear_time == examples_of(chat, max_length)
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])

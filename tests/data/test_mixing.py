@@ -117,9 +117,16 @@ def test_a_weight_is_how_often_an_epoch_visits_a_row_and_the_seed_decides_the_or
     assert [first, second] == epochs() != epochs(seed=1)
 
 
-def test_validation_data_that_is_prompted_otherwise_is_pointed_out(tokenizer, caplog):
-    prepared([{"path": pairs(2), "system": "Add."}], tokenizer, val=pairs(3)[2:])
-    assert "does not get the columns or the system prompt" in caplog.text
+def test_validation_data_is_prompted_as_the_one_source_of_training_is(tokenizer):
+    data = prepared([{"path": pairs(2), "system": "Add."}], tokenizer, val=pairs(3)[2:])
+    explicit = prepared(pairs(2), tokenizer, val=pairs(3)[2:], system="Add.")
+    assert examples(data, "val") == examples(explicit, "val")
+
+
+def test_validation_data_that_no_one_source_stands_for_is_pointed_out(tokenizer, caplog):
+    train = [{"path": pairs(2), "system": "Add."}, {"path": pairs(2), "system": "Subtract."}]
+    prepared(train, tokenizer, val=pairs(3)[2:])
+    assert "has no system prompt, and each entry of train has its own" in caplog.text
 
 
 def test_each_source_has_its_own_validation_rows(tokenizer):

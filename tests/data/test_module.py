@@ -58,9 +58,9 @@ def test_the_examples_of_one_row_stay_together(shipped):
     assert (description["train_examples"], description["val_examples"]) == (30, 10)
 
 
-def test_given_validation_data_is_used_whole_and_a_leak_is_reported(tokenizer, caplog):
+def test_given_validation_data_is_used_but_for_the_prompts_that_are_trained_on(tokenizer, caplog):
     data = prepared(pairs(5), tokenizer, val=pairs(9)[3:], val_fraction=0.5, max_val_rows=1)
-    assert (len(examples(data)), len(examples(data, "val"))) == (5, 6)
+    assert (len(examples(data)), len(examples(data, "val"))) == (5, 4)
     assert "2 of 6 validation examples" in caplog.text
 
 

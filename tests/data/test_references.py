@@ -23,7 +23,7 @@ def scores_of(tokenizer, references, answers):
     rows = [{"messages": [*turns(f"Q{index}"), last]} for index, last in enumerate([*references, *answers])]
     has_calls = "tool_calls" in references[0]
     data = prepared([row | ({"tools": TOOLS} if has_calls else {}) for row in rows], tokenizer, max_length=20_000)
-    prompter = Prompter(data.export_tokenizer(), data.describe())
+    prompter = Prompter(data.export_tokenizer(), corpus_of(data).prompt_format)
     exchanges = read_exchanges(Selection.of(corpus_of(data), "train"), all_turns=False, left_out=Counter())
     cases = make_cases(exchanges, prompter, None, Counter())[: len(references)]
     scorer, found = Scorer(cases, ["auto"]), []

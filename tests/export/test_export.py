@@ -13,7 +13,7 @@ from lightning_lora.callbacks import AdapterExport
 from lightning_lora.commands import generate, merge, verify
 from lightning_lora.errors import UserError
 from tests import exports, runs, tiny
-from tests.exports import trained
+from tests.exports import logits, trained
 
 BATCHES = runs.loader(tiny.padded(tiny.rows()))
 
@@ -77,10 +77,14 @@ def test_the_card_has_hub_metadata_and_keeps_a_users_edits(tmp_path):
     assert card.read_text() == "Mine."
 
 
-def test_an_nf4_adapter_on_a_plain_base_is_pointed_out(caplog):
-    run = trained(quantize="nf4")
-    LoRAModule(run.base, adapter=run.adapter).generate("Hi", max_new_tokens=1)
-    assert "was trained on an NF4 base" in caplog.text
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "qwen3_next", "falcon"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_cards_lines_give_the_trained_model_of_qlora(name, dtype, tolerance, monkeypatch):
+    run = trained(name, quantize="nf4", dtype=dtype)
+    code = (run.adapter / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    monkeypatch.chdir(run.adapter)
+    exec(code.replace("max_new_tokens=64", "max_new_tokens=2"), names := {})
+    torch.testing.assert_close(logits(names["model"]), logits(run.module), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -105,14 +105,14 @@ def test_on_the_bare_text_model_peft_fails_and_does_not_load_nothing(name, bases
 
 def test_an_adapter_of_the_bare_text_model_still_merges_and_verifies(bases, tmp_path):
     stock = exports.by_peft(tmp_path / "adapter", bases / "qwen3_5", target_modules=["q_proj", "up_proj"])
-    assert verify(tmp_path / "adapter")["passed"]
+    assert not any(check["passed"] is False for check in verify(tmp_path / "adapter")["checks"])
     merge(tmp_path / "adapter", tmp_path / "merged")
     assert_same_logits(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "merged"), stock)
 
 
-@pytest.mark.parametrize("name", ["mistral3", "llama4", None])
-def test_the_manuals_loading_lines_give_the_trained_model(name, bases, base_folder, tmp_path, monkeypatch):
-    module = export(bases / name if name else base_folder, tmp_path / "runs/mine/adapter")
+@pytest.mark.parametrize(("name", "quantize"), [("mistral3", None), ("llama4", None), (None, None), (None, "nf4")])
+def test_the_manuals_loading_lines_give_the_trained_model(name, quantize, bases, base_folder, tmp_path, monkeypatch):
+    module = export(bases / name if name else base_folder, tmp_path / "runs/mine/adapter", quantize=quantize)
     manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(manual.split("```python\n")[1].split("```")[0], names := {})

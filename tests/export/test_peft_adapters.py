@@ -37,7 +37,8 @@ def test_it_trains_further_generates_merges_and_verifies(options, base_folder, t
     assert_close(logits(load(tmp_path / "merged")), logits(theirs))
     for folder in (adapter, tmp_path / "merged"):
         found = verify(folder)
-        assert found["passed"] and found["drift"] is None
+        assert not any(check["passed"] is False for check in found["checks"])
+        assert not found["passed"] and found["drift"] is None  # there is no probe to compare its outputs with
 
     module = LoRAModule(base_folder, adapter=adapter, lr=1e-2, dtype="float32")
     assert_close(logits(module), logits(theirs))

@@ -153,7 +153,7 @@ def test_what_no_file_can_hold_is_refused():
 
 def test_a_tokenizer_that_the_merged_model_would_override_is_warned_of_and_not_merged(llama, tmp_path, caplog):
     base = tiny.save_base(tmp_path / "qwen", "qwen2", vocab_size=300)  # transformers insists on Qwen2Tokenizer there
-    module = LoRAModule(base, tokenizer=AutoTokenizer.from_pretrained(llama()))
+    module = LoRAModule(base, tokenizer=AutoTokenizer.from_pretrained(llama()), modules_to_save="embed_tokens")
     trainer = runs.trainer(AdapterExport(tmp_path / "adapter"), max_steps=1)
     trainer.fit(module, InstructionDataModule(ROWS, val_fraction=0, chat_template="plain"))
     assert "can be exported, but not merged" in caplog.text

@@ -15,7 +15,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lightning_lora import commands, load_base
+from lightning_lora._export.gguf import folder as gguf_folder
 from lightning_lora._export.gguf import server
+from lightning_lora._export.gguf.server import serving
 from lightning_lora.errors import UserError
 from tests import exports, tiny
 from tests.gguf_export import models
@@ -31,6 +33,13 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 
 def export(source, out, quantize, format="gguf"):
     return Path(commands.export(source, out, format=format, quantize=quantize)["file"])
+
+
+def adapter_file(run, out, quantize, monkeypatch):
+    """Of a QLoRA run, as another converter would write it."""
+    with monkeypatch.context() as patch:
+        patch.setattr(gguf_folder, "Weights", partial(gguf_folder.Weights, as_trained=False))
+        return export(run, out, quantize, "gguf-adapter")
 
 
 @pytest.fixture(scope="module")
@@ -73,19 +82,29 @@ def test_a_damaged_conversion_fails_for_its_cause(kind, metadata, change, failed
     assert all(part in found[name] for name, part in failed.items()), found
 
 
-def test_an_adapter_with_its_raw_alpha_fails(run, tmp_path):
+def test_a_qlora_adapter_is_only_served_merged(run, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"trained on the base in NF4.*--format gguf gives the trained one"):
+        export(run, tmp_path / "alone", None, "gguf-adapter")
+    assert not (tmp_path / "alone").exists()
+    assert (
+        "NF4" in failures(commands.verify(adapter_file(run, tmp_path / "alone", None, monkeypatch), run=run))["weights"]
+    )
+
+
+def test_an_adapter_with_its_raw_alpha_fails(tmp_path):
+    tokens = models.byte_level("llama-bpe", ["<|turn|>", "<|done|>"], "<|start|>", chat_template=TEMPLATE)
+    run = train(tmp_path, tokens=tokens, rslora=True)
     right = export(run, tmp_path / "right", None, "gguf-adapter")
     assert commands.verify(right)["passed"]
     scale = 32 / 4**0.5
     raw = {"adapter.lora.alpha": 32.0}
     wrong = rewritten(right, tmp_path / "raw,alpha.gguf", raw, lambda name, x: x / scale if name[-1] == "b" else x)
     assert "outputs" in failures(commands.verify(wrong, run=run))
-    original = export(run.parent / "base", tmp_path / "base", "f32")
+    original = export(run.parent / "base", tmp_path / "original", "f32")
     published = rewritten(
         original, tmp_path / "b.gguf", {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.eot_token_id": None}
     )
-    found = failures(commands.verify(right, base=published))  # the flags for the server bring the tokenizer of training
-    assert "NF4's rounding" in found["weights"] and not {"tokenizer", "template", "stop token"} & found.keys()
+    assert commands.verify(right, base=published)["passed"]  # the server's flags bring the tokenizer of training
 
 
 @pytest.mark.parametrize("kind", ["q8_0", "q4_k_m"])
@@ -158,21 +177,25 @@ def test_evaluate_scores_a_file_beside_its_run(run, files, tmp_path, monkeypatch
     card = (files["f32"].parent / "adapter" / "README.md").read_text()
     rows = [*models.ROWS, {"prompt": "Count to 3.", "completion": "1 2 3"}]
     zeroed = rewritten(files["f32"], tmp_path / "zero.gguf", change=lambda name, x: x * ("output_norm" not in name))
-    result = commands.evaluate(run, files["f32"].parent, data=rows, metrics="exact_match")
+    result = commands.evaluate(
+        run, files["f32"].parent, data=rows, include_seen=True, max_new_tokens=32, metrics="exact_match"
+    )
     answers = [[json.loads(line) for line in Path(one["answers"]).read_text().splitlines()] for one in result["runs"]]
     trained, served = ([(row["answer"], row["finished"], row["base_answer"]) for row in own] for own in answers)
     assert served == trained and result["runs"][1]["tuned"]["exact_match"] == 0.75
     assert (files["f32"].parent / "adapter" / "README.md").read_text() == card
-    broken = commands.evaluate(zeroed, run=run, data=rows, metrics="exact_match", compare=False)
+    broken = commands.evaluate(
+        zeroed, run=run, data=rows, include_seen=True, max_new_tokens=32, metrics="exact_match", compare=False
+    )
     assert broken["tuned"]["exact_match"] < 0.5
 
 
 def test_evaluate_refuses_a_file_of_another_run_or_base(run, files, tmp_path, monkeypatch, caplog):
     def evaluate(file, **options):
-        return commands.evaluate(file, data=models.ROWS, max_new_tokens=2, compare=False, **options)
+        return commands.evaluate(file, data=models.ROWS, include_seen=True, max_new_tokens=2, compare=False, **options)
 
     monkeypatch.chdir(tmp_path)
-    alone, base = export(run, "alone", "bf16", "gguf-adapter"), export(run.parent / "base", "published", "q8_0")
+    alone, base = adapter_file(run, "alone", "bf16", monkeypatch), export(run.parent / "base", "published", "q8_0")
     other = shutil.copytree(run, tmp_path / "other")
     weights = load_file(other / "adapter_model.safetensors")
     save_file(
@@ -264,3 +287,18 @@ def test_the_server_stops_when_its_owner_is_killed():
             time.sleep(0.02)
         owner.send_signal(signal.SIGKILL)
     assert not psutil.wait_procs(started[1:], timeout=20)[1]
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "llama3_2"])
+def test_a_request_gets_the_date_and_the_shared_system_prompt_of_training(name, tmp_path):
+    tokens = models.tokenizer("llama3")
+    tokens.chat_template = models.template(name)
+    run = train(tmp_path, tokens=tokens, rows=[row | {"system": "Name the capital."} for row in models.ROWS])
+    file = export(run, tmp_path / "out", "f32")
+    question = [{"role": "user", "content": "Peru?"}]
+    expected = tokens.apply_chat_template(
+        [{"role": "system", "content": "Name the capital."}, *question], tokenize=False, add_generation_prompt=True
+    )
+    with serving(["--model", str(file)], context=256) as server:
+        assert tokens.bos_token + server.render(question) == expected
+    assert commands.verify(file)["passed"] and "Name the capital." in (file.parent / "Modelfile").read_text()

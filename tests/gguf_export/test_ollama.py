@@ -76,7 +76,7 @@ def test_ollama_gets_the_prompts_of_training(name, config, kind, system, ollama,
     adapter = train(tmp_path, name, config, models.tokenizer(kind), {"system": system})
     ollama.create(adapter, tmp_path / "out")
     saved = SavedModel(adapter, None, None, False)
-    prompter = Prompter(saved.tokenizer, saved.record.data)
+    prompter = Prompter(saved.tokenizer, saved.record.prompt)
     for messages in (CHAT[:1], CHAT, [{"role": "system", "content": "Another."}, *CHAT[:3]]):
         expected = prompter.encode(messages)
         text = ollama.post("/api/chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]

@@ -63,8 +63,9 @@ def test_batches_may_change_again_and_again(fit):
 def test_a_checkpoint_that_does_not_record_its_batches_is_understood(fit, tmp_path):
     first = fit(stop=5, accumulate_grad_batches=2)
     saved = torch.load(last := tmp_path / "saves/last.ckpt")
-    for key in ("batching", "pace", "source", "config", "config_file", "hardware"):
+    for key in ("batching", "pace", "source", "config", "config_file", "hardware", "prompting"):
         del saved["lightning_lora"][key]
+    saved["lightning_lora"]["format_version"] = 1
     torch.save(saved, last)
     rest = fit(WarmupCosine(0), batch_size=2)
     unbroken = fit(WarmupCosine(0), batch_size=2, saves="other")

@@ -136,7 +136,7 @@ def checkpoint(fit, tmp_path):
 def test_a_checkpoint_holds_adapters_and_plain_values_and_nothing_of_the_base(checkpoint):
     saved = torch.load(checkpoint, weights_only=True)
     assert len(saved["state_dict"]) == 8 and all(".lora_" in key for key in saved["state_dict"])
-    assert saved["lightning_lora"]["format_version"] == 1
+    assert saved["lightning_lora"]["format_version"] == 2
     assert 0 < saved["lightning_lora"]["best_val_loss"] < 7
     assert saved["callbacks"]["WarmupCosine"] == {"updates": 4}
     module = LoRAModule.load_from_checkpoint(checkpoint, weights_only=True)

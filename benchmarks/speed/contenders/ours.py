@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import ClassVar
 
@@ -94,7 +95,7 @@ def train_from_python(job: Job, job_file: str) -> None:
 
 def decoding_rate(job: Job, rows: int) -> float:
     """Of the trained model, with the prompts' own time. Each token has a shape that the first call did not."""
-    module = Observer.trained[-1]
+    module = import_module(__spec__.name).Observer.trained[-1]  # the command line has imported this file by that name
     prompts = [example["input_ids"][:64] for example in job.examples["train"][:rows]]
     answer = partial(complete, module.model, Prompter(module.tokenizer), prompts, copy_weights=False)
     module.model.generation_config.min_new_tokens = 2

@@ -21,6 +21,7 @@ from lightning_lora._system.files import AnyPath
 from lightning_lora.errors import UserError
 
 TEMPLATE_FILE = "chat_template.jinja"
+NEEDS_NF4 = "it was trained on the base in NF4, and on a GGUF file of the base it is another model"
 
 
 def adapter_contents(weights: Weights, kind: GGMLQuantizationType) -> Contents:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import date
 
 from lightning_lora._chat.messages import Message
@@ -62,7 +63,7 @@ def compare_template(server: Server, prompting: Prompting) -> Check:
     problems = list(_differences(server, prompting, chats, is_helped=False))
     if problems and not any(_differences(server, prompting, chats, is_helped=True)):
         needs = ["system prompt"] * bool(prompting.system)
-        needs += ["chat_template_kwargs"] * bool(prompting.data.get("chat_template_kwargs"))
+        needs += ["chat_template_kwargs"] * bool(prompting.format.chat_template_kwargs)
         if_sent = f", if each request brings the {' and the '.join(needs)} of training" if needs else ""
         dated = ", with today's date" * bool(prompting.prompter.renderer.template.date)
         return Check("template", True, f"chats are rendered as in training{dated}{if_sent}")
@@ -83,14 +84,14 @@ def compare_stops(server: Server, prompting: Prompting, file: GGUFFile) -> Check
 
 def _differences(server: Server, prompting: Prompting, chats: list[list[Message]], *, is_helped: bool) -> Iterator[str]:
     """Another converter's file does not know the run's settings. With `is_helped`, the requests bring them."""
-    today = Prompter(prompting.tokenizer, prompting.data | {"template_date": date.today().isoformat()})
+    today = Prompter(prompting.tokenizer, replace(prompting.format, template_date=date.today().isoformat()))
     for given in chats:
         has_system = given[0]["role"] == "system" or not prompting.system
         messages = given if has_system else [*chat(system=prompting.system), *given]
         if (trained := prompting.render(messages)) is None:
             continue
         try:
-            arguments = prompting.data.get("chat_template_kwargs")
+            arguments = prompting.format.chat_template_kwargs
             found = server.render(messages, arguments) if is_helped else server.render(given)
         except ServerError as error:
             yield str(error)

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType
 
-from lightning_lora._export.gguf.adapter import TEMPLATE_FILE, adapter_contents, adapter_flags, write_template
+from lightning_lora._export.gguf.adapter import (
+    NEEDS_NF4,
+    TEMPLATE_FILE,
+    adapter_contents,
+    adapter_flags,
+    write_template,
+)
 from lightning_lora._export.gguf.file import F16, write_gguf
 from lightning_lora._export.gguf.model import model_contents, serving_context
 from lightning_lora._export.gguf.modelfile import MODELFILE, modelfile
@@ -14,8 +20,9 @@ from lightning_lora._export.gguf.programs import find_program, quantize_file
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.saved import ADAPTER_FOLDER, SavedModel
+from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._system import shell
-from lightning_lora._system.files import AnyPath, atomic_folder
+from lightning_lora._system.files import AnyPath, new_folder
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
@@ -40,7 +47,7 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     weights, prompting = Weights(saved), Prompting(saved)
     kind = F16 if storage in _K_QUANTS else GGMLQuantizationType[storage.upper()]
     contents = model_contents(weights, prompting, kind)
-    context, name = serving_context(weights, saved.record.data.get("longest", 0)), _short_name(saved)
+    context, name = serving_context(weights, (saved.record.data or DataSummary()).longest), _short_name(saved)
     file = target / f"{name}-{storage}.gguf"
     serve = [shell.command("llama-server", "--model", file, "--jinja", "--ctx-size", context)]
     try:
@@ -51,7 +58,7 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
         for_ollama = None
         notice(f"No Modelfile is written, since Ollama would not prompt as training did: {error}.")
 
-    with atomic_folder(target, owned=[file.name]) as scratch:
+    with new_folder(target, last=file.name) as scratch:
         write_gguf(written := scratch / file.name, contents, kind)
         if storage in _K_QUANTS:
             floats = written.rename(scratch / "floats")
@@ -68,9 +75,13 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
 def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     weights, prompting, kind = Weights(saved), Prompting(saved), GGMLQuantizationType[storage.upper()]
     contents = adapter_contents(weights, kind)
-    context = serving_context(weights, saved.record.data.get("longest", 0))
+    if weights.rounds_to_nf4:
+        raise UserError(
+            f"{saved.name} cannot be served as a GGUF adapter: {NEEDS_NF4}. --format gguf gives the trained one."
+        )
+    context = serving_context(weights, (saved.record.data or DataSummary()).longest)
     file = target / f"{_short_name(saved)}-lora-{storage}.gguf"
-    with atomic_folder(target, owned=[file.name]) as scratch:
+    with new_folder(target, last=file.name) as scratch:
         write_gguf(scratch / file.name, contents, kind)
         write_template(scratch, prompting)
         size = (scratch / file.name).stat().st_size
@@ -87,7 +98,7 @@ def _describe(weights: Weights, file: AnyPath, size: int, storage: str) -> Json:
 
 def _keep_adapter(saved: SavedModel, folder: Path) -> None:
     if saved.is_adapter:
-        saved.copy_to(folder / ADAPTER_FOLDER)
+        saved.copy_to(folder / ADAPTER_FOLDER, hide_base_folder=True)
 
 
 def _quantizer(storage: str) -> str:

@@ -1,12 +1,14 @@
 """How a model was prompted and where its answers end, in the forms that llama.cpp takes."""
 
-import json
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from gguf import Keys
 
 from lightning_lora._chat.messages import Message
+from lightning_lora._chat.preamble import served_templates
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.gguf.families import UnsupportedError
@@ -17,17 +19,7 @@ from lightning_lora._system.logging import notice
 from lightning_lora.errors import UserError
 
 STOP_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-_ADD_SYSTEM = """\
-{%- if messages[0]['role'] != 'system' -%}
-    {%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages -%}
-{%- endif -%}
-"""
-_FOLD_SYSTEM = """\
-{%- if messages[0]['role'] == 'system' and messages | length > 1 -%}
-    {%- set opening = messages[0]['content'] + '\\n\\n' + messages[1]['content'] -%}
-    {%- set messages = [{'role': 'user', 'content': opening}] + messages[2:] -%}
-{%- endif -%}
-"""
+_SET_BY_THE_SERVER = {"date_string": "01 Jan 2000", "datetime": "Jan 01 2000", "enable_thinking": True}
 
 
 def chat(*texts: str, system: str | None = None) -> list[Message]:
@@ -40,9 +32,10 @@ class Prompting:
     def __init__(self, saved: SavedModel) -> None:
         if saved.tokenizer is None:
             raise UserError(f"{saved.name} has no tokenizer, and llama.cpp needs one.")
-        self.tokenizer, self.data = saved.tokenizer, saved.record.data
-        self.prompter = Prompter(self.tokenizer, self.data)
-        self.system: str | None = self.data.get("system")
+        self.tokenizer = saved.tokenizer
+        self.prompter = Prompter(self.tokenizer, saved.record.prompt)
+        self.format = self.prompter.format
+        self.system = self.format.system
         file = saved.source.fetch(GENERATION_FILE) or (saved.base.fetch(GENERATION_FILE) if saved.is_adapter else None)
         self._generation = read_json(file) if file else {}
         self.repeat_penalty = float(self._generation.get("repetition_penalty") or 1)
@@ -57,7 +50,7 @@ class Prompting:
     @cached_property
     def trained_stops(self) -> list[int]:
         """Those that ended the answers in training or, where that is unknown, in the template."""
-        stops = self.data.get("stop_token_ids")
+        stops: Sequence[int | None] = self.format.stop_token_ids
         if not stops and not self.prompter.raw:
             with suppress(UserError):
                 renderer = self.prompter.renderer
@@ -122,33 +115,15 @@ class Prompting:
         arguments = dict(template.arguments)
         if self.tokenizer.bos_token is None and "bos_token" in template.text:
             arguments.setdefault("bos_token", "")
-        lines = [f"{{%- set {name} = {_literal(value)} -%}}\n" for name, value in arguments.items()]
-        if self.system:
-            lines.append(_ADD_SYSTEM.replace("SYSTEM", _literal(self.system)))
-        if self._folds_system():
-            lines.append(_FOLD_SYSTEM)
-        preamble = template.clock + "".join(lines)
-        sources = template.source if isinstance(template.source, dict) else {"default": template.source}
-        # The last tag must not take the whitespace that a template begins with.
-        return {name: preamble + "{{- '' }}" * bool(preamble) + source for name, source in sources.items()}
+        unset = [name for name in _SET_BY_THE_SERVER if name not in arguments and self._depends_on(name)]
+        return served_templates(self.prompter, arguments, unset)
 
-    def _folds_system(self) -> bool:
-        """Whether training put system prompts into the user's turn, because the template has no place for them."""
-        messages = chat("zquserqz", system="zqsystemqz")
-        if self.render(messages) != self.render(chat("zqsystemqz\n\nzquserqz")):
+    def _depends_on(self, variable: str) -> bool:
+        """Whether a prompt changes with a variable that llama-server sets, and that training left undefined."""
+        if variable not in self.prompter.renderer.template.text:
             return False
-        try:
-            return self.prompter.renderer.template.render(messages, None, prompt=True) != self.render(messages)
-        except BadRowError:
-            return True
-
-
-def _literal(value: object) -> str:
-    """In Jinja, as both transformers and llama.cpp read it."""
-    if isinstance(value, str):
-        return '"' + value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n").replace("\r", "\\r") + '"'
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(inner)}" for key, inner in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value)
+        value, messages = _SET_BY_THE_SERVER[variable], chat("a", system=self.system)
+        changed = replace(self.format, chat_template_kwargs=self.format.chat_template_kwargs | {variable: value})
+        with suppress(BadRowError):
+            return Prompter(self.tokenizer, changed).renderer.render_prompt(messages) != self.render(messages)
+        return True

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.gguf import compare_text
-from lightning_lora._export.gguf.adapter import served_flags
+from lightning_lora._export.gguf.adapter import NEEDS_NF4, served_flags
 from lightning_lora._export.gguf.compare_weights import check_comparable, compare_weights, with_exact_weights
 from lightning_lora._export.gguf.families import UnsupportedError
 from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, write_gguf
@@ -71,8 +71,10 @@ class GGUFVerifier:
             write_gguf(path := self._scratch / "base.gguf", model_contents(weights, self._prompting, kind), kind)
         except UnsupportedError as error:
             raise UserError(f"Give the base's GGUF file with --base. None can be made, as {error.reason}.") from None
-        rounded = " rounded to NF4, as no published GGUF file has it" * weights.is_nf4
-        yield Check("weights", None, f"there is no --base file, so it runs on {weights.source.name}{rounded}")
+        if weights.rounds_to_nf4:
+            yield Check("weights", False, f"{NEEDS_NF4}. Export it with --format gguf")
+        else:
+            yield Check("weights", None, f"there is no --base file, so it runs on {weights.source.name}")
         yield from self._served_checks(GGUFFile(path), None)
 
     def _checks(self) -> Iterator[Check]:
@@ -185,4 +187,4 @@ def _new_probe(saved: SavedModel) -> Probe:
         resize_for(saved, model)
         with quietly():
             model = peft.PeftModel.from_pretrained(model, saved.folder, torch_device="cpu")
-    return Probe.take(model, saved.tokenizer, saved.record.data)
+    return Probe.take(model, saved.tokenizer, saved.record.prompt)

@@ -44,7 +44,8 @@ class Weights:
         self.source, self._record = replace(source, revision=source.commit()), saved.record
         self.skeleton = load_skeleton(self.source, whole)
         self.is_nf4 = stored_as_nf4(whole) or (saved.is_adapter and bool(saved.record.quantize))
-        self._rounds_to_nf4 = as_trained and saved.is_adapter and bool(saved.record.quantize)
+        self._as_trained = as_trained and saved.is_adapter and bool(saved.record.quantize)
+        self.rounds_to_nf4 = self._as_trained and not stored_as_nf4(whole)
         self.bundle = PeftAdapterBundle(1, 1)  # of no layers
         if saved.is_adapter and merged:
             self.bundle = PeftAdapterBundle.load(saved.folder)
@@ -109,5 +110,5 @@ class Weights:
 
     @cached_property
     def _merged(self) -> MergedWeights:
-        nf4 = self._record if self._rounds_to_nf4 else None
+        nf4 = self._record if self._as_trained else None
         return MergedWeights(StoredBase(self.source, self.skeleton), self.bundle, nf4, torch.float32)

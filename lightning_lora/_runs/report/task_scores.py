@@ -10,6 +10,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _WRONG_SHOWN, _LONGEST_TEXT = 5, 600
+_NEED_A_SHORT_ANSWER = {"exact_match", "macro_f1"}  # a longer one is wrong, however it would have ended
 
 
 def task_tables(folder: RunFolder, summary: Json, metrics: Metrics, *, with_answers: bool) -> list[Json]:
@@ -30,6 +31,9 @@ def during_training(summary: Json, metrics: Metrics) -> list[Json]:
         f"Step {step:,}{', exported' * (step == summary.get('best_step'))}" if step else "Before" for step in steps
     ]
     rows = {name: [formatting.score_text(name, metrics[step][f"val/{name}"]) for step in steps] for name in names}
+    if steps[0] == 0 and metrics[0].get("val/stopped", 1) < 1:  # answers in training get only the references' length
+        for name in rows.keys() - _NEED_A_SHORT_ANSWER:
+            rows[name][0] = "cut short"
     return [
         {"title": f"{task['rows']:,} validation prompt{'s' * (task['rows'] != 1)}", "headings": headings, "rows": rows}
     ]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,18 @@ from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.charts import charts, colour, columns, metric_title
 from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
+from lightning_lora._system.redaction import HIDDEN, is_secret, without_secrets
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
-_JINJA = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_OWN_TITLE = b" - lightning-lora</title>"
+_JINJA = jinja2.Environment(
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: without_secrets(value) if type(value) is str and "<svg" not in value[:500] else value,
+)
 _PAGE = _JINJA.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-_SECRET = re.compile(r"(api_?key|secret|password|[._]token)$", re.IGNORECASE)
 _LONGEST_TEXT = 4000
 
 
@@ -36,6 +41,8 @@ class _Run:
 
 
 def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
+    if exists(out) and (page_there := out.read_bytes()) and _OWN_TITLE not in page_there:
+        raise UserError(f"{out} exists, and is no report of lightning-lora. Move it, or give another --out.")
     names = _names([folder.path for folder in folders])
     runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
     tables = {
@@ -73,7 +80,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         ]
         profile = summary.get("profile", {})
         data = {key.replace("_", " ").capitalize(): _text(v) for key, v in summary.get("data", {}).items() if v}
-        for hidden in ("Arguments", "Split digest"):  # the settings show the first
+        for hidden in ("Arguments", "Split digest"):  # which older summaries have
             data.pop(hidden, None)
         if "Files" in data:
             data["Files"] = ", ".join(file["name"] for file in summary["data"]["files"])
@@ -96,6 +103,8 @@ def _results(summary: Json, metrics: Metrics, task_columns: list[str]) -> dict[s
     skipped = int(max([summary.get("skipped_steps", 0), *series(metrics, "skipped_steps")[1]]))
     finished = summary.get("finished") and steps == summary["steps"]
     rows = {"Steps": f"{steps:,}, {skipped:,} skipped" + ("" if finished else "; not finished")}
+    if summary.get("failure"):
+        rows["Failed"] = summary["failure"]
     if model := summary.get("model"):
         rows["Base"] = f"{model['base']}, in {'NF4 and ' if model['nf4'] else ''}{model['dtype']}"
         rows["Adapter"] = "rank {rank}, alpha {alpha:g}, {trainable_parameters:,} parameters".format_map(model)
@@ -151,7 +160,7 @@ def _flatten(config: Json, prefix: str = "") -> Iterator[tuple[str, str]]:
         if isinstance(value, Mapping):
             yield from _flatten(dict(value), f"{prefix}{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", "(hidden)" if _SECRET.search(f".{key}") else _text(value)
+            yield f"{prefix}{key}", HIDDEN if is_secret(f"{prefix}{key}") else _text(value)
 
 
 def _text(value: object) -> str:
@@ -161,5 +170,5 @@ def _text(value: object) -> str:
 
 
 def _shortened(text: str) -> str:
-    half = _LONGEST_TEXT // 2
+    text, half = without_secrets(text), _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[\u2026]\n{text[-half:]}"

@@ -66,7 +66,7 @@ def detect_pair(names: Set[str]) -> RowFormat | None:
 
 def convert_pair(row: RowView) -> list[Chat]:
     prompt, response = _prompt(row), _response(row)
-    if not row.first_rules and texts_of(response[: len(prompt)]) == texts_of(prompt):  # it is the whole conversation
+    if texts_of(response[: len(prompt)]) == texts_of(prompt):  # it is the whole conversation
         response = response[len(prompt) :]
     lost = [name for name, value in row.values.items() if is_empty(value) and normalize_name(name) == "instruction"]
     if lost and (row.column("prompt") in lost or normalize_name(row.column("prompt")) == "input"):
@@ -107,11 +107,11 @@ def _response(row: RowView) -> list[Message]:
 def holds_messages(row: RowView, role: str) -> bool:
     value = row.values.get(row.column(role))
     first = value[0] if isinstance(value, list) and value else None
-    if isinstance(value, str) and not row.first_rules:  # as in a CSV cell
+    if isinstance(value, str):  # as in a CSV cell
         is_reply = role == "response" and not holds_messages(row, "prompt")
         found = _MESSAGES_AS_TEXT.match(value.lstrip()) if value.rstrip().endswith("]") else None
         return found is not None and (not is_reply or found[1] in ("assistant", "gpt"))
-    if isinstance(value, Mapping) and not row.first_rules:  # one turn, unless it is an object that has a role
+    if isinstance(value, Mapping):  # one turn, unless it is an object that has a role
         return value.keys() in ({"role", "content"}, {"from", "value"})
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 

@@ -24,11 +24,11 @@ _LABEL_SAMPLE = 1000  # rows
 class RowConverter:
     _detectors: Detectors = ()  # tried before the formats of supervised data
 
-    def __init__(self, columns: Columns | None, system: str | None = None, *, first_rules: bool = False) -> None:
-        """With `first_rules`, rows are read as they are for a run whose checkpoint has the first reading rules."""
+    def __init__(self, columns: Columns | None, system: str | None = None) -> None:
         self.format_counts: Counter[str] = Counter()
         self.unused_columns: dict[str, None] = {}  # an ordered set
-        self._columns, self._system, self._first_rules = columns, system, first_rules
+        self._columns = columns
+        self._system = system
         self._named = named_columns(columns)
         self._find = lru_cache(1000)(self._find_uncached)
         self._previous: RowFormat | None = None
@@ -46,7 +46,7 @@ class RowConverter:
         if (key := wrapped_key(outer, self._is_row)) is not None:
             self.unused_columns |= dict.fromkeys(str(name)[:40] for name in islice(outer, 30) if name != key)
             return (RawRow(head[0].number, value) for value in outer[key])
-        table = None if self._first_rules else pandas_rows(outer, self._is_row)
+        table = pandas_rows(outer, self._is_row)
         return iter(head) if table is None else (RawRow(head[0].number, value) for value in table)
 
     def _study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
@@ -66,7 +66,7 @@ class RowConverter:
     def convert_wanted(self, value: object, events: set[str]) -> Content | None:
         """None for a row that is marked as not to be learned. What the user should be warned of joins `events`."""
         row = self._view(value, events)
-        if not self._first_rules and (self._columns or {}).get("label", "") is not None:
+        if (self._columns or {}).get("label", "") is not None:
             named, label = row.format.columns.get("label"), self._label if row.format.is_chat else "class"
             flag = verdicts.unwanted_by(row.unread, label)
             self.unused_columns.pop(flag or "", None)
@@ -82,9 +82,6 @@ class RowConverter:
         if isinstance(value, list) and value and isinstance(value[0], Mapping):
             value = {"messages": value}
         row = object_of(value, "the row")
-        if self._first_rules:
-            self._previous = self._format_of(row)
-            return RowView(row, self._previous, events, first_rules=True)
         row = standard_row(row, self._named)
         if not self._named and has_loss_mask(row):  # the text that they were made from would lose it
             row = {name: value for name, value in row.items() if name != "text"}
@@ -97,7 +94,7 @@ class RowConverter:
         return RowView(row, self._previous, events, self._system)
 
     def _content(self, row: RowView) -> Content:
-        is_detected = not (self._first_rules or self._named)
+        is_detected = not self._named
         if "chosen" in row.format.columns:
             raise BadRowError("--data.columns names chosen and rejected answers. For those, pass --model.objective dpo")
         try:
@@ -149,8 +146,6 @@ class RowConverter:
 
     def _find_uncached(self, names: Sequence[str]) -> RowFormat:
         format = find_format(names, self._columns, self._detectors)
-        if self._first_rules and format.name == "tokens":
-            raise BadRowError("the row is tokenized already")
         if len(self.unused_columns) < 30:
             self.unused_columns |= dict.fromkeys(str(name)[:40] for name in names[:30] if name not in format.read)
         return format

@@ -65,7 +65,6 @@ class RowView:
     format: RowFormat
     events: set[str] = field(default_factory=set)
     system: str | None = None  # for a chat that has none
-    first_rules: bool = False
 
     @cached_property
     def unread(self) -> Json:
@@ -91,8 +90,6 @@ class RowView:
         name = self.column(role)
         if name not in self.values:
             raise BadRowError(f'"{name}" is missing')
-        if self.first_rules:
-            return read_messages(self.values[name], name)
         turns = self.values[name]
         if role == "messages":
             turns = with_turn_flags(turns, self.unread, name)
@@ -104,9 +101,9 @@ class RowView:
         """These turns, with the row's system prompt and tools."""
         tools = None
         for name, value in self.cells("tools"):
-            tools = tools or read_tools(value if self.first_rules else standard_tools(value, name), name)
+            tools = tools or read_tools(standard_tools(value, name), name)
         messages = self._with_system(messages)
-        chat = Chat(messages, None if not self.first_rules and shows_tools(messages, tools) else tools)
+        chat = Chat(messages, None if shows_tools(messages, tools) else tools)
         if len(chat.messages) > MAX_TURNS:
             raise BadRowError(f"the row has more than the limit of {MAX_TURNS:,} turns")
         if not chat.learned_turns():
@@ -120,7 +117,7 @@ class RowView:
             build = fill_required if self.format.columns[role] == [name] and role in MAIN_ROLES else fill
             return build(shape, self.values, lambda column: self.values.get(self.format.shaped_from[column]))
         value = self.values.get(name)
-        return text_of_blocks(value) if role == "system" and not self.first_rules else value
+        return text_of_blocks(value) if role == "system" else value
 
     def _as_text(self, value: object, where: str) -> str:
         if not isinstance(value, int | float | list | dict):

@@ -55,3 +55,12 @@ def fill_required(shape: Shape, names: Collection[str], cell: Callable[[str], ob
     if all(is_empty(cell(name)) for name in used):
         raise BadRowError(f'"{used[0]}" is empty' + (", and so are the columns used with it" if used[1:] else ""))
     return fill(shape, names, cell)
+
+
+def could_give(shape: object, text: str) -> bool:
+    """Whether `text` has all the fixed words of a prompt's template, or of each in a list."""
+    if isinstance(shape, list):
+        return all(could_give(part, text) for part in shape)
+    if not isinstance(shape, str) or not re.search(r"\{.*\}", shape):
+        return True
+    return all(word in text for word in re.sub(r"\{[^{}]*\}|[{}]", " ", shape).split())

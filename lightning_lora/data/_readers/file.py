@@ -23,8 +23,7 @@ _TextReader = Callable[[IO[str]], Iterator[RawRow]]
 # Each kind's first bytes, and a function from a byte stream to rows.
 BINARY_KINDS = {"Parquet": ((b"PAR1",), read_parquet), "Arrow": ((b"ARROW1", b"\xff\xff\xff\xff"), read_arrow)}
 
-LATER_SUFFIXES = {".arrow", ".feather", ".xlsx", ".xlsm"}  # which a folder leaves out under the first reading rules
-_BINARY_SUFFIXES = {".parquet", *LATER_SUFFIXES}
+_BINARY_SUFFIXES = {".parquet", ".arrow", ".feather", ".xlsx", ".xlsm"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
 _TEXT_SUFFIXES = {".txt", ".text", ".md"}

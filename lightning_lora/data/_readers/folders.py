@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from lightning_lora._system.files import read_json
-from lightning_lora.data._readers.file import DATA_SUFFIXES, LATER_SUFFIXES
+from lightning_lora.data._readers.file import DATA_SUFFIXES
 from lightning_lora.errors import UserError
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
@@ -17,13 +17,12 @@ _SPLIT_OF_WORD = {  # as `datasets` has them
 }
 
 
-def folder_files(folder: Path, left_out: list[str], *, first_rules: bool) -> list[Path]:
+def folder_files(folder: Path, left_out: list[str]) -> list[Path]:
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     files = [path for path in files if not any(map(_NOT_DATA.match, path.relative_to(folder).parts))]
-    suffixes = DATA_SUFFIXES - LATER_SUFFIXES if first_rules else DATA_SUFFIXES
-    files = files if first_rules else _without_dataset_state(files)
-    left_out += [str(path) for path in files if path.suffix.lower() not in suffixes]
-    if found := [path for path in files if path.suffix.lower() in suffixes]:
+    files = _without_dataset_state(files)
+    left_out += [str(path) for path in files if path.suffix.lower() not in DATA_SUFFIXES]
+    if found := [path for path in files if path.suffix.lower() in DATA_SUFFIXES]:
         return found
     raise UserError(f"The folder {folder} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
 

@@ -40,9 +40,7 @@ class Sources:
         self.entries.append(entry)
 
 
-def find_sources(
-    given: Mapping[str, Sequence[Entry]], encoding: str | None, *, first_rules: bool
-) -> dict[str, Sources]:
+def find_sources(given: Mapping[str, Sequence[Entry]], encoding: str | None) -> dict[str, Sources]:
     """By split. This is quick: it reads only the start of each file, and downloads nothing."""
     splits = {split: Sources() for split in ("train", "val", "test")}
     for argument, entries in given.items():
@@ -53,7 +51,7 @@ def find_sources(
                 own.add(_Rows(name, _checked_rows(entry.path, argument), entry.max_rows), entry)
                 continue
             name = os.fspath(entry.path)
-            files = _files_by_split(name, argument, own.notes, first_rules=first_rules)
+            files = _files_by_split(name, argument, own.notes)
             if not files:
                 own.add(_hub_rows(name, argument, entry), entry)
             for split, paths in files.items():
@@ -88,13 +86,13 @@ def _checked_rows(given: object, argument: str) -> Iterable[object]:
     return given  # type: ignore[return-value]  # `__getitem__` is enough to iterate
 
 
-def _files_by_split(name: str, argument: str, notes: list[str], *, first_rules: bool) -> dict[str, list[Path]]:
+def _files_by_split(name: str, argument: str, notes: list[str]) -> dict[str, list[Path]]:
     """A file that is named itself, or by a glob that matches one split only, is never moved."""
     name, left_out = os.path.expanduser(name), list[str]()
     if os.path.isfile(name):
         return {argument: [Path(name)]}
     if is_folder := os.path.isdir(name):
-        root, files = Path(name), folder_files(Path(name), left_out, first_rules=first_rules)
+        root, files = Path(name), folder_files(Path(name), left_out)
     elif os.path.exists(name):
         raise UserError(f"{name} is a pipe or a device, which cannot be read twice. Save its content to a file.")
     else:
@@ -103,7 +101,7 @@ def _files_by_split(name: str, argument: str, notes: list[str], *, first_rules: 
         notes.append(
             f"Left out {len(left_out)} of the folder's files, which have no data file's suffix: {left_out[:5]}."
         )
-    named = {path: None if first_rules else split_of(path.relative_to(root)) for path in files}
+    named = {path: split_of(path.relative_to(root)) for path in files}
     if len(set(named.values())) == 1 and not (is_folder and argument == "train"):
         return {argument: files}
     # With files named for it, `val` or `test` takes only those. Otherwise the unnamed files are its own.

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from lightning_lora._chat.values import BadRowError, within_limits
+from lightning_lora._system.cache import make_cache_folder
 from lightning_lora.data._readers.rows import without_nulls
-from lightning_lora.data._tokens.cache import cache_root
 
 
 class Stream:
@@ -25,8 +25,7 @@ class Stream:
     def __iter__(self) -> Iterator[object]:
         """It takes no more rows from the source than the caller does."""
         if self._file is None:
-            cache_root().mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115  # it lives as long as this object
+            self._file = tempfile.TemporaryFile(dir=make_cache_folder())  # noqa: SIM115  # it lives as long as this object
         file, position = self._file, 0
         while True:
             file.seek(position)

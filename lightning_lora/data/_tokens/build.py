@@ -19,14 +19,15 @@ from lightning_lora._chat.values import BadRowError, text_of
 from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
-from lightning_lora.data._formats.row import Preference, Tokens
+from lightning_lora.data._formats.row import Content, Preference, Tokens
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.rows import RawRow
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
-from lightning_lora.data._tokens.cache import BuildStats, StoreWriter, short_hash
+from lightning_lora.data._tokens.cache import BuildStats, StoreWriter
 from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
 from lightning_lora.data._tokens.preferences import Answers, tokenize_answers, why_useless
+from lightning_lora.data._tokens.prompts import PromptKey, prompt_keys, short_hash
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
@@ -45,7 +46,6 @@ class TokenSettings:
     max_length: int
     train_on: TrainOn
     on_bad_row: Literal["error", "skip"]
-    first_rules: bool = False  # of reading, which a resumed run may have begun under
     preference: PreferenceKind | None = None
 
 
@@ -58,6 +58,8 @@ class _RenderedRow:
     number: int
     prompt_hash: int | None = None  # None for a text file, which is split for validation by window
     content_hash: int = 0
+    prompt_keys: list[PromptKey] = field(default_factory=list)
+    system: str | None = None  # of a chat; empty if it has none
     renderings: list[Rendering] = field(default_factory=list)
     chunks: list[TextChunk] = field(default_factory=list)
     tokens: Tokens | None = None
@@ -69,7 +71,7 @@ class Builder:
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         self._sources, self._settings = sources, settings
         self._renderer, self._encoder = renderer, renderer.encoder
-        self._windows = TextWindows(self._encoder, settings.max_length, () if settings.first_rules else renderer.stops)
+        self._windows = TextWindows(self._encoder, settings.max_length, renderer.stops)
         self._report = BuildStats()
         self._needed_length = 0  # with which no row would be dropped
 
@@ -90,7 +92,7 @@ class Builder:
         for index, (source, entry) in enumerate(zip(self._sources.found, self._sources.entries, strict=True)):
             if (room := left[entry.name]) == 0:
                 continue
-            converter = RowConverter(entry.columns, entry.system, first_rules=self._settings.first_rules)
+            converter = RowConverter(entry.columns, entry.system)
             if self._settings.preference:
                 converter = PreferenceConverter(entry.columns, entry.system, self._settings.preference)
             rows = converter.rows_of(source.rows(), room, is_text=source.kind == "text")
@@ -144,6 +146,8 @@ class Builder:
             row.events.add("unwanted")
             return
         row.content_hash = short_hash(ascii(content))
+        row.prompt_keys = list(prompt_keys(content))
+        row.system = _system_of(content)
         if isinstance(content, Preference):
             return self._render_preference(row, content)
         if entry.system and not isinstance(content, list):
@@ -158,11 +162,9 @@ class Builder:
             return
         row.prompt_hash = _prompt_hash(content[0])
         self._report.stop = self._renderer.ending.stop
-        for chat in content if settings.first_rules else map(self._renderer.without_final_stops, content):
+        for chat in map(self._renderer.without_final_stops, content):
             self._check_text(chat, row.events)
-            row.renderings += self._renderer.render_examples(
-                chat, settings.train_on, settings.max_length, row.events, first_rules=settings.first_rules
-            )
+            row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
 
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
         settings, chats = self._settings, [side for side in preference if isinstance(side, Chat)]
@@ -202,6 +204,9 @@ class Builder:
         renderings = [rendering for row in batch for rendering in row.renderings]
         chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
         for row in batch:
+            writer.add_prompts(row.row, row.prompt_keys)
+            if row.system is not None:
+                self._report.count_system(row.source, row.system)
             if self._settings.preference:
                 self._write_preference(row, writer)
                 continue
@@ -267,6 +272,14 @@ def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
             yield batch
             batch, size = [], 0
     yield batch
+
+
+def _system_of(content: Content) -> str | None:
+    chats = [side for side in content if isinstance(side, Chat)] if isinstance(content, list | Preference) else []
+    if not chats:
+        return None
+    first = chats[0].messages[0]
+    return first["content"] if first["role"] == "system" else ""
 
 
 def _check_spelling(text: str, events: set[str]) -> None:

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
-from platformdirs.unix import Unix
 
+from lightning_lora._system.cache import PRIVATE_FILE, PRIVATE_FOLDER, cache_root, make_cache_folder
 from lightning_lora._system.files import atomic_folder, sha256
 from lightning_lora.data._tokens.examples import Example, ids_and_labels
+from lightning_lora.data._tokens.prompts import PromptKey
 from lightning_lora.errors import UserError
 
 _PACKAGE = Path(__file__).parents[2]
@@ -38,6 +39,9 @@ _ENTRY = np.dtype(
         ("content", "<u8"),  # a hash of the whole row
     ]
 )
+_PROMPT_KEY = np.dtype([("row", "<i8"), ("plain", "<u8"), ("with_system", "<u8")])
+FEW_SYSTEMS = 20  # the system prompts of a source that are counted one by one
+OTHER_SYSTEMS = "\0"  # stands for the rest
 _COUNTED_AT_ONCE = 2**22
 _TOKEN = np.dtype("<i4")  # as `Example.coded` gives them
 
@@ -59,21 +63,24 @@ class BuildStats:
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, number and reason, by event
     stop: str | None = None  # what ends an answer; None if there are no chats
     stop_token_ids: list[int] = field(default_factory=list)
+    systems: dict[str, dict[str, int]] = field(default_factory=dict)  # by source, the chats with each; "" for none
     largest_id: int = 0
     longest_pair: int = 0  # with the tokens that its rows share counted once
     digest: str = ""  # of the tokens
+
+    def count_system(self, source: int, system: str) -> None:
+        counts = self.systems.setdefault(str(source), {})
+        if system and system not in counts and len(counts) >= FEW_SYSTEMS:
+            system = OTHER_SYSTEMS
+        counts[system] = counts.get(system, 0) + 1
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def short_hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-
 def _checksum(folder: Path) -> bytes:
-    return "".join(sha256(folder / name) for name in ("tokens.bin", "index.bin", "report.json")).encode()
+    return "".join(sha256(folder / name) for name in ("tokens.bin", "index.bin", "prompts.bin", "report.json")).encode()
 
 
 class StoreWriter(ExitStack):
@@ -82,6 +89,7 @@ class StoreWriter(ExitStack):
         self._folder = folder
         self._tokens = self.enter_context((folder / "tokens.bin").open("wb"))
         self._index = self.enter_context((folder / "index.bin").open("wb"))
+        self._prompts = self.enter_context((folder / "prompts.bin").open("wb"))
         self._digest = hashlib.sha256()
         self.tokens = 0
 
@@ -94,6 +102,9 @@ class StoreWriter(ExitStack):
         entry = self.tokens, length, len(coded) - length, undesirable, np.count_nonzero(coded >= 0), *origin
         self._index.write(np.array(entry, _ENTRY).tobytes())
         self.tokens += len(coded)
+
+    def add_prompts(self, row: int, keys: Iterable[PromptKey]) -> None:
+        self._prompts.write(np.array([(row, *key) for key in keys], _PROMPT_KEY).tobytes())
 
     def finish(self, report: BuildStats) -> None:
         report.digest = self._digest.hexdigest()
@@ -135,6 +146,11 @@ class Store:
         values = np.asarray(self._index[name])
         return values if self._chosen is None else values[self._chosen]
 
+    def prompt_keys(self) -> np.ndarray:
+        """The `row`, and the fields of a PromptKey, for each answer in the rows of these examples."""
+        keys = np.fromfile(self.folder / "prompts.bin", _PROMPT_KEY)
+        return keys[np.isin(keys["row"], self.column("row"))]
+
     def split(self, mask: np.ndarray) -> tuple["Store", "Store"]:
         """The examples where `mask` is false, and those where it is true."""
         return Store(self.folder, np.flatnonzero(~mask)), Store(self.folder, np.flatnonzero(mask))
@@ -172,24 +188,22 @@ class Store:
         return np.memmap(self.folder / "tokens.bin", _TOKEN, mode="r")
 
 
-def cache_root() -> Path:
-    default = Unix("lightning-lora").user_cache_dir  # ~/.cache on every system, as documented
-    return Path(os.environ.get("LIGHTNING_LORA_CACHE") or default).expanduser().absolute()
-
-
 def cached_store(key: object, build: Callable[[Path], None]) -> Store:
-    """One process builds a missing entry, while the others wait for it."""
+    """One process builds a missing entry, while the others wait for it. Users do not share entries."""
     root = cache_root()
-    folder = root / f"tokens-{digest_of([key, _code_digest(_PACKAGE)])[:32]}"
+    folder = root / f"tokens-{digest_of([key, reader_digest(), os.path.expanduser('~')])[:32]}"
     try:
         if not Store(folder).is_complete():
-            root.mkdir(parents=True, exist_ok=True)
+            make_cache_folder()
             with FileLock(f"{folder}.lock"):
                 if not Store(folder).is_complete():
                     shutil.rmtree(folder, ignore_errors=True)
-                    _remove_unused(root)
+                    _tidy(root)
                     with atomic_folder(folder) as scratch:
+                        scratch.chmod(PRIVATE_FOLDER)
                         build(scratch)
+                        for file in scratch.iterdir():
+                            file.chmod(PRIVATE_FILE)
     except UserError:  # a MissingFileError is an OSError too
         raise
     except OSError as error:
@@ -202,6 +216,10 @@ def cached_store(key: object, build: Callable[[Path], None]) -> Store:
     return Store(folder)
 
 
+def reader_digest() -> str:
+    return _code_digest(_PACKAGE)
+
+
 @cache
 def _code_digest(package: Path) -> str:
     """A digest of all the code that decides the tokens."""
@@ -209,9 +227,11 @@ def _code_digest(package: Path) -> str:
     return hashlib.sha256(code + metadata.version("transformers").encode()).hexdigest()
 
 
-def _remove_unused(root: Path) -> None:
+def _tidy(root: Path) -> None:
+    """Removes the entries that are no longer used, and closes the rest to other users."""
     for folder in [*root.glob(f"tokens-{'?' * 32}"), *root.glob(f".tokens-{'?' * 32}.partial-*")]:
         with suppress(OSError):
+            folder.chmod(PRIVATE_FOLDER)
             if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
                 shutil.rmtree(folder)
                 Path(f"{folder}.lock").unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Writing a run's config.yaml, metrics.csv and summary.json."""
+"""Writing a run's config.yaml, run.json, metrics.csv and summary.json."""
 
 import hashlib
 import json
@@ -10,15 +10,19 @@ from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._runs.folder import MetricsFile, RunFolder
 from lightning_lora._runs.log_file import LogFile
+from lightning_lora._stored.lookup import write_run
 from lightning_lora._system.devices import peak_memory
 from lightning_lora._system.files import exists, write_text
 from lightning_lora._system.lightning_internals import callbacks_of, log_step_now
 from lightning_lora._system.logging import tolerating_failed_write
 from lightning_lora._system.types import Checkpoint
 from lightning_lora._training.checkpoint import plain
-from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.callbacks import LossScaling, PhaseProfiler
+from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.callbacks._task_metrics import current_scores
+from lightning_lora.commands._run_export import RunExport
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.errors import DivergedError
 from lightning_lora.module import LoRAModule
 
 # Settings that stored runs may lack. At these values they are left out of the digest, which then stays the same.
@@ -28,6 +32,7 @@ _LATER_DEFAULTS = {
     **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
     **dict.fromkeys(("model.tiled_mlp", "model.offload_activations", "model.compile_kernels"), "auto"),
     "data.group_by_prompt": False,
+    "samples.upload_rows": False,
     **{"model.objective": "sft", "model.beta": None, "model.label_smoothing": 0, "model.sft_weight": 0},
     **{"model.simpo_gamma": 0.5, "model.desirable_weight": 1, "model.undesirable_weight": 1},
 }
@@ -39,7 +44,7 @@ def config_digest(config: str) -> str:
     trainer = settings.pop("trainer")
     for key, default in _LATER_DEFAULTS.items():
         section, _, name = key.rpartition(".")
-        if (holder := settings[section] if section else settings).get(name, default) == default:
+        if (holder := settings.get(section, {}) if section else settings).get(name, default) == default:
             holder.pop(name, None)
     if all(value is None for value in settings.get("task", {}).values()):
         settings.pop("task", None)
@@ -48,7 +53,7 @@ def config_digest(config: str) -> str:
 
 
 @dataclass(eq=False)
-class RunRecord(Callback):  # checkpoints store its state under this name
+class RunLog(Callback):
     """It writes the summary at each validation too, so an unfinished run has one."""
 
     folder: RunFolder
@@ -56,14 +61,18 @@ class RunRecord(Callback):  # checkpoints store its state under this name
     module: LoRAModule
     data: InstructionDataModule
     profiler: PhaseProfiler
-    export: AdapterExport
+    export: RunExport
+    metrics: MetricsFile
 
     def __post_init__(self) -> None:
-        self.metrics = MetricsFile(self.folder)
         self.needs_final_validation = False
         self._state: Checkpoint = {"val_loss_before": None, "val_loss": None, "validated_step": None}
         self._resumed_step = self._last_step = 0
         self._started = False
+
+    @property
+    def state_key(self) -> str:
+        return "RunRecord"  # as stored checkpoints have it
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
         self._resumed_step = self._last_step = checkpoint["global_step"]
@@ -92,7 +101,7 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         if latest := current_scores(trainer):
             self._state["task"] = {"rows": latest["rows"], "metrics": list(latest["metrics"])}
         self.metrics.add(trainer.global_step, metrics)
-        self._write_summary(trainer, finished=trainer.state.fn != "fit")
+        self._write_summary(trainer, finished=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
         for key in (self.module.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY):
@@ -104,10 +113,17 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         if self._started and isinstance(exception, SystemExit):  # stopped by a signal
             self._write_summary(trainer, finished=False)
 
+    def finish(self, trainer: Trainer) -> None:
+        """Once the last step is validated."""
+        if trainer.is_global_zero:
+            self._write_summary(trainer, finished=True, best_step=self.export.settle(trainer.global_step))
+
+    def fail(self, trainer: Trainer, failure: DivergedError) -> None:
+        self._write_summary(trainer, finished=False, failure=str(failure))
+
     def on_fit_end(self, trainer: Trainer, *_: object) -> None:
         self.needs_final_validation = self._state["validated_step"] not in (None, trainer.global_step)
         self._start(trainer)
-        self._write_summary(trainer, finished=not self.needs_final_validation)
 
     def state_dict(self) -> Checkpoint:
         return dict(self._state)
@@ -125,26 +141,34 @@ class RunRecord(Callback):  # checkpoints store its state under this name
         with tolerating_failed_write(self.folder.report):
             self.folder.report.unlink(missing_ok=True)
         write_text(self.folder.config, self.config)
+        if (run := data_records(trainer).run) is not None:
+            write_run(run, self.folder.record)
 
-    def _write_summary(self, trainer: Trainer, *, finished: bool) -> None:
+    def _write_summary(
+        self, trainer: Trainer, *, finished: bool, best_step: int | None = None, failure: str | None = None
+    ) -> None:
         if not trainer.is_global_zero:
             return
         earlier = self.folder.read_summary() if self._resumed_step else {}
         execution, profile = self.module.execution_path(), self.profiler.report()
         peak = max(peak_memory(trainer.strategy.root_device), earlier.get("peak_memory_bytes", 0))
+        best_step = best_step or self.export.best_step
+        at_best = self.metrics.rows.get(best_step or -1, {}).get("val/loss")
         summary = {
             "finished": finished,
+            "failure": failure,
             "config_sha256": config_digest(self.config),
             "steps": trainer.global_step,
             "skipped_steps": callbacks_of(trainer, LossScaling)[0].skipped_steps,
             "tokens": self.module.tokens_trained,
             "tokens_per_second": self.module.tokens_per_second,
             "val_loss_before": self._state["val_loss_before"],
-            "val_loss": self._state["val_loss"],
+            "val_loss": self._state["val_loss"] if at_best is None else at_best,
+            "val_loss_last": self._state["val_loss"],
             "task": self._state.get("task"),
             "peak_memory_bytes": peak,
             "adapter": str(self.export.dirpath),
-            "best_step": self.export.best_step,
+            "best_step": best_step,
             "model": self.module.summary(),
             # A run that resumes at its last step measures neither its path nor its profile.
             "execution": execution if execution["attention"] else earlier.get("execution", execution),

@@ -1,0 +1,96 @@
+"""The one place that knows earlier formats. Whatever was stored is brought to today's here, before it is read."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from lightning_lora._system.checkpoint_io import FORMAT_VERSION
+from lightning_lora._system.types import Json
+from lightning_lora.errors import UserError
+
+Kind = Literal["adapter", "run", "checkpoint", "data state"]
+
+# Version 1 gained keys as it went. These are what their absence stands for.
+_CHECKPOINT_KEYS_1: Json = {
+    "source": None,
+    "before_resizing": None,
+    "config": None,
+    "config_file": None,
+    "hardware": None,
+    "dora": False,
+    "lora_plus_ratio": 1,
+    "modules_to_save": [],
+    "new_tokens": [],
+    "nf4_experts": [],
+    "parameter_kinds": {},
+    "stored_weights": [],
+    "trains_added_rows": False,
+    "batching": None,
+    "pace": {},
+    "prompting": None,
+    "training": {},
+}
+_DATA_SETTINGS_1 = {"the entries' settings": "[]", "the objective's kind of data": "supervised"}
+_SUMMARY_KEYS_1 = ("preference", "max_length", "train_on", "longest")
+_SPLIT_KEYS_1 = ("train_examples", "val_examples", "test_examples", "tokens", "supervised_tokens")
+
+
+def migrate(kind: Kind, stored: Json, place: object) -> Json:
+    """`place` is what an error names. An adapter that held its run's record comes with that as `own_run`."""
+    version = stored.get("format_version", 1)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{place} has format version {version}, which is too new. Upgrade lightning-lora.")
+    try:
+        for step in range(version, FORMAT_VERSION):
+            stored = _STEPS[step][kind](stored) | {"format_version": step + 1}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{place} is not as lightning-lora wrote it ({error!r}).") from error
+    return stored
+
+
+def _adapter_1(stored: Json) -> Json:
+    records = _data_records_1(stored.get("data", {}))
+    merge = stored.get("merge") or None
+    changes = {"prompt": records["prompt"], "data": records["summary"], "own_run": records["run"], "merge": merge}
+    return stored | changes | {"rebuilt_tokenizer": True, "template_has_defaults": False}
+
+
+def _checkpoint_1(stored: Json) -> Json:
+    entry: Json = (
+        _CHECKPOINT_KEYS_1 | stored | {"whole": None, "base_weights": None, "writer": None, "rebuilt_tokenizer": True}
+    )
+    if entry["source"] and entry["source"]["kind"] == "files":
+        entry["base_weights"] = {"kind": "sampled", "digest": entry["source"]["digest"]}
+    if prompting := entry["prompting"]:
+        records = _data_records_1(prompting["data"])
+        entry["prompting"] = {"records": records, "tokenizer_files": prompting["tokenizer_files"]}
+    return entry
+
+
+def _data_state_1(stored: Json) -> Json:
+    settings = _DATA_SETTINGS_1 | stored["settings"]
+    return stored | {"settings": settings, "reader": None, "earlier": None, "rebuilt_tokenizer": True}
+
+
+def _data_records_1(described: Json) -> Json:
+    """From the data module's description, which stood for all three."""
+    if not described:
+        return {"prompt": None, "summary": None, "run": None}
+    prompt = {
+        "is_text": described.get("format") == "text",
+        "system": described.get("system"),
+        "folds_system": bool(described.get("folded")),
+        "chat_template_kwargs": described.get("chat_template_kwargs", {}),
+        "template_date": described.get("template_date"),
+        "stop_token_ids": described.get("stop_token_ids", []),
+        "sources": described.get("sources", []),
+    }
+    summary: Json = {name: described[name] for name in _SUMMARY_KEYS_1 if name in described}
+    summary["examples"] = described.get("train_examples")
+    split = {name: described[name] for name in _SPLIT_KEYS_1 if name in described}
+    split["digest"] = described.get("split_digest")
+    return {"prompt": prompt, "summary": summary, "run": {"rows": described.get("arguments"), "split": split}}
+
+
+_STEPS: dict[int, dict[Kind, Callable[[Json], Json]]] = {
+    1: {"adapter": _adapter_1, "checkpoint": _checkpoint_1, "data state": _data_state_1},
+}

@@ -1,0 +1,142 @@
+"""The examples of one split, and what became of its rows."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+
+from lightning_lora._chat.render import ChatRenderer
+from lightning_lora.data._readers.entries import Entry
+from lightning_lora.data._readers.sources import Sources
+from lightning_lora.data._readers.text import GUESSED_ENCODING
+from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
+from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
+
+# What can happen to a row, and how it is worded after "3 of 10 rows:". The keys are JSON keys of `describe()`.
+EVENTS = {
+    "skipped": "skipped as bad",
+    "dropped": "dropped, with nothing to learn within max_length",
+    "identical": "dropped, as the chosen and the rejected answer are the same",
+    "identical_when_cut": "dropped, as the chosen and the rejected answer differ only beyond max_length",
+    "unwanted": (
+        "left out, as a false label or a flag such as weight or loss marks them as not to be learned. If that column "
+        'means something else, add "label": null to --data.columns. To learn from labels, pass --model.objective kto'
+    ),
+    "unused_preference": (
+        "trained on their ordinary answer. To learn from their chosen and rejected answers, pass --model.objective dpo"
+    ),
+    "no_prompt": "read as plain text, with no chat template, as they have no prompt apart from their two texts",
+    "prompt_repeated": "trained without the copy of the prompt with which both answers begin",
+    "label_unclear": (
+        "learned although their label is 0 or false, as it may be a class. If it marks answers not to learn, add "
+        '"label": "label" to --data.columns; if not, "label": null'
+    ),
+    "no_instruction": "trained on their input alone, as their instruction is empty",
+    "no_system": "trained without --data.system, as they are plain text or tokens",
+    "cut": "cut at max_length",
+    "repeated": "the same as an earlier row, and kept",
+    "split_by_turn": "made into one example for each assistant turn, as the template shows old turns differently",
+    "folded": "given their system prompt inside a user turn, as the template has no place for it",
+    "joined": "given one turn where a speaker has several in a row, as the template needs",
+    "unprompted": "opened by the assistant, and that first turn is not learned",
+    "reasoning_left_out": "trained without their reasoning, which the template leaves out",
+    "thinks_twice": "given two <think> blocks, as this template takes reasoning only from a reasoning_content field",
+    "call_text_left_out": "trained without the text beside a tool call, which the template leaves out",
+    "prompt_differs": (
+        "trained without the end of the template's generation prompt, such as an open <think>, which its finished "
+        "turns lack (chat_template_kwargs such as enable_thinking may make the two agree)"
+    ),
+    "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
+    "control_tokens": (
+        "written with a special token in their text, which the model will read as that token. If a chat template was "
+        "applied to that text, it now has two: take the first one's markers out of the file"
+    ),
+}
+_MAX_LOGGED = 20
+
+
+class TokenizedData:
+    """The examples of the `train`, `val` or `test` argument."""
+
+    def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
+        """Tokenizes the sources, or finds them in the cache."""
+        content = [source.digest() for source in sources.found]
+        self._encoder, template = renderer.encoder, renderer.template
+        readers = [(source.kind, source.encoding) for source in sources.found]
+        tokenizer = [self._encoder.vocabulary_digest, self._encoder.rules_digest]
+        key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
+        key.append(
+            json.dumps([(one.columns, one.system, one.max_rows, one.max_rows and one.name) for one in sources.entries])
+        )
+        self.sources = sources
+        self.content_digest = digest_of(content)
+        self.store = cached_store(key, Builder(sources, renderer, settings).build)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list({entry.name: entry for entry in self.sources.entries}.values())
+
+    def entry_indices(self, examples: Store) -> np.ndarray:
+        """For each of these examples of ours, its index in `entries`."""
+        places = {entry.name: index for index, entry in enumerate(self.entries)}
+        return np.array([places[entry.name] for entry in self.sources.entries])[examples.column("source")]
+
+    def source_names(self, examples: Store) -> list[str] | None:
+        """Each example's entry, or None where they are not measured apart: one alone, or a long list of shards."""
+        entries = self.entries
+        if len(entries) < 2 or (len(entries) > _MAX_LOGGED and not any(entry.has_settings for entry in entries)):
+            return None
+        return [entries[index].name for index in self.entry_indices(examples)]
+
+    def system_counts(self) -> list[Counter[str]]:
+        """For each of `entries`, how many chats have each system prompt."""
+        counts = {entry.name: Counter[str]() for entry in self.entries}
+        for source, own in self.store.report.systems.items():
+            counts[self.sources.entries[int(source)].name].update(own)
+        return list(counts.values())
+
+    def place(self, source: int, number: int) -> str:
+        return self.sources.found[source].place(number)
+
+    def count(self, event: str) -> int:
+        return len(self._repeats()) if event == "repeated" else self.store.report.counts.get(event, 0)
+
+    def listed(self, event: str) -> list[tuple[str, str]]:
+        """The place and the reason of the first rows with this event."""
+        if event != "repeated":
+            rows = self.store.report.listed.get(event, [])
+            return [(self.place(source, number), reason) for source, number, reason in rows]
+        sources, numbers = self.store.column("source"), self.store.column("number")
+        return [(self.place(sources[index], numbers[index]), "") for index in self._repeats()[:MAX_LISTED]]
+
+    def warnings(self) -> Iterator[str]:
+        for source in self.sources.found:
+            if source.encoding == GUESSED_ENCODING:
+                yield f"{source.name} is not UTF-8, and was read as Windows-1252. If wrong, set --data.encoding."
+        yield from self.sources.notes
+        present = set(self.entry_indices(self.store).tolist())
+        for entry in (entry for index, entry in enumerate(self.entries) if index not in present):
+            yield f"The entry {entry.name} gave no example."
+        for event, wording in EVENTS.items():
+            if event == "repeated" or not self.count(event):
+                continue
+            summary = f"{self.count(event):,} of {self.store.report.rows:,} rows: {wording}."
+            listed = self.listed(event)
+            if event == "skipped":
+                lines = [f"  {place}: {reason}." for place, reason in listed[:20]]
+                yield "\n".join([summary, *lines, *(["  ..."] if len(listed) > 20 else [])])
+            else:
+                yield f"{summary} The first is {listed[0][0]}."
+        stop = self.store.report.stop
+        if stop == "":
+            yield "The chat template ends an answer with no token, so the model will not learn to stop."
+        elif stop is not None and stop not in self._encoder.added:
+            yield f"The chat template ends an answer with {stop}, which is not a special token of this tokenizer."
+
+    def _repeats(self) -> np.ndarray:
+        """The index of the first example of each row that equals an earlier row."""
+        _, firsts = np.unique(self.store.column("row"), return_index=True)
+        _, originals = np.unique(self.store.column("content")[firsts], return_index=True)
+        return np.delete(firsts, originals)
