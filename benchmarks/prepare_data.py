@@ -44,7 +44,7 @@ def lightning_lora_job(path: str, tokenizer: Any) -> Callable[[], int]:
     from lightning_lora.data import InstructionDataModule
 
     def job() -> int:
-        data = InstructionDataModule(path, tokenizer=tokenizer, val_fraction=0)
+        data = InstructionDataModule(path, tokenizer=tokenizer, val_fraction=0, max_length=2048)
         data.setup()
         description = data.describe()
         return description["tokens"]

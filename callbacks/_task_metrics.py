@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.answers import batches
 from lightning_lora._evaluation.cases import (
+    TURNS,
     Case,
     explain_left_out,
     make_cases,
@@ -66,7 +67,7 @@ class TaskMetrics(Callback):
         max_rows: How many prompts to draw. Default: 32. In `fit`, 0 turns the task metrics off.
         max_new_tokens: The most tokens in an answer. Default: from the longest reference.
         batch_size: The most prompts that are answered together. Default: 32, or fewer where memory is tight.
-        turns: Which answers of a conversation to score: last or all. Default: last.
+        turns: Which answers of a conversation to score: last or all. Default: the last, and each tool call.
     """
 
     def __init__(
@@ -81,11 +82,11 @@ class TaskMetrics(Callback):
     ) -> None:
         for name, count in {"max_rows": max_rows, "max_new_tokens": max_new_tokens, "batch_size": batch_size}.items():
             check_number(name, 1 if count is None else count, at_least=1, whole=True)
-        check_choice("turns", turns or "last", ("last", "all"))
+        check_choice("turns", turns or "auto", TURNS)
         self.history: list[Json] = []  # step, rows and metrics, for each time that it has scored
         self._choices, self._data = read_choices(metrics), with_streams(data, {})
         self._max_rows, self._batch_size = max_rows or _ROWS, batch_size
-        self._max_new_tokens, self._all_turns = max_new_tokens, turns == "all"
+        self._max_new_tokens, self._turns = max_new_tokens, turns or "auto"
         self._task: _Task | None = None
         self._answers: dict[int, Completion] | None = None  # this rank's, in the validation that is running
 
@@ -131,7 +132,7 @@ class TaskMetrics(Callback):
         summary = records.summary or DataSummary()
         selection = self._find_rows(trainer, split, records)
         left_out: Counter[str] = Counter()
-        exchanges = read_exchanges(selection, all_turns=self._all_turns, left_out=left_out, is_quiet=True)
+        exchanges = read_exchanges(selection, self._turns, left_out)
         trained = (records.run and records.run.trained_prompts) or history_of(trainer.lightning_module).trained_prompts
         seen = seen_positions(exchanges, trained)
         unseen = [exchange for exchange in exchanges if exchange.position not in seen]

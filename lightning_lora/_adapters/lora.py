@@ -31,7 +31,7 @@ class LoRA(Adapter):
     lora_plus_names = (B,)
 
     def __post_init__(self) -> None:
-        check_number("rank", self.rank, at_least=1, whole=True)
+        check_number("rank", self.rank, at_least=1, below=100_000, whole=True)
         check_number("alpha", self.alpha, above=0)
         check_number("dropout", self.dropout, at_least=0, below=1)
 

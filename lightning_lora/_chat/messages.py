@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from lightning_lora._chat.schemas import with_schema
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
 
@@ -18,6 +19,7 @@ ROLES = {
 }
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _QUOTE = "[\"']"
 
 
@@ -26,6 +28,7 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: list[Json] | None = None
+    arguments: Json | None = None  # for the template, over those of the run
 
     def learned_turns(self) -> list[int]:
         """The indices of the answers with loss. A first turn has no prompt, so it is never one."""
@@ -56,8 +59,7 @@ def read_tools(value: object, field: str) -> list[Json] | None:
         text_of(function.get("name"), f"the name of {where}")
         if "function" not in tool:
             function.pop("type", None)
-        if isinstance(function.get("parameters"), str):
-            function["parameters"] = parsed(function["parameters"], f"the parameters of {where}")
+        function = with_schema(function, where)
         json_text(function, where)  # raises if a template could not print it
         tools.append({"type": "function", "function": function})
     return tools or None
@@ -101,6 +103,13 @@ def _message(value: object, path: str) -> Message:
     for key in ("name", "tool_call_id"):
         if key in turn:
             message[key] = text_of(str(turn[key]), f'"{path}.{key}"')
+    for key in ("tools", "functions"):
+        if turn.get(key):
+            message["tools"] = read_tools(turn[key], f"{path}.{key}")
+    if role == "assistant" and (function := _recipient(turn)):
+        turn["tool_calls"], message["content"] = [{"name": function, "arguments": text}], ""
+    elif role == "assistant" and turn.get("channel") == "analysis":
+        thought, message["content"] = text, ""
     calls = _calls(turn, path)
     if role != "assistant":
         if calls:
@@ -116,10 +125,17 @@ def _message(value: object, path: str) -> Message:
     weight = turn.get("weight", 1)
     if weight not in (0, 1):
         raise BadRowError(f'"{path}.weight" must be 0 or 1')
-    if weight and not calls and not text.strip():
+    if weight and not (calls or text.strip() or thought):
         raise BadRowError(f"{where} is empty, so there is nothing to learn from it")
     message["weight"] = int(weight)
     return message
+
+
+def _recipient(turn: Json) -> str | None:
+    """The function that a turn in gpt-oss's own form is addressed to."""
+    recipient = turn.get("recipient")
+    is_function = isinstance(recipient, str) and recipient not in ("", "all", "user") and not turn.get("tool_calls")
+    return str(recipient).removeprefix("functions.") if is_function else None
 
 
 def _is_parts(content: object) -> bool:
@@ -151,17 +167,22 @@ def _calls(turn: Json, path: str) -> list[Json]:
     path = f"{path}.{key}"
     calls = parsed(turn[key], f'"{path}"')
     if isinstance(calls, Mapping):
-        return [_call(calls, path)]
-    return [_call(call, f"{path}[{index}]") for index, call in enumerate(list_of(calls, f'"{path}"'))]
+        return [read_call(calls, path)]
+    return [read_call(call, f"{path}[{index}]") for index, call in enumerate(list_of(calls, f'"{path}"'))]
 
 
-def _call(value: object, path: str) -> Json:
+def is_call(value: object) -> bool:
+    function = value.get("function", value) if isinstance(value, Mapping) else None
+    return isinstance(function, Mapping) and "name" in function and not function.keys().isdisjoint(_ARGUMENT_KEYS)
+
+
+def read_call(value: object, path: str) -> Json:
     call = object_of(value, f'"{path}"')
     function = object_of(call.get("function", call), f'"{path}.function"')
     name = text_of(function.get("name"), f'"{path}.name"')
     if not name.strip():
         raise BadRowError(f'"{path}.name" is empty')
-    given = next((function[key] for key in ("arguments", "parameters", "args") if key in function), None)
+    given = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
     where = f'"{path}.arguments"'
     arguments = {} if is_empty(given) else parsed(given, where)
     if not isinstance(arguments, Mapping):

@@ -20,6 +20,7 @@ class PromptFormat:
     system: str | None = None  # for a prompt that has none
     folds_system: bool = False  # system prompts went into the user's turn, as the template has no place for them
     chat_template_kwargs: Json = field(default_factory=dict)
+    has_tools: bool = False  # some chats had tools or calls
     template_date: str | None = None  # the day that the template saw, if it shows one
     stop_token_ids: list[int] = field(default_factory=list)
     sources: list[SourceFormat] = field(default_factory=list)  # empty if none has columns or a system prompt of its own

@@ -11,13 +11,16 @@ from transformers.utils import get_json_schema
 
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
 from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._chat.reasoning import CLOSING, OPENING
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 Prompt = str | Sequence[Mapping[str, object]]
 
+MAX_CHARACTERS = 1_000_000
 _ANSWER, _THOUGHT = "\u2603", "\u2604"  # placeholders that no template has
 
 
@@ -34,12 +37,19 @@ class Prompter:
         self.raw = (self.format.is_text if raw is None else raw) or not self._can_chat
         self.stops = {*self.format.stop_token_ids, self._tokenizer.eos_token_id} - {None}
 
-    def encode(self, prompt: Prompt, *, system: str | None = None, tools: Sequence[object] | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        *,
+        system: str | None = None,
+        tools: Sequence[object] | None = None,
+        arguments: Json | None = None,
+    ) -> list[int]:
         """Without `system`, a prompt that has none gets that of training. With "", it stays without."""
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
-            return self._ids(self._render(_messages(prompt, system, self.format), tools))
+            return self._ids(self._render(_messages(prompt, system, self.format), tools, arguments))
         if not isinstance(prompt, str) or system or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
@@ -79,6 +89,23 @@ class Prompter:
             answer = answer.rpartition(opening)[2]
         return answer.strip().removesuffix(closing).strip()
 
+    def is_still_thinking(self, text: str) -> bool:
+        """Whether a text that was cut off has not reached its answer."""
+        if any(opening and opening in text for opening in (CLOSING, *self._thought_tags[1:])):
+            return False
+        return OPENING in text or text.lstrip().startswith(self._thought_tags[:1])
+
+    @cached_property
+    def _thought_tags(self) -> tuple[str, ...]:
+        """What the model writes before its reasoning, and between that and the answer. Empty if it has none."""
+        with suppress(BadRowError, UserError):
+            turn = assistant_turn(_ANSWER) | {"reasoning_content": _THOUGHT}
+            text = "" if self.raw else self.renderer.render_answer(Chat([user_turn("-"), turn]))
+            if _THOUGHT in text:
+                opening, _, rest = text.partition(_THOUGHT)
+                return opening.strip(), rest.partition(_ANSWER)[0].strip()
+        return ()
+
     @cached_property
     def _answer_tags(self) -> tuple[list[str], str]:
         """What may come just before an answer, with or without reasoning, and what comes after it."""
@@ -91,16 +118,18 @@ class Prompter:
         return list(filter(None, openings)), self.decode(self.before_stop(self._ids(closing))).strip()
 
     def _ids(self, text: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise UserError(f"The prompt or its answer is longer than the limit of {MAX_CHARACTERS:,} characters.")
         try:
             text.encode()
         except UnicodeError:
             raise UserError("The prompt holds bytes that are not UTF-8.") from None
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: list[Message], tools: Sequence[object] | None) -> str:
+    def _render(self, messages: list[Message], tools: Sequence[object] | None, arguments: Json | None) -> str:
         schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
         try:
-            return self.renderer.render_prompt(messages, read_tools(schemas, "tools"))
+            return self.renderer.render_prompt(messages, read_tools(schemas, "tools"), arguments)
         except BadRowError as error:
             raise UserError(f"The prompt cannot be used: {_reason(error)}.") from None
 

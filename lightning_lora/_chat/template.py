@@ -14,6 +14,7 @@ from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
+OTHER_TEMPLATE = "Choose a template that shows everything, such as --data.chat_template chatml or plain"
 _DATE_ARGUMENT = re.compile(r"""date_string\s*=\s*strftime_now\(\s*(["'])(.+?)\1""")
 
 # For a model that has no template, or whose own cannot show tools. Checkpoints store a digest of this text.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Hashable, Sequence
 from itertools import product
 
-from lightning_lora._chat.messages import Chat, Message
+from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, candidate_rewrites
-from lightning_lora._chat.template import Template
+from lightning_lora._chat.template import OTHER_TEMPLATE, Template
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.turns import Ending, find_ending, find_turn
 from lightning_lora._chat.values import BadRowError
@@ -23,7 +23,6 @@ _DROPPED = {
     "assistant": "an answer",
     "tool": "a tool's result",
 }
-_ADVICE = "Choose a template that shows everything, such as --data.chat_template chatml or plain"
 
 
 class _DroppedError(BadRowError):
@@ -62,7 +61,9 @@ def check_ending(template: Template, encoder: Encoder) -> Ending:
             always_prompts = asked == prompt and len(after_user) > 1 and finished.endswith(after_user)
             after_answer = finished.partition(answer)[2]
             return find_ending(after_answer, between_turns, after_user if always_prompts else None, encoder)
-    raise UserError(f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {_ADVICE}.")
+    raise UserError(
+        f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {OTHER_TEMPLATE}."
+    )
 
 
 def find_rewrites(template: Template, given: Chat, ending: Ending) -> Sequence[Rewrite] | BadRowError:
@@ -75,7 +76,8 @@ def find_rewrites(template: Template, given: Chat, ending: Ending) -> Sequence[R
         except BadRowError as error:
             problems.append(error)
     dropped_tools = [error for error in problems if isinstance(error, _DroppedError) and "tool" in str(error)]
-    return BadRowError(f"{(dropped_tools or problems)[0]}. {_ADVICE}")
+    problem = str((dropped_tools or problems)[0])
+    return BadRowError(problem if "--data." in problem else f"{problem}. {OTHER_TEMPLATE}")
 
 
 def _placeholder_chat(chat: Chat) -> Chat:
@@ -83,7 +85,8 @@ def _placeholder_chat(chat: Chat) -> Chat:
     messages: list[Message] = []
     unanswered: list[str] = []
     for index, turn in enumerate(chat.messages):
-        message: Message = turn | {key: "text" for key in ("reasoning_content", "name") if key in turn}
+        message: Message = turn | {key: "reasons" for key in REASONING_FIELDS if key in turn}
+        message |= {"name": "text"} if "name" in turn else {}
         message["content"] = f"zq{turn['role']}{index}qz" if turn["content"] else ""
         if answered := message.pop("tool_call_id", ""):
             message["tool_call_id"] = unanswered.pop(0) if unanswered else "0" * len(answered)
@@ -124,10 +127,19 @@ def _check(template: Template, chat: Chat, ending: Ending) -> None:
         answer = turn.text[turn.start : turn.end]
         _require([chat.tools, system, context], turn.text[: turn.start])
         _require(message.get("tool_calls") or message, answer)
+        _check_pairing(chat.messages[index - len(context) - 1] if index > len(context) else {}, context, turn.text)
         if not _placeholders(answer).keys() <= _placeholders(message).keys():
             raise _DroppedError("the chat template puts other turns inside an answer")
         if "{'key':" in answer or '{\\"key\\"' in answer or "'type': 'text'" in turn.text:
             raise BadRowError("the chat template garbles the arguments of a tool call")
+
+
+def _check_pairing(asked: Message, context: list[Message], text: str) -> None:
+    """A template that names each result after its call may need ids to find the right one."""
+    calls = asked.get("tool_calls", ())
+    is_answered = len(calls) == sum(turn["role"] == "tool" for turn in context)
+    if is_answered and len({text.count(call["function"]["name"]) for call in calls}) > 1:
+        raise _DroppedError("the chat template would pair a tool's result with another call")
 
 
 def _placeholders(value: object) -> dict[str, str]:

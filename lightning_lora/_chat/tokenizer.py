@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from lightning_lora.errors import UserError
 
 Span = tuple[int, int]
+_NEARBY = 48  # characters that can have a say in where a token ends
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -95,7 +96,29 @@ class Encoder:
             if straddles and ids[first] in self.added_ids and text[start : offsets[first][1]].isspace():
                 first += 1  # a role marker that absorbs the whitespace after it
             token_spans.append((first, bisect_left(offsets, end, key=itemgetter(0))))
+        if spans and 0 < spans[-1][0] < len(text) and not self.parts_at(text, spans[-1][0]):
+            return self._after_prompt(self.ids(text[: spans[-1][0]]), ids, token_spans)
         return ids, token_spans
+
+    def parts_at(self, text: str, start: int) -> bool:
+        """Whether what follows `start` leaves the tokens before it as they are."""
+        before = text[max(0, start - _NEARBY) : start]
+        own = self.ids(before)
+        return self.ids(before + text[start : start + _NEARBY])[: len(own)] == own
+
+    def _after_prompt(self, prompt: list[int], ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
+        """The same text, beginning with the `prompt`'s own tokens. The token that straddles its end is taken apart."""
+        assert self._backend is not None
+        shared = end = common_length(prompt, ids)
+        tail, spelled = "".join(map(self._backend.id_to_token, prompt[shared:])), ""
+        while len(spelled) < len(tail) and end < len(ids):
+            spelled += self._backend.id_to_token(ids[end])
+            end += 1
+        if not tail or not spelled.startswith(tail):
+            return ids, spans
+        rest = [token.id for token in self._backend.model.tokenize(spelled[len(tail) :])] if spelled != tail else []
+        parted = prompt + rest + ids[end:]
+        return parted, [*spans[:-1], (len(prompt), spans[-1][1] + len(parted) - len(ids))]
 
     def _encode_by_prefixes(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """For tokenizers written in Python, which give no offsets."""

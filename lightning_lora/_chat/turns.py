@@ -7,8 +7,9 @@ comparing renderings, not from searching for markers, so a row's text cannot mis
 import re
 from typing import NamedTuple
 
-from lightning_lora._chat.messages import Chat
-from lightning_lora._chat.template import Template
+from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message
+from lightning_lora._chat.reasoning import CLOSING, closes_reasoning, open_tag, split_thought, thinking_first
+from lightning_lora._chat.template import OTHER_TEMPLATE, Template
 from lightning_lora._chat.tokenizer import Encoder, common_length
 from lightning_lora._chat.values import BadRowError
 
@@ -18,10 +19,9 @@ _UNLIKELY_TEXT = "\u2603"  # cannot match the generation prompt by chance
 
 
 class Turn(NamedTuple):
-    text: str  # the chat up to and including this turn
+    text: str  # the prompt that a server would send, and then this turn
     start: int
     end: int
-    starts_with_prompt: bool  # the whole generation prompt is in the text
 
 
 class Ending(NamedTuple):
@@ -55,11 +55,51 @@ def find_turn(template: Template, chat: Chat, index: int, ending: Ending) -> Tur
     history, turn = chat.messages[:index], chat.messages[index]
     prompt = template.render(history, chat.tools, prompt=True)
     text = template.render([*history, turn], chat.tools)
-    starts_with_prompt = text.startswith(prompt)
-    start = len(prompt) if starts_with_prompt else _find_start(template, chat, index, prompt, text, ending)
-    if ending.opens_next_turn:
-        text += _next_opener(template, chat, index, ending)
-    return Turn(text, start, end_of_turn(text, ending), starts_with_prompt)
+    start, lacking = len(prompt), ""
+    if not text.startswith(prompt):
+        start, lacking = _find_start(template, chat, index, prompt, text, ending)
+    answer = _with_reasoning(template, turn, prompt, lacking, text[start:])
+    text = prompt + answer + (_next_opener(template, chat, index, ending) if ending.opens_next_turn else "")
+    return Turn(text, len(prompt), end_of_turn(text, ending))
+
+
+def text_of_turn(turn: Message) -> str:
+    content = turn["content"] or ""
+    return content if isinstance(content, str) else content[0]["text"]
+
+
+def contains(text: str, part: str) -> bool:
+    """Whitespace is ignored."""
+    return part in text or "".join(part.split()) in "".join(text.split())
+
+
+def _with_reasoning(template: Template, turn: Message, prompt: str, lacking: str, answer: str) -> str:
+    """`lacking` is the end of the prompt that the finished chat does not have before its `answer`."""
+    thought = turn.get("reasoning_content") or split_thought(text_of_turn(turn))[0]
+    is_shown = _shows(answer, thought, turn)
+    if (closing := open_tag(prompt)) is not None:
+        if is_shown and closing in answer:
+            return answer
+        return thinking_first(prompt, thought, answer.removeprefix(closing))
+    if thought and (lacking.strip() or closes_reasoning(prompt)):
+        raise BadRowError(
+            "it has reasoning, and the chat template's prompt tells the model to answer without. Turn thinking on, as "
+            'with "enable_thinking": true in --data.chat_template_kwargs'
+        )
+    if is_shown:
+        return answer
+    has_other_tags = "reasoning_content" in template.text and CLOSING not in template.text
+    is_bare_call = "tool_calls" in turn and answer.lstrip().startswith("{")  # servers look for it at the very start
+    if has_other_tags or is_bare_call:
+        raise BadRowError(f"the chat template would drop the reasoning of an answer. {OTHER_TEMPLATE}")
+    return thinking_first(prompt, thought, answer)
+
+
+def _shows(answer: str, thought: str, turn: Message) -> bool:
+    """A short thought may be in the answer's own text too."""
+    packed, own = "".join(thought.split()), "".join(split_thought(text_of_turn(turn))[1].split())
+    calls = "".join(repr([call["function"] for call in turn.get("tool_calls", ())]).split())
+    return not packed or "".join(answer.split()).count(packed) > own.count(packed) + (packed in calls)
 
 
 def end_of_turn(text: str, ending: Ending) -> int:
@@ -69,11 +109,10 @@ def end_of_turn(text: str, ending: Ending) -> int:
     return len(text.rstrip()) if ending.stop.strip() else len(text)
 
 
-def _find_start(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> int:
-    """Where the turn starts if the text lacks part of the generation prompt, such as an open <think>."""
+def _find_start(template: Template, chat: Chat, index: int, prompt: str, text: str, ending: Ending) -> tuple[int, str]:
+    """Where the turn starts if the text does not begin with the prompt, and the end of the prompt that it lacks."""
     history, turn = chat.messages[:index], chat.messages[index]
-    other_turn = turn | {"content": _UNLIKELY_TEXT} if turn["content"] else turn
-    other = template.render([*history, other_turn], chat.tools)
+    other = template.render([*history, _reworded(turn)], chat.tools)
     header = prompt[common_length(prompt, template.render(history, chat.tools)) :]
     start = min(common_length(prompt, text), common_length(prompt, other))
     reopened = not header and (ending.stop + ending.trailer).endswith(prompt[start:])  # continues a closed turn
@@ -82,9 +121,19 @@ def _find_start(template: Template, chat: Chat, index: int, prompt: str, text: s
         start = text.rfind(header, 0, common_length(text, other)) if header.strip() and text != other else -1
         if start < 0:
             raise BadRowError("the chat template rewrites the prompt once it is answered, so the answer has no start")
-        return start + len(header)
+        return start + len(header), ""
     half_tag = _UNCLOSED_TAG.search(text, max(0, start - 41), start)
-    return half_tag.start() if half_tag else start
+    start = half_tag.start() if half_tag else start
+    return start, "" if reopened else prompt[start:]
+
+
+def _reworded(turn: Message) -> Message:
+    """A turn of the same shape that differs from its first word on."""
+    changed = turn | {key: _UNLIKELY_TEXT for key in ("content", *REASONING_FIELDS) if turn.get(key)}
+    if "tool_calls" in turn:
+        first, *others = turn["tool_calls"]
+        changed["tool_calls"] = [first | {"function": first["function"] | {"name": _UNLIKELY_TEXT}}, *others]
+    return changed
 
 
 def _next_opener(template: Template, chat: Chat, index: int, ending: Ending) -> str:

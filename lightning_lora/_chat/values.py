@@ -20,6 +20,10 @@ class BadRowError(Exception):
     """One row cannot be used. The message is a clause, to which the catcher adds the file and line."""
 
 
+class UndecidedError(BadRowError):
+    """The row can be read in two ways. To skip it would be to choose one."""
+
+
 def within_limits(value: object) -> object:
     """`value`, or the BadRowError for the limit that it exceeds."""
     level, characters, count = [value], 0, 0

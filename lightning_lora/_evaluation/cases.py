@@ -4,11 +4,13 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.prompter import Prompt, Prompter
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._evaluation.tool_calls import json_calls
 from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
@@ -18,6 +20,8 @@ from lightning_lora.data._tokens.prompts import PromptKey, answer_starts, short_
 from lightning_lora.errors import UserError
 
 Position = tuple[int, int, int]  # a row, a chat of that row, and an answer of that chat
+
+TURNS = ("auto", "last", "all")  # auto is the last answer of each chat, and every tool call
 
 _FREE_LENGTH = 512  # tokens
 _THINKING_LENGTH = 4096
@@ -55,20 +59,17 @@ class Case:
     answer_tokens: int = 0  # of its longest reference, with any reasoning
 
 
-def read_exchanges(
-    selection: Selection, *, all_turns: bool, left_out: Counter[str], is_quiet: bool = False
-) -> list[Exchange]:
-    """The last answer that is learned in each row, or each of them."""
-    found, earlier_calls = [], 0
+def read_exchanges(selection: Selection, turns: str, left_out: Counter[str]) -> list[Exchange]:
+    """`turns` is one of TURNS."""
+    found = []
     for row in selection.usable():
         if not (exchanges := list(_exchanges(row))):
             is_bad = isinstance(row.content, BadRowError)
             left_out["unwanted" if row.content is None else "bad" if is_bad else "text"] += 1
-        lasts = list({exchange.position[1]: exchange for exchange in exchanges}.values())
-        found += exchanges if all_turns else lasts
-        earlier_calls += sum(map(_has_call, exchanges)) - sum(map(_has_call, lasts))
-    if earlier_calls and not (all_turns or is_quiet):
-        notice(f"Only the last turns are scored. To score {earlier_calls:,} earlier tool calls too, pass --turns all.")
+        for exchange, following in zip_longest(exchanges, exchanges[1:]):
+            is_last = following is None or following.position[1] != exchange.position[1]
+            if is_last or turns == "all" or (turns == "auto" and _has_call(exchange)):
+                found.append(exchange)
     return found
 
 
@@ -124,12 +125,13 @@ def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
     turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
     prompt: Prompt = turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns
     try:
-        ids, reference = prompter.encode(prompt, tools=content.tools), prompter.answer_text(content)
+        ids = prompter.encode(prompt, tools=content.tools, arguments=content.arguments)
+        reference = prompter.answer_text(content)
+        length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
     except UserError as error:
         raise UserError(f"{exchange.place}: {error}") from None
     tools: list[Json] = [*(content.tools or ()), *last.get("tool_calls", ())]
     functions = {tool["function"]["name"] for tool in tools}
-    length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
     references = [prompter.final_text(reference)]
     return Case(*origin, prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
 
@@ -166,15 +168,17 @@ def _exchanges(row: SelectedRow) -> Iterator[Exchange]:
         for number, chat in enumerate(row.content):
             keys = turn_keys(chat.messages)
             for answer, turn in enumerate(chat.learned_turns()):
-                until_answer = Chat(chat.messages[: turn + 1], chat.tools)
+                until_answer = chat._replace(messages=chat.messages[: turn + 1])
                 yield Exchange((row.row, number, answer), row.place, row.id, until_answer, keys[turn])
 
 
 def _prompt_of(exchange: Exchange) -> object:
     if isinstance(exchange.content, Tokens):
         return exchange.key
-    return exchange.content.messages[:-1], exchange.content.tools
+    return exchange.content._replace(messages=exchange.content.messages[:-1])
 
 
 def _has_call(exchange: Exchange) -> bool:
-    return isinstance(exchange.content, Chat) and "tool_calls" in exchange.content.messages[-1]
+    """A call may be text, where the system prompt says how to write one."""
+    answer = exchange.content.messages[-1] if isinstance(exchange.content, Chat) else {}
+    return "tool_calls" in answer or bool(json_calls(answer.get("content", "")))

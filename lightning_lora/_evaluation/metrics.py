@@ -5,21 +5,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from rapidfuzz.distance import LCSseq
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_confusion_matrix, multiclass_f1_score
-from torchmetrics.functional.text import rouge_score
 from torchmetrics.text import SacreBLEUScore
 
 from lightning_lora._chat.prompter import Prompt
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.names import FIELD_PREFIX
-from lightning_lora._evaluation.parsing import final_number, json_fields, marked_number, parse_json, same_json
+from lightning_lora._evaluation.numbers import Result, final_result, marked_result, same_result
+from lightning_lora._evaluation.parsing import json_fields, parse_json, same_json
 from lightning_lora._evaluation.tool_calls import Call, NamedCalls, json_calls
 
 Statistic = TypeVar("Statistic")
@@ -57,11 +57,11 @@ class Target:
 
     @cached_property
     def has_marked_number(self) -> bool:
-        return any(marked_number(text) is not None for text in self.references)
+        return any(marked_result(text) is not None for text in self.references)
 
     @cached_property
-    def numbers(self) -> set[Fraction]:
-        return {number for text in self.references if (number := final_number(text)) is not None}
+    def numbers(self) -> list[Result]:
+        return [result for text in self.references if (result := final_result(text)) is not None]
 
 
 def make_targets(cases: Sequence[Case]) -> list[Target]:
@@ -120,7 +120,9 @@ def _field_match(name: str, reply: Reply, target: Target) -> bool:
 
 
 def same_number(reply: Reply, target: Target) -> bool:
-    return final_number(reply.text) in target.numbers
+    """The last number of an answer that was cut off is no result."""
+    given = final_result(reply.text) if reply.finished else marked_result(reply.text)
+    return given is not None and any(same_result(given, reference) for reference in target.numbers)
 
 
 def tool_name(reply: Reply, target: Target) -> bool:
@@ -168,25 +170,26 @@ class Labels:
         return multiclass_confusion_matrix(given, true, len(self.names) + 1)[:-1].tolist()
 
 
-def rouge_l(reply: Reply, target: Target, *, is_latin: bool) -> float:
-    """torchmetrics' own tokenizer keeps only a to z and digits."""
-    normalizer = None if is_latin else _without_punctuation
-    scores = rouge_score([reply.text], [target.references], "best", normalizer=normalizer, rouge_keys="rougeL")
-    return float(scores["rougeL_fmeasure"])
+def rouge_l(reply: Reply, target: Target) -> float:
+    """The F-measure of the longest common subsequence of words, with the best reference."""
+    given = _plain_words(reply.text)
 
+    def score(reference: str) -> float:
+        wanted = _plain_words(reference)
+        if not (given and wanted):
+            return float(reply.text == reference)
+        return 2 * LCSseq.similarity(given, wanted) / (len(given) + len(wanted))
 
-def is_latin(targets: Iterable[Target]) -> bool:
-    letters = [char for target in targets for char in target.references[0] if char.isalpha()]
-    return sum(char.isascii() for char in letters) >= 0.95 * len(letters)
+    return max(map(score, target.references))
 
 
 def words(text: str) -> list[str]:
     return _UNSPACED.sub(r" \g<0> ", text).split()
 
 
-def _without_punctuation(text: str) -> str:
+def _plain_words(text: str) -> list[str]:
     kept = "".join(" " if unicodedata.category(char)[0] in "PS" else char for char in text.casefold())
-    return " ".join(words(kept))
+    return words(kept)
 
 
 def bleu_counts(reply: Reply, target: Target) -> dict[str, Tensor]:

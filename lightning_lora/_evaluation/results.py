@@ -14,6 +14,7 @@ from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.types import Json
 
 _WRONG_LISTED = 20
+_LABELS_IN_A_TABLE = 100
 
 
 @dataclass
@@ -53,7 +54,11 @@ class Answered:
 
 
 def replies_of(completions: Sequence[Completion], prompter: Prompter) -> list[Reply]:
-    return [Reply(prompter.final_text(text), finished) for text, finished in completions]
+    """An answer that is cut off in its reasoning is empty."""
+    return [
+        Reply(prompter.final_text(text) if finished or not prompter.is_still_thinking(text) else "", finished)
+        for text, finished in completions
+    ]
 
 
 @dataclass
@@ -82,6 +87,8 @@ class Results:
         tuned, base = self.tuned.scores, self.base and self.base.scores
         wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
         labels = tuned.scorer.labels
+        if labels is not None and len(labels.names) > _LABELS_IN_A_TABLE:
+            labels = None
         seen_scored = sum(bool(row["in_training"]) for row in self.rows)
         is_checked = self.trained_prompts is not None or self.seen_left_out
         return {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._evaluation.cases import (
+    TURNS,
     Case,
     Exchange,
     Position,
@@ -46,7 +47,7 @@ class RowRequest:
     def __post_init__(self) -> None:
         check_settings(self.columns, self.system, None)
         check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
-        check_choice("turns", self.turns, ("last", "all"))
+        check_choice("turns", self.turns, TURNS)
         if self.max_rows is not None:
             check_number("max_rows", self.max_rows, at_least=1, whole=True)
         if self.data is None and (self.columns, self.system, self.encoding) != (None, None, None):
@@ -67,7 +68,7 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
         if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
             selections = [replace(selection, preference=kind) for selection in selections]
         left_out: Counter[str] = Counter()
-        every = read_exchanges(selections[0], all_turns=request.turns == "all", left_out=left_out)
+        every = read_exchanges(selections[0], request.turns, left_out)
         seen = set() if request.include_seen else _seen_by_any(runs, selections, every)
         exchanges = sample([exchange for exchange in every if exchange.position not in seen], request.max_rows)
         cases = [
@@ -104,7 +105,7 @@ def _seen_by_any(runs: Sequence[RunData], selections: Sequence[Selection], first
     for run, selection in zip(runs, selections, strict=True):
         if run.trained_prompts is not None:
             is_first = selection == selections[0]
-            own = first if is_first else read_exchanges(selection, all_turns=True, left_out=Counter())
+            own = first if is_first else read_exchanges(selection, "all", Counter())
             seen |= seen_positions(own, run.trained_prompts)
     return seen
 
@@ -150,7 +151,7 @@ def _cases(
 ) -> list[Case]:
     if reshaped is not None:
         wanted = {exchange.position for exchange in exchanges}
-        own = read_exchanges(reshaped, all_turns=True, left_out=Counter())
+        own = read_exchanges(reshaped, "all", Counter())
         exchanges = [exchange for exchange in own if exchange.position in wanted]
     too_long: Counter[str] = Counter()
     cases = make_cases(exchanges, model.prompter, max_positions(model.skeleton.config), too_long)

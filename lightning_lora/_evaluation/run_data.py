@@ -29,6 +29,7 @@ from lightning_lora.errors import UserError
 Shape = tuple[Columns | None, str | None]  # the columns and the system prompt
 _ROWS_TRIED = 20
 _MAX_STAGES = 20
+_NOT_ARGUMENTS = ("val", "test", "in_memory", "takes_first_rows")
 _GIVE_DATA = "Give held-out rows with --data."
 _NO_RECORD = "It does not say where its data is."
 
@@ -91,7 +92,8 @@ class RunData:
         return prompts
 
     def _given_rows(self, rows: RowSettings, split: str) -> Selection:
-        entries = read_entries(getattr(rows, split), split, Entry(None, "", rows.columns, rows.system))
+        defaults = Entry(None, "", rows.columns, rows.system, takes_first_rows=rows.takes_first_rows)
+        entries = read_entries(getattr(rows, split), split, defaults)
         entries = [inherit(entry, split, self.prompt, rows.encoding, self.preference) for entry in entries]
         return Selection(find_sources({split: entries}, rows.encoding)[split], None, rows.on_bad_row == "skip")
 
@@ -101,8 +103,8 @@ class RunData:
         if (rows := self._run.rows) is None:
             raise UserError(_NO_RECORD)
         _refuse_in_memory(rows, "train")
-        settings = {name: value for name, value in asdict(rows).items() if name not in ("val", "test", "in_memory")}
-        settings |= {name: value for name in ("max_length", "train_on") if (value := getattr(self._summary, name))}
+        settings = {name: value for name, value in asdict(rows).items() if name not in _NOT_ARGUMENTS}
+        settings["train_on"] = self._summary.train_on or "assistant"
         settings["chat_template_kwargs"] = (self.prompt or PromptFormat()).chat_template_kwargs
         has_own_val = rows.val is not None or "val" in rows.in_memory
         if has_own_val:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from statistics import fmean, median
 from typing import Any, TypeAlias
 
@@ -120,8 +120,6 @@ class Scorer:
             return [Measure(name, rows, labels.pair, labels.macro_f1, groups=50)] if is_usable else []
         if name == "bleu":
             return [Measure(name, rows, builtin.bleu_counts, builtin.bleu, groups=50)]
-        if name == "rouge_l":
-            return [mean_of(name, rows, partial(builtin.rouge_l, is_latin=builtin.is_latin(chosen)))]
         return [mean_of(name, rows, builtin.same_number if name == "final_number" else getattr(builtin, name))]
 
     def _applies(self, name: str, target: Target, *, is_named: bool) -> bool:

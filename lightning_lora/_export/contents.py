@@ -23,5 +23,6 @@ def own_contents(record: AdapterRecord, base: str | None = None) -> list[str]:
 
 
 def contents_text(contents: list[str]) -> str:
-    usual = "the weights, the tokenizer, and the settings and scores of training"
-    return f"It includes {'; '.join([usual, *contents])}. It has no rows and no paths of your data."
+    usual = "It includes the weights, the tokenizer, and the settings and scores of training."
+    own = f" It also includes {' and '.join(contents)}." if contents else ""
+    return f"{usual}{own} It has no rows and no paths of your data."

@@ -106,7 +106,10 @@ def merged_card(config: Json, record: AdapterRecord, options: LoadOptions, base:
     assert record.merge is not None
     code = [f"from transformers import {options.auto_class}, AutoTokenizer", "", _FOLDER]
     code.append(f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})")
-    facts = {"Merged into": f"the {record.merge.weights} weights", "Stored in": record.merge.dtype}
+    weights = (
+        "other weights than those of training" if record.merge.has_other_base else f"the {record.merge.weights} weights"
+    )
+    facts = {"Merged into": weights, "Stored in": record.merge.dtype}
     facts |= _adapter_facts(config, rslora=rslora)
     code += _generation_code(record.prompt, options)
     return _card(_BaseOfCard(base.name, base.revision), facts, record, code)
@@ -250,7 +253,10 @@ def _card(base: _BaseOfCard, facts: Json, record: AdapterRecord, code: list[str]
     facts |= {title: getattr(record.training, name) for name, title in _TRAINING.items()}
     unit = "pairs" if data.preference == "pairs" else "examples"
     facts |= {"Steps": record.step, f"Training {unit}": data.examples}
-    facts |= {"Most tokens in an example": data.max_length, "Turns learned": data.train_on}
+    facts |= {
+        "Most tokens in an example": data.max_length if data.truncates else data.longest,
+        "Turns learned": data.train_on,
+    }
     facts["Licence of the base"] = (
         licence.get("license_name") or licence.get("license") or "Not known. See the base model"
     )

@@ -3,11 +3,14 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 import transformers
+from packaging.version import InvalidVersion, Version
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -51,7 +54,11 @@ def read_config(folder: Path) -> Json:
     known = {*_READ, *_TARGETING, *_NO_EFFECT, *adapter_kind(config).peft_flags}
 
     def is_supported(key: str, value: object) -> bool:
-        return value in _ALLOWED_VALUES[key] if key in _ALLOWED_VALUES else key in known or not value
+        return (
+            value in _ALLOWED_VALUES[key]
+            if key in _ALLOWED_VALUES
+            else key in known or not value or _is_a_note(key, config)
+        )
 
     refused = [f"{key}={value!r}" for key, value in config.items() if not is_supported(key, value)]
     if refused:
@@ -59,6 +66,16 @@ def read_config(folder: Path) -> Json:
     if missing := [key for key in ("r", "lora_alpha") if key not in config]:
         raise UserError(f"{file} has no {missing[0]}.")
     return config
+
+
+def _is_a_note(key: str, config: Json) -> bool:
+    """A key that PEFT ignores too. One from a later PEFT may be a setting that this one lacks."""
+    import peft  # slow to import
+
+    with suppress(InvalidVersion):
+        if Version(str(config.get("peft_version")).partition("@")[0]) > Version(peft.__version__):
+            return False
+    return key not in {field.name for field in fields(peft.LoraConfig)}
 
 
 def refuse_other_tasks(task: object, where: object) -> None:

@@ -26,7 +26,7 @@ from lightning_lora._models.base import has_weights
 from lightning_lora._stored.adapter_record import RECORD_FILE, WeightsDigest
 from lightning_lora._stored.lookup import find_run, read_record, remember_run, weights_in_checkpoint
 from lightning_lora._stored.run_record import DataRecords, RunRecord
-from lightning_lora._system.files import AnyPath, is_url, local_copy, read_json, to_path, write_json
+from lightning_lora._system.files import AnyPath, exists, is_url, local_copy, read_json, to_path, write_json
 from lightning_lora._system.logging import notice
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -190,6 +190,7 @@ class SavedModel:
         config = self.source.fetch(CONFIG_FILE) or self.source.fetch("config.json")
         if config is None:
             self.source.refuse_gguf()
+            refuse_failed_run(Path(name))
             raise UserError(f"{name} is neither an adapter nor a model: it has no {CONFIG_FILE} and no config.json.")
         for file in (RECORD_FILE, PROBE_FILE, GENERATION_FILE):
             self.source.fetch(file)
@@ -198,3 +199,9 @@ class SavedModel:
                 raise missing_weights_error(name, has_pickle=self.source.has(PICKLE_FILE))
             self.source.tokenizer_folder()  # fetches its files
         return config.parent
+
+
+def refuse_failed_run(folder: AnyPath) -> None:
+    """For a folder that has no adapter."""
+    if exists(summary := folder / "summary.json") and (failure := read_json(summary).get("failure")):
+        raise UserError(f"{folder} has no adapter, as its run failed. {failure}")

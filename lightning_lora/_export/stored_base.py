@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._inspect.checkpoint import read_checkpoint
 from lightning_lora._models.nf4.tensor import quantize_in_parts
+from lightning_lora._models.vocabulary import vocabulary_layers
 from lightning_lora._system.transformers_internals import stored_forms
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -87,6 +88,13 @@ class StoredBase:
         if (conversion := next((found for found in self.conversions if found.name == name), None)) is None:
             raise UserError(f"The files of {self.source.name} have no tensor for {name}.")
         return conversion.parameters(self.read)[name], not self.nf4_keys.isdisjoint(conversion.patterns)
+
+    @functools.cached_property
+    def has_own_head(self) -> bool:
+        """transformers unties a head whose stored weights are not the embeddings', whatever the config says."""
+        keys = [self.key_of.get(f"{path}.weight") for path in vocabulary_layers(self.skeleton)]
+        stored = [self.read(key) for key in keys if key] if all(keys) else []
+        return len(stored) == 2 and not torch.equal(*stored)
 
     def _read(self, key: str) -> Tensor:
         if (file := self._fetch(self.tensors[key].file)) is None:

@@ -26,6 +26,7 @@ from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._export.stored_base import NF4Weight
 from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.load import stored_as_nf4
 from lightning_lora._models.structure import (
     embedding_rows,
     is_wrapped,
@@ -56,6 +57,8 @@ def load_model(source: ModelSource, dtype: torch.dtype, text_only: bool = False)
     auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
     with quietly():
         model, missing = source.model(auto_class, dtype=dtype, device_map={"": "cpu"})
+    if stored_as_nf4(config):  # it keeps the dtype that it was quantized from
+        nn.Module.to(model, dtype)
     return model, [f"{key} is missing" for key in missing]
 
 

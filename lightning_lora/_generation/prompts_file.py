@@ -30,6 +30,7 @@ class PromptRow(NamedTuple):
     tools: list[Json] | None = None
     kept: tuple[tuple[str, object], ...] = ()  # the id and the reference, which go into the output
     system: str | None = None  # that of the source whose columns the row has, unless the row has its own
+    arguments: Json | None = None  # for the chat template
 
 
 def read_prompts(
@@ -103,7 +104,7 @@ class _Reader:
         if name == _ANSWER and (answer := self._trained_answer(row)):
             row[name] = answer
         added_answer = _ensure_answer(row, name, is_chat="messages" in format.columns)
-        for messages, tools in cast(list[Chat], RowConverter(columns).convert(row)):
+        for messages, tools, arguments in cast(list[Chat], RowConverter(columns).convert(row)):
             turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in messages]
             if added_answer:
                 turns.pop()
@@ -114,7 +115,7 @@ class _Reader:
             if columns is None:
                 self._check_unshaped(next(turn["content"] for turn in reversed(turns) if turn["role"] == "user"))
             prompt = turns[0]["content"] if roles == ["user"] else turns
-            yield PromptRow(prompt, place, tools, kept + reference, None if roles[0] == "system" else system)
+            yield PromptRow(prompt, place, tools, kept + reference, None if roles[0] == "system" else system, arguments)
 
     def _check_unshaped(self, question: str) -> None:
         """A row that lacks the columns of training must hold a prompt as they made it."""

@@ -74,7 +74,7 @@ class ServedModel(InferenceModel):
         return [future.result() for future in numbers]
 
     def _answer(self, server: Server, ids: list[int], budget: int) -> Completion:
-        penalty = {"repeat_penalty": self._prompting.repeat_penalty, "repeat_last_n": -1}
+        penalty = {"repeat_penalty": self._prompting.repeat_penalty, "repeat_last_n": len(ids) + budget}
         try:
             answer = server.complete(ids, budget, **penalty)
         except ServerError as error:

@@ -14,6 +14,7 @@ from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
 _RISE = 1.02  # times the lowest validation loss
+_LEARNED = 0.01  # a loss that leaves nothing to gain
 _LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
 _LATE_FALL = 0.1  # of the loss at the halfway point
 
@@ -75,7 +76,7 @@ def _is_falling(losses: dict[int, float]) -> bool:
     first, *_, last = losses.values()
     halfway = losses[max((step for step in losses if 2 * step <= max(losses)), default=min(losses))]
     late = halfway - last
-    return late > 0 and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
+    return late > 0 and last > _LEARNED and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
 
 
 def _by_thirds(losses: dict[int, float]) -> dict[int, float]:

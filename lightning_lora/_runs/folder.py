@@ -70,7 +70,15 @@ class RunFolder:
             if taken and not (resuming and self.config.name in taken):
                 way_out = "" if resuming else ", or add --resume to continue"
                 raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
+            if not taken and self._holds_model():
+                raise UserError(
+                    f"{self.path} holds a model, which a run's private files must not join. Choose another --out."
+                )
             yield
+
+    def _holds_model(self) -> bool:
+        names = {file.name for file in self.path.iterdir()} if exists(self.path) else set()
+        return any(name.endswith((".safetensors", ".gguf")) for name in names)
 
 
 @contextmanager

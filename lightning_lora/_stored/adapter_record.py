@@ -29,6 +29,7 @@ class DataSummary:
     examples: int | None = None  # that were trained on
     preference: PreferenceKind | None = None
     max_length: int | None = None
+    truncates: bool = True  # otherwise `max_length` is the model's own limit, and no row was cut
     train_on: str | None = None
     longest: int = 0  # tokens in an example
     digest: str | None = None  # of the set of prompts, by which a second run of the same job is known
@@ -63,6 +64,7 @@ class Merge:
     base: str | None = None  # a hub id. A folder is named only in the RunRecord
     revision: str | None = None
     shards: dict[str, str] = field(default_factory=dict)  # each file's SHA-256
+    has_other_base: bool = False  # than the one of training
 
 
 @dataclass(frozen=True)

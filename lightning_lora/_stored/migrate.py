@@ -68,7 +68,13 @@ def _checkpoint_1(stored: Json) -> Json:
 
 def _data_state_1(stored: Json) -> Json:
     settings = _DATA_SETTINGS_1 | stored["settings"]
-    return stored | {"settings": settings, "reader": None, "earlier": None, "rebuilt_tokenizer": True}
+    return stored | {
+        "settings": settings,
+        "reader": None,
+        "earlier": None,
+        "rebuilt_tokenizer": True,
+        "takes_first_rows": True,
+    }
 
 
 def _data_records_1(described: Json) -> Json:
@@ -88,7 +94,8 @@ def _data_records_1(described: Json) -> Json:
     summary["examples"] = described.get("train_examples")
     split = {name: described[name] for name in _SPLIT_KEYS_1 if name in described}
     split["digest"] = described.get("split_digest")
-    return {"prompt": prompt, "summary": summary, "run": {"rows": described.get("arguments"), "split": split}}
+    rows = (arguments := described.get("arguments")) and arguments | {"takes_first_rows": True}
+    return {"prompt": prompt, "summary": summary, "run": {"rows": rows, "split": split}}
 
 
 _STEPS: dict[int, dict[Kind, Callable[[Json], Json]]] = {

@@ -114,6 +114,8 @@ class TokenChooser:
             raise UserError(
                 f"The data's own tokenizer lacks the new token {missing[0]!r}. Give it to the module instead."
             )
+        if fitting:
+            _check_spelled(self.config.new, tokenizer)
         if fitting and (own := self.base.tokenizer) is not None and own is not tokenizer:
             _check_related(tokenizer, own, trains_embeddings=embedding_weight(model).requires_grad)
         if self.config.is_auto:
@@ -238,6 +240,16 @@ def tokens_in(data: object) -> tuple[Tokenizer | None, TokenUse] | None:
     return None if corpus.on_bytes else corpus.renderer.encoder.tokenizer, corpus.token_use
 
 
+def _check_spelled(new: Sequence[str], tokenizer: Tokenizer) -> None:
+    """A byte-level tokenizer reads some letters of an added token as single bytes."""
+    for token in new:
+        if (spelled := str(tokenizer.convert_tokens_to_string([token]))).strip() != token.strip():
+            raise UserError(
+                f"This tokenizer would write the new token {token!r} as {spelled!r}. Leave it out of new_tokens, and "
+                "it is learned from its pieces, or spell it without accents."
+            )
+
+
 def _check_related(tokenizer: Tokenizer, own: Tokenizer, *, trains_embeddings: bool) -> None:
     """One with added or renamed tokens is still the base's."""
     known = own.get_vocab().items()
@@ -271,6 +283,12 @@ def _obstacle(model: nn.Module) -> str | None:
             return f"PEFT would confuse {path} with other modules whose names end alike."
         if not is_whole and not (takes_token_rows(layer) and len(weight_of(layer)) == embedding_rows(model)):
             return f"{path} is no plain table of tokens, so PEFT cannot load rows into it. Instead, {both}"
+    says_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
+    if whole == [False, False] and says_tied and not is_tied(model):
+        return (
+            "the base's config.json has tie_word_embeddings true, while its weights hold a head of their own, so PEFT "
+            "would load the rows wrongly. Set it to false there."
+        )
     if whole == [False, True] and is_tied(model):
         return f"the head is trained whole, and is tied to the embeddings. Leave it out, or {both}"
     return None

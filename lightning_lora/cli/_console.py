@@ -83,6 +83,10 @@ def reporting_failures(command: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if isinstance(error, RecursionError) and any(
+            module.startswith(("yaml.", "jsonargparse.")) for module in modules[-50:]
+        ):
+            fail("Error: a config or a flag's value is nested too deeply to be read.", 2)
         # Lightning checks some of the Trainer's settings only once it has the data.
         is_bad_setting = type(error) is ValueError and modules[-1].startswith("lightning.")
         if is_bad_setting or type(error).__name__ == "MisconfigurationException":

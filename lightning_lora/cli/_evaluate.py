@@ -50,7 +50,11 @@ def _parser() -> Parser:
     add("--encoding", help="The encoding of --data, if not UTF-8, UTF-16 or Windows-1252.")
     add("--on_bad_row", default="error", help="error, which is the default, or skip.")
     add("--max_rows", type=int, help="Draw this many of the prompts. Default: all.")
-    add("--turns", default="last", help="Which answers of a conversation to score: last, the default, or all.")
+    add(
+        "--turns",
+        default="auto",
+        help="Which answers to score: last or all. Default: the last, and each call.",
+    )
     add("--include_seen", action="store_true", help="Also score the prompts that were trained on.")
     add("--metrics", nargs="+", action="extend", metavar="NAME", help="Names or import paths. Default: auto.")
     add("--min", nargs="+", action="extend", type=_minimum, metavar="NAME=VALUE", help="Exit with 1 below this score.")

@@ -34,7 +34,7 @@ from lightning_lora.data._formats.detect import Columns
 from lightning_lora.errors import UserError, check_number
 
 # Of the options that change a result. The others have None.
-_DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "last", "include_seen": False}
+_DEFAULTS = {"quantize": "auto", "dtype": "auto", "turns": "auto", "include_seen": False}
 
 
 def evaluate(
@@ -45,7 +45,7 @@ def evaluate(
     encoding: str | None = None,
     on_bad_row: str = "error",
     max_rows: int | None = None,
-    turns: str = "last",
+    turns: str = "auto",
     include_seen: bool = False,
     metrics: MetricChoice | Sequence[MetricChoice] | None = None,
     min: Mapping[str, float] | None = None,

@@ -6,7 +6,7 @@ from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.contents import own_contents
 from lightning_lora._export.gguf import folder as gguf_folder
 from lightning_lora._export.peft_config import CONFIG_FILE
-from lightning_lora._export.saved import SavedModel
+from lightning_lora._export.saved import SavedModel, refuse_failed_run
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import check_writable, exists, new_folder, refuse_unless_empty, to_path
 from lightning_lora._system.logging import notice
@@ -51,6 +51,7 @@ def export(
     refuse_unless_empty(target)
     run = RunFolder(os.path.expanduser(source))
     if exists(run.last_checkpoint) and not exists(run.adapter / CONFIG_FILE):
+        refuse_failed_run(run.path)
         notice(f"{run.path} has no adapter yet, so its last checkpoint is exported.")
         source = str(run.last_checkpoint)
     saved = SavedModel(source, base, revision, trust_remote_code, allow_pickle, with_probe=True)

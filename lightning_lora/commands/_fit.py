@@ -75,6 +75,7 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
                 export.check_outcome(trainer)
         except DivergedError as error:
             record.fail(trainer, error)
+            rank_zero_only(export.drop_useless_best)()
             _write_report(folder)  # it shows how the run diverged
             raise
         except (MemoryError, RuntimeError) as error:

@@ -134,7 +134,8 @@ def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnswersFi
 
 def _encode(loaded: InferenceModel, row: PromptRow, system: str | None, max_new_tokens: int) -> list[int]:
     try:
-        ids = loaded.prompter.encode(row.prompt, system=row.system if system is None else system, tools=row.tools)
+        system = row.system if system is None else system
+        ids = loaded.prompter.encode(row.prompt, system=system, tools=row.tools, arguments=row.arguments)
         answer_budget(loaded.skeleton, ids, max_new_tokens)  # raises if the prompt does not fit
     except UserError as error:
         raise UserError(f"{row.place}: {error}" if row.place else str(error)) from None

@@ -112,6 +112,7 @@ def merge(
             base=None if source.is_folder else source.name,
             revision=source.revision,
             shards={shard.name: sha256(shard) for shard in shards},
+            has_other_base=not (saved.has_own_base or (record.quantize and into == "original")),
         )
         size = sum(shard.stat().st_size for shard in shards)
         record = _merged_record(saved, replace(record, merge=facts), source)

@@ -32,6 +32,7 @@ _BATCHES_TRIED = 2000
 _UNREAD: Any = [{"text": "."}]  # without data, the data module only checks and holds its settings
 # What a process takes on beyond its imports and tensors: kernels, thread pools, the tokenizer and the report.
 _RUNTIME = {"cpu": 70e6, "cuda": 70e6, "mps": 100e6}
+_USUAL_LENGTH = 2048  # of the longest row, where there is no data to measure
 _BITSANDBYTES = 60e6
 
 
@@ -129,7 +130,8 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     footprint, builder, device = planner.footprint, planner.builder, planner.device
     check_batch_size(module.preference_kind, data.batch_size)
     if data.train is None:
-        described: Json = {"longest": min(data.max_length, module.max_positions or data.max_length)}
+        length = data.max_length or _USUAL_LENGTH
+        described: Json = {"longest": min(length, module.max_positions or length)}
     else:
         described = data.prepare_for(module).describe()
     longest = planner.largest_group(described)

@@ -18,6 +18,7 @@ from lightning_lora.errors import DivergedError, UserError
 _CLEARLY_WORSE = 0.1  # a rise over the lowest validation loss, as a share of it
 _RUINED_SHARE = 0.5  # a rise over the loss before training, as a share of it
 _RUINED_RISE = 0.5  # and in absolute terms
+_WRECKING_RISE = 5.0  # at any step. What comes after that is learned from nothing
 _LOSS = "val/loss"
 
 
@@ -59,6 +60,12 @@ class RunExport(AdapterExport):
         if failure := trainer.strategy.broadcast(failure_of(self._metrics.rows, trainer.global_step, skipped)):
             raise DivergedError(failure)
 
+    def drop_useless_best(self) -> None:
+        """For a run that has failed: its best adapter stays only if that is better than none."""
+        before, best = (_loss_at(self._metrics.rows, step) for step in (0, exported_step(self._folder.best)))
+        if best >= before:
+            _remove(self._folder.best)
+
     def settle(self, last_step: int) -> int | None:
         """On rank 0, once the last step is validated. Returns the exported step, if it was chosen as the best."""
         if self.monitor is not None:
@@ -97,6 +104,12 @@ def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:
     best = min(filter(math.isfinite, losses.values()))
     if max(losses) == steps and best - before > max(_RUINED_RISE, _RUINED_SHARE * abs(before)):
         return f"Training has made the model worse: the validation loss rose from {before:.4f} to {last:.4f}. {way_out}"
+    peak = max(losses.values())
+    if max(losses) == steps and peak - before > _WRECKING_RISE and best > before / 2:
+        return (
+            f"Training has wrecked the model: the validation loss rose from {before:.4f} to {peak:.4f}, and came back "
+            f"only to {best:.4f}. {way_out}"
+        )
     return None
 
 

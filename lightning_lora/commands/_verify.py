@@ -157,6 +157,8 @@ class _Verifier:
             saved.source.fetch(name)
         files = checks.merged_files(saved)
         yield files
+        if merge.has_other_base:
+            yield Check("base", False, "it was merged into other weights than those of training")
         try:
             model, problems = checks.load_model(replace(saved.source, allow_pickle=False), DTYPES[merge.dtype])
         except UserError as error:

@@ -85,6 +85,7 @@ class Corpus:
             examples=len(self.train or ()),
             preference=self.settings.preference,
             max_length=self.settings.max_length,
+            truncates=self.settings.truncates,
             train_on=self.settings.train_on,
             longest=self.describe()["longest"],
             digest=_prompts_digest(whole),

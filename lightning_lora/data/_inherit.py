@@ -9,7 +9,7 @@ from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json, PreferenceKind
 from lightning_lora.data._formats.detect import named_columns
 from lightning_lora.data._readers.entries import Entry
-from lightning_lora.data._readers.sources import find_sources
+from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._selection import Selection
 from lightning_lora.errors import UserError
 
@@ -28,7 +28,9 @@ def inherit(
     shaped.sort(key=lambda source: -len(named_columns(source.columns)))
     columns, system = entry.columns, trained.system
     for source in shaped if columns is None else ():
-        if columns := _fitting_columns(replace(entry, columns=source.columns), split, encoding, preference):
+        if columns := _fitting_columns(
+            replace(entry, columns=source.columns, takes_first_rows=True), split, encoding, preference
+        ):
             system = source.system
             break
     return replace(entry, columns=columns, system=system if entry.system is None else entry.system)
@@ -36,7 +38,7 @@ def inherit(
 
 def _fitting_columns(entry: Entry, split: str, encoding: str | None, preference: PreferenceKind | None) -> Json | None:
     try:
-        sources = find_sources({split: [entry]}, encoding)[split]
+        sources = find_sources({split: [entry]}, encoding).get(split, Sources())
         if any(source.kind == "text" for source in sources.found):
             return None
         selection = Selection(sources, preference=preference)

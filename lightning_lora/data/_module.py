@@ -19,6 +19,7 @@ from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._hub.tokenizer_rules import as_rebuilt, has_rebuilt_form
+from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._stored.migrate import migrate
 from lightning_lora._stored.parsing import parse
 from lightning_lora._stored.run_record import DataRecords, EarlierStage, PromptSet, RowSettings, history_of
@@ -47,6 +48,7 @@ from lightning_lora.data._tokens.cache import Store, reader_digest
 from lightning_lora.errors import UserError, check_choice
 
 _Batch = TypeVar("_Batch")
+_LONGEST_ROW = 2**17  # tokens, for a model that states no limit of its own
 _NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
 _NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
 _REREAD = (
@@ -68,7 +70,7 @@ class InstructionDataModule(LightningDataModule):
         val_fraction: float = 0.05,
         max_val_rows: int = 1000,
         batch_size: int = 8,
-        max_length: int = 2048,
+        max_length: int | None = None,
         shuffle: bool = True,
         group_by_prompt: bool = False,
         columns: dict[str, Any] | None = None,
@@ -93,19 +95,20 @@ class InstructionDataModule(LightningDataModule):
             val_fraction: The share of `train` to hold out; 0 for none.
             max_val_rows: The most rows to hold out.
             batch_size: Examples per device in a step. A preference pair is one example.
-            max_length: The most tokens in an example. A longer chat is truncated, and longer plain text is split.
+            max_length: Truncate chats to this many tokens. Without it a chat is whole, and one that the model has
+                too few positions for is a bad row. Plain text is split at this length, or at 2048.
             shuffle: Whether to shuffle the examples for each epoch.
             group_by_prompt: Keep examples with the same prompt together, so that a batch computes it only once.
             columns: Which columns to read, as in {"prompt": "question", "response": "answer"}. A value may be a
                 template such as "Subject: {subject}", and the response a mapping, which is learned as JSON.
             system: A system prompt for every row that has none. Default: the starting adapter's; "" for none.
-            max_rows: Read only this many rows of each entry of `train`. A hub dataset is then streamed.
+            max_rows: Draw only this many rows from each entry of `train`. A hub dataset is then streamed.
             train_on: Where the loss is: on every assistant turn, on the last one, or on all tokens.
             chat_template: A Jinja file, "plain", "chatml" or a template's name. Default: the model's own.
             chat_template_kwargs: Variables for the chat template, as in {"enable_thinking": false}.
             tokenizer: A tokenizer, or its folder or hub id. Default: the model's.
             on_bad_row: Whether a bad row stops the run, or is listed and skipped.
-            encoding: The encoding of files that are not UTF-8, UTF-16 or Windows-1252.
+            encoding: The encoding of files that are not UTF-8 or UTF-16, such as cp1252.
             seed: Decides the validation split and the order of the examples.
             num_workers: Processes that load batches. They are tokenized already, so 0 is usually best.
         """
@@ -118,12 +121,12 @@ class InstructionDataModule(LightningDataModule):
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
         self.system, self.max_rows, self.group_by_prompt = system, max_rows, group_by_prompt
         self._streams: dict[int, Stream] = {}
+        self._loaded: DataState | None = None  # a checkpoint's, which decides how the rows are prompted
         self._check_arguments()
         self._sources()  # so that a missing or empty file fails here
         self._date = date.today()
         self._corpus: Corpus | None = None
-        self._loaded: DataState | None = None  # a checkpoint's, which decides how the rows are prompted
-        self._resumed: DataState | None = None  # the same, until the data has been compared with it
+        self._resumed: DataState | None = None  # as `_loaded`, until the data has been compared with it
         self._is_reread = False
         self._warned: set[str] = set()
 
@@ -158,15 +161,17 @@ class InstructionDataModule(LightningDataModule):
         on_bytes = tokenizer is None
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         renderer = self._renderer(tokenizer, earlier)
-        max_length = min(self.max_length, getattr(model, "max_positions", None) or self.max_length)
+        cut_at = self._cut_at
+        positions = getattr(model, "max_positions", None) or cut_at or _LONGEST_ROW
+        max_length = min(cut_at or positions, positions)
         preference = getattr(model, "preference_kind", None)
         if preference and self.train_on == "all":
             raise UserError("A preference objective compares answers, so train_on cannot be all. Leave it out.")
-        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, preference)
+        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, preference, cut_at is not None)
         try:
             parts = self._tokenize(renderer, settings, None if earlier is None else earlier.prompt)
         except NothingFitsError as error:
-            if max_length < self.max_length:
+            if max_length == getattr(model, "max_positions", None):
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
         largest = max(part.store.report.largest_id for part in parts.values())
@@ -182,6 +187,15 @@ class InstructionDataModule(LightningDataModule):
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
         return Corpus(renderer, on_bytes, settings, parts, train, val, test, self._row_settings(), earlier)
+
+    @property
+    def _cut_at(self) -> int | None:
+        """A run that truncated its rows goes on doing so."""
+        return self.max_length or (None if self._loaded is None else self._loaded.settings.get("max_length"))
+
+    @property
+    def _takes_first_rows(self) -> bool:
+        return self._loaded is not None and self._loaded.takes_first_rows
 
     def _renderer(self, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None) -> ChatRenderer:
         """An earlier stage's template is the tokenizer's, and keeps its arguments and its date."""
@@ -269,9 +283,12 @@ class InstructionDataModule(LightningDataModule):
         place = "The checkpoint's state of the data"
         saved = parse(DataState, migrate("data state", state_dict, place), place)
         is_resuming = self.trainer is None or self.trainer.state.fn == "fit"
-        is_stale = self._corpus is not None and not _is_prompted_as(self._corpus, saved)
+        cut_at = self._cut_at
         self._date = date.fromisoformat(saved.date)
         self._loaded = saved
+        has_max_rows = any(entry.max_rows for entries in self._entries().values() for entry in entries)
+        reads_alike = cut_at == self._cut_at and not (saved.takes_first_rows and has_max_rows)
+        is_stale = self._corpus is not None and not (reads_alike and _is_prompted_as(self._corpus, saved))
         self._resumed = saved if is_resuming else None
         if is_stale:
             self.prepare_for(self._module())
@@ -293,14 +310,17 @@ class InstructionDataModule(LightningDataModule):
             reader=reader_digest(),
             earlier=corpus.earlier,
             rebuilt_tokenizer=self._loaded is not None and self._loaded.rebuilt_tokenizer,
+            takes_first_rows=self._takes_first_rows,
         )
 
     def _check_arguments(self) -> None:
         if self.train is None and self.val is None and self.test is None:
             raise UserError("There is no data. Pass --data.train, or --data.val to validate, or --data.test to test.")
-        for name, least in {"batch_size": 1, "max_length": 2, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
+        for name, least in {"batch_size": 1, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        if self.max_length is not None and (type(self.max_length) is not int or self.max_length < 2):
+            raise UserError(f"max_length must be a whole number, 2 or more, not {self.max_length!r}.")
         if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
             raise UserError(f"val_fraction must be at least 0 and less than 1, not {self.val_fraction!r}.")
         check_choice("train_on", self.train_on, get_args(TrainOn))
@@ -350,14 +370,15 @@ class InstructionDataModule(LightningDataModule):
     def _entries(self) -> dict[str, list[Entry]]:
         entries = {}
         for split, given in {"train": self.train, "val": self.val, "test": self.test}.items():
-            defaults = Entry(None, "", self.columns, self.system, self.max_rows if split == "train" else None)
+            max_rows = self.max_rows if split == "train" else None
+            defaults = Entry(None, "", self.columns, self.system, max_rows, takes_first_rows=self._takes_first_rows)
             if given is not None:
                 entries[split] = read_entries(with_streams(given, self._streams), split, defaults)
         return entries
 
     def _row_settings(self) -> RowSettings:
         settings: Json = {one.name: getattr(self, one.name, None) for one in fields(RowSettings)}
-        settings["in_memory"] = []
+        settings |= {"in_memory": [], "takes_first_rows": self._takes_first_rows}
         for split in ("train", "val", "test"):
             given = settings.pop(split)
             if has_only_paths(given):
@@ -386,7 +407,7 @@ class InstructionDataModule(LightningDataModule):
     def _warnings(self, corpus: Corpus) -> Iterator[str]:
         limit = corpus.settings.max_length
         too_long = any(part.count("cut") or part.count("dropped") for part in corpus.parts.values())
-        if limit < self.max_length and (too_long or corpus.describe()["longest"] == limit):
+        if limit < (self.max_length or 0) and (too_long or corpus.describe()["longest"] == limit):
             yield f"The model has {limit} positions, so max_length is {limit} and not {self.max_length}."
         yield from corpus.warnings()
         if corpus.train and not corpus.val and self.val_fraction and self.max_val_rows:
@@ -424,6 +445,9 @@ def corpus_as_of(data: InstructionDataModule, then: DataRecords) -> Corpus:
     """What a finished run made of this data, without its warnings."""
     earlier = None if then.run is None else then.run.earlier
     data._date = (then.prompt or PromptFormat()).day
-    data._loaded = DataState(data._date.isoformat(), {}, "", None, earlier, rebuilt_tokenizer=False)
-    preference = then.summary and then.summary.preference
-    return data._build_corpus(SimpleNamespace(train_on_bytes=True, preference_kind=preference))
+    takes_first_rows = bool(then.run and then.run.rows and then.run.rows.takes_first_rows)
+    summary = then.summary or DataSummary()
+    settings = {"max_length": summary.max_length if summary.truncates else None}
+    data._loaded = DataState(data._date.isoformat(), settings, "", None, earlier, False, takes_first_rows)
+    model = SimpleNamespace(train_on_bytes=True, preference_kind=summary.preference, max_positions=summary.max_length)
+    return data._build_corpus(model)

@@ -24,6 +24,7 @@ class DataState:
     reader: str | None  # a digest of the code that read the rows
     earlier: EarlierStage | None
     rebuilt_tokenizer: bool
+    takes_first_rows: bool = False
     format_version: int = FORMAT_VERSION
 
 
@@ -38,7 +39,7 @@ def fixed_settings(corpus: Corpus) -> Json:
         "val": "given" if "val" in parts else "held out",
         "the tokenizer": corpus.renderer.encoder.vocabulary_digest[:16],
         "the chat template": digest_of(corpus.renderer.template.source)[:16],
-        "max_length": corpus.settings.max_length,
+        "max_length": corpus.settings.max_length if corpus.settings.truncates else None,
         "train_on": corpus.settings.train_on,
         _ENTRIES_KEY: json.dumps(entries),
         "on_bad_row": corpus.settings.on_bad_row,

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from lightning_lora._chat.messages import Chat
-from lightning_lora._chat.values import BadRowError
+from lightning_lora._chat.values import BadRowError, UndecidedError
 from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
 from lightning_lora.data._formats.detect import Columns
@@ -64,7 +65,8 @@ class Selection:
     def usable(self) -> Iterator[SelectedRow]:
         """Raises UserError for a bad row, unless those are skipped."""
         for row in self:
-            if isinstance(row.content, BadRowError) and not self.skips_bad_rows:
+            may_skip = self.skips_bad_rows and not isinstance(row.content, UndecidedError)
+            if isinstance(row.content, BadRowError) and not may_skip:
                 raise UserError(f"{row.place}: {row.content}.")
             yield row
 
@@ -77,19 +79,14 @@ class Selection:
                 return
 
     def _values(self) -> Iterator[tuple[str, object, list[RowConverter]]]:
-        room = {entry.name: entry.max_rows for entry in self.sources.entries}
-        for source, entry in zip(self.sources.found, self.sources.entries, strict=True):
-            if room[entry.name] == 0:
-                continue
-            plain = RowConverter(entry.columns, entry.system)
+        plain = [RowConverter(entry.columns, entry.system) for entry in self.sources.entries]
+        for index, rows in drawn_rows(self.sources, plain):
+            source, entry = self.sources.found[index], self.sources.entries[index]
             preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs")
-            converters, count = [preferring, plain] if self.preference else [plain, preferring], 0
-            for number, value in plain.rows_of(source.rows(), room[entry.name], is_text=source.kind == "text"):
+            converters = [preferring, plain[index]] if self.preference else [plain[index], preferring]
+            for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:
-                    count += 1
                     yield source.place(number), value, converters
-            if (left := room[entry.name]) is not None:
-                room[entry.name] = left - count
 
 
 def _content(value: object, converters: Sequence[RowConverter]) -> Content | BadRowError | None:

@@ -10,7 +10,6 @@ import numpy as np
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.sources import Sources
-from lightning_lora.data._readers.text import GUESSED_ENCODING
 from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
 from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
 
@@ -29,10 +28,6 @@ EVENTS = {
     ),
     "no_prompt": "read as plain text, with no chat template, as they have no prompt apart from their two texts",
     "prompt_repeated": "trained without the copy of the prompt with which both answers begin",
-    "label_unclear": (
-        "learned although their label is 0 or false, as it may be a class. If it marks answers not to learn, add "
-        '"label": "label" to --data.columns; if not, "label": null'
-    ),
     "no_instruction": "trained on their input alone, as their instruction is empty",
     "no_system": "trained without --data.system, as they are plain text or tokens",
     "cut": "cut at max_length",
@@ -41,18 +36,8 @@ EVENTS = {
     "folded": "given their system prompt inside a user turn, as the template has no place for it",
     "joined": "given one turn where a speaker has several in a row, as the template needs",
     "unprompted": "opened by the assistant, and that first turn is not learned",
-    "reasoning_left_out": "trained without their reasoning, which the template leaves out",
-    "thinks_twice": "given two <think> blocks, as this template takes reasoning only from a reasoning_content field",
-    "call_text_left_out": "trained without the text beside a tool call, which the template leaves out",
-    "prompt_differs": (
-        "trained without the end of the template's generation prompt, such as an open <think>, which its finished "
-        "turns lack (chat_template_kwargs such as enable_thinking may make the two agree)"
-    ),
     "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
-    "control_tokens": (
-        "written with a special token in their text, which the model will read as that token. If a chat template was "
-        "applied to that text, it now has two: take the first one's markers out of the file"
-    ),
+    "control_tokens": "written with a special token in their text, which the model will read as that token",
 }
 _MAX_LOGGED = 20
 
@@ -67,9 +52,8 @@ class TokenizedData:
         readers = [(source.kind, source.encoding) for source in sources.found]
         tokenizer = [self._encoder.vocabulary_digest, self._encoder.rules_digest]
         key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
-        key.append(
-            json.dumps([(one.columns, one.system, one.max_rows, one.max_rows and one.name) for one in sources.entries])
-        )
+        drawing = [one.max_rows and (one.max_rows, one.name, one.takes_first_rows) for one in sources.entries]
+        key.append(json.dumps([drawing, [(one.columns, one.system) for one in sources.entries]]))
         self.sources = sources
         self.content_digest = digest_of(content)
         self.store = cached_store(key, Builder(sources, renderer, settings).build)
@@ -112,9 +96,6 @@ class TokenizedData:
         return [(self.place(sources[index], numbers[index]), "") for index in self._repeats()[:MAX_LISTED]]
 
     def warnings(self) -> Iterator[str]:
-        for source in self.sources.found:
-            if source.encoding == GUESSED_ENCODING:
-                yield f"{source.name} is not UTF-8, and was read as Windows-1252. If wrong, set --data.encoding."
         yield from self.sources.notes
         present = set(self.entry_indices(self.store).tolist())
         for entry in (entry for index, entry in enumerate(self.entries) if index not in present):
@@ -129,11 +110,6 @@ class TokenizedData:
                 yield "\n".join([summary, *lines, *(["  ..."] if len(listed) > 20 else [])])
             else:
                 yield f"{summary} The first is {listed[0][0]}."
-        stop = self.store.report.stop
-        if stop == "":
-            yield "The chat template ends an answer with no token, so the model will not learn to stop."
-        elif stop is not None and stop not in self._encoder.added:
-            yield f"The chat template ends an answer with {stop}, which is not a special token of this tokenizer."
 
     def _repeats(self) -> np.ndarray:
         """The index of the first example of each row that equals an earlier row."""

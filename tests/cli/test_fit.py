@@ -189,3 +189,15 @@ def test_a_signal_to_two_ranks_and_their_loader_workers_saves_first(flags, tmp_p
     assert stopped.returncode == 143, stopped.stderr
     assert stopped.stderr.count("--resume") == 1 and "Traceback" not in stopped.stderr
     assert torch.load(tmp_path / "checkpoints/last.ckpt")["global_step"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags", [["--config", "deep.yaml"], ["--data.columns", "[" * 5000], ["--model.rank", str(10**20)]]
+)
+def test_a_setting_past_all_bounds_gets_a_short_error(flags, base_folder, chats_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "deep.yaml").write_text("data: " + "[" * 5000 + "]" * 5000)
+    given = ["--model.base", base_folder, "--data.train", chats_file, "--out", "run", *flags]
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", *map(str, given)])
+    assert ("rank must be" if "--model.rank" in flags else "too deeply") in capsys.readouterr().err

@@ -62,7 +62,7 @@ def test_a_mix_resumes_exactly_is_validated_by_source_and_generate_prompts_alike
 
 
 def test_text_in_flags_stays_text(base_folder, tmp_path, capsys):
-    entry = {"path": str(write_jsonl(tmp_path / "t.jsonl", TICKETS)), "max_rows": 1}
+    entry = {"path": str(write_jsonl(tmp_path / "t.jsonl", TICKETS[:1] * 3)), "max_rows": 1}
     columns = json.dumps({"prompt": "{subject}", "response": {"team": "{team}"}})
     flags = ["--data.train", json.dumps([entry]), "--data.columns", columns, "--data.system", "{a: 1e3}"]
     main(["preview", "--model.base", str(base_folder), *flags])

@@ -43,7 +43,7 @@ def test_the_loss_is_coloured_or_else_marked(weightless):
 
 def test_it_shows_the_format_the_lengths_and_the_rows_that_changed(weightless, tmp_path):
     rows = [*pairs(2), *pairs(1), {"prompt": "Q", "completion": "B" * 99}, {"prompt": "Q" * 99, "completion": "B"}]
-    result = preview(weightless, write_jsonl(tmp_path / "a.jsonl", rows))
+    result = preview(weightless, write_jsonl(tmp_path / "a.jsonl", rows), max_length=100)
     lengths, text = [len(example.input_ids) for example in result], printed(result)
     assert max(lengths) == 100
     assert all(count == sum(low <= n <= high for n in lengths) for low, high, count in result.histogram())

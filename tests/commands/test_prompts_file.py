@@ -71,3 +71,9 @@ def test_public_files_give_a_prompt_a_row(name, column, count):
     questions = read_prompts(tiny.SHARED_DATA / name, column)
     assert len(questions) == count and all(question.prompt for question in questions)
     assert all(question.tools for question in questions) == ("tools" in name)
+
+
+@pytest.mark.parametrize("column", ["What did the customer write to us?", "Team"])
+def test_a_long_header_is_the_header(column, tmp_path):
+    rows = read(tmp_path, "a.csv", "What did the customer write to us?,Team\nno bill,pay\nno box,post\n", column=column)
+    assert [row.prompt for row in rows] == (["pay", "post"] if column == "Team" else ["no bill", "no box"])

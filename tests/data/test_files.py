@@ -151,12 +151,19 @@ def test_a_huge_parquet_row_is_refused_before_it_is_unpacked(tmp_path, tokenizer
 @pytest.mark.parametrize("answer", ["Hyvää päivää", "£3 ± 2°", "It’s “fine”…", "Não há ação"])
 def test_western_text_is_read_however_many_accents_and_symbols_it_has(tmp_path, tokenizer, answer, encoding):
     path = saved(tmp_path, "rows.csv", f"question,answer\nQ,{answer}\n".encode(encoding))
-    assert learned(prepared(path, tokenizer), tokenizer) == [[f"{answer}<|im_end|>"]]
+    named = {}
+    if encoding == "cp1252" and answer.encode(encoding).decode("cp1250") != answer:
+        with pytest.raises(UserError, match=r"(?s)--data.encoding cp1252 .*--data.encoding cp1250 "):
+            prepared(path, tokenizer)
+        named = {"encoding": encoding}
+    assert learned(prepared(path, tokenizer, **named), tokenizer) == [[f"{answer}<|im_end|>"]]
 
 
 NOT_WESTERN = {
     "one row": (JSONL * 50).encode("cp1252") + '{"prompt": "Привет", "completion": "мир"}'.encode("cp1251"),
     "polish": "question,answer\nDzień dobry,Jak się masz? Proszę o pomoc z książką.\n".encode("cp1250"),
+    "czech": "question,answer\nKde je loď?,Loď stojí u přístavu.\n".encode("cp1250"),
+    "turkish": "question,answer\nGemi nerede?,Gemi doğu iskelesinde.\n".encode("cp1254"),
     "korean": "question,answer\n안녕하세요,네\n".encode("euc_kr"),
     "numbers": b"A\0\0\0" * 99,
     "backspaces": b"N\bNA\bAM\bME\bE\n ls - list a folder\n" * 100,
@@ -171,16 +178,14 @@ def test_other_encodings_and_binary_files_are_not_guessed_at(tmp_path, tokenizer
 
 def test_a_byte_that_windows_1252_lacks_makes_one_bad_row(tmp_path, tokenizer):
     content = '{"prompt": "Q", "completion": "café"}\n'.encode("cp1252") + b'{"prompt": "Q", "completion": "\x9d"}\n'
-    data = prepared(saved(tmp_path, "rows.jsonl", content), tokenizer, on_bad_row="skip")
+    data = prepared(saved(tmp_path, "rows.jsonl", content), tokenizer, on_bad_row="skip", encoding="cp1252")
     assert learned(data, tokenizer) == [["café<|im_end|>"]] and data.describe()["skipped"] == 1
 
 
-def test_an_encoding_can_be_named_and_a_guessed_one_is_reported(tmp_path, tokenizer, caplog):
+def test_an_encoding_can_be_named(tmp_path, tokenizer, caplog):
     path = saved(tmp_path, "ru.csv", "question,answer\nПривет,Здравствуйте\n".encode("cp1251"))
     assert learned(prepared(path, tokenizer, encoding="cp1251"), tokenizer) == [["Здравствуйте<|im_end|>"]]
     assert not caplog.messages
-    prepared(saved(tmp_path, "west.csv", SAME["crlf-1252.csv"]), tokenizer)
-    assert "read as Windows-1252" in caplog.text
 
 
 def test_an_accent_after_a_json_escape_is_not_joined_to_it(tmp_path, tokenizer, caplog):

@@ -92,7 +92,7 @@ def test_every_spelling_of_reasoning_renders_alike(tokenizer):
         ({"input": "I", "output": "A"}, '"instruction" is missing'),
         ({"instruction": "Q", "input": ["I"], "output": "A"}, '"input" is a list'),
         ({"question": "Q"}, '"answer" is missing'),
-        ({"text": "T", "label": "L"}, '"text", "label" match no known format'),
+        ({"text": "T", "summary": "L"}, '"text", "summary" match no known format'),
         ({"problem": "Q", "solution": "S", "answer": "A"}, "more than one way"),
         ({}, "the row is empty"),
         (3, "the row is a number"),

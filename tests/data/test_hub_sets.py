@@ -59,9 +59,9 @@ def test_a_config_and_a_split_give_their_rows_online_and_then_offline(hub, publi
     assert both_sides(tokenizer) == expected
 
 
-def test_a_limit_streams_the_first_rows(publish, tokenizer, tmp_path):
+def test_a_limit_streams_the_rows_that_it_draws_from(publish, tokenizer, tmp_path):
     publish()
-    assert examples(prepared("owner/set", tokenizer, max_rows=3)) == examples(prepared(ROWS[:3], tokenizer))
+    assert examples(prepared("owner/set", tokenizer, max_rows=3)) == examples(prepared(ROWS[:4], tokenizer, max_rows=3))
     assert not list((tmp_path / "cache").rglob("*.arrow"))
 
 

@@ -100,13 +100,20 @@ def test_files_past_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_pa
     gigabyte, gigabyte_of_lines = (gzip.compress(unit * 2**20) * 1000 for unit in (b"x", b"xxxxxxx\n"))
     deep = b'{"text": "T", "note": ' + b"[" * 100_000
     files = {
-        "line.jsonl": (gzip.compress(b'{"text": "') + gigabyte, "line 1: the row is longer than the limit"),
-        "array.json": (gzip.compress(b'[\n{"text": "') + gigabyte, "line 2: the row is longer than the limit"),
-        "quote.csv": (gzip.compress(b'text\n"') + gigabyte_of_lines, "line 2: the row is longer than the limit"),
+        "line.jsonl": (gzip.compress(b'{"text": "') + gigabyte, "unpacks to more than the limit"),
+        "array.json": (gzip.compress(b'[\n{"text": "') + gigabyte, "unpacks to more than the limit"),
+        "quote.csv": (gzip.compress(b'text\n"') + gigabyte_of_lines, "unpacks to more than the limit"),
+        "text.txt": (gigabyte_of_lines, "unpacks to more than the limit"),
+        "long.jsonl": (b'{"text": "' + b"x" * 20_000_000, "line 1: the row is longer than the limit"),
+        "long.json": (b'[\n{"text": "' + b"x" * 40_000_000, "line 2: the row is longer than the limit"),
+        "long.csv": (b'text\n"' + b"xxxxxxx\n" * 3_000_000, "line 2: the row is longer than the limit"),
         "deep.jsonl": (deep, "nested deeper than the limit"),
         "deep.json": (b"[" + deep, "nested deeper than the limit"),
         "digits.jsonl": (b'{"text": ' + b"9" * 1_000_000 + b"}", "too many digits"),
-        "within.jsonl": (json.dumps({"question": "Q", "answer": "a b " * 3_900_000}).encode(), "cut 1"),
+        "within.jsonl": (
+            json.dumps({"question": "Q", "answer": "a b " * 3_900_000}).encode(),
+            "longer than the 131,072 tokens",
+        ),
     }
     for name, (content, _) in files.items():
         (tmp_path / name).write_bytes(content)

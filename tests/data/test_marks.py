@@ -104,9 +104,10 @@ def test_a_label_that_is_a_class_is_left_alone(rows, columns, tokenizer, caplog)
     assert len(answers(rows, tokenizer, columns=columns)) == len(rows) and "label" not in caplog.text
 
 
-def test_a_label_that_could_be_either_is_pointed_out_with_a_way_to_say_which(tokenizer, caplog):
+def test_a_label_that_could_be_either_is_refused_with_a_way_to_say_which(tokenizer):
     rows = labelled(("a", "One.", 0), ("b", "Two.", 1), ("c", "Three.", 0))
-    assert len(answers(rows, tokenizer)) == 3 and '"label": "label"' in caplog.text
+    with pytest.raises(UserError, match='"label": "label"'):
+        answers(rows, tokenizer)
     assert answers(rows, tokenizer, columns={"label": "label"}) == ["Two."]
 
 
@@ -114,7 +115,8 @@ def test_one_odd_row_does_not_change_what_the_labels_mean(tokenizer):
     verdicts = labelled(*((f"Q{n}", f"A{n}", n % 2 == 0) for n in range(20)), ("x", "y", "N/A"))
     assert prepared(verdicts, tokenizer).describe()["unwanted"] == 10
     classes = labelled(*((f"Q{n}", f"A{n}", n % 2) for n in range(20)), ("Q0", "y", 1))
-    assert prepared(classes, tokenizer).describe()["unwanted"] == 0
+    with pytest.raises(UserError, match="may mark a bad answer, or be a class"):
+        prepared(classes, tokenizer)
     claims = labelled(("Dent?", "None.", 0), name="loss")
     assert answers(claims, tokenizer, columns={"label": None}) == ["None."]
 

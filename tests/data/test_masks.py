@@ -61,13 +61,12 @@ def test_each_shipped_template_learns_the_answers_and_their_stop_tokens(name, sh
     if name.startswith(("idefics", "llava", "smolvlm")):
         chat = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
     ids, labels = examples(data)[-1]
-    borrowed = description["stop_token_ids"] if name.startswith("glm") else []
-    assert ids == own_ids(tokenizer, chat) + borrowed
     assert WORDS.findall(tokenizer.decode(ids)) == ["RULES", "USER1", "ANSWER1", "USER2", "ANSWER2"]
-    if not description["prompt_differs"]:
-        start = max(i for i, label in enumerate(labels) if label >= 0 > labels[i - 1])
-        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True, tokenize=False)
-        assert tokenizer.decode(ids[:start]).rstrip() == prompt.rstrip()
+    prompt = own_ids(tokenizer, chat[:-1], add_generation_prompt=True)
+    assert (ids[: len(prompt)], labels[len(prompt) - 1], labels[len(prompt)]) == (prompt, -100, ids[len(prompt)])
+    whole = tokenizer.apply_chat_template(chat, tokenize=False)
+    if whole.startswith(tokenizer.decode(prompt)):
+        assert tokenizer.decode(ids) == whole + stop * name.startswith("glm")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -86,13 +85,12 @@ def test_each_shipped_template_learns_a_tool_call_or_says_that_it_cannot(name, s
     found = stretches(data, tokenizer)
     assert [WORDS.findall(stretch) for stretch in found] == [["PORT"], ["ANSWER1"], ["ANSWER2"]]
     assert found[0].endswith(tuple(tokenizer.convert_ids_to_tokens(data.describe()["stop_token_ids"])))
-    assert tokenizer.decode(examples(data)[-1][0]).startswith(whole)
+    prompt = tokenizer.apply_chat_template(chat[:-1], tools=TOOLS, tokenize=False, add_generation_prompt=True)
+    assert tokenizer.decode(examples(data)[-1][0]).startswith(whole if whole.startswith(prompt) else prompt)
 
 
 AWKWARD = st.lists(
-    st.sampled_from(
-        ["<|im_end|>", "<|im_start|>assistant\n", "<eos>", "[/INST]", "assistant", "{{ x }}", "\n", " ", "A"]
-    )
+    st.sampled_from(["<|im_end", "im_start|>assistant\n", "eos>", "/INST]", "assistant", "{{ x }}", "\n", " ", "A"])
     | st.text(st.characters(exclude_categories=["Cs"]), max_size=4),
     min_size=1,
     max_size=5,
@@ -110,8 +108,8 @@ def is_answer(text):
 def test_no_content_can_mislead_the_mask(name, texts, shipped):
     tokenizer, chat = make_tokenizer(shipped(name)), turns(*(text for pair in texts for text in pair))
     data = prepared([{"messages": chat}], tokenizer)
-    [(ids, labels)] = examples(data)
-    assert ids == own_ids(tokenizer, chat)
+    ids, labels = examples(data)[-1]
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(chat, tokenize=False)
     assert all(label in (-100, token) for token, label in zip(ids, labels, strict=True))
     stop = next(token for family, token in STOPS.items() if name.startswith(family))
     assert [stretch.removesuffix(stop).strip() for stretch in stretches(data, tokenizer)] == [
@@ -222,12 +220,7 @@ def test_a_template_that_would_lose_calls_or_answers_is_an_error(tokenizer, ship
 @pytest.mark.parametrize(
     ("name", "answer", "event"),
     [
-        ("llama3", {"content": "A", "reasoning": "Because."}, "reasoning_left_out"),
-        ("deepseek_r1_distill", {"content": "<think>Because.</think>A"}, "reasoning_left_out"),
-        ("deepseek_r1_distill", {"content": "A"}, "prompt_differs"),
-        ("qwen3_8", {"content": "<think>Because.</think>A"}, "thinks_twice"),
-        ("llama3_1", call({}, "Looking."), "call_text_left_out"),
-        ("llama3", {"content": "A<|eot_id|>B"}, "control_tokens"),
+        ("llama3", {"content": "A<eos>B"}, "control_tokens"),
         ("llama3", {"content": "A\xa0B"}, "unusual_spelling"),
     ],
 )
@@ -283,7 +276,7 @@ def test_the_turns_rendered_grow_no_faster_than_the_chat_or_its_tokens(name, shi
 def test_an_answer_that_starts_like_the_rest_of_the_prompt_is_learned_whole(shipped):
     tokenizer = make_tokenizer(shipped("deepseek_r1_distill"))
     data = prepared([{"messages": turns("Q", "<think> is a tag")}], tokenizer)
-    assert learned(data, tokenizer) == [["<think> is a tag<｜end▁of▁sentence｜>"]]
+    assert learned(data, tokenizer) == [["\n</think>\n\n<think> is a tag<｜end▁of▁sentence｜>"]]
 
 
 def test_weight_and_train_on_choose_the_turns(tokenizer):
@@ -355,14 +348,11 @@ def test_a_template_from_a_file_or_by_name(tmp_path, tokenizer):
             prepared(rows, tokenizer, chat_template=template)
 
 
-def test_a_template_whose_answers_the_model_could_not_end_is_reported(tokenizer, caplog):
-    for ending, told in {"": "will not learn to stop", "<done>": "<done>, which is not a special token"}.items():
+def test_a_template_whose_answers_the_model_could_not_end_is_refused(tokenizer):
+    for ending, told in {"": "with no token", "<done>": "<done>, which is not a special token"}.items():
         template = "{% for m in messages %}{{ m.content }}" + ending + "\n{% endfor %}"
-        assert (
-            prepared([{"messages": turns("Q", "B")}], tokenizer, chat_template=template).describe()["stop_token_ids"]
-            == []
-        )
-        assert told in caplog.text
+        with pytest.raises(UserError, match=f"{told}.* would not learn to stop"):
+            prepared([{"messages": turns("Q", "B")}], tokenizer, chat_template=template)
 
 
 def test_a_tokenizer_without_offsets():

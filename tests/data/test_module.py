@@ -101,7 +101,7 @@ def test_bytes_are_opt_in():
 
 
 def test_the_model_bounds_lengths_and_ids(tokenizer, caplog):
-    data = InstructionDataModule([{"prompt": "Q", "completion": "B" * 99}], val_fraction=0)
+    data = InstructionDataModule([{"prompt": "Q", "completion": "B" * 99}], val_fraction=0, max_length=500)
     trainer().fit(Recorder(tokenizer=tokenizer, max_positions=1000), data)
     assert "positions" not in caplog.text
     trainer().fit(Recorder(tokenizer=tokenizer, max_positions=40), data)
@@ -185,7 +185,7 @@ def test_the_same_content_under_another_path_resumes(checkpoint, tmp_path, token
         (20, {"tokenizer": make_tokenizer(CHATML + "{# <|more|> #}"), "chat_template": CHATML}, "the tokenizer was"),
         (20, {"tokenizer": make_tokenizer(rstrip=True)}, "b.jsonl now gives other tokens"),
         (20, {"chat_template": "plain"}, "the chat template was"),
-        (20, {"max_length": 99}, "max_length was 2048 and is now 99"),
+        (20, {"max_length": 99}, "max_length was None and is now 99"),
         (20, {"seed": 1}, "seed was 0"),
         (20, {"val_fraction": 0.1}, "val_fraction was"),
         (20, {"val": pairs(2)}, "val was 'held out'"),

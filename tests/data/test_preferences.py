@@ -112,9 +112,9 @@ def test_tools_are_shown_and_a_call_is_an_answer(base_folder):
     tool = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
     call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": "{}"}}]}
     row = ONE_TURN["openai"] | {"input": {"messages": [user("2+2?")], "tools": [tool]}, "preferred_output": [call]}
-    chosen, rejected = shown(base_folder, [row], chat_template="chatml")
+    chosen, rejected = shown(base_folder, [row], chat_template="plain")
     as_supervised = {"messages": [user("2+2?"), call], "tools": [tool]}
-    assert [chosen] == shown(base_folder, [as_supervised], "sft", chat_template="chatml")
+    assert [chosen] == shown(base_folder, [as_supervised], "sft", chat_template="plain")
     assert '"add"' in rejected and "[It is 5." in rejected
 
 

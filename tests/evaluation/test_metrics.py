@@ -13,7 +13,7 @@ from torchmetrics.text import BLEUScore, CHRFScore, ROUGEScore, WordErrorRate
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.intervals import difference_of_shares, jackknife
 from lightning_lora._evaluation.metrics import Reply
-from lightning_lora._evaluation.parsing import final_number
+from lightning_lora._evaluation.numbers import final_result
 from lightning_lora._evaluation.scoring import Scorer, read_choices
 from lightning_lora.errors import UserError
 from tests import tiny
@@ -89,7 +89,46 @@ def test_macro_f1_and_the_confusion_matrix_count_an_unknown_label_as_a_miss():
     ],
 )
 def test_the_final_number_is_the_marked_one_or_else_the_last(text, number):
-    assert final_number(text) == number
+    assert final_result(text) == (number and {number})
+
+
+@pytest.mark.parametrize(
+    ("reference", "answer", "is_right"),
+    [
+        ("#### 2", r"\boxed{\frac{1}{2}}", False),
+        ("#### 2", r"That leaves $\frac{1}{2}$ of it", False),
+        ("#### 5", r"\boxed{2\sqrt{5}}", False),
+        ("#### 2", "It is 3^2", False),
+        ("#### 0.5", r"\boxed{3}? No: \boxed{\dfrac12}", True),
+        ("#### 70000", r"\boxed{70{,}000}", True),
+        ("#### 64", r"\boxed{64\text{ cm}^2}", True),
+        ("#### 64", "The area is 64 cm^2", True),
+        ("#### 5", r"It was \$3, and with $2 more it is $5", True),
+        (r"So $\boxed{\frac{3}{4}}$.", r"\boxed{0.75}", True),
+        (r"So $\boxed{\frac{3}{4}}$.", r"\boxed{\frac{1}{4}}", False),
+        (r"\boxed{x^2 + 2x + 1}", r"\boxed{(x+1)^2}", True),
+        (r"\boxed{(1, 2)}", r"\boxed{(3, 2)}", False),
+        (r"\frac{\sqrt{2}}{2}", r"\boxed{\frac{1}{\sqrt{2}}}", True),
+        ("#### 5", r"\boxed{9^{9^{9^9}}}", False),
+        ("-3", "答案是-3", True),
+        ("3", "答案是-3", False),
+        ("5", "Das sind 2,5", False),
+        ("2.5", "Das sind 2,5", True),
+        ("70000", "Das sind 70.000", True),
+        ("1234.5", "Das sind 1.234,50 Euro", True),
+        ("70000", "Cela fait 70\u202f000", True),
+        ("3125", "It is 3.125", False),
+    ],
+)
+def test_formulas_and_local_spellings_are_compared_by_their_values(reference, answer, is_right):
+    assert scored([(reference, answer)]).values["final_number"] == is_right
+
+
+def test_rouge_takes_each_script_by_its_own_words():
+    texts = [f"The harbour office opens at nine on day {day}, unless it storms." for day in range(9)] + [
+        "船早上离开了港口。"
+    ]
+    assert scored([(text, text) for text in texts]).values["rouge_l"] == 1
 
 
 @pytest.mark.skipif(not tiny.SHARED_DATA.exists(), reason="needs the shared data")

@@ -110,3 +110,10 @@ def test_an_adapter_brings_its_base_and_nf4_unless_they_are_given(fit, base):
     assert LoRAModule.load_from_checkpoint(second / "checkpoints/last.ckpt").summary()["nf4"]
     with pytest.raises(UserError, match="Give a base model"):
         LoRAModule()
+
+
+def test_a_merge_into_other_weights_is_not_passed_as_the_trained_model(fit, base, tmp_path):
+    run = fit("run")
+    commands.merge(run, "out", base=change_one_value(base))
+    assert not commands.verify("out")["passed"]
+    assert "other weights than those of training" in (tmp_path / "out/README.md").read_text()

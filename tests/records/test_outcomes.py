@@ -157,3 +157,28 @@ def test_merge_keeps_an_update_that_its_dtype_would_round_away(fit):
         torch.float32
     }
     assert exports.load("merged").dtype == torch.float32
+
+
+def test_a_loss_that_explodes_and_comes_back_only_to_its_start_is_a_failure():
+    def failure(*losses):
+        return failure_of({step: {"val/loss": loss} for step, loss in enumerate(losses)}, len(losses) - 1, 0)
+
+    assert "wrecked" in failure(6.31, 17.06, 9.78, 6.08, 5.27)
+    assert failure(6.31, 17.06, 2.0, 0.1) is None
+
+
+def test_a_run_that_failed_is_not_exported_as_if_it_had_not(fit, monkeypatch):
+    monkeypatch.setattr("lightning_lora.commands._run_export.failure_of", lambda *_: "It has diverged.")
+    with pytest.raises(SystemExit):
+        fit("run")
+    for use in (lambda: commands.export("run", "out"), lambda: commands.generate("run", "Hi")):
+        with pytest.raises(UserError, match=r"its run failed\. It has diverged"):
+            use()
+
+
+def test_a_run_does_not_move_into_a_models_folder(fit, tmp_path):
+    commands.merge(fit("run"), "merged")
+    before = sorted((tmp_path / "merged").iterdir())
+    with pytest.raises(SystemExit):
+        fit("merged")
+    assert sorted((tmp_path / "merged").iterdir()) == before

@@ -42,7 +42,7 @@ def compare_tokens(server: Server, prompting: Prompting, file: GGUFFile) -> Chec
             expected, found = Prompter(tokenizer, raw=True).encode(text), server.tokenize(text)
         else:
             expected = tokenizer.encode(prompt, add_special_tokens=False)
-            found = server.tokenize(_without_added_bos(prompt, server, prompting))
+            found = server.tokenize(without_added_bos(prompt, server, prompting))
         if found != expected:
             at = slice(start := common_length(found, expected), start + 3)
             ours, theirs = (tokenizer.convert_ids_to_tokens(ids[at]) for ids in (expected, found))
@@ -97,13 +97,13 @@ def _differences(server: Server, prompting: Prompting, chats: list[list[Message]
             yield str(error)
             continue
         allowed = [trained, today.renderer.render_prompt(messages)] if is_helped else [trained]
-        expected = [_without_added_bos(text, server, prompting) for text in allowed]
+        expected = [without_added_bos(text, server, prompting) for text in allowed]
         if found not in expected:
             at = slice(max(0, (start := common_length(found, expected[0])) - 15), start + 30)
             yield f"training has the text {expected[0][at]!r} where llama.cpp has {found[at]!r}"
 
 
-def _without_added_bos(prompt: str, server: Server, prompting: Prompting) -> str:
+def without_added_bos(prompt: str, server: Server, prompting: Prompting) -> str:
     """If the file asks for a BOS, llama.cpp takes the template's away."""
     bos = prompting.tokenizer.bos_token
     return prompt.removeprefix(bos) if bos and server.tokenize("") == [prompting.tokenizer.bos_token_id] else prompt

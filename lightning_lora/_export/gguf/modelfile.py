@@ -17,6 +17,8 @@ _PLACEHOLDER = re.compile(f"{_USER}|{_ANSWER}")
 
 def modelfile(prompting: Prompting, gguf_name: str, context: int) -> str:
     """Raises UserError, with the reason alone, if Ollama cannot prompt as training did."""
+    if prompting.format.has_tools:
+        raise UserError("its template would show no tools. Serve it with llama-server, which does")
     lines, system = [f"FROM ./{gguf_name}"], None if prompting.prompter.raw else prompting.system
     if prompting.prompter.raw:
         lines.append('TEMPLATE """{{ .Prompt }}"""')

@@ -14,11 +14,14 @@ from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.gguf.families import UnsupportedError
 from lightning_lora._export.gguf.file import Metadata
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
+from lightning_lora._hub.source import max_positions
 from lightning_lora._system.files import read_json
 from lightning_lora._system.logging import notice
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 STOP_KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
+_ANY_CONTEXT = 2**17
 _SET_BY_THE_SERVER = {"date_string": "01 Jan 2000", "datetime": "Jan 01 2000", "enable_thinking": True}
 
 
@@ -38,12 +41,17 @@ class Prompting:
         self.system = self.format.system
         file = saved.source.fetch(GENERATION_FILE) or (saved.base.fetch(GENERATION_FILE) if saved.is_adapter else None)
         self._generation = read_json(file) if file else {}
+        self._saved = saved
         self.repeat_penalty = float(self._generation.get("repetition_penalty") or 1)
 
-    def render(self, messages: list[Message]) -> str | None:
+    @property
+    def _positions(self) -> int:
+        return max_positions(self._saved.whole_model.config()) or _ANY_CONTEXT
+
+    def render(self, messages: list[Message], tools: list[Json] | None = None) -> str | None:
         """With no system prompt but their own. None if the template refuses them."""
         try:
-            return self.prompter.renderer.render_prompt(messages)
+            return self.prompter.renderer.render_prompt(messages, tools)
         except BadRowError:
             return None
 
@@ -101,7 +109,7 @@ class Prompting:
         metadata[Keys.General.SAMPLING_TEMP] = 0.0
         if self.repeat_penalty != 1:  # transformers applies it over the whole context
             metadata[Keys.General.SAMPLING_PENALTY_REPEAT] = self.repeat_penalty
-            metadata[Keys.General.SAMPLING_PENALTY_LAST_N] = -1
+            metadata[Keys.General.SAMPLING_PENALTY_LAST_N] = self._positions
         templates = self.templates()
         if "default" in templates:
             metadata[Keys.Tokenizer.CHAT_TEMPLATE] = templates.pop("default")

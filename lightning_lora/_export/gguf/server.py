@@ -85,6 +85,16 @@ class Server:
     def render(self, messages: list[Json], arguments: Json | None = None) -> str:
         return self._post("/apply-template", {"messages": messages, "chat_template_kwargs": arguments or {}})["prompt"]
 
+    def render_with_tools(self, messages: list[Json], tools: list[Json]) -> str:
+        return self._post("/apply-template", {"messages": messages, "tools": tools})["prompt"]
+
+    def chat(self, messages: list[Json], tools: list[Json]) -> None:
+        """Raises ServerError if it cannot serve tools with this template. The answer is made to be one letter."""
+        letter = [[self.tokenize("a")[-1], 1e4]]
+        self._post(
+            "/v1/chat/completions", {"messages": messages, "tools": tools, "max_tokens": 1, "logit_bias": letter}
+        )
+
     def complete(self, ids: Sequence[int], tokens: int, **options: object) -> Json:
         """Greedily. The answer has `tokens`, and a `stop_type` that is "eos" after a stop token."""
         request = {"prompt": ids, "n_predict": tokens, "temperature": 0, "repeat_penalty": 1, "return_tokens": True}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_lora._export.bundle import PeftAdapterBundle
 from lightning_lora._export.gguf import compare_text
 from lightning_lora._export.gguf.adapter import NEEDS_NF4, served_flags
+from lightning_lora._export.gguf.compare_tools import compare_tools
 from lightning_lora._export.gguf.compare_weights import check_comparable, compare_weights, with_exact_weights
 from lightning_lora._export.gguf.families import UnsupportedError
 from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, write_gguf
@@ -30,7 +31,7 @@ from lightning_lora._system.files import large_scratch_folder
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
-_CONTEXT = 512  # far below the length at which llama.cpp switches to LongRoPE's long factors
+_CONTEXT = 1024  # far below the length at which llama.cpp switches to LongRoPE's long factors
 # The drift that passes.
 _IN_FLOAT32 = 0.005
 _IN_16_BITS = 0.03  # also for GELU, which llama.cpp looks up in a 16-bit table, and for a run on a GPU or in 16 bits
@@ -80,6 +81,8 @@ class GGUFVerifier:
     def _checks(self) -> Iterator[Check]:
         model = self.file if self._base_path is None else GGUFFile(self._base_path)
         try:
+            if self._saved.is_adapter and self._saved.given_base is None and not self._saved.has_own_base:
+                raise UserError(f"{self._saved.base.name} no longer holds the weights of training")
             weights = Weights(self._saved, merged=not self.file.is_adapter)
             check_comparable(model, weights)
             check = compare_weights(model, weights)
@@ -98,6 +101,8 @@ class GGUFVerifier:
         with self._serving(model.path) as server:
             yield compare_text.compare_tokens(server, self._prompting, model)
             yield compare_text.compare_template(server, self._prompting)
+            if self._prompting.format.has_tools:
+                yield compare_tools(server, self._prompting)
             yield compare_text.compare_stops(server, self._prompting, model)
             found = self._log_probs(server, probe)
         self.drift = drift(found, probe.tuned)

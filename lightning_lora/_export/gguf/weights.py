@@ -104,11 +104,15 @@ class Weights:
         shapes = {name: tuple(p.shape) for name, p in self.skeleton.named_parameters() if p in decoder}
         embeddings, head = (f"{path}.weight" for path in vocabulary)
         shapes[embeddings] = (self.rows, embedding_weight(self.skeleton).shape[1])
-        if self._merged.unties or not is_tied(self.skeleton):
+        if self._merged.unties or not is_tied(self.skeleton) or self._base.has_own_head:
             shapes[head] = shapes[embeddings]
         return shapes
 
     @cached_property
+    def _base(self) -> StoredBase:
+        return StoredBase(self.source, self.skeleton)
+
+    @cached_property
     def _merged(self) -> MergedWeights:
         nf4 = self._record if self._as_trained else None
-        return MergedWeights(StoredBase(self.source, self.skeleton), self.bundle, nf4, torch.float32)
+        return MergedWeights(self._base, self.bundle, nf4, torch.float32)

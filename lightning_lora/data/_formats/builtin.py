@@ -3,8 +3,16 @@
 import re
 from collections.abc import Mapping, Set
 
-from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message, assistant_turn, user_turn
-from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
+from lightning_lora._chat.messages import (
+    REASONING_FIELDS,
+    Chat,
+    Message,
+    assistant_turn,
+    is_call,
+    read_messages,
+    user_turn,
+)
+from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, parsed, text_of
 from lightning_lora.data._formats.row import CHAT_EXTRAS, RowFormat, RowView, normalize_name
 
 NAMED_PAIRS = {
@@ -50,6 +58,8 @@ def convert_text(row: RowView) -> str:
 def possible_pairs(names: Set[str]) -> list[tuple[str, str]]:
     prompts = [name for name in PROMPTS if name in names] or list(names & {"input"})
     named = [pair for pair in NAMED_PAIRS if set(pair) <= names]
+    if not named and names >= {"query", "answers", "tools"}:  # xLAM
+        return [("query", "answers")]
     return named or [(prompt, response) for prompt in prompts for response in RESPONSES if response in names]
 
 
@@ -98,10 +108,27 @@ def _prompt(row: RowView) -> list[Message]:
 def _response(row: RowView) -> list[Message]:
     if holds_messages(row, "response"):
         return row.messages("response")
-    answer = assistant_turn(row.text("response", required=True))
+    answer = _calls(row) or assistant_turn(row.text("response", required=True))
     if reasoning := row.text("reasoning"):
         answer["reasoning_content"] = reasoning
     return [answer]
+
+
+def _calls(row: RowView) -> Message | None:
+    """Beside tools, an answer that is nothing but calls in JSON is those calls."""
+    name, value = row.cells("response")[0]
+    if not row.tools or not isinstance(value, str | list | dict):
+        return None
+    try:
+        value = parsed(value, name)
+    except BadRowError:
+        return None
+    if value == []:
+        raise BadRowError(f'"{name}" has neither a call nor a text, so there is nothing to learn from it')
+    calls = value if isinstance(value, list) else [value]
+    if not all(map(is_call, calls)):
+        return None
+    return read_messages([{"role": "assistant", "tool_calls": calls}], name)[0]
 
 
 def holds_messages(row: RowView, role: str) -> bool:

@@ -1,6 +1,6 @@
 """From the rows of one source, which may mix formats, to what is learned from each."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,8 +11,17 @@ from lightning_lora._chat.values import BadRowError, is_empty, object_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
 from lightning_lora.data._formats.detect import Columns, Detectors, find_format, is_known, named_columns
+from lightning_lora.data._formats.glaive import is_glaive
+from lightning_lora.data._formats.labelling import LabelWatch
 from lightning_lora.data._formats.providers import standard_row
-from lightning_lora.data._formats.refusals import names_a_pair, refuse_media, refuse_preference, refuse_separate_answer
+from lightning_lora.data._formats.refusals import (
+    names_a_pair,
+    refuse_caption,
+    refuse_media,
+    refuse_media_as_prompt,
+    refuse_preference,
+    refuse_separate_answer,
+)
 from lightning_lora.data._formats.row import Content, RowFormat, RowView
 from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
 from lightning_lora.data._formats.tokens import has_loss_mask
@@ -32,13 +41,10 @@ class RowConverter:
         self._named = named_columns(columns)
         self._find = lru_cache(1000)(self._find_uncached)
         self._previous: RowFormat | None = None
-        self._label: verdicts.Meaning = "class" if "label" in (columns or ()) else "verdict"
+        self._meanings: dict[str, verdicts.Meaning] = {}
+        self.label_watch = LabelWatch()
 
-    def rows_of(self, raw: Iterator[RawRow], limit: int | None, *, is_text: bool) -> Iterator[RawRow]:
-        """The first `limit` rows of a source, ready to convert. A text file is one row, in chunks."""
-        return raw if is_text else self._study_labels(islice(self._unwrap(raw), limit))
-
-    def _unwrap(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+    def unwrapped(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         """If the whole file is one object that holds a table, its rows."""
         head = list(islice(rows, 2))
         if len(head) != 1 or not isinstance(outer := head[0].value, dict):
@@ -49,15 +55,17 @@ class RowConverter:
         table = pandas_rows(outer, self._is_row)
         return iter(head) if table is None else (RawRow(head[0].number, value) for value in table)
 
-    def _study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
-        """The same rows. On reaching one with a `label`, it looks ahead to tell a verdict from a class."""
-        for row in rows:
-            if self._label == "class" or not isinstance(row.value, Mapping) or verdicts.label_of(row.value) is None:
-                yield row
-                continue
-            ahead = [row, *islice(rows, _LABEL_SAMPLE)]
-            self._label = verdicts.meaning_of(RowConverter(self._columns)._labelled(ahead))
-            yield from chain(ahead, rows)
+    def studied(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+        """The same rows. On reaching a column that may hold verdicts, it looks ahead to tell those from classes."""
+        ahead: deque[RawRow] = deque()
+        while row := ahead.popleft() if ahead else next(rows, None):
+            columns = verdicts.possible_verdicts(row.value) if isinstance(row.value, Mapping) else []
+            if "label" not in (self._columns or ()) and not self._meanings.keys() >= set(columns):
+                ahead.extend(islice(rows, _LABEL_SAMPLE - len(ahead)))
+                found = verdicts.meanings_of(list(RowConverter(self._columns)._answered([row, *ahead])))
+                for name in (*columns, *found):
+                    self._meanings.setdefault(name, found.get(name, "unclear"))
+            yield row
 
     def convert(self, value: object) -> Content:
         """The row's content, whatever its verdict."""
@@ -66,15 +74,20 @@ class RowConverter:
     def convert_wanted(self, value: object, events: set[str]) -> Content | None:
         """None for a row that is marked as not to be learned. What the user should be warned of joins `events`."""
         row = self._view(value, events)
-        if (self._columns or {}).get("label", "") is not None:
-            named, label = row.format.columns.get("label"), self._label if row.format.is_chat else "class"
-            flag = verdicts.unwanted_by(row.unread, label)
-            self.unused_columns.pop(flag or "", None)
-            if flag or (named and not verdicts.named_verdict(row.values, named[0])):
-                return None
-            if verdicts.is_unclear(row.unread, label):
-                events.add("label_unclear")
-        return self._content(row)
+        if not self._named:
+            self.label_watch.see(row)
+        return None if self._is_unwanted(row) else self._content(row)
+
+    def _is_unwanted(self, row: RowView) -> bool:
+        if (self._columns or {}).get("label", "") is None:
+            return False
+        column = verdicts.flag_against(row.unread)
+        if named := row.format.columns.get("label"):
+            return column is not None or not verdicts.named_verdict(row.values, named[0])
+        if column is None and row.format.is_chat:
+            column = verdicts.verdict_against(row.unread, self._meanings)
+        self.unused_columns.pop(column or "", None)
+        return column is not None
 
     def _view(self, value: object, events: set[str]) -> RowView:
         if isinstance(value, BadRowError):
@@ -90,6 +103,7 @@ class RowConverter:
         except BadRowError:
             if not (self._named or self._detectors):
                 refuse_preference(row)
+                refuse_caption(row)
             raise
         return RowView(row, self._previous, events, self._system)
 
@@ -105,6 +119,10 @@ class RowConverter:
             if is_detected and "messages" in row.format.columns and row.messages("messages")[-1:]:
                 self._check_last_turn(row, row.messages("messages")[-1])
             raise
+        if not is_detected:
+            refuse_media_as_prompt(row)
+        if is_detected and isinstance(content, str):
+            refuse_caption(row.unread)
         if is_detected and isinstance(content, list):
             refuse_media(row.unread)
             self._check_last_turn(row, content[0].messages[-1])
@@ -118,16 +136,16 @@ class RowConverter:
             refuse_preference(row.values)
             refuse_separate_answer(row.values)
 
-    def _labelled(self, rows: Sequence[RawRow]) -> Iterator[verdicts.Labelled]:
+    def _answered(self, rows: Sequence[RawRow]) -> Iterator[verdicts.Answered]:
         for _, value in rows:
             with suppress(BadRowError):
                 row = self._view(value, set())
                 if isinstance(chats := self._content(row), list):
                     *prompt, answer = (turn["content"] for turn in chats[0].messages)
-                    yield verdicts.Labelled("\n".join(prompt), answer, verdicts.label_of(row.values))
+                    yield verdicts.Answered("\n".join(prompt), answer, row.unread, frozenset(row.values))
 
     def _is_row(self, value: Json) -> bool:
-        return is_known(list(standard_row(value, self._named)), self._columns)
+        return is_glaive(value) or is_known(list(standard_row(value, self._named)), self._columns)
 
     def _format_of(self, row: Json) -> RowFormat:
         """A row with only some of the previous row's columns is a broken row of that format, not a new format."""

@@ -37,7 +37,7 @@ class PreferenceConverter(RowConverter):
             raise BadRowError(f"{str(error).partition('. Say which')[0]}. Say which to use, with {NAME_THEM}") from None
         label = None if "chosen" in row.format.columns else self._label_column(row)
         flags = {name: value for name, value in row.unread.items() if name != label}
-        if verdicts.unwanted_by(flags, "class"):
+        if verdicts.flag_against(flags):
             return None
         if label is not None:
             return self._labelled_answer(row, label)
@@ -48,7 +48,7 @@ class PreferenceConverter(RowConverter):
         self.format_counts["text" if isinstance(preference.chosen, str) else row.format.name] += 1
         return preference
 
-    def _study_labels(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
+    def studied(self, rows: Iterator[RawRow]) -> Iterator[RawRow]:
         return rows  # here a label is always a verdict
 
     def _label_column(self, row: RowView) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_lora._chat.values import BadRowError
-from lightning_lora.data._formats import builtin, preferences, tokens
+from lightning_lora.data._formats import builtin, labelling, preferences, tokens
 from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import Shape, columns_in, is_shape, is_template
@@ -16,7 +16,13 @@ Columns = Mapping[str, Any]  # by role, a Shape or a list of them; for `label`, 
 Detectors = Sequence[Callable[[Set[str]], RowFormat | None]]
 
 # Each takes the set of a row's normalized column names, and returns a RowFormat or None. The first match wins.
-FORMATS = [builtin.detect_messages, builtin.detect_pair, builtin.detect_text, tokens.detect_tokens]
+FORMATS = [
+    builtin.detect_messages,
+    builtin.detect_pair,
+    labelling.detect_labelling,
+    builtin.detect_text,
+    tokens.detect_tokens,
+]
 
 _MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
 _TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
@@ -131,4 +137,14 @@ def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
         problem = "match no known format"
         if halves := [set(pair) - normalized for pair in builtin.NAMED_PAIRS if normalized & set(pair)]:
             problem += f', as "{halves[-1].pop()}" is missing'
+    if any(map(_looks_like_a_cell, names)):
+        raise BadRowError(
+            f"the header, {quote_names(names)}, matches no known format. If that line is an "
+            f"example, add a header line above it, with names such as prompt and response. {_ADVICE}"
+        )
     raise BadRowError(f"the columns {quote_names(names)} {problem}. {_ADVICE}")
+
+
+def _looks_like_a_cell(name: object) -> bool:
+    text = str(name).strip()
+    return text.endswith((".", "?", "!", "\u3002", "\uff1f")) or len(text.split()) > 3 or text.isdigit()

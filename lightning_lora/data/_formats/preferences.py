@@ -58,7 +58,7 @@ def last_answer(chat: Chat) -> Chat:
     """The loss stays only on what follows the last question that is answered."""
     last = chat.learned_turns()[-1]
     asked = max((index for index in range(last) if chat.messages[index]["role"] == "user"), default=0)
-    return Chat(learned_from(asked, chat.messages), chat.tools)
+    return chat._replace(messages=learned_from(asked, chat.messages))
 
 
 def _prompt(row: RowView) -> list[Message]:

@@ -6,6 +6,7 @@ from lightning_lora._chat.messages import ROLES, TEXT_PARTS
 from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, parsed
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.flags import LEARN, is_learned
+from lightning_lora.data._formats.glaive import from_glaive, is_glaive
 
 _PLAIN = {"role", "content"}
 _ASKING = ("human", "user", "input", "prompt", "question", "instruction", "query")
@@ -17,6 +18,8 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "document", "
 
 def standard_row(row: Json, named: Collection[str] = ()) -> Json:
     """The row with the usual names for its messages, system prompt and tools. The `named` columns keep theirs."""
+    if not named and is_glaive(row):
+        return from_glaive(row)
     contents = row.get("contents")
     is_gemini = "parts" in contents and contents[:1] == "[" if isinstance(contents, str) else _has(contents, "parts")
     renamed = {"contents": "messages"} if is_gemini and not named else {}

@@ -11,11 +11,14 @@ from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
 from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
-from lightning_lora.data._formats.row import normalize_name
+from lightning_lora.data._formats.row import RowView, normalize_name
 
 _MEDIA = re.compile(
     r"(decoded_)?(image|img|photo|picture|audio|speech|wav|video)s?(_?(url|path|file|name|bytes|data|base64|\d+)s?)?"
     r"|pixel_values"
+)
+_MEDIA_FILE = re.compile(
+    r".{1,2000}\.(png|jpe?g|webp|gif|bmp|tiff?|heic|wav|mp3|flac|ogg|m4a|mp4|mov|avi|webm)(\?\S*)?", re.IGNORECASE
 )
 
 
@@ -24,11 +27,32 @@ def refuse_media(unread: Mapping[str, object]) -> None:
         is_absent = (
             is_empty(value) or isinstance(value, bool) or (isinstance(value, str | list) and value in ([], "[]"))
         )
-        if not is_absent and _MEDIA.fullmatch(normalize_name(column)):
+        if not is_absent and (_MEDIA.fullmatch(normalize_name(column)) or _names_media(value)):
             raise BadRowError(
                 f'the row comes with "{column}", and only text can be trained on. If the text makes sense without it, '
                 "name the text's columns with --data.columns"
             )
+
+
+def refuse_caption(unread: Mapping[str, object]) -> None:
+    """For a row of plain text, where a column's name alone says too little."""
+    refuse_media({column: value for column, value in unread.items() if _names_media(value)})
+
+
+def refuse_media_as_prompt(row: RowView) -> None:
+    """A file's name in a template is text on purpose."""
+    for column in row.format.columns.get("prompt", ()):
+        name = normalize_name(column)
+        if (name == "file_name" or _MEDIA.fullmatch(name)) and _names_media(row.values.get(column)):
+            raise BadRowError(
+                f'"{column}" names a file that the model would never see, as only text can be trained on. '
+                f'To learn from the name itself, give the prompt as "{{{column}}}"'
+            )
+
+
+def _names_media(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, str) and _MEDIA_FILE.fullmatch(first.strip()) is not None
 
 
 def refuse_preference(row: Json) -> None:

@@ -1,19 +1,25 @@
 """What a row format provides, and the view of a row that it converts."""
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 
+from lightning_lora._chat.calls import standard_chat
 from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools, shows_tools
-from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, text_of
+from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
 from lightning_lora.data._formats.shaping import Shape, fill, fill_required
 
 MAIN_ROLES = ("prompt", "response", "messages", "text", "tokens", "rejected", "chosen")
-CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+CHAT_EXTRAS = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "arguments": ("chat_template_kwargs",),
+}
 
 
 class Tokens(NamedTuple):
@@ -97,13 +103,16 @@ class RowView:
             turns = [turns]
         return read_messages(standard_turns(turns, name), name)
 
+    @cached_property
+    def tools(self) -> list[Json] | None:
+        found = (read_tools(standard_tools(value, name), name) for name, value in self.cells("tools"))
+        return next(filter(None, found), None)
+
     def chat(self, messages: list[Message]) -> Chat:
-        """These turns, with the row's system prompt and tools."""
-        tools = None
-        for name, value in self.cells("tools"):
-            tools = tools or read_tools(standard_tools(value, name), name)
-        messages = self._with_system(messages)
-        chat = Chat(messages, None if shows_tools(messages, tools) else tools)
+        """These turns, with the row's system prompt, tools and template arguments."""
+        chat = standard_chat(Chat(messages, self.tools, self._template_arguments()))
+        messages = self._with_system(chat.messages)
+        chat = chat._replace(messages=messages, tools=None if shows_tools(messages, chat.tools) else chat.tools)
         if len(chat.messages) > MAX_TURNS:
             raise BadRowError(f"the row has more than the limit of {MAX_TURNS:,} turns")
         if not chat.learned_turns():
@@ -111,6 +120,13 @@ class RowView:
             which = " with a weight of 1 after a prompt" if any("weight" in turn for turn in messages) else ""
             raise BadRowError(f'"{name}" has no assistant turn{which}, so there is nothing to learn from it')
         return chat
+
+    def _template_arguments(self) -> Json | None:
+        for name, value in self.cells("arguments"):
+            if not is_empty(value):
+                where = f'"{name}"'
+                return json.loads(json_text(object_of(parsed(value, where), where), where)) or None
+        return None
 
     def _value(self, role: str, name: str) -> object:
         if (shape := self.format.shapes.get(name)) is not None:

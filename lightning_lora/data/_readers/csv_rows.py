@@ -38,7 +38,22 @@ def find_header(head: Sequence[str], is_known: IsKnown, *, named_text: bool) -> 
     by_shape = next((header for header in candidates if _looks_like_header(header, head, named_text)), None)
     if named_text:
         return by_shape if by_shape and by_shape.line <= 4 else None
-    return by_shape or next((header for header in known if header.line <= 6), None)
+    if by_shape is None:
+        return next((header for header in known if header.line <= 6), None)
+    return _first_of_table(by_shape, candidates, known)
+
+
+def _first_of_table(found: Header, candidates: Sequence[Header], known: Sequence[Header]) -> Header:
+    """`found` may be a row of short cells, below a header with long names."""
+    width = sum(map(bool, found.names))
+    above = [
+        header
+        for header in candidates
+        if header.line < found.line and header.separator == found.separator and sum(map(bool, header.names)) == width
+    ]
+    if found in known or not above:
+        return found
+    return next((header for header in above if header in known), above[0])
 
 
 def header_candidates(head: Sequence[str]) -> Iterator[Header]:

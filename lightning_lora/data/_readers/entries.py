@@ -15,6 +15,7 @@ from lightning_lora.data._readers.streams import Stream
 from lightning_lora.errors import UserError, check_choice, check_number
 
 _KEYS = ("path", "name", "columns", "weight", "system", "max_rows", "streaming")
+_WEIGHT_LIMIT = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Entry:
     max_rows: int | None = None
     weight: float = 1
     streaming: bool | None = None
+    takes_first_rows: bool = False  # `max_rows` are not drawn from all of it
     has_settings: bool = False  # it was given as a mapping
 
 
@@ -103,7 +105,7 @@ def _with_settings(item: object, argument: str, defaults: Entry) -> Entry:
     for key in item:
         check_choice(f"key in an entry of {argument}:", key, _KEYS)
     entry = replace(defaults, **{key: value for key, value in item.items() if value is not None}, has_settings=True)
-    check_number("weight", entry.weight, above=0)
+    check_number("weight", entry.weight, above=0, below=_WEIGHT_LIMIT)
     check_choice("streaming", entry.streaming, (True, False, None))
     check_settings(entry.columns, entry.system, entry.max_rows)
     if entry.weight != 1 and argument != "train":
@@ -120,7 +122,7 @@ def check_settings(columns: object, system: object, max_rows: object) -> None:
     if not isinstance(system, str | None):
         raise UserError(f"system must be text, not {system!r}.")
     if max_rows is not None:
-        check_number("max_rows", max_rows, at_least=1, whole=True)
+        check_number("max_rows", max_rows, at_least=1, below=1e15, whole=True)
 
 
 def _default_name(path: object) -> str:

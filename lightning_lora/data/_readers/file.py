@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import IO
 
 from lightning_lora.data._readers.csv_rows import IsKnown, find_header, header_candidates, read_table
+from lightning_lora.data._readers.encoding import find_encoding
 from lightning_lora.data._readers.json_rows import json_kind, read_json, read_json_lines
 from lightning_lora.data._readers.rows import RawRow, UnreadableError, read_arrow, read_parquet
-from lightning_lora.data._readers.text import as_text, decompressed, find_encoding, read_text
+from lightning_lora.data._readers.text import as_text, check_expansion, decompressed, read_text
 from lightning_lora.data._readers.workbook import is_workbook, read_workbook
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -48,6 +49,7 @@ class DataFile:
         self.kind = self.encoding = ""
         self.progress = 0.0  # of `rows`, from 0 to 1
         self._path = path
+        self._is_expansion_checked = False
         self._status: tuple[int, int] | None = None
         self._read_text_rows: _TextReader = read_text
         self._read_binary_rows: Callable[[IO[bytes]], Iterator[RawRow]] | None = None
@@ -63,6 +65,9 @@ class DataFile:
 
     def rows(self) -> Iterator[RawRow]:
         with self._open() as file:
+            if not self._is_expansion_checked:
+                check_expansion(file)
+                self._is_expansion_checked = True
             stream, size = decompressed(file), self._path.stat().st_size
             if self._read_binary_rows:
                 rows = self._read_binary_rows(stream)

@@ -1,4 +1,4 @@
-"""The data files of a folder or a glob, and the split that each is named for."""
+"""The data files of a folder or a glob."""
 
 import glob
 import os
@@ -10,11 +10,6 @@ from lightning_lora.data._readers.file import DATA_SUFFIXES
 from lightning_lora.errors import UserError
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
-_SPLIT_OF_WORD = {  # as `datasets` has them
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "dev", "val"), "val"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 
 
 def folder_files(folder: Path, left_out: list[str]) -> list[Path]:
@@ -37,16 +32,6 @@ def matching(pattern: str) -> list[Path]:
 def literal_folder(pattern: str) -> Path:
     """A glob's leading folder that exists. It is taken literally, even with brackets."""
     return next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
-
-
-def split_of(relative: Path) -> str | None:
-    """A folder with just a split's name decides, or else the last such word, as in training_data_test.jsonl."""
-    *folders, name = (part.lower() for part in relative.parts)
-    exact = next((part for part in folders if part in _SPLIT_OF_WORD and part != "training"), None)
-    if exact and (exact != "train" or name.partition(".")[0] not in _SPLIT_OF_WORD):
-        return _SPLIT_OF_WORD[exact]
-    words = (re.sub("(data)?(set)?$", "", word) for word in re.split(r"[-._ /0-9]+", "/".join([*folders, name])))
-    return next((_SPLIT_OF_WORD[word] for word in reversed(list(words)) if word in _SPLIT_OF_WORD), None)
 
 
 def _without_dataset_state(files: list[Path]) -> list[Path]:

@@ -5,6 +5,9 @@ from typing import IO, NamedTuple
 
 from lightning_lora._chat.values import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, within_limits
 
+_MAX_EXPANSION = 200
+_ANY_EXPANSION = 32_000_000  # bytes to which any file may unpack
+
 
 class UnreadableError(Exception):
     """Nothing from `line` on can be read, so skipping rows would not help."""
@@ -17,6 +20,15 @@ class UnreadableError(Exception):
 class RawRow(NamedTuple):
     number: int  # its line, or its index where the source has no lines
     value: object  # its fields, a TextChunk, or the BadRowError that says why it could not be read
+
+
+def refuse_expansion(packed: int, unpacked: int) -> None:
+    """The sizes are in bytes."""
+    if unpacked > max(_ANY_EXPANSION, _MAX_EXPANSION * packed):
+        raise UnreadableError(
+            f"it unpacks to more than the limit of {_MAX_EXPANSION} times its size. "
+            "If that is as it should be, unpack it, or save a workbook as CSV"
+        )
 
 
 def without_nulls(value: object, depth: int = 0) -> object:

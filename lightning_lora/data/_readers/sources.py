@@ -9,25 +9,31 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 from huggingface_hub.errors import HfHubHTTPError
 
 from lightning_lora._chat.values import within_limits
+from lightning_lora._system import shell
 from lightning_lora.data._formats.detect import is_known
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.file import DATA_SUFFIXES, DataFile
-from lightning_lora.data._readers.folders import folder_files, literal_folder, matching, split_of
+from lightning_lora.data._readers.folders import folder_files, literal_folder, matching
 from lightning_lora.data._readers.rows import RawRow, without_nulls
+from lightning_lora.data._readers.splits import named_splits
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.errors import MissingFileError, UserError
 
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
 _USES = {"val": "validation", "test": "testing"}
+_STREAMED_ROWS = 50_000  # of a hub dataset, from which `max_rows` are drawn
+
+Source: TypeAlias = "DataFile | _Rows"
 
 
 @dataclass
 class Sources:
-    found: list["DataFile | _Rows"] = field(default_factory=list)
+    found: list[Source] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)  # the one that each of `found` belongs to
     notes: list[str] = field(default_factory=list)  # on files that are left out, or go to another split
 
@@ -35,7 +41,7 @@ class Sources:
     def name(self) -> str:
         return _some([source.name for source in self.found])
 
-    def add(self, source: "DataFile | _Rows", entry: Entry) -> None:
+    def add(self, source: Source, entry: Entry) -> None:
         self.found.append(source)
         self.entries.append(entry)
 
@@ -43,18 +49,21 @@ class Sources:
 def find_sources(given: Mapping[str, Sequence[Entry]], encoding: str | None) -> dict[str, Sources]:
     """By split. This is quick: it reads only the start of each file, and downloads nothing."""
     splits = {split: Sources() for split in ("train", "val", "test")}
+    paths_given = (entry.path for entries in given.values() for entry in entries)
+    listed = {os.path.abspath(os.path.expanduser(path)) for path in paths_given if isinstance(path, str | os.PathLike)}
     for argument, entries in given.items():
         own = splits[argument]
         for entry in entries:
             if not isinstance(entry.path, str | os.PathLike):
                 name = argument if len(entries) == 1 else f"{argument} {entry.name}"
-                own.add(_Rows(name, _checked_rows(entry.path, argument), entry.max_rows), entry)
+                limit = entry.max_rows if entry.takes_first_rows or isinstance(entry.path, Stream) else None
+                own.add(_Rows(name, _checked_rows(entry.path, argument), limit), entry)
                 continue
             name = os.fspath(entry.path)
-            files = _files_by_split(name, argument, own.notes)
-            if not files:
+            files = _files_by_split(name, argument, own.notes, listed)
+            if files is None:
                 own.add(_hub_rows(name, argument, entry), entry)
-            for split, paths in files.items():
+            for split, paths in (files or {}).items():
                 names = _some([str(path) for path in paths])
                 if split != argument and (split in given or argument != "train"):
                     own.notes.append(f"Left out of {argument}, as named for another split: {names}.")
@@ -86,8 +95,8 @@ def _checked_rows(given: object, argument: str) -> Iterable[object]:
     return given  # type: ignore[return-value]  # `__getitem__` is enough to iterate
 
 
-def _files_by_split(name: str, argument: str, notes: list[str]) -> dict[str, list[Path]]:
-    """A file that is named itself, or by a glob that matches one split only, is never moved."""
+def _files_by_split(name: str, argument: str, notes: list[str], listed: set[str]) -> dict[str, list[Path]] | None:
+    """None if there are none. A file that is named itself, or by a glob that matches one split only, is never moved."""
     name, left_out = os.path.expanduser(name), list[str]()
     if os.path.isfile(name):
         return {argument: [Path(name)]}
@@ -101,20 +110,35 @@ def _files_by_split(name: str, argument: str, notes: list[str]) -> dict[str, lis
         notes.append(
             f"Left out {len(left_out)} of the folder's files, which have no data file's suffix: {left_out[:5]}."
         )
-    named = {path: split_of(path.relative_to(root)) for path in files}
-    if len(set(named.values())) == 1 and not (is_folder and argument == "train"):
+    if not files:
+        return None
+    found = dict(zip(files, named_splits([path.relative_to(root) for path in files]), strict=True))
+    if len({one.split for one in found.values()}) == 1 and not (is_folder and argument == "train"):
         return {argument: files}
+    doubtful = [path for path, one in found.items() if not one.is_certain and argument == "train"]
+    _refuse_doubtful(name, [path for path in doubtful if os.path.abspath(path) not in listed])
+    named = {path: one.split for path, one in found.items() if path not in doubtful}
     # With files named for it, `val` or `test` takes only those. Otherwise the unnamed files are its own.
     unnamed = "train" if argument in named.values() else argument
     by_split: dict[str, list[Path]] = {}
     for path, split in named.items():
         by_split.setdefault(split or unnamed, []).append(path)
-    if files and argument not in by_split:
+    if named and argument not in by_split:
         raise UserError(
             f"Every file of {name} is named for another split than {argument}, such as {files[0]}. "
             "Give the files themselves to use them anyway."
         )
     return by_split
+
+
+def _refuse_doubtful(name: str, paths: Sequence[Path]) -> None:
+    if names := [str(path) for path in paths]:
+        trained = shell.command("--data.train", json.dumps([name, *names], ensure_ascii=False))
+        held_out = shell.command("--data.test", json.dumps(names, ensure_ascii=False))
+        raise UserError(
+            f"The name of {_some(names)} may say that it is held out, or only what it is about. "
+            f"To train on it, pass {trained}. To hold it out, pass {held_out}, or the same with --data.val."
+        )
 
 
 def _hub_rows(name: str, argument: str, entry: Entry) -> "_HubRows":
@@ -162,9 +186,12 @@ class _HubRows(_Rows):
     kind = "hub"
 
     def __init__(self, name: str, split: str, entry: Entry) -> None:
-        super().__init__(name, (), entry.max_rows)
         self._split = split
         self._streaming = entry.max_rows is not None if entry.streaming is None else entry.streaming
+        limit = entry.max_rows
+        if limit is not None and not entry.takes_first_rows:
+            limit = max(limit, _STREAMED_ROWS) if self._streaming else None
+        super().__init__(name, (), limit)
 
     def rows(self) -> Iterator[RawRow]:
         self._rows = self._rows or self._load()

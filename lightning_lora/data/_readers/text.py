@@ -1,28 +1,19 @@
 """From a file's bytes to text, in lines or in chunks small enough to tokenize."""
 
 import bz2
-import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple, cast
 
-from charset_normalizer import from_bytes
-
 from lightning_lora._chat.values import MAX_ROW_CHARACTERS, TOO_LONG
-from lightning_lora.data._readers.rows import RawRow, UnreadableError
+from lightning_lora.data._readers.rows import RawRow, UnreadableError, refuse_expansion
 
-GUESSED_ENCODING = "Windows-1252"
-
-_SAMPLE = 1 << 20  # bytes
+_BLOCK = 1 << 20  # bytes
 _DECOMPRESSORS = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
-_ADVICE = "Save it as UTF-8, or name its encoding, as in --data.encoding cp1251"
-# A word of high bytes is in another script. charset_normalizer reads only excerpts, and would miss one such row.
-_OTHER_SCRIPT = re.compile(rb"[\x81-\x84\x86-\x90\xa1-\xaa\xac-\xba\xbc-\xff]{4}")
 _ESCAPE = re.compile(r"(\\u[0-9a-fA-F]{4}|\\.)")
 _CHUNK = 1 << 17  # characters
 # Where tokenizers start a new token anyway: at a line's first word, or else at the space before a word.
@@ -38,34 +29,13 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
     return file
 
 
-def find_encoding(stream: IO[bytes], given: str | None) -> str:
-    """A byte-order mark decides, then the caller, then the first part of the file that is not ASCII."""
-    sample = stream.read(_SAMPLE)
-    marked = json.detect_encoding(sample)
-    if declared := marked if marked in ("utf-8-sig", "utf-16", "utf-32") else given:
-        return declared
-    even, odd = sample[0:400:2], sample[1:400:2]  # charset_normalizer can get the byte order wrong
-    for high, low, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > len(high) / 4 and low.count(0) < len(low) / 10:
-            return name
-    if len(re.findall(rb"[\x00-\x08]", sample[:4096])) > 4 + len(sample[:4096]) / 50:
-        raise UnreadableError(f"it is binary, or text that is not UTF-8. {_ADVICE}")
-    chunks = (stream.read(_SAMPLE) if number else sample for number in range(65))
-    sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
-    if _is_mostly_utf8(sample + stream.read(_SAMPLE)):
-        return "utf-8"
-    defined = sample.translate(None, b"\x81\x8d\x8f\x90\x9d")  # any of these makes one bad row
-    if _OTHER_SCRIPT.search(sample) or not from_bytes(defined, cp_isolation=["cp1252"], threshold=0.5):
-        raise UnreadableError(f"it is not UTF-8, and does not look like Windows-1252. {_ADVICE}")
-    return GUESSED_ENCODING
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """One damaged byte must make one bad row. A detector would read the whole file as another encoding."""
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-    invalid = len(text) - len(text.encode("utf-8", "ignore").decode())
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return (non_ascii - invalid) * 10 >= invalid
+def check_expansion(file: IO[bytes]) -> None:
+    """Before a compressed file's rows are read, as they cost far more than unpacking does."""
+    stream, size = decompressed(file), 0
+    while stream is not file and (block := stream.read(_BLOCK)):
+        size += len(block)
+        refuse_expansion(file.tell(), size)
+    file.seek(0)
 
 
 def as_text(stream: IO[bytes], encoding: str) -> IO[str]:

@@ -8,13 +8,16 @@ from itertools import islice, zip_longest
 from typing import IO, TYPE_CHECKING
 from xml.etree.ElementTree import ParseError
 
+from lightning_lora._chat.values import within_limits
 from lightning_lora.data._readers.csv_rows import MAX_TITLE_LINES, IsKnown, clean_cell, column_names
-from lightning_lora.data._readers.rows import RawRow, UnreadableError
+from lightning_lora.data._readers.number_formats import formatted
+from lightning_lora.data._readers.rows import RawRow, UnreadableError, refuse_expansion
 
 if TYPE_CHECKING:
     from openpyxl.cell.cell import Cell, MergedCell
     from openpyxl.worksheet.worksheet import Worksheet
 
+_MAX_ROWS = 2**20
 _Table = tuple["Worksheet", int, tuple[str, ...]]  # the sheet, the row of its header, and the names there
 
 
@@ -33,12 +36,14 @@ def read_workbook(stream: IO[bytes], is_known: IsKnown) -> Iterator[RawRow]:
     import openpyxl  # slow to import
 
     try:
+        parts = zipfile.ZipFile(stream).infolist()
+        refuse_expansion(sum(part.compress_size for part in parts), sum(part.file_size for part in parts))
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheet, line, header = _find_table([one for one in book.worksheets if one.sheet_state == "visible"], is_known)
         names = column_names(header)
         for number, cells in enumerate(islice(_rows(sheet), line, None), line + 1):
             if any(cell != "" for cell in cells) and _as_header(cells) != header:
-                yield RawRow(number, dict(zip_longest(names, cells[: len(names)], fillvalue="")))
+                yield RawRow(number, within_limits(dict(zip_longest(names, cells[: len(names)], fillvalue=""))))
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, ParseError) as error:
         raise UnreadableError(f"it is a damaged Excel workbook: {error}") from None
 
@@ -67,7 +72,10 @@ def _as_header(cells: list[str | ExcelError]) -> tuple[str, ...]:
 
 def _rows(sheet: "Worksheet") -> Iterator[list[str | ExcelError]]:
     sheet.reset_dimensions()  # type: ignore[attr-defined]  # some programs store a size that is too small
-    return ([_text(cell) for cell in cells] for cells in sheet.iter_rows())
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        if number > _MAX_ROWS:
+            raise UnreadableError(f"a sheet has a row beyond Excel's limit of {_MAX_ROWS:,}")
+        yield [_text(cell) for cell in cells]
 
 
 def _text(cell: "Cell | MergedCell") -> str | ExcelError:
@@ -81,8 +89,5 @@ def _text(cell: "Cell | MergedCell") -> str | ExcelError:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        if style := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):  # such as 000, 0.00 or 0%
-            digits, decimals = len(style[1]), len(style[2] or "")
-            return f"{value * (100 if style[3] else 1):0{digits + decimals + bool(decimals)}.{decimals}f}{style[3]}"
-        return f"{value:.15g}"  # Excel's own precision
+        return formatted(value, cell.number_format)
     return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else str(value)

@@ -14,9 +14,11 @@ from rich.progress import Progress
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
+from lightning_lora._chat.templated import refuse_templated
 from lightning_lora._chat.tokenizer import common_length
-from lightning_lora._chat.values import BadRowError, text_of
+from lightning_lora._chat.values import BadRowError, UndecidedError, text_of
 from lightning_lora._system.types import PreferenceKind
+from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
 from lightning_lora.data._formats.row import Content, Preference, Tokens
@@ -31,6 +33,8 @@ from lightning_lora.data._tokens.prompts import PromptKey, prompt_keys, short_ha
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
+TEXT_WINDOW = 2048
+_SKIP_ADVICE = "\nFix the row, or pass --data.on_bad_row skip."
 _BATCH_CHARACTERS = 1 << 18
 _ROWS_TRIED = 1000  # after a bad first row, to learn whether skipping would leave any
 
@@ -47,6 +51,12 @@ class TokenSettings:
     train_on: TrainOn
     on_bad_row: Literal["error", "skip"]
     preference: PreferenceKind | None = None
+    truncates: bool = True  # otherwise `max_length` is the model's limit, and a longer row is a bad row
+
+    @property
+    def window(self) -> int:
+        """The tokens in an example of plain text."""
+        return self.max_length if self.truncates else min(self.max_length, TEXT_WINDOW)
 
 
 @dataclass
@@ -59,7 +69,7 @@ class _RenderedRow:
     prompt_hash: int | None = None  # None for a text file, which is split for validation by window
     content_hash: int = 0
     prompt_keys: list[PromptKey] = field(default_factory=list)
-    system: str | None = None  # of a chat; empty if it has none
+    chat: Chat | None = None
     renderings: list[Rendering] = field(default_factory=list)
     chunks: list[TextChunk] = field(default_factory=list)
     tokens: Tokens | None = None
@@ -71,7 +81,7 @@ class Builder:
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         self._sources, self._settings = sources, settings
         self._renderer, self._encoder = renderer, renderer.encoder
-        self._windows = TextWindows(self._encoder, settings.max_length, renderer.stops)
+        self._windows = TextWindows(self._encoder, settings.window, renderer.stops)
         self._report = BuildStats()
         self._needed_length = 0  # with which no row would be dropped
 
@@ -88,14 +98,9 @@ class Builder:
             writer.finish(self._report)
 
     def _rendered_rows(self) -> Iterator[_RenderedRow]:
-        report, left = self._report, {entry.name: entry.max_rows for entry in self._sources.entries}
-        for index, (source, entry) in enumerate(zip(self._sources.found, self._sources.entries, strict=True)):
-            if (room := left[entry.name]) == 0:
-                continue
-            converter = RowConverter(entry.columns, entry.system)
-            if self._settings.preference:
-                converter = PreferenceConverter(entry.columns, entry.system, self._settings.preference)
-            rows = converter.rows_of(source.rows(), room, is_text=source.kind == "text")
+        report, converters = self._report, [self._converter(entry) for entry in self._sources.entries]
+        for index, rows in drawn_rows(self._sources, converters):
+            source, entry, converter = self._sources.found[index], self._sources.entries[index], converters[index]
             rows_before, has_good_row = report.rows, False
             for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:
@@ -107,18 +112,23 @@ class Builder:
                     yield row
                 except BadRowError as error:
                     problem = f"{source.place(number)}: {error}."
-                    if source.kind == "text":
+                    if source.kind == "text" or isinstance(error, UndecidedError):
                         raise UserError(problem) from None
                     if self._settings.on_bad_row == "error":
                         may_skip = has_good_row or self._has_good_row(rows, converter, entry)
-                        advice = "\nFix the row, or pass --data.on_bad_row skip." if may_skip else ""
-                        raise UserError(problem + advice) from None
+                        raise UserError(problem + _SKIP_ADVICE * may_skip) from None
                     self._record("skipped", row, str(error))
             if report.rows == rows_before:
                 raise UserError(f"{source.name} has no rows.")
-            left[entry.name] = None if room is None else room - (report.rows - rows_before)
+            if doubt := converter.label_watch.doubt():
+                raise UserError(f"{source.name}: {doubt}.")
             report.formats = Counter(report.formats) + converter.format_counts
             report.unused_columns |= converter.unused_columns
+
+    def _converter(self, entry: Entry) -> RowConverter:
+        if self._settings.preference:
+            return PreferenceConverter(entry.columns, entry.system, self._settings.preference)
+        return RowConverter(entry.columns, entry.system)
 
     def _has_good_row(self, rows: Iterator[RawRow], converter: RowConverter, entry: Entry) -> bool:
         with suppress(UserError):
@@ -147,7 +157,7 @@ class Builder:
             return
         row.content_hash = short_hash(ascii(content))
         row.prompt_keys = list(prompt_keys(content))
-        row.system = _system_of(content)
+        row.chat = _first_chat(content)
         if isinstance(content, Preference):
             return self._render_preference(row, content)
         if entry.system and not isinstance(content, list):
@@ -161,7 +171,6 @@ class Builder:
             row.prompt_hash, row.tokens = short_hash(ascii(prompt if prompt[1:] else content.ids)), content
             return
         row.prompt_hash = _prompt_hash(content[0])
-        self._report.stop = self._renderer.ending.stop
         for chat in map(self._renderer.without_final_stops, content):
             self._check_text(chat, row.events)
             row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
@@ -169,10 +178,11 @@ class Builder:
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
         settings, chats = self._settings, [side for side in preference if isinstance(side, Chat)]
         for chat in chats:
-            self._report.stop = self._renderer.ending.stop
             self._check_text(self._renderer.without_final_stops(chat), row.events)
         answers = tokenize_answers(self._renderer, preference, settings.max_length, settings.train_on, row.events)
         first, *_ = present = [answer for answer in answers if answer is not None]
+        if self._is_too_long(row, present):
+            raise BadRowError(self._too_long)
         if reason := why_useless(preference, answers):
             row.events = {reason}
             if reason != "identical":
@@ -186,6 +196,8 @@ class Builder:
     def _check_text(self, chat: Chat, events: set[str]) -> None:
         text = "\n".join(message["content"] for message in chat.messages)
         _check_spelling(text, events)
+        self._renderer.check_stop()
+        refuse_templated(chat, self._renderer.markers)
         if self._encoder.control_tokens.search(text):
             events.add("control_tokens")
 
@@ -204,15 +216,18 @@ class Builder:
         renderings = [rendering for row in batch for rendering in row.renderings]
         chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
         for row in batch:
-            writer.add_prompts(row.row, row.prompt_keys)
-            if row.system is not None:
-                self._report.count_system(row.source, row.system)
-            if self._settings.preference:
-                self._write_preference(row, writer)
-                continue
             examples = [next(chats) for _ in row.renderings]
             if row.tokens:
                 examples.append(token_example(row.tokens, self._settings.max_length, self._settings.train_on))
+            if self._is_too_long(row, examples):
+                self._leave_out_long(row)
+                continue
+            writer.add_prompts(row.row, row.prompt_keys)
+            if row.chat is not None:
+                self._report.count_chat(row.source, row.chat)
+            if self._settings.preference:
+                self._write_preference(row, writer)
+                continue
             for chunk in row.chunks:
                 examples += self._windows.add(chunk)
             kept = [example for example in examples if example.spans]
@@ -225,6 +240,22 @@ class Builder:
                 self._record(event, row)
             for example in kept:
                 self._add([example], row, writer)
+
+    def _is_too_long(self, row: _RenderedRow, examples: list[Example]) -> bool:
+        return not self._settings.truncates and ("cut" in row.events or any(example.cut for example in examples))
+
+    @property
+    def _too_long(self) -> str:
+        limit = self._settings.max_length
+        return (
+            f"the row is longer than the {limit:,} tokens that the model can take. "
+            f"To learn such rows in part, pass --data.max_length {limit}"
+        )
+
+    def _leave_out_long(self, row: _RenderedRow) -> None:
+        if self._settings.on_bad_row == "error":
+            raise UserError(f"{self._sources.found[row.source].place(row.number)}: {self._too_long}.{_SKIP_ADVICE}")
+        self._record("skipped", row, self._too_long)
 
     def _add(
         self, examples: list[Example], row: _RenderedRow, writer: StoreWriter, *, undesirable: bool = False
@@ -274,12 +305,12 @@ def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
     yield batch
 
 
-def _system_of(content: Content) -> str | None:
-    chats = [side for side in content if isinstance(side, Chat)] if isinstance(content, list | Preference) else []
-    if not chats:
-        return None
-    first = chats[0].messages[0]
-    return first["content"] if first["role"] == "system" else ""
+def _first_chat(content: Content) -> Chat | None:
+    return (
+        next((side for side in content if isinstance(side, Chat)), None)
+        if isinstance(content, list | Preference)
+        else None
+    )
 
 
 def _check_spelling(text: str, events: set[str]) -> None:

@@ -17,8 +17,10 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from lightning_lora._chat.messages import Chat
 from lightning_lora._system.cache import PRIVATE_FILE, PRIVATE_FOLDER, cache_root, make_cache_folder
 from lightning_lora._system.files import atomic_folder, sha256
+from lightning_lora._system.types import Json
 from lightning_lora.data._tokens.examples import Example, ids_and_labels
 from lightning_lora.data._tokens.prompts import PromptKey
 from lightning_lora.errors import UserError
@@ -61,14 +63,20 @@ class BuildStats:
     unused_columns: dict[str, None] = field(default_factory=dict)  # an ordered set
     counts: dict[str, int] = field(default_factory=Counter)  # of rows, by event
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, number and reason, by event
-    stop: str | None = None  # what ends an answer; None if there are no chats
     stop_token_ids: list[int] = field(default_factory=list)
     systems: dict[str, dict[str, int]] = field(default_factory=dict)  # by source, the chats with each; "" for none
+    template_arguments: Json | None = None  # those that every chat has; None if there are no chats
+    has_tools: bool = False
     largest_id: int = 0
     longest_pair: int = 0  # with the tokens that its rows share counted once
     digest: str = ""  # of the tokens
 
-    def count_system(self, source: int, system: str) -> None:
+    def count_chat(self, source: int, chat: Chat) -> None:
+        own = chat.arguments or {}
+        shared = own if self.template_arguments is None else self.template_arguments
+        self.template_arguments = {name: value for name, value in shared.items() if name in own and own[name] == value}
+        self.has_tools |= bool(chat.tools) or any("tool_calls" in message for message in chat.messages)
+        system = chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
         counts = self.systems.setdefault(str(source), {})
         if system and system not in counts and len(counts) >= FEW_SYSTEMS:
             system = OTHER_SYSTEMS

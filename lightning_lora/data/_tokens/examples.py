@@ -12,6 +12,8 @@ from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora.data._formats.row import Tokens
 from lightning_lora.data._readers.text import TextChunk
 
+_SETTLED = 1000  # tokens before the end of a text, which cutting it there leaves as they are
+
 
 class Example(NamedTuple):
     ids: list[int]
@@ -38,12 +40,12 @@ def chat_examples(
     encoder: Encoder, renderings: Sequence[Rendering], max_length: int, train_on: TrainOn
 ) -> Iterator[Example]:
     """Labels are built before truncation, so a cut answer keeps its loss and gains no stop token."""
-    enough = max(32 * max_length, 1 << 16)  # characters; the rest of a huge row need not be tokenized
+    enough = max(8 * max_length, 1 << 16)  # characters; the rest of a huge row need not be tokenized
     encoded = encoder.encode([text[:enough] for text, _ in renderings], [spans for _, spans in renderings])
     for (text, character_spans), (ids, spans) in zip(renderings, encoded, strict=True):
         characters = enough
-        while characters < len(text) and len(ids) < 2 * max_length:
-            characters *= 4
+        while characters < len(text) and len(ids) < max_length + _SETTLED:
+            characters *= 2
             [(ids, spans)] = encoder.encode([text[:characters]], [character_spans])
         yield _truncated(ids, spans, max_length, train_on)
 
