@@ -44,7 +44,7 @@ FLAGS = {
     "data.train_on": "Turns to learn: assistant, last or all (default: assistant)",
     "data.chat_template": "A Jinja file, plain or chatml, in place of the model's",
     "data.batch_size": "Examples in a batch, on each device (default: 8)",
-    "data.max_length": "Truncate examples to this many tokens. Without it, they are whole",
+    "data.max_length": "Truncate examples to this many tokens, or else keep them whole",
     "task.metrics": "Task metrics by name or import path. Default: chosen from the references",
     "task.data": "A file of rows to score. Default: the validation data",
     "out": "The folder for fit's adapter and records (required)",

@@ -190,3 +190,10 @@ def test_a_table_without_a_header_is_told_to_get_one(tmp_path, tokenizer):
 def test_a_weight_past_the_limit_is_refused(tokenizer):
     with pytest.raises(UserError, match=r"weight must be .* below 10000"):
         prepared([{"path": pairs(2), "weight": 1e30}], tokenizer)
+
+
+def test_a_bad_mark_among_several_grades_is_not_learned_silently(tokenizer):
+    grades = ["excellent", "great", "fair", "poor"]
+    rows = [{"question": f"Q{index}", "answer": f"A{index}", "review": grade} for index, grade in enumerate(grades)]
+    with pytest.raises(UserError, match=r"train\[3\].* may mark a bad answer"):
+        prepared(rows, tokenizer)

@@ -19,7 +19,8 @@ _MAYBE_VERDICTS = {
 }
 _VERDICT_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False, "-1": False}
 _GOOD = ("good", "up", "thumbs_up", "correct", "right", "pass", "approved", "accepted", "like", "\U0001f44d")
-_BAD = ("bad", "down", "thumbs_down", "incorrect", "wrong", "fail", "dislike", "\U0001f44e")
+_DISAPPROVING = ("bad", "poor", "thumbs_down", "incorrect", "wrong", "\U0001f44e")  # in a column of any name
+_BAD = (*_DISAPPROVING, "down", "fail", "dislike")
 _RATINGS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 _KTO_COLUMNS = {"prompt", "completion", "label"}
 _ROWS_FOR_A_CLASS = 4
@@ -77,7 +78,7 @@ def _may_be_verdict(name: str, value: object) -> bool:
     plain = normalize_name(name)
     if plain in _ALWAYS_VERDICTS:
         return False
-    is_rated = isinstance(value, str) and value.strip().lower() in ("bad", "thumbs_down", "\U0001f44e")
+    is_rated = isinstance(value, str) and value.strip().lower() in _DISAPPROVING
     return is_rated or plain.rpartition("_")[2] in _MAYBE_VERDICTS or plain in _MAYBE_VERDICTS
 
 
@@ -85,9 +86,9 @@ def _meaning(column: str, labelled: Sequence[Answered]) -> Meaning:
     spellings = {str(row.unread[column]).strip().removesuffix(".0") for row in labelled}
     is_numbered = all(spelling.lstrip("-").replace(".", "").isdigit() for spelling in spellings)
     rows = [(row, truth) for row in labelled if (truth := _truth(row.unread[column])) is not None]
-    is_two_valued = (
-        len(rows) == len(labelled) and len(spellings) <= 2 if is_numbered else len(rows) >= len(labelled) / 2
-    )
+    is_two_valued = len(rows) >= len(labelled) / 2 or any(spelling.lower() in _DISAPPROVING for spelling in spellings)
+    if is_numbered:
+        is_two_valued = len(rows) == len(labelled) and len(spellings) <= 2
     if not is_two_valued or all(_truth(row.answer.rstrip(". ")) == truth for row, truth in rows):
         return "class"
     follows_answer = _has_one_each((row.answer, truth) for row, truth in rows)
