@@ -8,10 +8,13 @@ from lightning_lora._chat.messages import Chat, Message, read_call
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 
+_PLAIN_KEYS = {"role", "content", "weight"}
 CALL_TAG, RESULT_TAG = "tool_call", "tool_response"  # as Hermes writes them into a turn's text
 
 
 def standard_chat(chat: Chat) -> Chat:
+    if not chat.tools and all(turn.keys() <= _PLAIN_KEYS and turn["role"] != "tool" for turn in chat.messages):
+        return chat
     messages, tools = _without_tools(chat)
     describes_tags = any(turn["role"] == "system" and f"<{CALL_TAG}>" in turn["content"] for turn in messages)
     if not describes_tags and (tools or any(turn["role"] == "tool" for turn in messages)):

@@ -20,6 +20,9 @@ ROLES = {
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_CAMEL_CASE = {
+    key.replace("_", ""): key for key in ("tool_calls", "tool_call_id", "function_call", "reasoning_content")
+}
 _QUOTE = "[\"']"
 
 
@@ -83,6 +86,7 @@ def shows_tools(messages: Sequence[Message], tools: Sequence[Json] | None) -> bo
 
 def _message(value: object, path: str) -> Message:
     turn = {str(key).strip().lower(): item for key, item in object_of(value, f'"{path}"').items() if item is not None}
+    turn |= {_CAMEL_CASE[key]: turn[key] for key in _CAMEL_CASE.keys() & turn.keys()}
     role_key = "from" if "from" in turn and "role" not in turn else "role"
     content_key = next((key for key in ("content", "value", "text", "refusal") if key in turn), "content")
     if role_key not in turn:

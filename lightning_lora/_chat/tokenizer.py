@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from lightning_lora.errors import UserError
 
 Span = tuple[int, int]
-_NEARBY = 48  # characters that can have a say in where a token ends
+_BEFORE, _AFTER = 48, 12  # characters that can have a say in where a token ends
+_MAX_KNOWN = 4096
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -47,6 +48,7 @@ class Encoder:
         self.added: dict[str, int] = dict(tokenizer.get_added_vocab())
         self.added |= zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
         self.added_ids = set(self.added.values())
+        self._known_ids: dict[str, list[int]] = {}
         self.eos: int | None = tokenizer.eos_token_id
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None and (self._backend.truncation or self._backend.padding):
@@ -96,15 +98,26 @@ class Encoder:
             if straddles and ids[first] in self.added_ids and text[start : offsets[first][1]].isspace():
                 first += 1  # a role marker that absorbs the whitespace after it
             token_spans.append((first, bisect_left(offsets, end, key=itemgetter(0))))
-        if spans and 0 < spans[-1][0] < len(text) and not self.parts_at(text, spans[-1][0]):
-            return self._after_prompt(self.ids(text[: spans[-1][0]]), ids, token_spans)
-        return ids, token_spans
+        if not spans or not 0 < (start := spans[-1][0]) < len(text):
+            return ids, token_spans
+        nearest = range(token_spans[-1][0] - 1, max(-1, token_spans[-1][0] - 8), -1)
+        marker = next((offsets[at][0] for at in nearest if ids[at] in self.added_ids), 0)
+        if self.parts_at(text, start, since=marker):
+            return ids, token_spans
+        return self._after_prompt(self.ids(text[:start]), ids, token_spans)
 
-    def parts_at(self, text: str, start: int) -> bool:
-        """Whether what follows `start` leaves the tokens before it as they are."""
-        before = text[max(0, start - _NEARBY) : start]
-        own = self.ids(before)
-        return self.ids(before + text[start : start + _NEARBY])[: len(own)] == own
+    def parts_at(self, text: str, start: int, since: int = 0) -> bool:
+        """Whether what follows `start` leaves the tokens before it as they are. A token begins at `since`."""
+        before = text[max(since, start - _BEFORE) : start]
+        own = self._short_ids(before)
+        return self._short_ids(before + text[start : start + _AFTER])[: len(own)] == own
+
+    def _short_ids(self, text: str) -> list[int]:
+        if text not in self._known_ids:
+            if len(self._known_ids) > _MAX_KNOWN:
+                self._known_ids.clear()
+            self._known_ids[text] = self.ids(text)
+        return self._known_ids[text]
 
     def _after_prompt(self, prompt: list[int], ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
         """The same text, beginning with the `prompt`'s own tokens. The token that straddles its end is taken apart."""

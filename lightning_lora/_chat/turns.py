@@ -97,9 +97,11 @@ def _with_reasoning(template: Template, turn: Message, prompt: str, lacking: str
 
 def _shows(answer: str, thought: str, turn: Message) -> bool:
     """A short thought may be in the answer's own text too."""
+    if not thought.strip():
+        return True
     packed, own = "".join(thought.split()), "".join(split_thought(text_of_turn(turn))[1].split())
     calls = "".join(repr([call["function"] for call in turn.get("tool_calls", ())]).split())
-    return not packed or "".join(answer.split()).count(packed) > own.count(packed) + (packed in calls)
+    return "".join(answer.split()).count(packed) > own.count(packed) + (packed in calls)
 
 
 def end_of_turn(text: str, ending: Ending) -> int:

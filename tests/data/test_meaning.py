@@ -1,6 +1,8 @@
 """A file is learned as what it is, and one that can be read in two ways is refused with the flags for each."""
 
 import io
+import json
+import re
 import zipfile
 
 import openpyxl
@@ -197,3 +199,34 @@ def test_a_bad_mark_among_several_grades_is_not_learned_silently(tokenizer):
     rows = [{"question": f"Q{index}", "answer": f"A{index}", "review": grade} for index, grade in enumerate(grades)]
     with pytest.raises(UserError, match=r"train\[3\].* may mark a bad answer"):
         prepared(rows, tokenizer)
+
+
+@pytest.mark.parametrize("column", ["choices", "passage", "instruction", "Complex_CoT"])
+def test_a_column_that_the_answer_may_depend_on_is_refused_with_both_readings(column, tokenizer):
+    rows = [{"question": "Which?", "answer": "B", column: "More words"}]
+    with pytest.raises(UserError, match="may depend on") as error:
+        prepared(rows, tokenizer)
+    texts = [tokenizer.decode(examples(prepared(rows, tokenizer, columns=one))[0][0]) for one in flags_in(error)]
+    assert ["More words" in text for text in texts] == [True, False]
+
+
+def flags_in(error):
+    return [json.loads(flag) for flag in re.findall("--data.columns '(.*?)'", str(error.value))]
+
+
+def test_the_advice_for_a_number_keeps_every_column(tokenizer):
+    row = {"instruction": "Add", "input": "2 and 2", "reasoning": "Twice two.", "output": 4}
+    with pytest.raises(UserError, match="is a number") as error:
+        prepared([row], tokenizer)
+    [columns] = flags_in(error)
+    assert examples(prepared([row], tokenizer, columns=columns)) == examples(
+        prepared([row | {"output": "4"}], tokenizer)
+    )
+
+
+def test_a_bad_mark_on_a_turn_or_inside_an_object_is_not_learned_silently(tokenizer):
+    question, answer = turns("Q", "B")
+    for row in ({"messages": [question, answer | {"rating": "bad"}]}, pairs(1)[0] | {"metadata": {"rating": "bad"}}):
+        with pytest.raises(UserError, match="may mark a bad answer"):
+            prepared([row], tokenizer)
+        assert len(examples(prepared([row], tokenizer, columns={"label": None}))) == 1

@@ -113,6 +113,7 @@ SCHEMA = TOOLS[0]["function"]
 STANDARD = [*turns("Q"), call(CALL["arguments"]), {"role": "tool", "content": "18:04"}, turns("", "B")[1]]
 GLAIVE_CALL = """ASSISTANT: <functioncall> {"name": "tide", "arguments": '{"port": "Leith"}'} <|endoftext|>"""
 SPELLINGS = {
+    "camel case": {"messages": json.loads(json.dumps(STANDARD).replace("tool_calls", "toolCalls")), "tools": TOOLS},
     "GLM-4": {"messages": [{"role": "system", "content": "", "tools": TOOLS}, *STANDARD]},
     "Anthropic's schema": {
         "messages": STANDARD,

@@ -25,6 +25,7 @@ from lightning_lora.data._formats.refusals import (
 from lightning_lora.data._formats.row import Content, RowFormat, RowView
 from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
 from lightning_lora.data._formats.tokens import has_loss_mask
+from lightning_lora.data._formats.unread import refuse_unread
 from lightning_lora.data._readers.rows import RawRow
 
 _LABEL_SAMPLE = 1000  # rows
@@ -76,7 +77,12 @@ class RowConverter:
         row = self._view(value, events)
         if not self._named:
             self.label_watch.see(row)
-        return None if self._is_unwanted(row) else self._content(row)
+        if self._is_unwanted(row):
+            return None
+        content = self._content(row)
+        if not self._named and isinstance(content, list):
+            refuse_unread(row, content[0])
+        return content
 
     def _is_unwanted(self, row: RowView) -> bool:
         if (self._columns or {}).get("label", "") is None:
@@ -85,6 +91,7 @@ class RowConverter:
         if named := row.format.columns.get("label"):
             return column is not None or not verdicts.named_verdict(row.values, named[0])
         if column is None and row.format.is_chat:
+            verdicts.refuse_inner_marks(row.unread | dict(row.cells("messages")))
             column = verdicts.verdict_against(row.unread, self._meanings)
         self.unused_columns.pop(column or "", None)
         return column is not None

@@ -28,7 +28,8 @@ _MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
 _TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
 _ANSWERS = ("response", *preferences.SIDES)
 _ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
-_ADVICE = f"Say which to use, as in {columns_flag(prompt='COLUMN', response='COLUMN')}"
+_NAMING = columns_flag(prompt="COLUMN", response="COLUMN")
+_ADVICE = f"Say which to use, as in {_NAMING}"
 
 
 def check_columns(columns: object) -> None:
@@ -140,7 +141,8 @@ def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
     if any(map(_looks_like_a_cell, names)):
         raise BadRowError(
             f"the header, {quote_names(names)}, matches no known format. If that line is an "
-            f"example, add a header line above it, with names such as prompt and response. {_ADVICE}"
+            "example, add a header line above it, with names such as prompt and response. "
+            f"If it is the header, name its columns, as in {_NAMING}"
         )
     raise BadRowError(f"the columns {quote_names(names)} {problem}. {_ADVICE}")
 

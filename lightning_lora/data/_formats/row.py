@@ -11,6 +11,7 @@ from lightning_lora._chat.calls import standard_chat
 from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools, shows_tools
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
+from lightning_lora.data._formats.advice import columns_flag
 from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
 from lightning_lora.data._formats.shaping import Shape, fill, fill_required
 
@@ -57,6 +58,12 @@ class RowFormat:
     @cached_property
     def main_columns(self) -> set[str]:
         return {name for role in MAIN_ROLES for name in self.columns.get(role, ())}
+
+    @property
+    def as_argument(self) -> dict[str, str | list[str]]:
+        """The `columns` that read a row in this way."""
+        named = {role: names for role, names in self.columns.items() if role != "arguments"}
+        return {role: list(names) if names[1:] else names[0] for role, names in named.items()}
 
     @cached_property
     def required_columns(self) -> list[str]:
@@ -139,8 +146,8 @@ class RowView:
         if not isinstance(value, int | float | list | dict):
             return text_of(value, where)
         if self.format.name != "columns":
-            advice = "a column named in --data.columns is taken as JSON"
-            raise BadRowError(f"{where} is {kind_of(value)}, not text ({advice})")
+            advice = f"To take it as JSON, pass {columns_flag(**self.format.as_argument)}"
+            raise BadRowError(f"{where} is {kind_of(value)}, not text. {advice}")
         return json_text(value, where)
 
     def _with_system(self, messages: list[Message]) -> list[Message]:

@@ -16,7 +16,9 @@ _ALWAYS_VERDICTS = {"kto_tag", "desirable", "is_desirable", *LEARN}
 _MAYBE_VERDICTS = {
     *("label", "rating", "feedback", "quality", "verdict", "vote", "thumbs", "thumbs_up", "score", "reward", "grade"),
     *("correct", "correctness", "good", "approved", "accepted", "helpful", "valid", "passed", "liked", "status"),
+    *("eval", "evaluation", "judgement", "judgment", "review"),
 }
+_INNER_VERDICTS = {"rating", "feedback", "quality", "verdict", "vote", "thumbs", "thumbs_up", "is_correct"}
 _VERDICT_WORDS = {"desirable": True, "undesirable": False, "chosen": True, "rejected": False, "-1": False}
 _GOOD = ("good", "up", "thumbs_up", "correct", "right", "pass", "approved", "accepted", "like", "\U0001f44d")
 _DISAPPROVING = ("bad", "poor", "thumbs_down", "incorrect", "wrong", "\U0001f44e")  # in a column of any name
@@ -64,6 +66,18 @@ def verdict_against(unread: Mapping[str, object], meanings: Mapping[str, Meaning
             "in the same flag"
         )
     return None
+
+
+def refuse_inner_marks(row: Json) -> None:
+    """For a mark on a turn or inside an object, which `columns` cannot name."""
+    for column, value in row.items():
+        objects = (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict))
+        for name, mark in (field for fields in objects for field in fields.items()):
+            if name in _INNER_VERDICTS and _truth(mark) is False:
+                raise UndecidedError(
+                    f'"{column}" has "{name}": {mark!r:.40}, which may mark a bad answer. To leave that out, give the '
+                    f'turn or the row "weight": 0 in its place. To learn it, pass {columns_flag(label=None)}'
+                )
 
 
 def named_verdict(row: Json, column: str) -> bool:

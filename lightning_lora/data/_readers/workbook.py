@@ -90,4 +90,7 @@ def _text(cell: "Cell | MergedCell") -> str | ExcelError:
         return str(value).upper()
     if isinstance(value, int | float):
         return formatted(value, cell.number_format)
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(value.total_seconds()), 60)
+        return f"{minutes // 60}:{minutes % 60:02}" + f":{seconds:02}" * ("s" in cell.number_format.lower())
     return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime.datetime) else str(value)
