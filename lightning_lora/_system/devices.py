@@ -129,7 +129,7 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     status = Path("/proc/self/status")
-    if status.exists() and "VmHWM:" in (text := status.read_text()):
+    if psutil.LINUX and status.exists() and "VmHWM:" in (text := status.read_text()):
         return int(text.split("VmHWM:")[1].split()[0]) * 1024  # getrusage would include the parent's peak
     if (peak := getattr(psutil.Process().memory_info(), "peak_wset", None)) is not None:
         return int(peak)

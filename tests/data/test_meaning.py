@@ -230,3 +230,14 @@ def test_a_bad_mark_on_a_turn_or_inside_an_object_is_not_learned_silently(tokeni
         with pytest.raises(UserError, match="may mark a bad answer"):
             prepared([row], tokenizer)
         assert len(examples(prepared([row], tokenizer, columns={"label": None}))) == 1
+
+
+def test_a_run_of_format_1_keeps_its_first_rows_and_its_length(tokenizer):
+    rows = [*pairs(4), {"prompt": "Q", "completion": "B" * 3000}, *pairs(50)]
+    then = prepared(rows[:5], tokenizer, max_length=2048)
+    saved = then.state_dict()
+    stored = {"date": saved["date"], "tokens": saved["tokens"], "settings": saved["settings"] | {"max_rows": 5}}
+    now = prepared(rows, tokenizer, max_rows=5)
+    assert examples(now) != examples(then)
+    now.load_state_dict(stored)
+    assert examples(now) == examples(then)
