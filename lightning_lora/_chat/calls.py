@@ -5,6 +5,7 @@ import re
 from itertools import groupby
 
 from lightning_lora._chat.messages import Chat, Message, read_call
+from lightning_lora._chat.rewrites import as_one_turn
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 
@@ -74,11 +75,7 @@ def _whole_answers(messages: list[Message]) -> list[Message]:
             continue
         if last["weight"] != turn["weight"]:
             raise BadRowError("one part of an answer is to be learned and another is not, but a turn is learned whole")
-        joined[-1] = merged = last | turn
-        for key in {"content", "reasoning_content"} & merged.keys():
-            merged[key] = "\n\n".join(filter(None, (last.get(key), turn.get(key))))
-        if "tool_calls" in merged:
-            merged["tool_calls"] = last.get("tool_calls", []) + turn.get("tool_calls", [])
+        joined[-1] = as_one_turn(last, turn)
     if any(_is_only_reasoning(turn) and turn["weight"] for turn in joined):
         raise BadRowError("an assistant turn has reasoning, and neither an answer nor a call follows it")
     return joined

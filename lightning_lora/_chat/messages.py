@@ -19,7 +19,7 @@ ROLES = {
 }
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _CAMEL_CASE = {
     key.replace("_", ""): key for key in ("tool_calls", "tool_call_id", "function_call", "reasoning_content")
 }
@@ -177,7 +177,7 @@ def _calls(turn: Json, path: str) -> list[Json]:
 
 def is_call(value: object) -> bool:
     function = value.get("function", value) if isinstance(value, Mapping) else None
-    return isinstance(function, Mapping) and "name" in function and not function.keys().isdisjoint(_ARGUMENT_KEYS)
+    return isinstance(function, Mapping) and "name" in function and not function.keys().isdisjoint(ARGUMENT_KEYS)
 
 
 def read_call(value: object, path: str) -> Json:
@@ -186,7 +186,7 @@ def read_call(value: object, path: str) -> Json:
     name = text_of(function.get("name"), f'"{path}.name"')
     if not name.strip():
         raise BadRowError(f'"{path}.name" is empty')
-    given = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
+    given = next((function[key] for key in ARGUMENT_KEYS if key in function), None)
     where = f'"{path}.arguments"'
     arguments = {} if is_empty(given) else parsed(given, where)
     if not isinstance(arguments, Mapping):

@@ -19,7 +19,7 @@ from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, 
 from lightning_lora._chat.template import OTHER_TEMPLATE, Template
 from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
 from lightning_lora._chat.tokenizer import Encoder, Span
-from lightning_lora._chat.turns import Ending, Turn, contains, end_of_turn, find_turn, text_of_turn
+from lightning_lora._chat.turns import Ending, Turn, end_of_turn, find_turn, text_of_turn
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -149,9 +149,8 @@ class ChatRenderer:
 
         if train_on == "all":
             return [Rendering(whole, [(0, last.end)] if whole.startswith(last.text) else [])]
-        if all(whole.startswith(turn.text[: turn.end]) for turn in turns) and self._parts_at(
-            whole, [turn.start for turn in turns]
-        ):
+        holds_all = all(whole.startswith(turn.text[: turn.end]) for turn in turns)
+        if holds_all and self._parts_at(whole, [turn.start for turn in turns]):
             return [Rendering(whole, [(turn.start, turn.end) for turn in turns])]
         events.add("split_by_turn")
         return [Rendering(turn.text, [(turn.start, turn.end)]) for turn in turns]
@@ -210,13 +209,11 @@ class ChatRenderer:
 
         None if those pieces do not add up to the template's own text for the whole chat.
         """
-        found: set[str] = set()
         opening, budget = chat.messages[: indices[0]], _Budget(self.encoder, max_length)
         last = self._checked_turn(chat, indices[0])
         text, spans, shown = last.text[: last.end], [(last.start, last.end)], len(chat.messages)
         for before, index in pairwise(indices):
             if budget.is_spent(text, spans[-1][0]):
-                found.add("cut")
                 shown = before + 1
                 break
             short = Chat([*opening, *chat.messages[before : index + 1]], chat.tools)
@@ -235,7 +232,8 @@ class ChatRenderer:
             whole += text[len(whole) :]  # the next speaker's marker
         if not (whole.startswith(text) and self._parts_at(whole, [start for start, _ in spans])):
             return None
-        events |= found
+        if len(spans) < len(indices):
+            events.add("cut")
         return Rendering(whole, spans)
 
     def _checked_turn(self, chat: Chat, index: int) -> Turn:
@@ -264,6 +262,11 @@ class _Budget:
 
 def _check_answer(message: Message, rendered: str) -> None:
     """A template may trim an answer, but all of its text must be there."""
-    if not all(contains(rendered, part) for part in re.split("</?think>", text_of_turn(message))):
+    if not all(_contains(rendered, part) for part in re.split("</?think>", text_of_turn(message))):
         part = "the text beside a tool call" if "tool_calls" in message else "part of an answer"
         raise BadRowError(f"the chat template would drop or alter {part}. {OTHER_TEMPLATE}")
+
+
+def _contains(text: str, part: str) -> bool:
+    """Whitespace is ignored."""
+    return part in text or "".join(part.split()) in "".join(text.split())

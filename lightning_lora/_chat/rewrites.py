@@ -53,12 +53,17 @@ def join_turns(messages: list[Message]) -> list[Message]:
         if message["role"] == "tool" or any(last.get(key) != message.get(key) for key in ("role", "weight")):
             joined.append(message)
             continue
-        joined[-1] = merged = last | message
-        for key in {"content", "reasoning_content"} & merged.keys():
-            merged[key] = "\n\n".join(filter(None, (last.get(key), message.get(key))))
-        if "tool_calls" in merged:
-            merged["tool_calls"] = last.get("tool_calls", []) + message.get("tool_calls", [])
+        joined[-1] = as_one_turn(last, message)
     return joined
+
+
+def as_one_turn(first: Message, second: Message) -> Message:
+    merged = first | second
+    for key in {"content", "reasoning_content"} & merged.keys():
+        merged[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
+    if "tool_calls" in merged:
+        merged["tool_calls"] = first.get("tool_calls", []) + second.get("tool_calls", [])
+    return merged
 
 
 def _number_calls(messages: list[Message]) -> list[Message]:

@@ -68,11 +68,6 @@ def text_of_turn(turn: Message) -> str:
     return content if isinstance(content, str) else content[0]["text"]
 
 
-def contains(text: str, part: str) -> bool:
-    """Whitespace is ignored."""
-    return part in text or "".join(part.split()) in "".join(text.split())
-
-
 def _with_reasoning(template: Template, turn: Message, prompt: str, lacking: str, answer: str) -> str:
     """`lacking` is the end of the prompt that the finished chat does not have before its `answer`."""
     thought = turn.get("reasoning_content") or split_thought(text_of_turn(turn))[0]

@@ -31,12 +31,9 @@ _FORMULA = "|".join(
     ]
 )
 _ANY_RESULT = re.compile(rf"({_FORMULA})|(?<![A-Za-z]\^)({_NUMBER})")
-_AS_IN_GSM8K = re.compile(
-    rf"####\s*(?:({_FORMULA})|\$?({_NUMBER}))(?=[^\w\n]*(?:\n|$))"
-)  # "#### 1. Title" is a heading
-_STATED = re.compile(
-    rf"\banswer(?: is|:)[\s:*]*(?:({_FORMULA})|\$?({_NUMBER}))(?=\*\*|[^\w\n]*(?:\n|$))", re.IGNORECASE
-)
+_RESULT = rf"(?:({_FORMULA})|\$?({_NUMBER}))"
+_AS_IN_GSM8K = re.compile(rf"####\s*{_RESULT}(?=[^\w\n]*(?:\n|$))")  # "#### 1. Title" is a heading
+_STATED = re.compile(rf"\banswer(?: is|:)[\s:*]*{_RESULT}(?=\*\*|[^\w\n]*(?:\n|$))", re.IGNORECASE)
 _WHOLE = re.compile(rf"\A(?:({_FORMULA})|\$?({_NUMBER})%?)\.?\Z")
 _BOXED_NUMBER = re.compile(rf"\s*\\?\$?({_NUMBER})\s*\\?%?\s*")
 # What might take without end to work out, as Windows and threads have no timer to stop it.

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from lightning_lora._chat.messages import ARGUMENT_KEYS
 from lightning_lora._evaluation.parsing import parse_json
 
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_CALL_KEYS = {"name", "id", "type", *_ARGUMENT_KEYS}
+_CALL_KEYS = {"name", "id", "type", *ARGUMENT_KEYS}
 # Each gives the name and the value of an argument: for Qwen3-Coder, for MiniMax, DeepSeek and MiniCPM, and for GLM.
 _TAGGED_ARGUMENTS = (
     re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL),
@@ -63,7 +63,7 @@ def _calls_in(value: object) -> Iterator[Call]:
     if isinstance(value, list):
         yield from (call for item in value for call in _calls_in(item))
     elif isinstance(value, dict):
-        key = next((key for key in _ARGUMENT_KEYS if key in value), None)
+        key = next((key for key in ARGUMENT_KEYS if key in value), None)
         if key and isinstance(value.get("name"), str) and value.keys() <= _CALL_KEYS:
             arguments = parse_json(value[key]) if isinstance(value[key], str) else value[key]
             if isinstance(arguments, dict):

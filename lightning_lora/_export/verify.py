@@ -233,9 +233,10 @@ def stock_prompt(saved: SavedModel) -> Iterator[Check]:
         "date": prompt.template_date,
     }
     needed = " and ".join(name for name, value in parts.items() if value)
+    if not needed or prompt.is_text:
+        return
     try:
-        tokenizer = saved.source.tokenizer()
-        if not needed or tokenizer is None or prompt.is_text:
+        if (tokenizer := saved.source.tokenizer()) is None:
             return
         expected = Prompter(saved.own_tokenizer(), prompt).encode("Hi", system=prompt.system or "")
     except UserError:  # the tokenizer and the template have checks of their own

@@ -145,8 +145,7 @@ class Base:
         """What an export keeps. For an object, it is of the model that the export names."""
         if self.given is not None:
             return weights_on_disk(self.path, self.revision)
-        digest = weights_digest(self.source)
-        return None if digest is None else WeightsDigest("whole", digest)
+        return whole_weights(self.source)
 
     def _whole(self) -> dict[str, str] | None:
         if self.given is not None:
@@ -202,11 +201,16 @@ def object_fingerprint(model: nn.Module, without: range | None = None) -> dict[s
     return {"kind": "object", "digest": _digest(_sample(w).bfloat16() for w in float_weights(model).values())}
 
 
+def whole_weights(source: ModelSource) -> WeightsDigest | None:
+    digest = weights_digest(source)
+    return None if digest is None else WeightsDigest("whole", digest)
+
+
 def weights_on_disk(name: str | None, revision: str | None) -> WeightsDigest | None:
     """Of a base in a folder. A commit on the hub cannot change, and may not be downloaded."""
     with suppress(UserError):
-        if name and os.path.isdir(name) and (digest := weights_digest(ModelSource(name, revision))):
-            return WeightsDigest("whole", digest)
+        if name and os.path.isdir(name):
+            return whole_weights(ModelSource(name, revision))
     return None
 
 

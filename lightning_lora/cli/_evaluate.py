@@ -47,7 +47,7 @@ def _parser() -> Parser:
     add("--data", metavar="FILE", help="Rows with answers, as for fit. Default: the run's test or validation rows.")
     add("--columns", type=_mapping, help="Which columns of --data to read. Default: as in training.")
     add("--system", metavar="TEXT", help="A system prompt for the rows that have none. Default: as in training.")
-    add("--encoding", help="The encoding of --data, if not UTF-8, UTF-16 or Windows-1252.")
+    add("--encoding", help="The encoding of --data, if not UTF-8 or UTF-16.")
     add("--on_bad_row", default="error", help="error, which is the default, or skip.")
     add("--max_rows", type=int, help="Draw this many of the prompts. Default: all.")
     add(

@@ -40,7 +40,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--out", metavar="FILE", help="A JSONL file for the answers. Default: standard output.")
     add("--column", help="The column of --prompts that holds the prompt, if it has an unusual name.")
-    add("--encoding", help="The encoding of --prompts, if not UTF-8, UTF-16 or Windows-1252.")
+    add("--encoding", help="The encoding of --prompts, if not UTF-8 or UTF-16.")
     add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
     add("--system", metavar="TEXT", help='A system prompt, or "" for none. Default: as in training.')
     add("--compare", action="store_true", help="Show the base model's answer too.")

@@ -20,11 +20,11 @@ from lightning_lora._export.shards import write_shards
 from lightning_lora._export.stored_base import StoredBase
 from lightning_lora._export.tokenizer_files import save_tokenizer, write_templates
 from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
-from lightning_lora._models.identity import weights_digest
+from lightning_lora._models.base import whole_weights
 from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.nf4.quantize import quantizable
 from lightning_lora._models.structure import embedding_rows
-from lightning_lora._stored.adapter_record import AdapterRecord, DtypeName, Merge, WeightsDigest
+from lightning_lora._stored.adapter_record import AdapterRecord, DtypeName, Merge
 from lightning_lora._stored.lookup import remember_run
 from lightning_lora._stored.run_record import RunRecord
 from lightning_lora._system.devices import dtype_name, parse_dtype
@@ -140,8 +140,7 @@ def _merged_record(saved: SavedModel, record: AdapterRecord, base: ModelSource) 
     run = saved.run
     if base.is_folder:
         run = replace(run or RunRecord(), base=os.path.abspath(base.name))
-    digest = weights_digest(base)
-    weights = None if digest is None else WeightsDigest("whole", digest)
+    weights = whole_weights(base)
     return replace(record, base_weights=weights, run=remember_run(run), writer=None, template_has_defaults=True)
 
 

@@ -79,9 +79,10 @@ class Corpus:
         tokens = {name: described[name] for name in ("tokens", "supervised_tokens")}
         return Split(**counts, **tokens, digest=_prompts_digest(self.train) if self.train else None)
 
-    def records(self, history: History) -> DataRecords:
+    @cached_property
+    def _summary(self) -> DataSummary:
         whole = next(iter(self.parts.values())).store
-        summary = DataSummary(
+        return DataSummary(
             examples=len(self.train or ()),
             preference=self.settings.preference,
             max_length=self.settings.max_length,
@@ -90,6 +91,8 @@ class Corpus:
             longest=self.describe()["longest"],
             digest=_prompts_digest(whole),
         )
+
+    def records(self, history: History) -> DataRecords:
         run = RunRecord(
             rows=self.rows,
             split=self.split,
@@ -98,7 +101,7 @@ class Corpus:
             earlier=self.earlier,
             earlier_adapter=history.adapter,
         )
-        return DataRecords(self.prompt_format, summary, run)
+        return DataRecords(self.prompt_format, self._summary, run)
 
     def seen_examples(self, examples: Store, earlier: PromptSet) -> np.ndarray:
         """A mask of those whose row has only prompts that are trained on, in this run or in an `earlier` one."""

@@ -29,7 +29,7 @@ def _only(chosen: set[int], rows: Iterator[RawRow]) -> Iterator[RawRow]:
 def _chosen_rows(sources: Sources) -> list[set[int] | None]:
     """For each source, the indices of its rows. None for all."""
     chosen: list[set[int] | None] = [None] * len(sources.found)
-    for entry in {entry.name: entry for entry in sources.entries}.values():
+    for entry in sources.distinct_entries:
         if entry.max_rows is None:
             continue
         members = [index for index, other in enumerate(sources.entries) if other.name == entry.name]

@@ -54,9 +54,7 @@ def _fitting_columns(entry: Entry, split: str, encoding: str | None, preference:
 def _variants(columns: Json, preference: PreferenceKind | None) -> Iterator[Json]:
     """The prompt is built as it was. The answer may be in other columns, as it is for another objective."""
     prompt = {role: shape for role, shape in columns.items() if role in _PROMPT_ROLES}
-    if preference is None and "chosen" not in columns:
-        yield columns
-    if preference and "chosen" in columns:
+    if bool(preference) == ("chosen" in columns):
         yield columns
     if preference and prompt.keys() & {"prompt", "messages"}:
         yield prompt | {"chosen": "chosen", "rejected": "rejected"}

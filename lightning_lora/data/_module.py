@@ -209,11 +209,13 @@ class InstructionDataModule(LightningDataModule):
     ) -> dict[str, TokenizedData]:
         """`train` is prompted as the earlier stage was, and `val` and `test` as `train` is."""
         entries, trained, parts = self._entries(), earlier, {}
+        found: dict[str, Sources] = {}
         for split in ("train", "val", "test"):
             if split in entries:
                 reading = split, trained, self.encoding, settings.preference
                 entries[split] = [inherit(entry, *reading) for entry in entries[split]]
-            if sources := find_sources(entries, self.encoding).get(split):
+                found = find_sources(entries, self.encoding)
+            if sources := found.get(split):
                 parts[split] = TokenizedData(sources, renderer, settings)
             if split == "train" and parts:
                 trained = prompt_format(parts[split], renderer.template, self.system)

@@ -48,9 +48,9 @@ class TokenizedData:
     def __init__(self, sources: Sources, renderer: ChatRenderer, settings: TokenSettings) -> None:
         """Tokenizes the sources, or finds them in the cache."""
         content = [source.digest() for source in sources.found]
-        self._encoder, template = renderer.encoder, renderer.template
+        encoder, template = renderer.encoder, renderer.template
         readers = [(source.kind, source.encoding) for source in sources.found]
-        tokenizer = [self._encoder.vocabulary_digest, self._encoder.rules_digest]
+        tokenizer = [encoder.vocabulary_digest, encoder.rules_digest]
         key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
         drawing = [one.max_rows and (one.max_rows, one.name, one.takes_first_rows) for one in sources.entries]
         key.append(json.dumps([drawing, [(one.columns, one.system) for one in sources.entries]]))
@@ -60,7 +60,7 @@ class TokenizedData:
 
     @property
     def entries(self) -> list[Entry]:
-        return list({entry.name: entry for entry in self.sources.entries}.values())
+        return self.sources.distinct_entries
 
     def entry_indices(self, examples: Store) -> np.ndarray:
         """For each of these examples of ours, its index in `entries`."""

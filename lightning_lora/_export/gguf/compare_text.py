@@ -99,8 +99,12 @@ def _differences(server: Server, prompting: Prompting, chats: list[list[Message]
         allowed = [trained, today.renderer.render_prompt(messages)] if is_helped else [trained]
         expected = [without_added_bos(text, server, prompting) for text in allowed]
         if found not in expected:
-            at = slice(max(0, (start := common_length(found, expected[0])) - 15), start + 30)
-            yield f"training has the text {expected[0][at]!r} where llama.cpp has {found[at]!r}"
+            yield first_difference(expected[0], found)
+
+
+def first_difference(trained: str, found: str) -> str:
+    at = slice(max(0, (start := common_length(found, trained)) - 15), start + 30)
+    return f"training has the text {trained[at]!r} where llama.cpp has {found[at]!r}"
 
 
 def without_added_bos(prompt: str, server: Server, prompting: Prompting) -> str:

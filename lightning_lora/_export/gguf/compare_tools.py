@@ -1,8 +1,7 @@
 """Whether llama-server takes a request with tools, and shows them to the model as training did."""
 
 from lightning_lora._chat.messages import Message
-from lightning_lora._chat.tokenizer import common_length
-from lightning_lora._export.gguf.compare_text import without_added_bos
+from lightning_lora._export.gguf.compare_text import first_difference, without_added_bos
 from lightning_lora._export.gguf.prompting import Prompting, chat
 from lightning_lora._export.gguf.server import Server, ServerError
 from lightning_lora._export.verify import Check, from_problems
@@ -31,6 +30,5 @@ def compare_tools(server: Server, prompting: Prompting) -> Check:
         except ServerError as error:
             return Check("tools", False, str(error))
         if found != (expected := without_added_bos(trained, server, prompting)):
-            at = slice(max(0, (start := common_length(found, expected)) - 15), start + 30)
-            problems.append(f"training has the text {expected[at]!r} where llama.cpp has {found[at]!r}")
+            problems.append(first_difference(expected, found))
     return from_problems("tools", problems, "a request with tools is answered, and rendered as in training")

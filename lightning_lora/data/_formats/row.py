@@ -38,6 +38,10 @@ class Preference(NamedTuple):
 Content: TypeAlias = list[Chat] | str | Tokens | Preference
 
 
+def chats_of(content: Content) -> list[Chat]:
+    return [side for side in content if isinstance(side, Chat)] if isinstance(content, list | Preference) else []
+
+
 @dataclass(frozen=True)
 class RowFormat:
     name: str

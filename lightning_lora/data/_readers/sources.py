@@ -41,6 +41,10 @@ class Sources:
     def name(self) -> str:
         return _some([source.name for source in self.found])
 
+    @property
+    def distinct_entries(self) -> list[Entry]:
+        return list({entry.name: entry for entry in self.entries}.values())
+
     def add(self, source: Source, entry: Entry) -> None:
         self.found.append(source)
         self.entries.append(entry)
@@ -63,7 +67,8 @@ def find_sources(given: Mapping[str, Sequence[Entry]], encoding: str | None) -> 
             files = _files_by_split(name, argument, own.notes, listed)
             if files is None:
                 own.add(_hub_rows(name, argument, entry), entry)
-            for split, paths in (files or {}).items():
+                continue
+            for split, paths in files.items():
                 names = _some([str(path) for path in paths])
                 if split != argument and (split in given or argument != "train"):
                     own.notes.append(f"Left out of {argument}, as named for another split: {names}.")

@@ -21,7 +21,7 @@ from lightning_lora._system.types import PreferenceKind
 from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
-from lightning_lora.data._formats.row import Content, Preference, Tokens
+from lightning_lora.data._formats.row import Preference, Tokens, chats_of
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.rows import RawRow
 from lightning_lora.data._readers.sources import Sources
@@ -157,7 +157,7 @@ class Builder:
             return
         row.content_hash = short_hash(ascii(content))
         row.prompt_keys = list(prompt_keys(content))
-        row.chat = _first_chat(content)
+        row.chat = next(iter(chats_of(content)), None)
         if isinstance(content, Preference):
             return self._render_preference(row, content)
         if entry.system and not isinstance(content, list):
@@ -176,7 +176,7 @@ class Builder:
             row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
 
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
-        settings, chats = self._settings, [side for side in preference if isinstance(side, Chat)]
+        settings, chats = self._settings, chats_of(preference)
         for chat in chats:
             self._check_text(self._renderer.without_final_stops(chat), row.events)
         answers = tokenize_answers(self._renderer, preference, settings.max_length, settings.train_on, row.events)
@@ -303,14 +303,6 @@ def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _first_chat(content: Content) -> Chat | None:
-    return (
-        next((side for side in content if isinstance(side, Chat)), None)
-        if isinstance(content, list | Preference)
-        else None
-    )
 
 
 def _check_spelling(text: str, events: set[str]) -> None:

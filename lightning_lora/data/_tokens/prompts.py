@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lightning_lora._chat.messages import Chat, Message
-from lightning_lora.data._formats.row import Content, Preference, Tokens
+from lightning_lora._chat.messages import Message
+from lightning_lora.data._formats.row import Content, Tokens, chats_of
 
 
 class PromptKey(NamedTuple):
@@ -23,10 +23,9 @@ def prompt_keys(content: Content) -> Iterator[PromptKey]:
     """One for each answer that is learned. Plain text has none."""
     if isinstance(content, Tokens):
         yield from (token_key(content.ids[:start]) for start in answer_starts(content))
-    elif isinstance(content, list | Preference):
-        for chat in (side for side in content if isinstance(side, Chat)):
-            keys = turn_keys(chat.messages)
-            yield from (keys[turn] for turn in chat.learned_turns())
+    for chat in chats_of(content):
+        keys = turn_keys(chat.messages)
+        yield from (keys[turn] for turn in chat.learned_turns())
 
 
 def turn_keys(messages: Sequence[Message]) -> list[PromptKey]:
