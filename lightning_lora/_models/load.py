@@ -1,14 +1,11 @@
 """Loading a frozen base model from a folder or the hub."""
 
 import copy
-import ctypes
-import mmap
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from torch import nn
@@ -23,11 +20,10 @@ from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.devices import best_dtype, choose_device, parse_dtype
+from lightning_lora._system.heap import READ_AHEAD, MappedFiles
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
-
-_READ_AHEAD = 2**25  # bytes read between two releases
 
 
 def load_base(
@@ -80,7 +76,7 @@ def load_weights(
     if not is_hybrid(skeleton):  # on a GPU, transformers would fetch kernels from the hub for what we fuse ourselves
         options["use_kernels"] = False
     with quietly(), ExitStack() as hooks:
-        if sum(weight.nbytes for weight in skeleton.parameters()) > _READ_AHEAD:
+        if sum(weight.nbytes for weight in skeleton.parameters()) > READ_AHEAD:
             hooks.enter_context(releasing_pages())
         if quantizing:
             hooks.enter_context(torch_hooks.register_module_module_registration_hook(_as_plain_linear))  # type: ignore[arg-type]
@@ -170,36 +166,12 @@ def _auto_class(config: transformers.PreTrainedConfig, source: ModelSource) -> A
 @contextmanager
 def releasing_pages() -> Iterator[None]:
     """transformers keeps whole files mapped. On Linux, this frees their pages as they are read."""
-    process = psutil.Process()
-
-    def file_bytes() -> int:
-        return getattr(process.memory_info(), "shared", 0)
-
-    known = {mapping.addr for mapping in _mappings()}
-    level = file_bytes()
-
-    def release() -> None:
-        for mapping in _mappings():
-            start, end = (int(part, 16) for part in mapping.addr.split("-"))
-            # Pages that were never written to come back from the file if they are needed again.
-            idle = mapping.addr not in known and not mapping.anonymous and not mapping.swap
-            size = os.path.getsize(mapping.path) if idle and os.path.isfile(mapping.path) else None
-            if size is not None and 0 <= end - start - size < mmap.PAGESIZE:
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+    files = MappedFiles()
 
     def after_each_weight(_: nn.Module, __: str, weight: nn.Parameter) -> None:
-        nonlocal level
-        if not weight.is_meta and file_bytes() > level + _READ_AHEAD:
-            release()
-            level = file_bytes()
+        if not weight.is_meta:
+            files.release_if_grown()
 
     with torch_hooks.register_module_parameter_registration_hook(after_each_weight):
         yield
-    release()
-
-
-def _mappings() -> list[Any]:
-    try:
-        return psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
-    except (psutil.Error, OSError, AttributeError, ValueError):  # as in some sandboxes
-        return []
+    files.release()

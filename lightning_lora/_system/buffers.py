@@ -10,13 +10,13 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lora._system.heap import glibc
+from lightning_lora._system.heap import glibc, map_buffer
 
 _SMALLEST = 2**17  # bytes
 _LARGEST = 2**25  # glibc maps a larger tensor on its own
@@ -41,7 +41,7 @@ class Buffers:
         size, free = math.prod(shape) * dtype.itemsize, self._free[shape[-1] * dtype.itemsize]
         buffer = free.pop() if free else None
         if buffer is None or len(buffer) < size:
-            buffer = _new_buffer(2 * size)
+            buffer = map_buffer(2 * size)
         lent = np.frombuffer(buffer, np.uint8, size)
         weakref.finalize(lent, free.append, buffer)
         return torch.from_numpy(lent).view(dtype).view(*shape).detach()
@@ -65,10 +65,3 @@ def reused(shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
     if torch.compiler.is_compiling() or _thread.buffers is None:
         return None
     return _thread.buffers.take(shape, dtype) if _SMALLEST <= math.prod(shape) * dtype.itemsize < _LARGEST else None
-
-
-def _new_buffer(size: int) -> mmap.mmap:
-    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a system without huge pages does not know this advice
-        buffer.madvise(mmap.MADV_NOHUGEPAGE)
-    return buffer
