@@ -1,3 +1,5 @@
+import itertools
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +15,19 @@ with atomic_file(sys.argv[1] + "/file") as file, atomic_folder(sys.argv[1] + "/f
     file.write_text("ha")
     (folder / "a").write_text("ha")
     os.kill(os.getpid(), 9)
+"""
+
+KILLED_AT_A_CHANGE = """
+import itertools, os, sys
+from lightning_lora._system.files import atomic_folder
+changes = itertools.count()
+def kill(event, _):
+    if event in ("os.rename", "os.link", "os.remove", "os.rmdir") and next(changes) == int(sys.argv[2]):
+        os._exit(9)
+sys.addaudithook(kill)
+with atomic_folder(sys.argv[1]) as folder:
+    (folder / "a").write_text("new")
+    (folder / "b").write_text("new")
 """
 
 
@@ -43,21 +58,36 @@ def test_other_files_in_a_folder_are_kept(other, tmp_path):
     assert contents(tmp_path / "folder") == {"a": "new", "b": "new", other: "mine"}
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_folder_with_subfolders_is_replaced_in_one_step_without_its_stale_files(can_exchange, tmp_path, monkeypatch):
+def test_a_folder_with_subfolders_is_replaced_whole_without_its_stale_files(tmp_path, monkeypatch):
     write(tmp_path, "old")
     (tmp_path / "folder/step-1").mkdir()
     (tmp_path / "folder/step-1/a").write_text("kept")
     monkeypatch.setattr(_files, "_move_into", None)  # never file by file
-    if not can_exchange:
-        monkeypatch.setattr(_files, "_exchange", lambda *_: False)
     with atomic_folder(tmp_path / "folder", owned=["a", "b"]) as folder:
         (folder / "a").write_text("new")
     assert contents(tmp_path) == {"file": "old", "folder/a": "new", "folder/step-1/a": "kept"}
 
 
-def test_a_folder_that_a_kill_left_between_two_renames_comes_back(tmp_path):
-    write(tmp_path, "old")
-    (tmp_path / "folder").rename(tmp_path / ".folder.previous")
-    _files.recover_folder(tmp_path / "folder")
-    assert contents(tmp_path / "folder") == {"a": "old", "b": "old"}
+@pytest.mark.slow
+def test_a_kill_at_any_point_of_a_replacement_leaves_one_whole_version(tmp_path):
+    whole = [{"a": text, "b": text, "notes": "mine"} for text in ("old", "new")]
+    survivors = []
+    for change in itertools.count():
+        folder = tmp_path / str(change) / "folder"
+        write(folder.parent, "old")
+        (folder / "notes").write_text("mine")
+        status = subprocess.run([sys.executable, "-c", KILLED_AT_A_CHANGE, folder, str(change)]).returncode
+        if status == 0:
+            break
+        assert status == 9
+
+        deleted = shutil.copytree(folder.parent, tmp_path / f"deleted-{change}") / "folder"
+        shutil.rmtree(deleted, ignore_errors=True)  # as a user may, after the kill
+        _files.recover_folder(deleted)
+        assert contents(deleted) in (*whole, {})
+
+        _files.recover_folder(folder)
+        survivors.append(whole.index(contents(folder)))
+        write(folder.parent, "next")
+        assert sorted(path.name for path in folder.parent.iterdir()) == ["file", "folder"]
+    assert survivors == sorted(survivors) and set(survivors) == {0, 1}

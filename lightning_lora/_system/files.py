@@ -1,15 +1,13 @@
 """Files and folders on this disk or at an fsspec URL. They are written whole or not at all."""
 
-import ctypes
 import hashlib
 import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import fsspec
@@ -22,8 +20,6 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _SCRATCH = "lightning-lora-scratch"
-_AT_FDCWD = -100
-_SWAP = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 AnyPath = Path | UPath
 PathOrUrl = str | os.PathLike[str] | UPath
@@ -103,10 +99,10 @@ def write_text(path: PathOrUrl, text: str) -> None:
 
 @contextmanager
 def atomic_folder(path: PathOrUrl, *, owned: Sequence[str] = ()) -> Iterator[Path]:
-    """Yield a scratch folder whose files replace those of `path` in one step.
+    """Yield a scratch folder whose files replace those of `path` all together.
 
     Other files in `path` are kept, except those named in `owned`, which belong with the files that are replaced. Where
-    one step is not possible, the owned files are removed first and written last, in their order.
+    `path` cannot be moved, the owned files are removed first and written last, in their order.
     """
     if not isinstance(target := to_path(path), Path):
         with tempfile.TemporaryDirectory() as folder:
@@ -166,11 +162,18 @@ def recover_folder(folder: AnyPath) -> None:
     """Complete or undo a replacement that was interrupted, so that `folder` holds one whole version."""
     if not isinstance(folder, Path):
         remote.finish_upload(folder)
-    elif (previous := _previous(folder.resolve())).exists():
-        if folder.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-        else:
-            os.rename(previous, folder.resolve())
+        return
+    folder = folder.resolve()
+    previous = _previous(folder)
+    if not previous.exists():
+        return
+    if not folder.exists():
+        os.rename(previous, folder)
+        return
+    with suppress(OSError):
+        discarded = _scratch_beside(folder)
+        os.rename(previous, discarded)  # so that a half-deleted version is never brought back
+        shutil.rmtree(discarded)
 
 
 def check_writable(folder: AnyPath) -> None:
@@ -221,6 +224,7 @@ def _move_into(file: Path, folder: Path) -> None:
 def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
     """Put `scratch`, with links to the other files of `target`, in its place.
 
+    That takes two renames. After a kill between them, `recover_folder` brings `target` back.
     False where `target` cannot be moved, or is shared: it has a subfolder with none of the `owned` files.
     """
     others = [entry for entry in target.iterdir() if entry.name not in owned and not (scratch / entry.name).exists()]
@@ -234,8 +238,6 @@ def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
                 shutil.copytree(entry, scratch / entry.name, symlinks=True, copy_function=os.link)
             else:
                 os.link(entry, scratch / entry.name, follow_symlinks=False)
-        if _exchange(scratch, target):
-            return True
         os.rename(target, _previous(target))
     except (OSError, NotImplementedError):
         return False
@@ -244,15 +246,3 @@ def _swap_in(scratch: Path, target: Path, owned: Sequence[str]) -> bool:
     finally:
         recover_folder(target)
     return True
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Atomically. False where the system or the file system cannot, as with NFS."""
-    try:
-        if sys.platform == "linux":
-            return not ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _SWAP)
-        if sys.platform == "darwin":
-            return not ctypes.CDLL(None).renamex_np(bytes(first), bytes(second), _SWAP)
-    except AttributeError:  # an older C library
-        pass
-    return False
