@@ -1,6 +1,5 @@
 """A llama-server of our own on loopback, for as long as a block lasts."""
 
-import http.client
 import json
 import os
 import secrets
@@ -10,10 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
+from http import HTTPStatus
 from typing import IO
 
 import torch
+import urllib3
 from torch import Tensor
 
 from lightning_lora._export.gguf import watchdog
@@ -46,6 +47,8 @@ def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["
     ]
     command += ["--ctx-size", str(context * slots), "--parallel", str(slots), "--no-warmup", *flags]
     key = secrets.token_hex()
+    # The server drops idle connections, and a request that met such a drop would look like its end.
+    headers = {"Authorization": f"Bearer {key}", "Connection": "close"}
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}  # its flags
     with (
         tempfile.TemporaryFile() as log,
@@ -56,8 +59,10 @@ def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["
             stderr=log,
             env=environment | {"LLAMA_API_KEY": key},
         ) as process,
+        # urllib3 reads no proxy variables, and threads may share its pool.
+        urllib3.HTTPConnectionPool(_HOST, port, maxsize=slots, headers=headers, retries=False) as pool,
     ):
-        server = Server(port, key, log)
+        server = Server(pool, log)
         while not server.is_ready():
             if process.poll() is not None:
                 raise ServerError(f"llama-server cannot load it: {server.last_words()}")
@@ -66,13 +71,15 @@ def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["
 
 
 class Server:
-    def __init__(self, port: int, key: str, log: IO[bytes]) -> None:
-        self._port, self._key, self._log = port, key, log
+    def __init__(self, pool: urllib3.HTTPConnectionPool, log: IO[bytes]) -> None:
+        self._pool = pool
+        self._log = log
 
     def is_ready(self) -> bool:
-        with suppress(OSError, http.client.HTTPException):
-            return self._request("GET", "/health", None)[0] == http.client.OK
-        return False
+        try:
+            return self._pool.request("GET", "/health").status == HTTPStatus.OK
+        except urllib3.exceptions.HTTPError:
+            return False
 
     def last_words(self) -> str:
         self._log.seek(0)
@@ -119,17 +126,10 @@ class Server:
 
     def _post(self, path: str, body: Json) -> Json:
         try:
-            status, content = self._request("POST", path, json.dumps(body))
-        except (OSError, http.client.HTTPException) as error:
+            response = self._pool.request("POST", path, json=body)
+        except urllib3.exceptions.HTTPError as error:
             raise ServerError(f"llama-server has stopped: {self.last_words()}") from error
-        if status != http.client.OK:
-            raise ServerError(f"llama-server refuses {path}: {' '.join(content.split())[:300]}")
-        return json.loads(content)
-
-    def _request(self, method: str, path: str, body: str | None) -> tuple[int, str]:
-        """Not through urllib, which would go to a proxy that the environment names."""
-        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
-        with closing(http.client.HTTPConnection(_HOST, self._port)) as connection:
-            connection.request(method, path, body, headers)
-            response = connection.getresponse()
-            return response.status, response.read().decode(errors="replace")
+        if response.status != HTTPStatus.OK:
+            reason = " ".join(response.data.decode(errors="replace").split())
+            raise ServerError(f"llama-server refuses {path}: {reason[:300]}")
+        return json.loads(response.data.decode(errors="replace"))  # an answer may end in half a character
