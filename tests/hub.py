@@ -60,6 +60,7 @@ class Fault:
     pattern: str
     answer: int | str
     times: float
+    headers: dict
 
 
 class Hub:
@@ -70,6 +71,7 @@ class Hub:
         self.ranges = True  # some mirrors ignore Range
         self.error_codes = True  # and some answer a missing file with a bare 404
         self.large_bytes_sent = 0
+        self.waits = []  # the seconds that `serving` has spared this process
         self.blobs, self.lock = {}, threading.Lock()
         self._servers = [_Server(self, port), _Server(self, 0)]
         self.url, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
@@ -85,9 +87,12 @@ class Hub:
         self.blobs |= {file.etag: file for file in files.values()}
         return commit
 
-    def fail(self, pattern, answer, times=float("inf")):
-        """Answer the requests whose "METHOD /path" holds `pattern` with a status, or "cut" their body in half."""
-        self.faults.append(fault := Fault(pattern, answer, times))
+    def fail(self, pattern, answer, times=float("inf"), headers=None):
+        """Answer the requests whose "METHOD /path" holds `pattern` with a status and `headers`.
+
+        Or "cut" their body in half, or "drop" their connection without an answer.
+        """
+        self.faults.append(fault := Fault(pattern, answer, times, headers or {}))
         return fault
 
     def fault_for(self, request):
@@ -96,7 +101,7 @@ class Hub:
             for fault in self.faults:
                 if fault.times > 0 and re.search(fault.pattern, request):
                     fault.times -= 1
-                    return fault.answer
+                    return fault
         return None
 
     def stop(self):
@@ -130,6 +135,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.hub, path = self.server.hub, urlsplit(self.path).path
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.fault = self.hub.fault_for(f"{self.command} {unquote(path)}")
+        self.answer = self.fault and self.fault.answer
+        if self.answer == "drop":
+            return
         with suppress(ConnectionError):  # a reader of headers hangs up early
             try:
                 self._route(path)
@@ -139,9 +147,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def _route(self, path):
-        if isinstance(self.fault, int):
-            raise _Refusal(self.fault)
-        if path.startswith("/cdn/"):
+        if isinstance(self.answer, int):
+            self._send_json({"error": ""}, self.answer, self.fault.headers)
+        elif path.startswith("/cdn/"):
             self._send_file(self.hub.blobs[path.split("/")[2]], {})
         elif match := _API.fullmatch(path):
             self._api(match)
@@ -204,7 +212,7 @@ class _Handler(BaseHTTPRequestHandler):
             start, end = int(asked[1]), min(end, int(asked[2] or end) + 1)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{file.size}"
         self._begin(206 if asked else 200, headers, end - start)
-        left = 0 if self.command == "HEAD" else (end - start) // (2 if self.fault == "cut" else 1)
+        left = 0 if self.command == "HEAD" else (end - start) // (2 if self.answer == "cut" else 1)
         with file.path.open("rb") as stream:
             stream.seek(start)
             while chunk := stream.read(min(left, 2**16)):
@@ -240,6 +248,10 @@ def serving(home, patch):
         assert host == "127.0.0.1", f"{host} is not the test's hub"
         return look_up(host, *args, **kwargs)
 
+    def skip_wait(seconds):
+        hub.waits.append(seconds)
+        sleep(min(seconds, 0.001))
+
     settings = {
         "ENDPOINT": hub.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -256,7 +268,7 @@ def serving(home, patch):
     patch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(home / "modules"))
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
         patch.delenv(name, raising=False)
-    patch.setattr(time, "sleep", lambda seconds: sleep(min(seconds, 0.001)))
+    patch.setattr(time, "sleep", skip_wait)
     patch.setattr(socket, "getaddrinfo", loopback_only)
     huggingface_hub.close_session()  # and with it any open connection to another hub
     try:

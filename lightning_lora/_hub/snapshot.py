@@ -7,26 +7,27 @@ is saved beside the cache, so that the answer is the same offline.
 import functools
 import json
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
+import tenacity
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import utils as hub_utils
 
 from lightning_lora._system.files import write_text
 from lightning_lora._system.warn import warn
 from lightning_lora.errors import MissingFileError, UserError
 
-TIMEOUT = 20  # seconds
-_RETRY_WAITS = (1, 2, 4, 8)  # seconds
-_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
+_TIMEOUT = 20  # seconds
+_RETRIES = 4  # after 1, 2, 4 and 8 seconds, unless the hub names a time
+_MAX_HEADER_BYTES = 25_000_000  # of a safetensors file; the hub's own limit
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _USUAL_FILES = ("adapter_config.json", "config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
-_Result = TypeVar("_Result")
 
 
 class UnavailableError(UserError):
@@ -46,10 +47,11 @@ class Snapshot:
         """Where a branch or tag points now or, without the hub, where it pointed when it was last used."""
         if revision and _COMMIT.fullmatch(revision) and (known := cls._from_saved_list(name, revision)):
             return known
+        cached = cls._from_cache(name, revision)
         try:
-            return cls._from_hub(name, revision)
+            return cls._from_hub(name, revision, is_cached=cached is not None)
         except (UnavailableError, MissingFileError):
-            if (cached := cls._from_cache(name, revision)) is None:
+            if cached is None:
                 raise
             if not hub.constants.HF_HUB_OFFLINE:
                 warn(f"Using the cached commit {cached.commit[:7]} of {name}, since the hub request failed.")
@@ -65,9 +67,33 @@ class Snapshot:
         _warn_assumed_absent(self.unlisted_folder, self.name, file)
         return False
 
+    def is_downloaded(self, file: str) -> bool:
+        return isinstance(hub.try_to_load_from_cache(self.name, file, revision=self.commit), str)
+
     def download(self, file: str) -> Path:
-        with request_errors(self.name, self.commit, file):
-            return Path(with_retries(lambda: hub.hf_hub_download(self.name, file, revision=self.commit)))
+        with _request_errors(self.name, self.commit, file):
+            return _download(self.name, file, self.commit)
+
+    def download_header(self, file: str) -> tuple[bytes, int | None]:
+        """A safetensors file up to its first tensor, and the whole file's size if the hub gives it.
+
+        The hub's `parse_safetensors_file_metadata` never retries, and downloads it all if a mirror ignores the range.
+        """
+        url = hub.hf_hub_url(self.name, file, revision=self.commit)
+        end = 8 + _MAX_HEADER_BYTES
+        headers = hub_utils.build_hf_headers() | {"Range": f"bytes=0-{end}", "Accept-Encoding": "identity"}
+        request = hub_utils.http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT, max_retries=_RETRIES)
+        start = bytearray()
+        with _request_errors(self.name, self.commit, file), request as response:
+            hub_utils.hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                end = 8 + min(int.from_bytes(start[:8], "little"), _MAX_HEADER_BYTES)
+                if len(start) >= end:
+                    break
+        size = response.headers.get("Content-Range", response.headers.get("Content-Length", "")).rpartition("/")[2]
+        is_known = size.isdecimal() and "Content-Encoding" not in response.headers
+        return bytes(start[:end]), int(size) if is_known else None
 
     def save_metadata(self, key: str, rows: list[Any]) -> None:
         """For use offline. Nothing is saved in a read-only cache."""
@@ -93,16 +119,16 @@ class Snapshot:
         return False
 
     @classmethod
-    def _from_hub(cls, name: str, revision: str | None) -> "Snapshot":
-        with request_errors(name, revision):
-            info = with_retries(lambda: hub.HfApi().model_info(name, revision=revision, timeout=TIMEOUT))
+    def _from_hub(cls, name: str, revision: str | None, *, is_cached: bool) -> "Snapshot":
+        with _request_errors(name, revision):
+            info = _model_info(name, revision, waits_for_connection=not is_cached)
             if not info.sha or info.siblings is None:
                 raise ValueError("its answer names no commit or no files")
             snapshot = cls(name, info.sha, frozenset(file.rfilename for file in info.siblings))
             snapshot.save_metadata("files", sorted(snapshot.files))
             # Only a download by the branch's name makes the cache record where the branch points.
             if small := [file for file in _USUAL_FILES if file in snapshot.files and file.endswith(".json")]:
-                with_retries(lambda: hub.hf_hub_download(name, small[0], revision=revision))
+                _download(name, small[0], revision)
         return snapshot
 
     @classmethod
@@ -112,7 +138,7 @@ class Snapshot:
 
     @classmethod
     def _from_cache(cls, name: str, revision: str | None) -> "Snapshot | None":
-        with request_errors(name, revision):
+        with _request_errors(name, revision):
             found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in _USUAL_FILES]
         folder = next((Path(path).parent for path in found if isinstance(path, str)), None)
         if folder is None:
@@ -128,21 +154,34 @@ def _warn_assumed_absent(folder: Path, name: str, file: str) -> None:
     warn(f"Without the hub, the cache does not say whether {name} has {file}. Assuming that it does not.")
 
 
-def with_retries(request: Callable[[], _Result]) -> _Result:
-    """Waits out a short overload. huggingface_hub retries only some of its requests."""
-    for wait in _RETRY_WAITS:
-        try:
-            return request()
-        except hub_errors.HfHubHTTPError as error:
-            if error.response.status_code not in _TRANSIENT_STATUSES:
-                raise
-            warn(f"The hub answered {error.response.status_code}. Trying again in {wait} s.")
-            time.sleep(wait)
-    return request()
+def _model_info(name: str, revision: str | None, *, waits_for_connection: bool) -> hub.ModelInfo:
+    """The request of `HfApi.model_info`, which never retries."""
+    hub_utils.validate_repo_id(name)
+    url = f"{hub.constants.ENDPOINT}/api/models/{name}"
+    if revision is not None:
+        url += f"/revision/{quote(revision, safe='')}"
+    options: dict[str, Any] = {"timeout": _TIMEOUT, "max_retries": _RETRIES}
+    if not waits_for_connection:  # a laptop without a network should start from its cache at once
+        options["retry_on_exceptions"] = ()
+    response = hub_utils.http_backoff("GET", url, headers=hub_utils.build_hf_headers(), **options)
+    hub_utils.hf_raise_for_status(response)
+    return hub.ModelInfo(**response.json())
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: _status(error) in (500, 502, 503, 504)),
+    wait=tenacity.wait_exponential(),
+    stop=tenacity.stop_after_attempt(1 + _RETRIES),
+    before_sleep=lambda _: warn("The hub failed to send a file. Trying again."),
+    reraise=True,
+)
+def _download(name: str, file: str, revision: str | None) -> Path:
+    """The hub's client waits out rate limits and lost connections, but not a server's error for a file's content."""
+    return Path(hub.hf_hub_download(name, file, revision=revision))
 
 
 @contextmanager
-def request_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
+def _request_errors(name: str, revision: str | None, file: str | None = None) -> Iterator[None]:
     """Turn the failure of a request for the repository, or for its `file`, into a short message."""
     try:
         yield

@@ -18,6 +18,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora._hub.files import ModelFiles
 from lightning_lora._hub.snapshot import Snapshot, UnavailableError
 from lightning_lora._hub.tokenizer_rules import use_rules_of_file
 from lightning_lora._system.logging import quietly
@@ -42,30 +43,11 @@ _GGUF_ADVICE = (
 
 
 @dataclass(frozen=True)
-class ModelSource:
-    """Where a model's files are. For a hub id, the first use pins the commit of all later ones."""
+class ModelSource(ModelFiles):
+    """What transformers makes of a model's files."""
 
-    name: str
-    revision: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
-
-    @property
-    def is_folder(self) -> bool:
-        return os.path.isdir(self.name)
-
-    def commit(self) -> str | None:
-        """The hub commit that `revision` stands for; for a folder, `revision` as given."""
-        return self.revision if self.is_folder else self._snapshot.commit
-
-    def has(self, file: str) -> bool:
-        return Path(self.name, file).is_file() if self.is_folder else self._snapshot.has(file)
-
-    def fetch(self, file: str) -> Path | None:
-        """Where the file is on this disk, downloaded if need be. None only if the model has no such file."""
-        if not self.has(file):
-            return None
-        return Path(self.name, file) if self.is_folder else self._snapshot.download(file)
 
     def fetch_all(self, files: Sequence[str]) -> list[Path]:
         """Those of them that the model has. Several are downloaded at once."""
@@ -83,8 +65,7 @@ class ModelSource:
 
     def refuse_gguf(self) -> None:
         """For a source that has no config, as a better message if it has a GGUF file."""
-        files = os.listdir(self.name) if self.is_folder else self._snapshot.files
-        if any(file.lower().endswith(".gguf") for file in files):
+        if any(file.lower().endswith(".gguf") for file in self.listing()):
             raise UserError(f"{self.name} holds a GGUF file. {_GGUF_ADVICE}")
 
     def config(self) -> PreTrainedConfig:
@@ -102,9 +83,9 @@ class ModelSource:
             return None
         if self.is_folder:
             return self.name
-        self._fetch_listed([*optional, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files), "config.json"])
+        self._fetch_listed([*optional, *filter(_TOKENIZER_FILE.fullmatch, self.snapshot.files), "config.json"])
         self._fetch_code()
-        return str(self._snapshot.download(found).parent)
+        return str(self.snapshot.download(found).parent)
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """None where the model comes without one. transformers would make up an empty tokenizer there."""
@@ -141,9 +122,7 @@ class ModelSource:
         self.fetch("generation_config.json")
         self._fetch_listed(["adapter_config.json", "adapter_model.safetensors"])  # transformers applies these
         with suppress(UnavailableError):  # whoever needs one of these asks for it again, and fails then
-            self._fetch_listed(
-                ["README.md", *PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self._snapshot.files)]
-            )
+            self._fetch_listed(["README.md", *PROCESSOR_FILES, *filter(_TOKENIZER_FILE.fullmatch, self.snapshot.files)])
 
     @contextmanager
     def loading(self, part: str) -> Iterator[None]:
@@ -162,7 +141,7 @@ class ModelSource:
             raise UserError(f"Cannot load the {part} of {self.name}: {reason}") from error
 
     @cached_property
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         if os.path.isfile(self.name) and self.name.lower().endswith(".gguf"):
             raise UserError(f"{self.name} is a GGUF file. {_GGUF_ADVICE}")
         if os.path.isfile(self.name):
@@ -173,7 +152,7 @@ class ModelSource:
 
     def _config_for_tokenizer(self) -> PreTrainedConfig | None:
         """transformers chooses the tokenizer of some models by the hub id in their config."""
-        if self.is_folder or "config.json" not in self._snapshot.files:
+        if self.is_folder or "config.json" not in self.snapshot.files:
             return None
         try:
             return self.config()
@@ -190,7 +169,7 @@ class ModelSource:
             raise MissingFileError(f"Cannot load the weights of {self.name}: it has no {named or _SAFETENSORS[0]}.")
         if self.is_folder:
             return
-        file = self._snapshot.download(first)
+        file = self.snapshot.download(first)
         if first.endswith(".index.json"):
             with self.loading("weights"):
                 shards = sorted(set(json.loads(file.read_bytes())["weight_map"].values()))
@@ -200,12 +179,12 @@ class ModelSource:
 
     def _fetch_code(self) -> None:
         if self.trust_remote_code and not self.is_folder:
-            self._fetch_listed(file for file in self._snapshot.files if file.endswith(".py"))
+            self._fetch_listed(file for file in self.snapshot.files if file.endswith(".py"))
 
     def _fetch_listed(self, files: Iterable[str]) -> None:
         pool = ThreadPoolExecutor(8)
         try:
-            list(pool.map(self._snapshot.download, sorted(self._snapshot.files.intersection(files))))
+            list(pool.map(self.snapshot.download, sorted(self.snapshot.files.intersection(files))))
         finally:
             pool.shutdown(cancel_futures=True)  # after a failure or Ctrl-C, no further download starts
 

@@ -4,9 +4,12 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
-from lightning_lora._inspect.reader import IS_PICKLE, FolderReader, HubReader, StoredTensor
+from lightning_lora._hub.files import ModelFiles
+from lightning_lora._hub.snapshot import UnavailableError
+from lightning_lora._inspect.reader import IS_PICKLE, StoredTensor, read_header, read_json
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -39,27 +42,31 @@ def read_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     config_file = "adapter_config.json" if is_adapter else "config.json"
     # A file of another name may only happen to lie beside a config.
     has_usual_name = not file or file.startswith(("model.", "model-", "adapter_model."))
-    config = folder.json(config_file) if has_usual_name and config_file in folder.listing() else {}
+    config = read_json(folder, config_file) if has_usual_name and config_file in folder.listing() else {}
     shard = _SHARD.fullmatch(file or "")
     is_complete = not shard or int(shard[3]) == 1
     return StoredWeights(tensors, config, folder.label(config_file), is_adapter, is_complete)
 
 
-def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[FolderReader, str | None]:
+def _locate(source: str | os.PathLike[str], revision: str | None) -> tuple[ModelFiles, str | None]:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"Give a file, a folder or a hub id, not a {type(source).__name__}.")
     name = os.path.expanduser(source)
     if os.path.isdir(name):
-        return FolderReader(name), None
+        return ModelFiles(name), None
     if os.path.lexists(name):
-        return FolderReader(str(Path(name).parent)), Path(name).name
+        return ModelFiles(str(Path(name).parent)), Path(name).name
     is_id = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
     if not is_id or name.endswith((".safetensors", ".json", ".bin")):
         raise MissingFileError(f"There is no file or folder {name!r}.")
-    return HubReader(name, revision), None
+    model = ModelFiles(name, revision)
+    has_weights = any(file.endswith((".safetensors", ".bin")) for file in model.listing())
+    if model.snapshot.unlisted_folder and not has_weights:
+        raise UnavailableError(f"The hub cannot be reached, and the weights of {name} are not in the cache.")
+    return model, None
 
 
-def _weight_files(folder: FolderReader) -> list[str]:
+def _weight_files(folder: ModelFiles) -> list[str]:
     """In the order that transformers looks for them."""
     listing = folder.listing()
     for file in (_MODEL, f"model{_INDEX}", _ADAPTER):
@@ -82,8 +89,9 @@ def _weight_files(folder: FolderReader) -> list[str]:
     return found
 
 
-def _read_indexed(folder: FolderReader, index: str) -> dict[str, StoredTensor]:
-    weight_map, label = folder.json(index).get("weight_map"), folder.label(index)
+def _read_indexed(folder: ModelFiles, index: str) -> dict[str, StoredTensor]:
+    weight_map = read_json(folder, index).get("weight_map")
+    label = folder.label(index)
     if not isinstance(weight_map, dict) or {type(file) for file in weight_map.values()} != {str}:
         raise UserError(f'{label} must have a "weight_map" from the names of tensors to those of files.')
     shards = sorted(set(weight_map.values()))
@@ -98,7 +106,7 @@ def _read_indexed(folder: FolderReader, index: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _refuse_missing(folder: FolderReader, shards: list[str]) -> None:
+def _refuse_missing(folder: ModelFiles, shards: list[str]) -> None:
     if missing := sorted(set(shards) - set(folder.listing())):
         raise MissingFileError(
             f"{folder.name} is missing {len(missing)} of its {len(shards)} shards: "
@@ -106,10 +114,10 @@ def _refuse_missing(folder: FolderReader, shards: list[str]) -> None:
         )
 
 
-def _read_all(folder: FolderReader, files: list[str]) -> dict[str, StoredTensor]:
+def _read_all(folder: ModelFiles, files: list[str]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(8) as pool:  # on the hub, each header is a round trip
-        for header in pool.map(folder.header, files):
+        for header in pool.map(partial(read_header, folder), files):
             for name, tensor in header.items():
                 if (first := tensors.setdefault(name, tensor)) is not tensor:
                     raise UserError(f"{folder.name} holds {name[:200]!r} twice: in {first.file} and {tensor.file}.")
