@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lightning_lora._adapters.tokens import TokenRows, rows_in_use
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.passes import Pass, PassPatch
 from lightning_lora._models.structure import is_plain_linear
 
 _SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
@@ -62,7 +62,7 @@ def identify_head(layer: nn.Linear, config: PreTrainedConfig, raw: Tensor, logit
     return None
 
 
-class HeadPatch(Patch):
+class HeadPatch(PassPatch):
     """Keeps the head's input for the chunked loss, and lets the head itself see one position only."""
 
     def patched(self, this_pass: Pass, /, hidden: Tensor) -> Tensor:

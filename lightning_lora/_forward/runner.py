@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.kernels.attention import AttentionInputs
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.kernels.patching import Pass, Patch, inside
+from lightning_lora._forward.kernels.passes import Pass, PassPatch, inside
 from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.kernels.tiling import TiledMLP
 from lightning_lora._forward.lm_head import LMHead
@@ -68,7 +68,7 @@ class Runner:
     blocks: Sequence[nn.Module] = ()
     mlps: Sequence[nn.Module] = ()  # those that can be tiled
     fused: Sequence[str] = ()
-    patches: Sequence[Patch] = ()  # in the order of their installation
+    patches: Sequence[PassPatch] = ()  # in the order of their installation
     has_attention: bool = False  # whether a packed pass goes through ours
     has_mixers: bool = False  # layers that take the rows of a packed pass apart, each with its whole prefix
     checkpointing: bool = False
@@ -159,7 +159,7 @@ class Runner:
         }
 
 
-class BlockPatch(Patch):
+class BlockPatch(PassPatch):
     """On each block, for activation checkpointing and for a `Capture`."""
 
     def __init__(self, block: nn.Module, index: int) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from lightning_lora._forward.kernels import attention
 from lightning_lora._forward.kernels.find_fusions import find_fusions
 from lightning_lora._forward.kernels.masks import Unsupported
 from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, find_mixers, mixer_patches
-from lightning_lora._forward.kernels.patching import remove_patches
+from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._forward.kernels.positions import (
     DynamicRopePatch,
     TemperaturePatch,
@@ -29,6 +28,7 @@ from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
 from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
+from lightning_lora._models.patching import attributes_set, remove_patches
 from lightning_lora._models.structure import blocks, device_of, embedding_rows, output_head, text_decoder
 from lightning_lora._models.visiting import block_by_block, moved
 from lightning_lora._system.logging import quietly
@@ -44,7 +44,7 @@ def select_path(model: PreTrainedModel, device: torch.device | None = None) -> R
 
     The trials run on `device`, if the model is yet to be moved there.
     """
-    remove_patches(model)  # a teacher may have been through this before
+    remove_patches(model, PassPatch)  # a teacher may have been through this before
     stack = list(blocks(text_decoder(model)).values())
     with block_by_block(model, stack, device or device_of(model)), evaluating(model), quietly(), _trial_settings(model):
         stock_attention = "eager" if _has_softcap(model) else model.get_correct_attn_implementation(None)
@@ -87,10 +87,10 @@ def _is_eager_only(model: PreTrainedModel) -> bool:
 def _trial_settings(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in filter(tunes_temperature, model.modules()):  # or it would show only after thousands of tokens
-            undo.enter_context(mock.patch.multiple(layer, floor_scale=2, attn_scale=4.0, create=True))
+            undo.enter_context(attributes_set(layer, floor_scale=2, attn_scale=4.0))
         config = model.config.get_text_config()
         if getattr(config, "output_router_logits", False):  # the hooks that collect them cannot be pickled
-            undo.enter_context(mock.patch.object(config, "output_router_logits", False))
+            undo.enter_context(attributes_set(config, output_router_logits=False))
         yield
 
 

@@ -6,8 +6,8 @@ Only float32 keeps a small update that is added to a weight. In 16 bits, an adap
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,12 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._adapters.dora import DoRALinear, fixed_weights
 from lightning_lora._adapters.lora import LoRALinear
-from lightning_lora._forward.kernels.patching import Patch, forward_replaced
+from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._generation.linear import DecodingLinear, LowRank
 from lightning_lora._models.experts.storage import expert_layers, unquantize_experts
 from lightning_lora._models.experts.weights import NF4Experts
 from lightning_lora._models.modes import evaluating
 from lightning_lora._models.nf4.linear import NF4Linear
+from lightning_lora._models.patching import Patch
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import adapter_layers, base_weight, device_of, features, leaf, output_head
 from lightning_lora._models.weight_reads import weight_reads
@@ -41,7 +42,7 @@ def decoding_layers(model: nn.Module, *, copy_weights: bool) -> Iterator[None]:
     with _locks.setdefault(model, threading.RLock()), evaluating(model), fixed_weights(model), ExitStack() as undo:
         if not is_sharded(model):
             for layer, linear in _faster_layers(model, copy_weights):
-                undo.enter_context(_running(layer, linear))
+                undo.enter_context(_DecodingPatch(layer, linear))
         yield
 
 
@@ -122,18 +123,22 @@ def _unmerged(layer: nn.Module, weight: Tensor) -> DecodingLinear:
     return DecodingLinear(weight, _bias(_base(layer), weight.dtype), update)
 
 
-def _running(layer: nn.Module, linear: DecodingLinear) -> AbstractContextManager[None]:
-    """`linear` is the layer's `forward`, so hooks on the layer still run."""
-    attributes, dtype = vars(layer), linear.weight.dtype
-    scale = attributes.get("scale")
-    own: Callable[[Tensor], Tensor] = layer.forward
+class _DecodingPatch(Patch):
+    """Runs `linear`, unless the input's dtype or the adapter's scale is not the one that it was made for."""
 
-    def forward(input: Tensor) -> Tensor:
-        x = input.to(dtype) if input.dtype != dtype and torch.is_autocast_enabled(input.device.type) else input
-        is_as_planned = x.dtype == dtype and attributes.get("scale") == scale  # a callback may disable the adapter
-        return linear(x) if is_as_planned else own(input)
+    def __init__(self, layer: nn.Module, linear: DecodingLinear) -> None:
+        super().__init__(layer)
+        self.linear = linear
+        self.dtype = linear.weight.dtype
+        self.scale = vars(layer).get("scale")  # a callback may disable the adapter meanwhile
 
-    return forward_replaced(layer, forward)
+    def __call__(self, input: Tensor) -> Tensor:
+        x = input
+        if x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(self.dtype)
+        if x.dtype == self.dtype and vars(self.module).get("scale") == self.scale:
+            return self.linear(x)
+        return self.stock(input)
 
 
 def _is_adapted(layer: nn.Module) -> bool:
@@ -150,7 +155,7 @@ def _is_plain(layer: nn.Module) -> bool:
 def _runs_own_code(layer: nn.Module) -> bool:
     """Our patches for training do nothing outside a pass."""
     forward = vars(layer).get("forward")
-    while isinstance(forward, Patch):
+    while isinstance(forward, PassPatch):
         forward = forward.own_forward
     return forward is None
 

@@ -5,7 +5,7 @@ kind run the same kernels, and through all of them 16-bit rounding would grow to
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,12 +19,12 @@ from lightning_lora._adapters.lora import LoRALinear
 from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._forward.batch import Row, next_tokens
 from lightning_lora._forward.kernels.compiling import EAGER
-from lightning_lora._forward.kernels.patching import forward_replaced
 from lightning_lora._forward.runner import Runner
 from lightning_lora._models.experts.forward import ExpertsForward
 from lightning_lora._models.experts.plain import plain_experts
 from lightning_lora._models.modes import evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
+from lightning_lora._models.patching import FunctionPatch
 from lightning_lora._models.structure import adapter_layers, device_of, embedding_rows, leaf
 from lightning_lora._models.visiting import moved
 from lightning_lora._objectives.chunked import token_scores
@@ -169,7 +169,7 @@ def _ending_after(first: Sequence[nn.Module], skipped: Sequence[nn.Module]) -> I
 
     with ExitStack() as undo:
         for block in skipped:
-            undo.enter_context(forward_replaced(block, lambda *_, **__: outputs[0]))
+            undo.enter_context(FunctionPatch(block, lambda *_, **__: outputs[0]))
         if skipped:
             undo.enter_context(first[-1].register_forward_hook(keep))
         yield
@@ -192,13 +192,10 @@ def _without_zeros(trained: Mapping[str, Tensor]) -> Iterator[None]:
 @contextmanager
 def _plain_layers(model: nn.Module) -> Iterator[None]:
     """A LoRA layer takes no shortcut around a base layer that has a `forward` of its own."""
-    forwards: dict[nn.Module, Callable[..., object]] = {}
-    for module in model.modules():
-        if isinstance(module, LoRALinear):
-            forwards[module.base_layer] = module.base_layer.forward
-        elif isinstance(getattr(module.forward, "own_forward", module.forward), ExpertsForward):
-            forwards[module] = partial(plain_experts, module)
     with ExitStack() as undo:
-        for module, forward in forwards.items():
-            undo.enter_context(forward_replaced(module, forward))
+        for module in model.modules():
+            if isinstance(module, LoRALinear):
+                undo.enter_context(FunctionPatch(module.base_layer, module.base_layer.forward))
+            elif isinstance(getattr(module.forward, "own_forward", module.forward), ExpertsForward):
+                undo.enter_context(FunctionPatch(module, partial(plain_experts, module)))
         yield

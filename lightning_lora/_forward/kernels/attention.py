@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._forward.kernels import padded_attention, sinks, varlen
 from lightning_lora._forward.kernels.masks import RowMask, Unsupported
-from lightning_lora._forward.kernels.patching import running
+from lightning_lora._forward.kernels.passes import running
 from lightning_lora._forward.kernels.row_attention import Options, attend, attend_rows, attention_scores
 from lightning_lora._forward.kernels.saving import SavedTensors
 from lightning_lora._forward.packing import Packing, gather_tokens

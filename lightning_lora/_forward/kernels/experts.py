@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.passes import Pass, PassPatch
 from lightning_lora._models.experts.forward import run_experts
 
 
-class FusedExperts(Patch):
+class FusedExperts(PassPatch):
     name = "experts"
 
     def patched(self, _: Pass, /, *args: Tensor, **kwargs: Tensor) -> Tensor:

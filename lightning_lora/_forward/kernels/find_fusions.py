@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +17,18 @@ from lightning_lora._forward.kernels.experts import FusedExperts
 from lightning_lora._forward.kernels.fused_lora import GATED_PARTS, FusedGatedMLP, SharedInput, is_gated
 from lightning_lora._forward.kernels.gate import KINDS, gated
 from lightning_lora._forward.kernels.norm import FusedNorm, rms_norm
-from lightning_lora._forward.kernels.patching import Patch
+from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._forward.kernels.rope import FusedRotary, rotary
 from lightning_lora._models.experts.forward import ExpertsForward
 from lightning_lora._models.experts.weights import is_fused_experts
+from lightning_lora._models.patching import FunctionPatch, attributes_set
 from lightning_lora._system.logging import notice
 from lightning_lora._system.transformers_internals import stock_rotary
 
 _FUSABLE = (LoRALinear, DoRALinear)
 
 
-def find_fusions(block: nn.Module, failures: set[str] | None = None) -> list[Patch]:
+def find_fusions(block: nn.Module, failures: set[str] | None = None) -> list[PassPatch]:
     """A check that fails to run is reported, once for all the blocks that share `failures`."""
     passes = partial(_passes, next(block.parameters()).device, set() if failures is None else failures)
     return [patch for module in block.modules() if _may_patch(module) for patch in _fusions_of(module, passes)]
@@ -44,7 +44,7 @@ def _may_patch(module: nn.Module) -> bool:
     )
 
 
-def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patch]:
+def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[PassPatch]:
     kind = type(module).__name__
     if kind.endswith("RMSNorm") and _accepts(module.forward, 1):
         weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
@@ -65,7 +65,7 @@ def _fusions_of(module: nn.Module, passes: Callable[..., bool]) -> Iterator[Patc
             yield FusedRotary(module)
 
 
-def _shared_input(parent: nn.Module, names: Sequence[str], fusion: str) -> list[Patch]:
+def _shared_input(parent: nn.Module, names: Sequence[str], fusion: str) -> list[PassPatch]:
     children = (getattr(parent, name, None) for name in names)
     layers = [
         child for child in children if isinstance(child, LoRALinear) and type(child) in _FUSABLE and _may_patch(child)
@@ -103,9 +103,9 @@ def _is_plain_gate(module: nn.Module) -> bool:
     x, gate, up, down = _random(4, 1, 8, 256) * 10 ** torch.linspace(-1, 4, 256)
     with ExitStack() as undo:
         for layer, value in zip(projections, (gate, up, down), strict=True):
-            undo.enter_context(mock.patch.dict(vars(layer), forward=partial(torch.add, value)))
+            undo.enter_context(FunctionPatch(layer, partial(torch.add, value)))
         for part in module.modules():
-            undo.enter_context(mock.patch.dict(vars(part), training=True))
+            undo.enter_context(attributes_set(part, training=True))
         return _same(module.forward(x), down + act_fn(gate + x) * (up + x))
 
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from lightning_lora._adapters.gate import Gate
 from lightning_lora._adapters.lora import LoRALinear, lora_linears
 from lightning_lora._forward.kernels.gate import FusedGate
-from lightning_lora._forward.kernels.patching import Pass, Patch
+from lightning_lora._forward.kernels.passes import Pass, PassPatch
 from lightning_lora._models.structure import is_plain_linear
 
 
-class SharedInput(Patch):
+class SharedInput(PassPatch):
     """On each of `siblings`. The first computes all, and the others take their result if given the very same input.
 
     The model still calls each layer, so hooks on them run.
@@ -34,7 +34,7 @@ class SharedInput(Patch):
         return output
 
 
-class FusedGatedMLP(Patch):
+class FusedGatedMLP(PassPatch):
     """`down(act(gate(x)) * up(x))`, where the down projection recomputes the product in place of saving it."""
 
     name = "gated_mlp"

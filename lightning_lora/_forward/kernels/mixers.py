@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import AdapterLayer
-from lightning_lora._forward.kernels.patching import Pass, Patch, RequiredPatch
+from lightning_lora._forward.kernels.passes import Pass, PassPatch, RequiredPatch
 from lightning_lora._forward.packing import Batches, gather_tokens
 from lightning_lora._models.structure import LINEAR_TYPES
 
@@ -28,7 +28,7 @@ def find_mixers(block: nn.Module) -> list[nn.Module]:
     return [module for child in block.children() for module in ([child] if mixes(child) else find_mixers(child))]
 
 
-def mixer_patches(mixer: nn.Module) -> list[Patch]:
+def mixer_patches(mixer: nn.Module) -> list[PassPatch]:
     layers = [child for child in mixer.children() if isinstance(child, (AdapterLayer, *LINEAR_TYPES))]
     return [_MixerPatch(mixer), *map(_PackedProjection, layers)]
 
@@ -74,7 +74,7 @@ class _MixerPatch(RequiredPatch):
         return _pack(outputs, batches)
 
 
-class _PackedProjection(Patch):
+class _PackedProjection(PassPatch):
     """On each linear layer of a mixer. One that is given the mixer's input runs once, on the packed sequence."""
 
     def patched(self, this_pass: Pass, /, x: Tensor, **kwargs: object) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_lora._adapters.lora_matmul import Normalized
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.kernels.patching import NormOutput, Pass, Patch
+from lightning_lora._forward.kernels.passes import NormOutput, Pass, PassPatch
 from lightning_lora._system.buffers import reused
 from lightning_lora._system.devices import in_dtype
 from lightning_lora._system.types import AutogradContext
@@ -17,7 +17,7 @@ def rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, compiler: Compi
     return _RMSNorm.apply(x, weight, offset, eps, compiler)
 
 
-class FusedNorm(Patch):
+class FusedNorm(PassPatch):
     name = "rms_norm"
 
     def __init__(self, module: nn.Module, offset: int, eps: float) -> None:

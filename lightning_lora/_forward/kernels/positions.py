@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lightning_lora._forward.kernels.patching import Pass, RequiredPatch
+from lightning_lora._forward.kernels.passes import Pass, RequiredPatch
 
 
 def is_dynamic_rope(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.kernels.patching import Pass, Patch, running
+from lightning_lora._forward.kernels.passes import Pass, PassPatch, running
 from lightning_lora._system.transformers_internals import with_rotary
 from lightning_lora._system.types import AutogradContext
 
@@ -16,7 +16,7 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compi
     return _Rotation.apply(query, key, cos.unsqueeze(1), sin.unsqueeze(1), compiler)
 
 
-class FusedRotary(Patch):
+class FusedRotary(PassPatch):
     """On an attention layer, which runs a copy of its own `forward` that calls our rotation."""
 
     name = "rotary"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_lora._forward.kernels.patching import Pass, RequiredPatch, inside
+from lightning_lora._forward.kernels.passes import Pass, RequiredPatch, inside
 from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.structure import LINEAR_TYPES, features

@@ -1,7 +1,7 @@
-"""Replacing a module's `forward`, once and on the instance. Outside a pass, the module still runs its own code."""
+"""The pass that a thread is in, and the patches that act only there."""
 
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_lora._adapters.lora_matmul import Normalized
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.packing import Packing
+from lightning_lora._models.patching import Patch
 
 if TYPE_CHECKING:
     from lightning_lora._forward.kernels.mixers import Regrouped
@@ -64,17 +65,10 @@ def inside(this_pass: Pass) -> Iterator[None]:
         running.current = outer
 
 
-class Patch(ABC):
-    """Takes the place of `module.forward`."""
+class PassPatch(Patch):
+    """It is installed once. Outside a pass, the module still runs its own code."""
 
     name: str  # of the fused form, in `execution_path()`
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.own_forward: Callable[..., Any] | None = vars(module).get("forward")
-
-    def install(self) -> None:
-        vars(self.module)["forward"] = self
 
     def restore(self) -> None:
         """With hub kernels on, transformers resets the `forward` of some layers at each `train()` and `eval()`."""
@@ -87,40 +81,13 @@ class Patch(ABC):
             return self.stock(*args, **kwargs)
         return self.patched(running.current, *args, **kwargs)
 
-    def stock(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.own_forward is not None:
-            return self.own_forward(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
-
     @abstractmethod
     def patched(self, this_pass: Pass, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
-class RequiredPatch(Patch):
+class RequiredPatch(PassPatch):
     """One without which a pass would be wrong, so it also goes around a `forward` that has taken its place."""
 
     def restore(self) -> None:
         if not isinstance(vars(self.module).get("forward"), type(self)):
             type(self)(self.module).install()
-
-
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
-    """Whatever the module had in that place comes back afterwards."""
-    attributes = vars(module)
-    before = attributes.get("forward")
-    attributes["forward"] = forward
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if before is not None:
-            attributes["forward"] = before
-
-
-def remove_patches(model: nn.Module, kinds: type[Patch] | tuple[type[Patch], ...] = Patch) -> None:
-    for module in model.modules():
-        while isinstance(patch := vars(module).get("forward"), kinds):
-            del vars(module)["forward"]
-            if patch.own_forward is not None:
-                vars(module)["forward"] = patch.own_forward
