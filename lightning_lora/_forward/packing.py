@@ -1,7 +1,7 @@
 """Sequence packing: the rows of a pass end to end, with each shared prefix once."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,6 @@ from torch import Tensor
 
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, to_device
 from lightning_lora._system.types import AutogradContext
-
-if TYPE_CHECKING:
-    from lightning_lora._forward.kernels.attention import AttentionInputs
 
 
 class Packing:
@@ -42,8 +39,6 @@ class Packing:
         self.position_ids = send([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])[None]
         self.supervised = send([places[row.supervised] for row, places in zip(rows, self.places, strict=True)])
         self.whole_rows = send(self.places) if any(self.shared) else None  # gathers each row's keys and values
-        self.attention_kernels: set[str] = set()  # the names of those that ran
-        self.attention_log: list[AttentionInputs] | None = None  # where it is a list, each attention adds to it
         self._batches: dict[float, Batches] = {}
 
     def batches(self, max_padding: float) -> "Batches":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._forward.batch import Row, to_device
-from lightning_lora._forward.kernels.attention import AttentionInputs
+from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.passes import Pass, PassPatch, inside
 from lightning_lora._forward.kernels.recompute import recomputed
@@ -40,19 +40,18 @@ class Capture:
     hidden: dict[int, Tensor] = field(default_factory=dict)  # a block's output at the supervised positions
     attention: dict[int, AttentionInputs] = field(default_factory=dict)  # absent for a block that has no attention
 
-    def listen(self, supervised: Tensor, packing: Packing | None) -> Callable[[int, object], None]:
+    def listen(self, supervised: Tensor, log: AttentionLog) -> Callable[[int, object], None]:
         """Returns what to call after each block of the pass."""
-        log: list[AttentionInputs] = []
-        if packing is not None:
-            packing.attention_log = log
+        attended: list[AttentionInputs] = []
+        log.inputs = attended
 
         def after_block(index: int, output: object) -> None:
             states = output[0] if isinstance(output, tuple | list) else output
             if index in self.hidden_layers and isinstance(states, Tensor):
                 self.hidden[index] = gather_tokens(states.flatten(0, -2), 0, supervised)
-            if index in self.attention_layers and log:
-                self.attention[index] = log[-1]
-            log.clear()
+            if index in self.attention_layers and attended:
+                self.attention[index] = attended[-1]
+            attended.clear()
 
         return after_block
 
@@ -114,9 +113,11 @@ class Runner:
             self.compiler = EAGER
         head = self.head.layer if self.head else None
         checkpointing = self.checkpointing and torch.is_grad_enabled()
-        this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, checkpointing and self.offloading, head)
+        offloading = checkpointing and self.offloading
+        log = AttentionLog()
+        this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, offloading, log, head)
         if capture is not None:
-            this_pass.after_block = capture.listen(supervised, packing)
+            this_pass.after_block = capture.listen(supervised, log)
         trains_on_cpu = device.type == "cpu" and torch.is_grad_enabled()
         with inside(this_pass), without_cudnn_attention(), self.buffers.in_use() if trains_on_cpu else nullcontext():
             output = model(**inputs, use_cache=False, return_dict=True)
@@ -124,13 +125,13 @@ class Runner:
         if router_losses is not None:
             router_losses.append(output.aux_loss.float() * sum(len(row.ids) for row in rows))
         if packing is not None:
-            if self.has_attention and not packing.attention_kernels:
+            if self.has_attention and not log.kernels:
                 raise UserError(
                     "The model's attention implementation was changed after it was loaded, so packed rows would see "
                     "each other. Remove the call of set_attn_implementation."
                 )
-            self.attention_kernels |= packing.attention_kernels
-            packing.attention_log = None  # a checkpointed block attends again in the backward pass
+            self.attention_kernels |= log.kernels
+            log.inputs = None  # a checkpointed block attends again in the backward pass
         states = output.logits if this_pass.head_input is None else this_pass.head_input
         return gather_tokens(states.flatten(0, 1), 0, supervised)
 
@@ -170,21 +171,20 @@ class BlockPatch(PassPatch):
         if this_pass.checkpointing:
             output = self._checkpointed(this_pass, args, kwargs)
         else:
-            with inside(Pass(this_pass.packing, this_pass.compiler, tiled=this_pass.tiled)):
+            with inside(this_pass.in_block()):
                 output = self.stock(*args, **kwargs)
         if this_pass.after_block is not None:
             this_pass.after_block(self.index, output)
         return output
 
     def _checkpointed(self, this_pass: Pass, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        # A checkpoint keeps what `run` refers to, which must be no activation.
-        packing, compiler, tiled = this_pass.packing, this_pass.compiler, this_pass.tiled
+        settings = this_pass.in_block()  # a checkpoint keeps what `run` refers to, which must be no activation
 
         def run(*args: object) -> object:
             """The backward pass calls this again, on any thread."""
             if any(isinstance(arg, Tensor) and arg.is_cpu for arg in args[:1]):
                 HEAP.trim_if_grown()
-            with inside(Pass(packing, compiler, checkpointing=True, tiled=tiled)):
+            with inside(settings.in_block()):
                 return self.stock(*args, **kwargs)
 
         # Not pinned: torch would round each buffer up to a power of two, and keep it after the run.

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._forward.kernels import padded_attention, sinks, varlen
+from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
 from lightning_lora._forward.kernels.masks import RowMask, Unsupported
 from lightning_lora._forward.kernels.passes import running
-from lightning_lora._forward.kernels.row_attention import Options, attend, attend_rows, attention_scores
+from lightning_lora._forward.kernels.row_attention import Options, attend, attend_rows
 from lightning_lora._forward.kernels.saving import SavedTensors
 from lightning_lora._forward.packing import Packing, gather_tokens
 from lightning_lora._system.transformers_internals import eager_attention
@@ -26,31 +27,13 @@ _IGNORED = {"position_ids", "cache_position", "use_cache", "sliding_window", "is
 _IGNORED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
 
 
-class AttentionInputs(NamedTuple):
-    """What one layer's attention was given, from which its attention weights can be computed."""
-
-    query: Tensor  # (1, heads, tokens, d_head)
-    key: Tensor
-    mask: RowMask
-    scaling: float | None
-    softcap: float | None
-    sinks: Tensor | None  # (heads,)
-
-    def weights(self, queries: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
-        """(queries, keys), as a mean over the heads. `keys` are a row's places, `positions` the queries' in it."""
-        query, key = gather_tokens(self.query[0], 1, queries).float(), gather_tokens(self.key[0], 1, keys).float()
-        key = key.repeat_interleave(len(query) // len(key), dim=0)
-        scores = attention_scores(query, key, self.scaling, self.softcap)
-        hidden = self.mask.hidden(positions, torch.arange(len(keys), device=keys.device))
-        scores = scores.masked_fill(hidden, -torch.inf)
-        if self.sinks is not None:
-            scores = torch.cat([scores, self.sinks.float().view(-1, 1, 1).expand(-1, len(queries), 1)], dim=-1)
-        return scores.softmax(-1)[..., : len(keys)].mean(0)
-
-
 def _current_packing() -> Packing | None:
     """None outside a packed pass, where the model attends as usual, so that it can still be called and generate."""
     return None if running.current is None else running.current.packing
+
+
+def _current_log() -> AttentionLog:
+    return AttentionLog() if running.current is None else running.current.attention_log
 
 
 def _mask(outside: str, /, **given: Any) -> RowMask | Tensor | None:
@@ -88,8 +71,9 @@ def _attention(
     if sink_scores is not None and softcap is not None:
         raise Unsupported("its attention has both sinks and a soft cap")
 
-    if (log := attention_mask.packing.attention_log) is not None:
-        log.append(AttentionInputs(query, key, attention_mask, scaling, softcap, sink_scores))
+    log = _current_log()
+    if log.inputs is not None:
+        log.inputs.append(AttentionInputs(query, key, attention_mask, scaling, softcap, sink_scores))
     dtype, d_value = query.dtype, value.shape[-1]
     if query.is_cpu and dtype != torch.float32:  # faster than bf16 even where the CPU has instructions for it
         query, key, value = query.float(), key.float(), value.float()
@@ -109,8 +93,9 @@ def _attention_or_eager(module: nn.Module, *args: object, **kwargs: object) -> t
 
 def _attend_packed(query: Tensor, key: Tensor, value: Tensor, mask: RowMask, options: Options) -> Tensor:
     """(1, tokens, heads, d_head)"""
-    packing, kernel = mask.packing, _choose_kernel(query, value, mask, options)
-    packing.attention_kernels.add(kernel)
+    packing = mask.packing
+    kernel = _choose_kernel(query, value, mask, options)
+    _current_log().kernels.add(kernel)
     if kernel == "sdpa_batched":
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
         return padded_attention.attend(query, key, value, packing, options.scaling, options.dropout, options.sink)[None]

@@ -4,13 +4,11 @@ transformers takes row boundaries for some of these mixers, but only its GPU ker
 the rows apart, in batches of similar length, and the rest of its block stays packed.
 """
 
-from dataclasses import dataclass, field
-
 import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import AdapterLayer
-from lightning_lora._forward.kernels.passes import Pass, PassPatch, RequiredPatch
+from lightning_lora._forward.kernels.passes import Pass, PassPatch, Regrouped, RequiredPatch
 from lightning_lora._forward.packing import Batches, gather_tokens
 from lightning_lora._models.structure import LINEAR_TYPES
 
@@ -31,17 +29,6 @@ def find_mixers(block: nn.Module) -> list[nn.Module]:
 def mixer_patches(mixer: nn.Module) -> list[PassPatch]:
     layers = [child for child in mixer.children() if isinstance(child, (AdapterLayer, *LINEAR_TYPES))]
     return [_MixerPatch(mixer), *map(_PackedProjection, layers)]
-
-
-@dataclass
-class Regrouped:
-    """A mixer's input, while the mixer runs on one of its batches."""
-
-    packed: Tensor  # (1, tokens, hidden)
-    batches: Batches
-    inputs: list[Tensor]  # for each batch, (rows, longest, hidden)
-    number: int = 0  # of the batch that is running
-    projected: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # a layer's output for each batch
 
 
 class _MixerPatch(RequiredPatch):

@@ -5,23 +5,32 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_lora._adapters.lora_matmul import Normalized
+from lightning_lora._forward.kernels.attention_log import AttentionLog
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
-from lightning_lora._forward.packing import Packing
+from lightning_lora._forward.packing import Batches, Packing
 from lightning_lora._models.patching import Patch
-
-if TYPE_CHECKING:
-    from lightning_lora._forward.kernels.mixers import Regrouped
 
 
 class NormOutput(NamedTuple):
     tensor: Tensor
     grad_fn: object  # it is another once the tensor has been changed in place
     made_from: Normalized
+
+
+@dataclass
+class Regrouped:
+    """A mixer's input, while the mixer runs on one of its batches."""
+
+    packed: Tensor  # (1, tokens, hidden)
+    batches: Batches
+    inputs: list[Tensor]  # for each batch, (rows, longest, hidden)
+    number: int = 0  # of the batch that is running
+    projected: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # a layer's output for each batch
 
 
 @dataclass
@@ -33,12 +42,17 @@ class Pass:
     checkpointing: bool = False
     tiled: bool = False  # whether the MLPs are
     offloading: bool = False  # whether a checkpointed block's input waits in host memory
+    attention_log: AttentionLog = field(default_factory=AttentionLog)
     head: nn.Module | None = None  # the layer whose input is wanted
     head_input: Tensor | None = None
     after_block: Callable[[int, object], None] | None = None  # is given each block's number and output
     sibling_outputs: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)  # input and output
-    mixer_input: "Regrouped | None" = None
+    mixer_input: Regrouped | None = None
     norm_output: NormOutput | None = None  # the latest
+
+    def in_block(self) -> "Pass":
+        """The settings of this pass, without the activations that it holds."""
+        return Pass(self.packing, self.compiler, self.checkpointing, self.tiled, attention_log=self.attention_log)
 
     def take_normalized(self, x: Tensor) -> Normalized | None:
         """What `x` was made from, if it comes straight from a fused norm."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lora._forward.batch import Row, to_device
-from lightning_lora._forward.kernels.attention import AttentionInputs
+from lightning_lora._forward.kernels.attention_log import AttentionInputs
 
 _QUERIES_AT_ONCE = 256
 
