@@ -1,6 +1,5 @@
 """Choosing the fastest path on which a model is still exact, by running it on a few tokens."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -8,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.kernels import attention
 from lightning_lora._forward.kernels.find_fusions import find_fusions
 from lightning_lora._forward.kernels.masks import Unsupported
-from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, find_mixers, mixer_patches
+from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, mixer_patches
 from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._forward.kernels.positions import (
     DynamicRopePatch,
@@ -22,7 +21,6 @@ from lightning_lora._forward.kernels.positions import (
     is_dynamic_rope,
     tunes_temperature,
 )
-from lightning_lora._forward.kernels.sinks import has_sinks
 from lightning_lora._forward.kernels.tiling import checked_tiled
 from lightning_lora._forward.lm_head import HeadPatch, LMHead, identify_head
 from lightning_lora._forward.runner import BlockPatch, Runner
@@ -30,13 +28,12 @@ from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.patching import attributes_set, remove_patches
 from lightning_lora._models.structure import blocks, device_of, embedding_rows, output_head, text_decoder
+from lightning_lora._models.traits import ModelTraits, find_mixers
 from lightning_lora._models.visiting import block_by_block, moved
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
 _LENGTH = 6
-# Settings that tie a token's result to the length of the whole sequence, which no short check would show.
-_LONG_RANGE = ("index_topk", "use_dynamic_ntk", "use_logn_attn")
 
 
 def select_path(model: PreTrainedModel, device: torch.device | None = None) -> Runner:
@@ -46,41 +43,38 @@ def select_path(model: PreTrainedModel, device: torch.device | None = None) -> R
     """
     remove_patches(model, PassPatch)  # a teacher may have been through this before
     stack = list(blocks(text_decoder(model)).values())
+    stock_attention = ModelTraits(model).stock_attention
     with block_by_block(model, stack, device or device_of(model)), evaluating(model), quietly(), _trial_settings(model):
-        stock_attention = "eager" if _has_softcap(model) else model.get_correct_attn_implementation(None)
         model.set_attn_implementation(stock_attention)
         reference = _Reference(model)
         runner = _patch_blocks(model, stack, reference.runner)
 
-        if (why := why_never_packed(model)) is None:
+        why = why_never_packed(model)
+        if why is None:
             packed = _patch_for_packing(runner)
-            if (why := reference.why_not(packed)) is None:
+            why = reference.why_not(packed)
+            if why is None:
                 why = None if runner.head else "its LM head is not a plain frozen linear layer"
                 has_attention = bool(packed.attention_kernels)
                 return replace(packed, slower_because=why, has_attention=has_attention, attention_kernels=set())
             remove_patches(model, (*MIXER_PATCHES, TemperaturePatch))
+
         model.set_attn_implementation(stock_attention)
         padded = replace(runner, layout="padded", slower_because=why)
-        return replace(runner, slower_because=why) if reference.why_not(padded) else padded
+        if reference.why_not(padded) is None:
+            return padded
+        return replace(runner, slower_because=why)
 
 
 def why_never_packed(model: PreTrainedModel) -> str | None:
     """What rules packing out before any trial, so that it needs no weights."""
-    decoder, config = text_decoder(model), model.config.get_text_config()
+    traits = ModelTraits(model)
     # Where a model has no SDPA form, its own attention may do more than it passes on to ours. Sinks are passed on.
-    if _is_eager_only(model) and not has_sinks(decoder):
-        attends = any(type(module).__name__.endswith("Attention") for module in decoder.modules())
-        if attends or not find_mixers(decoder):
-            return "it has no standard attention"
-    return next((f"it sets {key}" for key in _LONG_RANGE if getattr(config, key, None)), None)
-
-
-def _has_softcap(model: PreTrainedModel) -> bool:
-    return getattr(model.config.get_text_config(), "attn_logit_softcapping", None) is not None
-
-
-def _is_eager_only(model: PreTrainedModel) -> bool:
-    return not _has_softcap(model) and model.get_correct_attn_implementation(None) == "eager"
+    if traits.is_eager_only and not traits.has_sinks and (traits.has_attention_layers or not traits.has_mixers):
+        return "it has no standard attention"
+    if traits.length_setting:
+        return f"it sets {traits.length_setting}"
+    return None
 
 
 @contextmanager
@@ -125,7 +119,9 @@ class _Reference:
     """The stock model's result on one row, which each faster path must reproduce beside another row."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model, self.device = model, device_of(model)
+        self.model = model
+        self.device = device_of(model)
+        self.traits = ModelTraits(model)
         vocabulary, dtype = embedding_rows(model), base_dtype(model)
         ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 2 * _LENGTH + 3)
         self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
@@ -133,8 +129,9 @@ class _Reference:
         self.tolerance = 0.01 if dtype == torch.float32 else 0.05
         if dtype == torch.float32 and self.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest":
             self.tolerance = 1e-4 * max(1, len(blocks(text_decoder(model))) / 4)
+        alone_above = min(self.traits.longrope_limit, self.traits.dynamic_rope_limit)
         try:
-            self.runner = Runner("rows", self._find_head(), _rope_limit(model.config.get_text_config()))
+            self.runner = Runner("rows", self._find_head(), alone_above)
             self.expected = self._last_row(self.runner, [self.row])
         except RuntimeError as error:
             if dtype == torch.float32 or "type" not in str(error):
@@ -155,7 +152,7 @@ class _Reference:
         try:
             with ExitStack() as hooks:
                 if runner.layout == "packed":  # NaN spreads along every path between rows, however faint
-                    name = attention.EAGER_NAME if _is_eager_only(self.model) else attention.NAME
+                    name = attention.EAGER_NAME if self.traits.is_eager_only else attention.NAME
                     self.model.set_attn_implementation(name)
                     if name == attention.EAGER_NAME:  # outside a packed pass, it must find the model's own attention
                         self._last_row(self.runner, [self.row])
@@ -206,16 +203,3 @@ class _Reference:
         except (RuntimeError, TypeError, ValueError):
             return
         self.arithmetic, self.tolerance = UpcastMode, 0.02
-
-
-def _rope_limit(config: PreTrainedConfig) -> float:
-    """The length past which the model rescales its rotary frequencies for everything in the pass."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
-    limits = [config.max_position_embeddings for kind in kinds if kind.get("rope_type") == "dynamic"]
-    limits += [
-        kind.get("original_max_position_embeddings") or config.max_position_embeddings
-        for kind in kinds
-        if kind.get("rope_type") == "longrope"
-    ]
-    return min(limits, default=math.inf)

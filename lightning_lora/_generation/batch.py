@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from lightning_lora._generation.attention import Prefill, Step, current_step
 from lightning_lora._generation.kv_cache import KVCache, common_length
 from lightning_lora._models.structure import device_of
+from lightning_lora._models.traits import ModelTraits
 
 
 @dataclass(eq=False)
@@ -23,7 +24,9 @@ class Batch:
     def __init__(self, model: PreTrainedModel, prefix: Sequence[int] = ()) -> None:
         self.rows: list[Row] = []  # by slot
         self.cache = KVCache()
-        self._model, self._device = model, device_of(model)
+        self._model = model
+        self._device = device_of(model)
+        self._extra_outputs_off = ModelTraits(model).extra_outputs_off
         self._prompts: dict[int, list[int]] = {}  # by slot, the tokens that another row can copy from it
         if prefix:
             self.step([], [Row(list(prefix))])
@@ -54,7 +57,7 @@ class Batch:
                 use_cache=False,
                 logits_to_keep=len(newest),
                 return_dict=True,
-                **extra_outputs_off(self._model),
+                **self._extra_outputs_off,
             )
         finally:
             current_step.reset(token)
@@ -80,9 +83,3 @@ class Batch:
             by_slot[slot], self._prompts[slot] = row, prompt
         self.rows = [by_slot[slot] for slot in range(count)]
         return prefills
-
-
-def extra_outputs_off(model: PreTrainedModel) -> dict[str, bool]:
-    """A config may turn these on for training. The router's loss fails on a cached step, and the rest cost memory."""
-    names = ("output_router_logits", "output_attentions", "output_hidden_states")
-    return {name: False for name in names if getattr(model.config.get_text_config(), name, False)}

@@ -13,8 +13,9 @@ from lightning_lora._generation.continuous import Limits, decode_continuously, s
 from lightning_lora._generation.layers import decoding_layers
 from lightning_lora._generation.padded import decode_padded, padded_batches
 from lightning_lora._generation.request import OnAnswer, Request, Sampling, answer_budget, generate_arguments
-from lightning_lora._generation.support import cache_bytes_per_token, may_pad, rope_limit
+from lightning_lora._generation.support import cache_bytes_per_token, may_pad
 from lightning_lora._models.structure import device_of, stop_ids
+from lightning_lora._models.traits import ModelTraits
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.types import Json
 
@@ -78,7 +79,7 @@ def complete(
 def _decode_many(
     model: PreTrainedModel, requests: Sequence[Request], arguments: Json, limits: Limits, on_answer: OnAnswer
 ) -> None:
-    rescaled_past = rope_limit(model)
+    rescaled_past = ModelTraits(model).longrope_limit  # dynamic RoPE's is the model's positions, where no answer goes
     short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
     if limits.continuous and len(short) > 1 and (room := _room_in_cache(model, short)):
         decode_continuously(model, short, arguments, limits._replace(cached_tokens=room), on_answer)

@@ -6,11 +6,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from lightning_lora._generation.batch import extra_outputs_off
 from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.request import Request
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of
+from lightning_lora._models.traits import ModelTraits
 from lightning_lora._system.devices import seed_device
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -42,7 +42,7 @@ def decode_padded(
             synced_gpus=is_sharded(model),
             streamer=streamer,
             **arguments,
-            **extra_outputs_off(model),
+            **ModelTraits(model).extra_outputs_off,
         )
     return output[:, inputs["input_ids"].shape[1] :].tolist()
 

@@ -1,6 +1,5 @@
 """Which ways of batching give a prompt the answer that transformers' `generate` gives it alone."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -8,22 +7,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from lightning_lora._generation.attention import attending_by_step
-from lightning_lora._generation.batch import Batch, Row, extra_outputs_off
+from lightning_lora._generation.batch import Batch, Row
 from lightning_lora._generation.padded import padded_inputs
 from lightning_lora._generation.request import Sampling, generate_arguments
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import device_of, embedding_rows, is_hybrid, text_decoder
+from lightning_lora._models.structure import device_of, embedding_rows
+from lightning_lora._models.traits import ModelTraits
 from lightning_lora._system.logging import notice, quietly
 
 # Settings of a generation config that do more than process one row's logits.
 _OTHER_DECODING = {"guidance_scale", "max_time", "stop_strings", "token_healing", "prefill_chunk_size", "use_mtp"}
 _OTHER_DECODING |= {"prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha", "dola_layers"}
-# Settings of a model that tie a token's result to the length of the whole sequence, which no short trial would show.
-_LONG_RANGE = ("index_topk", "use_dynamic_ntk", "use_logn_attn", "attention_chunk_size", "attn_temperature_tuning")
-_KEY_VALUE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # not every release has all three
 
 # Each model is tried once.
 _cache_bytes = WeakKeyDictionary[nn.Module, int | None]()
@@ -43,24 +40,11 @@ def may_pad(model: PreTrainedModel, length: int) -> bool:
     """False if padding to this length is known to change answers, as it does RWKV's. Call it in eval mode."""
     if not _decodes_as_usual(model):
         return True
-    config = model.config.get_text_config()
-    if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
-        return False  # from there on, Llama 4 scales a query by its index, which counts the padding
+    if length >= ModelTraits(model).temperature_limit:
+        return False  # a query's index counts the padding
     if model not in _ignores_padding:
         _ignores_padding[model] = _try_padding(model)
     return _ignores_padding[model]
-
-
-def rope_limit(model: PreTrainedModel) -> float:
-    """The length past which LongRoPE changes the frequencies of every token in the batch.
-
-    Dynamic RoPE does so only past the model's positions, where no answer goes.
-    """
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict) and kind.get("rope_type") == "longrope"]
-    limits = [kind.get("original_max_position_embeddings") or config.max_position_embeddings for kind in kinds]
-    return min(limits, default=math.inf)
 
 
 def _decodes_as_usual(model: PreTrainedModel) -> bool:
@@ -75,14 +59,12 @@ def _decodes_as_usual(model: PreTrainedModel) -> bool:
 
 def _attends_as_usual(model: PreTrainedModel) -> bool:
     """Whether tokens meet only in transformers' attention interface, with keys and values as their only state."""
-    decoder, config = text_decoder(model), model.config.get_text_config()
-    if not model.is_backend_compatible() or is_hybrid(decoder):
+    traits = ModelTraits(model)
+    if not model.is_backend_compatible() or traits.has_mixers:
         return False
-    if any(getattr(config, name, None) for name in _LONG_RANGE):
+    if traits.length_setting or traits.has_chunked_attention or traits.temperature_limit < math.inf:
         return False
-    if not {"position_ids", "logits_to_keep"} <= inspect.signature(type(model).forward).parameters.keys():
-        return False
-    return all(type(layer).__name__ in _KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
+    return traits.takes("position_ids", "logits_to_keep") and traits.caches_only_keys_and_values
 
 
 def _try_continuous(model: PreTrainedModel) -> int | None:
@@ -127,7 +109,7 @@ def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
 def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[int, Tensor]:
     """For the first prompt, the first token that `generate` chooses, and the logits of its first two steps."""
     arguments = generate_arguments(Sampling(), set()) | {"return_dict_in_generate": True, "output_logits": True}
-    arguments |= {"min_new_tokens": 2, "max_new_tokens": 2, **extra_outputs_off(model)}
+    arguments |= {"min_new_tokens": 2, "max_new_tokens": 2, **ModelTraits(model).extra_outputs_off}
     inputs = padded_inputs(prompts, 0, device_of(model))
     with quietly():
         output = model.generate(**inputs, **arguments)  # type: ignore[operator]

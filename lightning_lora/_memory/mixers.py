@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from lightning_lora._forward.kernels.mixers import find_mixers
 from lightning_lora._models.structure import blocks, embedding_weight, is_hybrid, text_decoder
+from lightning_lora._models.traits import find_mixers
 from lightning_lora._system.logging import notice, quietly
 
 _LENGTH = 256  # some work in chunks of up to this many tokens

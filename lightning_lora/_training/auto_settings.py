@@ -10,7 +10,6 @@ import torch
 from lightning import Trainer
 from torch import nn
 
-from lightning_lora._forward.kernels.mixers import find_mixers
 from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.select_path import why_never_packed
@@ -19,6 +18,7 @@ from lightning_lora._memory.estimate import Footprint, Savings, fits, has_own_me
 from lightning_lora._memory.parameter_count import sharded_size
 from lightning_lora._models.experts.storage import expert_layers, other_experts
 from lightning_lora._models.structure import embedding_weight, output_head, text_decoder
+from lightning_lora._models.traits import find_mixers
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import free_memory

@@ -16,16 +16,6 @@ from lightning_lora._models.structure import LINEAR_TYPES
 _MAX_PADDING_ON_CPU, _MAX_PADDING = 1.1, 1.25
 
 
-def find_mixers(block: nn.Module) -> list[nn.Module]:
-    """The parts that seem to mix tokens outside attention. Only a trial of the model shows whether they are all."""
-
-    def mixes(module: nn.Module) -> bool:
-        has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
-        return has_convolution or type(module).__name__.endswith("LightningAttention")
-
-    return [module for child in block.children() for module in ([child] if mixes(child) else find_mixers(child))]
-
-
 def mixer_patches(mixer: nn.Module) -> list[PassPatch]:
     layers = [child for child in mixer.children() if isinstance(child, (AdapterLayer, *LINEAR_TYPES))]
     return [_MixerPatch(mixer), *map(_PackedProjection, layers)]

@@ -6,13 +6,9 @@ carries its head's sink in an added dimension, where all real keys are zero and 
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 _ALIGNMENT = 8  # of the head size, for fused kernels
-
-
-def has_sinks(model: nn.Module) -> bool:
-    return any(isinstance(getattr(module, "sinks", None), Tensor) for module in model.modules())
 
 
 def widen(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scaling: float) -> tuple[Tensor, Tensor, Tensor]:
