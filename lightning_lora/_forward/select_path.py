@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._forward.kernels import attention
 from lightning_lora._forward.kernels.find_fusions import find_fusions
-from lightning_lora._forward.kernels.masks import Unsupported
 from lightning_lora._forward.kernels.mixers import MIXER_PATCHES, mixer_patches
 from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._forward.kernels.positions import (
@@ -27,8 +26,9 @@ from lightning_lora._forward.runner import BlockPatch, Runner
 from lightning_lora._models.modes import UpcastMode, evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.patching import attributes_set, remove_patches
-from lightning_lora._models.structure import blocks, device_of, embedding_rows, output_head, text_decoder
+from lightning_lora._models.structure import blocks, device_of, output_head, text_decoder
 from lightning_lora._models.traits import ModelTraits, find_mixers
+from lightning_lora._models.trial import Failure, agree, attempt, has_exact_float32, trial_tokens
 from lightning_lora._models.visiting import block_by_block, moved
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
@@ -122,19 +122,18 @@ class _Reference:
         self.model = model
         self.device = device_of(model)
         self.traits = ModelTraits(model)
-        vocabulary, dtype = embedding_rows(model), base_dtype(model)
-        ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 2 * _LENGTH + 3)
-        self.row, self.other = Row(ids[:_LENGTH], ids[:_LENGTH]), Row(ids[_LENGTH:], ids[_LENGTH:])
+        dtype = base_dtype(model)
+        ids = trial_tokens(model, 2 * _LENGTH + 3)
+        self.row = Row(ids[:_LENGTH], ids[:_LENGTH])
+        self.other = Row(ids[_LENGTH:], ids[_LENGTH:])
         self.arithmetic: Callable[[], AbstractContextManager[object]] = nullcontext
-        self.tolerance = 0.01 if dtype == torch.float32 else 0.05
-        if dtype == torch.float32 and self.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest":
-            self.tolerance = 1e-4 * max(1, len(blocks(text_decoder(model))) / 4)
+        self.tolerance = _tolerance(model)
         alone_above = min(self.traits.longrope_limit, self.traits.dynamic_rope_limit)
         try:
             self.runner = Runner("rows", self._find_head(), alone_above)
             self.expected = self._last_row(self.runner, [self.row])
         except RuntimeError as error:
-            if dtype == torch.float32 or "type" not in str(error):
+            if dtype == torch.float32 or "type" not in str(error):  # torch has no class for an unsupported dtype
                 raise
             raise UserError(f"The model does not run in {dtype}: {error}. Set dtype to float32.") from error
         if not self.expected.isfinite().all():
@@ -142,38 +141,39 @@ class _Reference:
         if dtype != torch.float32:
             self._upcast()
         changed_end = np.append(self.row.ids[:-1], self.other.ids[0])
-        if not self._matches(self._last_row(self.runner, [Row(changed_end, changed_end)])):
+        if not agree(self._last_row(self.runner, [Row(changed_end, changed_end)]), self.expected, self.tolerance):
             raise UserError(f"{type(model).__name__} lets a token see later ones, so it is not a causal model.")
 
     def why_not(self, runner: Runner) -> str | None:
+        if runner.layout == "packed":
+            found = attempt(self._packed_after_nan, runner)
+        else:
+            found = attempt(self._last_row, runner, [self.other, self.row])
+        if isinstance(found, Failure):
+            return found.reason(f"a {runner.layout} pass")
+        if found.isnan().any():
+            return "it mixes tokens outside standard attention"
+        if not agree(found, self.expected, self.tolerance):
+            return "its result depends on a row's place in the batch"
+        return None
+
+    def _packed_after_nan(self, runner: Runner) -> Tensor:
+        """The other row is NaN, which spreads along every path between rows, however faint."""
+
         def poison(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
             return embedded.index_fill(1, torch.arange(len(self.other.ids), device=embedded.device), torch.nan)
 
-        try:
-            with ExitStack() as hooks:
-                if runner.layout == "packed":  # NaN spreads along every path between rows, however faint
-                    name = attention.EAGER_NAME if self.traits.is_eager_only else attention.NAME
-                    self.model.set_attn_implementation(name)
-                    if name == attention.EAGER_NAME:  # outside a packed pass, it must find the model's own attention
-                        self._last_row(self.runner, [self.row])
-                    hooks.enter_context(self.model.get_input_embeddings().register_forward_hook(poison))
-                found = self._last_row(runner, [self.other, self.row])
-        except Unsupported as reason:
-            return str(reason)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # it may be the model's, the device's or our own
-            return f"a trial of a {runner.layout} pass failed with {error!r}"
-        if found.isnan().any():
-            return "it mixes tokens outside standard attention"
-        return None if self._matches(found) else "its result depends on a row's place in the batch"
+        if self.traits.is_eager_only:
+            self.model.set_attn_implementation(attention.EAGER_NAME)
+            self._last_row(self.runner, [self.row])  # outside a packed pass, it must find the model's own attention
+        else:
+            self.model.set_attn_implementation(attention.NAME)
+        with self.model.get_input_embeddings().register_forward_hook(poison):
+            return self._last_row(runner, [self.other, self.row])
 
     def _last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
         with self.arithmetic():
             return runner.run(self.model, rows, share=False)[1 - _LENGTH :].float()
-
-    def _matches(self, found: Tensor) -> bool:
-        return bool((found - self.expected).norm() <= self.tolerance * self.expected.norm())
 
     def _find_head(self) -> LMHead | None:
         """Feeds known numbers through whatever follows the head's layer."""
@@ -195,11 +195,17 @@ class _Reference:
 
     def _upcast(self) -> None:
         """Compare in fp32 where the model can. In a trained model, 16-bit rounding alone grows to look like a fault."""
-        try:
-            with UpcastMode():
-                self.expected = self._last_row(self.runner, [self.row])
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError, ValueError):
-            return
-        self.arithmetic, self.tolerance = UpcastMode, 0.02
+        with UpcastMode():
+            expected = attempt(self._last_row, self.runner, [self.row])
+        if not isinstance(expected, Failure):
+            self.expected = expected
+            self.arithmetic = UpcastMode
+            self.tolerance = 0.02
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    if base_dtype(model) != torch.float32:
+        return 0.05
+    if not has_exact_float32(device_of(model)):
+        return 0.01
+    return 1e-4 * max(1, len(blocks(text_decoder(model))) / 4)

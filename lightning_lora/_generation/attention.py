@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from lightning_lora._generation.kv_cache import KeysValues, KVCache
+from lightning_lora._models.trial import Unsupported
 from lightning_lora._system.transformers_internals import attention_implementations
 
 _NAME = "lightning_lora_decoding"
@@ -68,7 +69,7 @@ class _Mask:
 
     def __init__(self, *, local_size: int | None = None, use_vmap: bool = False, **_: object) -> None:
         if use_vmap:
-            raise NotImplementedError("it adds its own pattern to the attention mask")
+            raise Unsupported("it adds its own pattern to the attention mask")
         self._window = local_size
         self._newest: Tensor | None = None
 
@@ -108,9 +109,9 @@ def _attention(
     **rest: object,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
-        raise NotImplementedError("it builds its attention mask itself")
+        raise Unsupported("it builds its attention mask itself")
     if unknown := [name for name in rest.keys() - _IGNORED if rest[name] is not None and rest[name] is not False]:
-        raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
+        raise Unsupported(f"its attention takes {', '.join(unknown)}")
     step, options = current_step.get(), _Options(scaling or query.shape[-1] ** -0.5, softcap, s_aux)
     rows = len(step.newest)
     # Under autocast, the rotation leaves queries and keys in fp32.

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
@@ -14,8 +13,9 @@ from lightning_lora._generation.batch import Batch, Row
 from lightning_lora._generation.padded import padded_inputs
 from lightning_lora._generation.request import Sampling, generate_arguments
 from lightning_lora._models.sharding import is_sharded
-from lightning_lora._models.structure import device_of, embedding_rows
+from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
+from lightning_lora._models.trial import Failure, agree, attempt, has_exact_float32, trial_tokens
 from lightning_lora._system.logging import notice, quietly
 
 # Settings of a generation config that do more than process one row's logits.
@@ -68,22 +68,16 @@ def _attends_as_usual(model: PreTrainedModel) -> bool:
 
 
 def _try_continuous(model: PreTrainedModel) -> int | None:
-    """Decodes two tokens of one row beside another, after a shared prefix, and compares them with the row alone."""
+    """Decodes two tokens of one prompt beside another, after a shared prefix, and compares them with it alone."""
     ids, other = _trial_prompts(model)
     first_token, expected = _stock_steps(model, [ids])
-    try:
-        with quietly(), attending_by_step(model):
-            batch, row = Batch(model, ids[:2]), Row(ids)
-            first = batch.step([], [Row(other), row])[1]
-            row.ids.append(first_token)
-            found = torch.stack([first, batch.step([row], [])[0]])
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = str(error) if isinstance(error, NotImplementedError) else f"a trial of it failed with {error!r}"
+    result = attempt(_continuous_steps, model, ids, other, first_token)
+    if isinstance(result, Failure):
+        reason = result.reason("it")
     else:
-        if batch.cache.bytes_per_token and _agree(found, expected, _tolerance(model)):
-            return batch.cache.bytes_per_token
+        found, token_bytes = result
+        if token_bytes and _logits_agree(model, found, expected):
+            return token_bytes
         reason = "it changed the model's logits in a trial"
     notice(f"{type(model).__name__} answers in padded batches, which is slower than continuous batching: {reason}.")
     return None
@@ -91,9 +85,10 @@ def _try_continuous(model: PreTrainedModel) -> int | None:
 
 def _try_padding(model: PreTrainedModel) -> bool:
     ids, longer = _trial_prompts(model)
-    (token, expected), (padded_token, found) = _stock_steps(model, [ids]), _stock_steps(model, [ids, longer])
+    token, expected = _stock_steps(model, [ids])
+    padded_token, found = _stock_steps(model, [ids, longer])
     steps = 2 if token == padded_token else 1  # rounding can decide between two likely tokens
-    if _agree(found[:steps], expected[:steps], _tolerance(model)):
+    if _logits_agree(model, found[:steps], expected[:steps]):
         return True
     notice(f"A padded batch changes the answers of {type(model).__name__}, so it answers one prompt at a time.")
     return False
@@ -101,9 +96,19 @@ def _try_padding(model: PreTrainedModel) -> bool:
 
 def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
     """They begin with the same two tokens, and the second is longer."""
-    vocabulary = embedding_rows(model)
-    ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2 + 1, 13).tolist()
+    ids = trial_tokens(model, 13).tolist()
     return ids[:5], ids[:2] + ids[5:]
+
+
+def _continuous_steps(model: PreTrainedModel, ids: list[int], other: list[int], first_token: int) -> tuple[Tensor, int]:
+    """The logits of the first two steps of `ids`, and the cache's bytes for each token."""
+    with quietly(), attending_by_step(model):
+        batch = Batch(model, prefix=ids[:2])
+        row = Row(ids)
+        first = batch.step([], [Row(other), row])[1]
+        row.ids.append(first_token)
+        second = batch.step([row], [])[0]
+    return torch.stack([first, second]), batch.cache.bytes_per_token
 
 
 def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[int, Tensor]:
@@ -116,15 +121,19 @@ def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[
     return int(output.sequences[0, -2]), torch.stack([logits[0] for logits in output.logits])
 
 
-def _tolerance(model: PreTrainedModel) -> float:
-    device = device_of(model).type
-    if torch.is_autocast_enabled(device) or any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters()):
-        return 0.1
-    return 2e-4 if device == "cpu" and torch.get_float32_matmul_precision() == "highest" else 0.01
+def _logits_agree(model: PreTrainedModel, found: Tensor, expected: Tensor) -> bool:
+    return agree(_centred(found), _centred(expected), _tolerance(model))
 
 
-def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+def _centred(logits: Tensor) -> Tensor:
     """A shift of all logits changes no answer."""
-    found, expected = (logits.log_softmax(-1).nan_to_num(nan=torch.nan, neginf=0) for logits in (found, expected))
-    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
-    return bool((found - expected).norm() <= tolerance * expected.norm())
+    log_probs = logits.log_softmax(-1).nan_to_num(nan=torch.nan, neginf=0)
+    return log_probs - log_probs.mean(-1, keepdim=True)
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    device = device_of(model)
+    has_16_bits = any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters())
+    if has_16_bits or torch.is_autocast_enabled(device.type):
+        return 0.1
+    return 2e-4 if has_exact_float32(device) else 0.01

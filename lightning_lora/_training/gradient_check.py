@@ -25,7 +25,8 @@ from lightning_lora._models.experts.plain import plain_experts
 from lightning_lora._models.modes import evaluating
 from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.patching import FunctionPatch
-from lightning_lora._models.structure import adapter_layers, device_of, embedding_rows, leaf
+from lightning_lora._models.structure import adapter_layers, device_of, leaf
+from lightning_lora._models.trial import Failure, attempt, trial_tokens
 from lightning_lora._models.visiting import moved
 from lightning_lora._objectives.chunked import token_scores
 from lightning_lora._system.devices import dtype_name
@@ -71,12 +72,9 @@ def _wrong_gradients(
     model: nn.Module, runner: Runner, trained: Mapping[str, Tensor], rows: Sequence[Row]
 ) -> dict[str, float]:
     """The errors that rounding does not explain, each as a share of the plain gradient."""
-    try:
-        expected = _plain_gradients(model, trained, rows)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a model's own code can fail in any way
-        notice(f"The gradients are not checked on this device, since plain torch fails on the model: {error!r}")
+    expected = attempt(_plain_gradients, model, trained, rows)
+    if isinstance(expected, Failure):
+        notice(f"The gradients are not checked on this device, since plain torch fails on the model: {expected.error}")
         return {}
     tolerance = _TOLERANCE if base_dtype(model) == torch.float32 else _TOLERANCE_IN_16_BITS
     head = runner.head if runner.head and runner.head.is_intact else None
@@ -137,8 +135,7 @@ def _plain_loss(model: nn.Module, row: Row) -> Tensor:
 
 def _rows(model: nn.Module, draw: int) -> list[Row]:
     """They begin with the same two tokens."""
-    vocabulary, generator = embedding_rows(model), np.random.default_rng(draw)
-    rows = [generator.integers(vocabulary // 8, vocabulary // 2 + 1, length) for length in _LENGTHS]
+    rows = np.split(trial_tokens(model, sum(_LENGTHS), seed=draw), [_LENGTHS[0]])
     rows[1][:2] = rows[0][:2]
     return [Row(ids, ids) for ids in rows]
 

@@ -11,11 +11,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._forward.kernels import padded_attention, sinks, varlen
 from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
-from lightning_lora._forward.kernels.masks import RowMask, Unsupported
+from lightning_lora._forward.kernels.masks import RowMask
 from lightning_lora._forward.kernels.passes import running
 from lightning_lora._forward.kernels.row_attention import Options, attend, attend_rows
 from lightning_lora._forward.kernels.saving import SavedTensors
 from lightning_lora._forward.packing import Packing, gather_tokens
+from lightning_lora._models.trial import Unsupported
 from lightning_lora._system.transformers_internals import eager_attention
 
 NAME = "lightning_lora"  # outside a packed pass, it is transformers' SDPA attention

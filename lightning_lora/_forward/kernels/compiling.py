@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
+from lightning_lora._models.trial import Failure, agree, attempt
 from lightning_lora._system.logging import notice
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., object])
@@ -54,18 +55,14 @@ class Compiler:
         if not self._checked:
             notice("Compiling the elementwise kernels, which makes the first step slower.")
         expected = kernel(*args)
-        try:
-            found = self._kernels[kernel](*args)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a backend can fail in any way, as without Triton or a C compiler
-            first_line = str(error).strip().partition("\n")[0]
-            self._fail(f"torch.compile failed: {first_line or repr(error)}")
+        found = attempt(self._kernels[kernel], *args)
+        if isinstance(found, Failure):  # as without Triton or a C compiler
+            self._fail(f"torch.compile failed: {found.first_line or found.error}")
             return expected
         pairs = list(zip(_tensors(found), _tensors(expected), strict=True))
         if not all(plain.isfinite().all() for _, plain in pairs):  # an overflow in fp16 shows nothing
             return found
-        if not all(_agree(*pair) for pair in pairs):
+        if not all(_agree_in_dtype(*pair) for pair in pairs):
             self._fail(f"the compiled {kernel.__name__.strip('_')} differs from its plain form.")
             return expected
         self._checked.add(form)
@@ -87,10 +84,9 @@ def _tensors(result: object) -> list[Tensor]:
     return [part for part in (result if isinstance(result, tuple) else (result,)) if isinstance(part, Tensor)]
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
+def _agree_in_dtype(found: Tensor, expected: Tensor) -> bool:
     limits = torch.finfo(expected.dtype)
-    error, size = (torch.linalg.vector_norm(x, dtype=torch.float32) for x in (found - expected, expected))
-    return bool(error <= max(1e-4, 4 * limits.eps) * size + limits.tiny * expected.numel() ** 0.5)
+    return agree(found, expected, max(1e-4, 4 * limits.eps), floor=limits.tiny * expected.numel() ** 0.5)
 
 
 EAGER = Compiler()

@@ -22,6 +22,7 @@ from lightning_lora._forward.kernels.rope import FusedRotary, rotary
 from lightning_lora._models.experts.forward import ExpertsForward
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.patching import FunctionPatch, attributes_set
+from lightning_lora._models.trial import Failure, attempt
 from lightning_lora._system.logging import notice
 from lightning_lora._system.transformers_internals import stock_rotary
 
@@ -126,17 +127,15 @@ def _is_plain_rotary(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:
 
 def _passes(device: torch.device, failures: set[str], check: Callable[..., bool], part: object, *rest: object) -> bool:
     """The checks make their numbers on the default device, which is set here to the block's."""
-    try:
-        with torch.no_grad(), device:
-            return check(part, *rest)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a model's own code can fail in any way
-        name = getattr(part, "__name__", type(part).__name__)
-        if name not in failures:
-            failures.add(name)
-            notice(f"{name} runs unfused, which is slower and takes more memory, since its check failed: {error!r}")
-        return False
+    with torch.no_grad(), device:
+        result = attempt(check, part, *rest)
+    if not isinstance(result, Failure):
+        return result
+    name = getattr(part, "__name__", type(part).__name__)
+    if name not in failures:
+        failures.add(name)
+        notice(f"{name} runs unfused, which is slower and takes more memory, since its check failed: {result.error}")
+    return False
 
 
 def _random(*shape: int) -> Tensor:
@@ -145,4 +144,5 @@ def _random(*shape: int) -> Tensor:
 
 
 def _same(found: Tensor, expected: Tensor) -> bool:
+    """Value by value. The inputs span many orders of magnitude, and a norm would show only the largest."""
     return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-5, atol=1e-6)

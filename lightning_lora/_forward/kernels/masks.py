@@ -10,13 +10,10 @@ from transformers import AttentionMaskInterface
 
 from lightning_lora._forward.kernels import varlen
 from lightning_lora._forward.packing import Packing
+from lightning_lora._models.trial import Unsupported
 from lightning_lora._system.types import Json
 
 QUERY_BLOCK = 512  # queries that share one explicit mask, which keeps masks small in long rows
-
-
-class Unsupported(Exception):
-    """The architecture asks for something that packed attention does not compute."""
 
 
 class RowMask:

@@ -9,6 +9,7 @@ from lightning_lora._forward.kernels.passes import Pass, RequiredPatch, inside
 from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._models.experts.weights import is_fused_experts
 from lightning_lora._models.structure import LINEAR_TYPES, features
+from lightning_lora._models.trial import attempt
 from lightning_lora._models.visiting import moved
 from lightning_lora._system.heap import HEAP
 
@@ -64,11 +65,6 @@ def _takes_tokens_apart(mlp: nn.Module, dtype: torch.dtype, device: torch.device
         return False
     x = torch.ones(1, 3, features(first)[0], dtype=dtype, device=device)
     x[0, 1] = torch.nan
-    try:
-        with moved(mlp, device):
-            out = mlp(x)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # it takes another input, or more of them
-        return False
+    with moved(mlp, device):
+        out = attempt(mlp, x)  # it may take another input, or more of them
     return isinstance(out, Tensor) and out.shape[:-1] == (1, 3) and bool(out[0, ::2].isfinite().all())

@@ -11,7 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_lora._forward.batch import to_device
+from lightning_lora._models.trial import agree, attempt
 from lightning_lora._system.logging import notice
+
+_QUERIES = [5, 3]  # in each row of the trial
+_KEYS = [5, 9]
 
 
 class Spans(NamedTuple):
@@ -51,18 +55,7 @@ def attend(
 @cache
 def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
     """The kernel is not built for every GPU and head size, so it is first compared with plain attention."""
-    queries, keys, generator = [5, 3], [5, 9], torch.Generator().manual_seed(0)
-    shapes = [(8, 4, d_head), (14, 2, d_head), (14, 2, d_head), (8, 4, d_head)]
-    try:
-        # Apart from the pass that asks, whose own saved tensors an activation checkpoint may be counting.
-        own_graph = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
-        with torch.inference_mode(False), torch.enable_grad(), own_graph:
-            *inputs, grad = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
-            exact = all(_is_exact_on(inputs, grad, queries, keys, window) for window in (None, 3))
-    except torch.OutOfMemoryError:
-        raise
-    except (ImportError, RuntimeError, TypeError, ValueError):
-        exact = False
+    exact = attempt(_agrees_with_plain, device, dtype, d_head) is True
     if not exact:
         notice(
             "There is no usable variable-length attention here, so attention runs on padded batches or row by row, "
@@ -71,13 +64,23 @@ def is_exact(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
     return exact
 
 
-def _is_exact_on(inputs: list[Tensor], grad: Tensor, queries: list[int], keys: list[int], window: int | None) -> bool:
+def _agrees_with_plain(device: torch.device, dtype: torch.dtype, d_head: int) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(sum(_QUERIES), 4, d_head), (sum(_KEYS), 2, d_head), (sum(_KEYS), 2, d_head), (sum(_QUERIES), 4, d_head)]
+    # Apart from the pass that asks, whose own saved tensors an activation checkpoint may be counting.
+    own_graph = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), own_graph:
+        *inputs, grad = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
+        return all(_agrees_on(inputs, grad, window) for window in (None, 3))
+
+
+def _agrees_on(inputs: list[Tensor], grad: Tensor, window: int | None) -> bool:
     query, key, value = inputs
-    found = attend(query, key, value, Spans.of(queries, keys, query.device), 0.1, window)
-    rows = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+    found = attend(query, key, value, Spans.of(_QUERIES, _KEYS, query.device), 0.1, window)
+    rows = zip(query.split(_QUERIES), key.split(_KEYS), value.split(_KEYS), strict=True)
     expected = torch.cat([_plain(*row, window) for row in rows]).to(query.dtype)
     results = ((out, *torch.autograd.grad(out, inputs, grad)) for out in (found, expected))
-    return all((ours - plain).norm() <= 0.03 * plain.norm() for ours, plain in zip(*results, strict=True))
+    return all(agree(ours, plain, 0.03) for ours, plain in zip(*results, strict=True))
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
