@@ -5,7 +5,6 @@ The attention function stores their keys and values, and keeps each token to its
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -13,17 +12,14 @@ from typing import NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from lightning_lora._generation.kv_cache import KeysValues, KVCache
+from lightning_lora._models.attention_interface import OWN_MASK, hidden_keys, refuse_unknown
 from lightning_lora._models.trial import Unsupported
-from lightning_lora._system.transformers_internals import attention_implementations
 
-_NAME = "lightning_lora_decoding"
+DECODING_ATTENTION = "lightning_lora_decoding"  # it works only while `current_step` is set
 _QUERY_BLOCK = 256  # a prompt's queries that share one mask, which keeps masks small
-# What models pass to an attention function that does not bear on its result here.
-_IGNORED = {"dropout", "position_ids", "position_embeddings", "cache_position", "sliding_window", "is_causal"}
-_IGNORED |= {"use_cache", "return_dict", "logits_to_keep"}
 
 
 class Prefill(NamedTuple):
@@ -51,19 +47,6 @@ class Step:
 current_step = ContextVar[Step]("current_step")
 
 
-@contextmanager
-def attending_by_step(model: PreTrainedModel) -> Iterator[None]:
-    """Inside, the model can be called only with `current_step` set."""
-    config = model.config
-    parts = ["", *(key for key in config.sub_configs if getattr(config, key, None) is config.get_text_config())]
-    before = {key: name for key, name in attention_implementations(config).items() if key in parts}
-    try:
-        model.set_attn_implementation(dict.fromkeys(before, _NAME))
-        yield
-    finally:
-        model.set_attn_implementation(before)
-
-
 class _Mask:
     """Takes the mask's place on its way to each layer. It is causal, within any sliding window."""
 
@@ -79,8 +62,7 @@ class _Mask:
 
     def allowed(self, positions: Tensor, key_count: int) -> Tensor:
         """(queries, keys)"""
-        distances = positions[:, None] - torch.arange(key_count, device=positions.device)
-        return distances >= 0 if self._window is None else (distances >= 0) & (distances < self._window)
+        return ~hidden_keys(positions, torch.arange(key_count, device=positions.device), self._window)
 
     def of_newest(self, step: Step) -> Tensor:
         """(rows, 1, 1, keys), the same for all layers with this mask."""
@@ -103,19 +85,21 @@ def _attention(
     value: Tensor,
     attention_mask: object,
     *,
+    dropout: float = 0.0,  # there is none in eval mode
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **rest: object,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
-        raise Unsupported("it builds its attention mask itself")
-    if unknown := [name for name in rest.keys() - _IGNORED if rest[name] is not None and rest[name] is not False]:
-        raise Unsupported(f"its attention takes {', '.join(unknown)}")
-    step, options = current_step.get(), _Options(scaling or query.shape[-1] ** -0.5, softcap, s_aux)
+        raise Unsupported(OWN_MASK)
+    refuse_unknown(rest)
+    step = current_step.get()
+    options = _Options(scaling or query.shape[-1] ** -0.5, softcap, s_aux)
     rows = len(step.newest)
     # Under autocast, the rotation leaves queries and keys in fp32.
-    query, new = query[0].to(value.dtype), KeysValues(key[0].to(value.dtype), value[0])
+    query = query[0].to(value.dtype)
+    new = KeysValues(key[0].to(value.dtype), value[0])
     slots = step.cache.layer(step.layers_done, new)
     prefix = step.cache.prefixes[step.layers_done] if step.cache.prefixes else None
     step.layers_done += 1
@@ -199,5 +183,5 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return torch.cat([scores, by_query.expand(rows, -1, -1, -1)], dim=-1).softmax(-1)[..., :-1]
 
 
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, _Mask)
+AttentionInterface.register(DECODING_ATTENTION, _attention)
+AttentionMaskInterface.register(DECODING_ATTENTION, _Mask)

@@ -19,7 +19,7 @@ class Row:
 
 
 class Batch:
-    """Use it inside `attending_by_step`. Every row must begin with `prefix`, and be longer than it."""
+    """The model must have `DECODING_ATTENTION`. Every row must begin with `prefix`, and be longer than it."""
 
     def __init__(self, model: PreTrainedModel, prefix: Sequence[int] = ()) -> None:
         self.rows: list[Row] = []  # by slot

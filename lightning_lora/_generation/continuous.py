@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
-from lightning_lora._generation.attention import attending_by_step
+from lightning_lora._generation.attention import DECODING_ATTENTION
 from lightning_lora._generation.batch import Batch, Row
 from lightning_lora._generation.kv_cache import common_length
 from lightning_lora._generation.request import OnAnswer, Request
+from lightning_lora._models.attention_interface import attention_set
 from lightning_lora._models.structure import device_of
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
@@ -61,7 +62,7 @@ def decode_continuously(
     stops, waiting = set(arguments["eos_token_id"] or ()), deque(requests)
     prefix = shared_prefix([request.ids for request in requests])
     staying: list[_Answering] = []
-    with attending_by_step(model):
+    with attention_set(model, DECODING_ATTENTION):
         with quietly():
             batch = Batch(model, prefix)
         while staying or waiting:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from lightning_lora._generation.attention import attending_by_step
+from lightning_lora._generation.attention import DECODING_ATTENTION
 from lightning_lora._generation.batch import Batch, Row
 from lightning_lora._generation.padded import padded_inputs
 from lightning_lora._generation.request import Sampling, generate_arguments
+from lightning_lora._models.attention_interface import attention_set
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
@@ -102,7 +103,7 @@ def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
 
 def _continuous_steps(model: PreTrainedModel, ids: list[int], other: list[int], first_token: int) -> tuple[Tensor, int]:
     """The logits of the first two steps of `ids`, and the cache's bytes for each token."""
-    with quietly(), attending_by_step(model):
+    with quietly(), attention_set(model, DECODING_ATTENTION):
         batch = Batch(model, prefix=ids[:2])
         row = Row(ids)
         first = batch.step([], [Row(other), row])[1]

@@ -16,6 +16,7 @@ from lightning_lora._forward.kernels.passes import running
 from lightning_lora._forward.kernels.row_attention import Options, attend, attend_rows
 from lightning_lora._forward.kernels.saving import SavedTensors
 from lightning_lora._forward.packing import Packing, gather_tokens
+from lightning_lora._models.attention_interface import OWN_MASK, refuse_unknown
 from lightning_lora._models.trial import Unsupported
 from lightning_lora._system.transformers_internals import eager_attention
 
@@ -23,9 +24,6 @@ NAME = "lightning_lora"  # outside a packed pass, it is transformers' SDPA atten
 EAGER_NAME = "lightning_lora_eager"  # for a model that has no such form: there it is the model's own
 _LARGE_OUTPUT = 2**16  # values
 _FEW_SHARED = 1 / 8  # of a pass's tokens
-# What models pass to an attention function that does not bear on its result here.
-_IGNORED = {"position_ids", "cache_position", "use_cache", "sliding_window", "is_causal", "position_embeddings"}
-_IGNORED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
 
 
 def _current_packing() -> Packing | None:
@@ -39,7 +37,8 @@ def _current_log() -> AttentionLog:
 
 def _mask(outside: str, /, **given: Any) -> RowMask | Tensor | None:
     """`outside` is the implementation whose mask the model gets outside a packed pass."""
-    if (packing := _current_packing()) is None:
+    packing = _current_packing()
+    if packing is None:
         # Gemma 4 may drop queries before the layers that share keys, which then cannot do without a mask.
         if getattr(given.get("config"), "num_kv_shared_layers", 0):
             given["allow_is_causal_skip"] = False
@@ -61,14 +60,13 @@ def _attention(
     options = Options(dropout, scaling, softcap)
     if not isinstance(attention_mask, RowMask):
         if _current_packing() is not None:
-            raise Unsupported("it builds its attention mask itself")
+            raise Unsupported(OWN_MASK)
         if softcap is None:
             stock = AttentionInterface()["sdpa"]
             return stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **rest)
         return attend(query, key, value, attention_mask, options).transpose(1, 2).contiguous(), None
     sink_scores = cast(Tensor | None, rest.pop("s_aux", None))
-    if unknown := [name for name, given in rest.items() if given is not None and name not in _IGNORED]:
-        raise Unsupported(f"its attention takes {', '.join(unknown)}")
+    refuse_unknown(rest)
     if sink_scores is not None and softcap is not None:
         raise Unsupported("its attention has both sinks and a soft cap")
 

@@ -10,6 +10,7 @@ from transformers import AttentionMaskInterface
 
 from lightning_lora._forward.kernels import varlen
 from lightning_lora._forward.packing import Packing
+from lightning_lora._models.attention_interface import OWN_MASK, hidden_keys
 from lightning_lora._models.trial import Unsupported
 from lightning_lora._system.types import Json
 
@@ -54,7 +55,7 @@ class RowMask:
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """Gemma 4 cuts its masks to the queries whose logits are wanted, which in a pass are all."""
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
-            raise Unsupported("it builds its attention mask itself")
+            raise Unsupported(OWN_MASK)
         return self
 
     @cached_property
@@ -76,10 +77,10 @@ class RowMask:
         """(queries, keys), from their positions in a row: whether the query does not see the key."""
         if self.allowed is not None:
             return ~self.allowed[queries][:, keys]
-        hidden = keys > queries[:, None]
-        if self.window is not None:
-            return hidden | (keys <= queries[:, None] - self.window)
-        return hidden if self.chunk is None else hidden | (keys // self.chunk != queries[:, None] // self.chunk)
+        hidden = hidden_keys(queries, keys, self.window)
+        if self.chunk is None:
+            return hidden
+        return hidden | (keys // self.chunk != queries[:, None] // self.chunk)
 
     def causal_bias(self, queries: int, keys: int, like: Tensor) -> Tensor:
         """The additive mask of the last queries over all the keys. Each is a corner of one, so memory stays linear."""
