@@ -32,7 +32,7 @@ class Prefill(NamedTuple):
 
 
 @dataclass
-class Step:
+class DecodeStep:
     cache: KVCache
     prefills: list[Prefill]
     newest: Tensor  # (rows,), the index of each row's newest token in its slot
@@ -44,7 +44,7 @@ class Step:
         self.slots = torch.arange(len(self.newest), device=self.newest.device)
 
 
-current_step = ContextVar[Step]("current_step")
+current_step = ContextVar[DecodeStep]("current_step")
 
 
 class _Mask:
@@ -64,7 +64,7 @@ class _Mask:
         """(queries, keys)"""
         return ~hidden_keys(positions, torch.arange(key_count, device=positions.device), self._window)
 
-    def of_newest(self, step: Step) -> Tensor:
+    def of_newest(self, step: DecodeStep) -> Tensor:
         """(rows, 1, 1, keys), the same for all layers with this mask."""
         if self._newest is None:
             shared = step.cache.prefix_length

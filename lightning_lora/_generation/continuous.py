@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
 
 from lightning_lora._generation.attention import DECODING_ATTENTION
-from lightning_lora._generation.batch import Batch, Row
+from lightning_lora._generation.batch import RunningBatch, TokenSequence
 from lightning_lora._generation.kv_cache import common_length
 from lightning_lora._generation.request import OnAnswer, Request
 from lightning_lora._models.attention_interface import attention_set
@@ -31,7 +31,7 @@ class Limits(NamedTuple):
     continuous: bool = True  # False asks for padded batches, whose cache has no spare room
 
 
-class _Answering(Row):
+class _AnsweringSequence(TokenSequence):
     def __init__(self, model: PreTrainedModel, request: Request, arguments: Json) -> None:
         super().__init__(list(request.ids))
         device = device_of(model)
@@ -58,26 +58,27 @@ class _Answering(Row):
 def decode_continuously(
     model: PreTrainedModel, requests: Sequence[Request], arguments: Json, limits: Limits, on_answer: OnAnswer
 ) -> None:
-    """Rows join in the order of `requests`. Each gets the answer that `generate(**arguments)` would give it alone."""
-    stops, waiting = set(arguments["eos_token_id"] or ()), deque(requests)
+    """They join in the order of `requests`. Each gets the answer that `generate(**arguments)` would give it alone."""
+    stops = set(arguments["eos_token_id"] or ())
+    waiting = deque(requests)
     prefix = shared_prefix([request.ids for request in requests])
-    staying: list[_Answering] = []
+    staying: list[_AnsweringSequence] = []
     with attention_set(model, DECODING_ATTENTION):
         with quietly():
-            batch = Batch(model, prefix)
+            batch = RunningBatch(model, prefix)
         while staying or waiting:
             with quietly():
-                joining = _take_joining(waiting, [row.request for row in staying], len(prefix), limits)
-                logits = batch.step(staying, [_Answering(model, request, arguments) for request in joining])
-                rows = cast(list[_Answering], batch.rows)
-                tokens = _next_tokens(rows, logits).tolist()  # the step's only wait for the device
+                joining = _take_joining(waiting, [sequence.request for sequence in staying], len(prefix), limits)
+                logits = batch.step(staying, [_AnsweringSequence(model, request, arguments) for request in joining])
+                sequences = cast(list[_AnsweringSequence], batch.sequences)
+                tokens = _next_tokens(sequences, logits).tolist()  # the step's only wait for the device
             staying = []
-            for row, token in zip(rows, tokens, strict=True):
-                row.ids.append(token)
-                if token in stops or len(row.ids) == len(row.request.ids) + row.request.budget:
-                    on_answer(row.request, row.answer)
+            for sequence, token in zip(sequences, tokens, strict=True):
+                sequence.ids.append(token)
+                if token in stops or len(sequence.ids) == len(sequence.request.ids) + sequence.request.budget:
+                    on_answer(sequence.request, sequence.answer)
                 else:
-                    staying.append(row)
+                    staying.append(sequence)
 
 
 def shared_prefix(prompts: Sequence[list[int]]) -> list[int]:
@@ -101,10 +102,10 @@ def _take_joining(waiting: deque[Request], staying: list[Request], shared: int, 
     return joining
 
 
-def _next_tokens(rows: Sequence[_Answering], logits: Tensor) -> Tensor:
-    if not any(row.processors or row.generator for row in rows):
+def _next_tokens(sequences: Sequence[_AnsweringSequence], logits: Tensor) -> Tensor:
+    if not any(sequence.processors or sequence.generator for sequence in sequences):
         return logits.argmax(-1)
-    return torch.cat([row.choose(own) for row, own in zip(rows, logits.split(1), strict=True)])
+    return torch.cat([sequence.choose(own) for sequence, own in zip(sequences, logits.split(1), strict=True)])
 
 
 def _logits_processors(model: PreTrainedModel, prompt: Tensor, arguments: Json) -> LogitsProcessorList:

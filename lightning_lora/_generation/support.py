@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from lightning_lora._generation.attention import DECODING_ATTENTION
-from lightning_lora._generation.batch import Batch, Row
+from lightning_lora._generation.batch import RunningBatch, TokenSequence
 from lightning_lora._generation.padded import padded_inputs
 from lightning_lora._generation.request import Sampling, generate_arguments
 from lightning_lora._models.attention_interface import attention_set
@@ -104,11 +104,11 @@ def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
 def _continuous_steps(model: PreTrainedModel, ids: list[int], other: list[int], first_token: int) -> tuple[Tensor, int]:
     """The logits of the first two steps of `ids`, and the cache's bytes for each token."""
     with quietly(), attention_set(model, DECODING_ATTENTION):
-        batch = Batch(model, prefix=ids[:2])
-        row = Row(ids)
-        first = batch.step([], [Row(other), row])[1]
-        row.ids.append(first_token)
-        second = batch.step([row], [])[0]
+        batch = RunningBatch(model, prefix=ids[:2])
+        sequence = TokenSequence(ids)
+        first = batch.step([], [TokenSequence(other), sequence])[1]
+        sequence.ids.append(first_token)
+        second = batch.step([sequence], [])[0]
     return torch.stack([first, second]), batch.cache.bytes_per_token
 
 
