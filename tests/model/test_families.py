@@ -109,9 +109,11 @@ def test_the_trial_sees_a_temperature_that_would_go_wrong_only_in_long_passes(dt
     assert module.model.model.layers[1].self_attn.floor_scale == 8192
 
 
-def test_attention_matching_leaves_the_sinks_their_share():
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_attention_matching_leaves_the_sinks_their_share(checkpointing):
     rows, watch = tiny.rows(prefix=12), runs.Watch()
-    module = LoRAModule(tiny.model("gpt_oss"), teacher=tiny.model("gpt_oss", seed=3), attention_weight=1.0)
+    options = {"attention_weight": 1.0, "activation_checkpointing": checkpointing}
+    module = LoRAModule(tiny.model("gpt_oss"), teacher=tiny.model("gpt_oss", seed=3), **options)
     runs.trainer(watch).fit(module, runs.loader(tiny.padded(rows)))
     student, teacher, distances = tiny.model("gpt_oss"), tiny.model("gpt_oss", seed=3), []
     for ids, labels in rows:
