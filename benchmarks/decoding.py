@@ -28,8 +28,8 @@ from transformers.generation import BaseStreamer
 
 from lightning_lora import LoRAModule, commands
 from lightning_lora._system.devices import DTYPES
-from lightning_lora.cli._console import reporting_failures
-from lightning_lora.cli._process import quiet_libraries
+from lightning_lora._system.quiet import quiet_libraries
+from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.errors import UserError, check_number
 
 STORY = "Write a long story about a lighthouse keeper."
@@ -178,6 +178,7 @@ def spread(values: list[float]) -> str:
     return f"{median(values):.1f}" + (f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else "")
 
 
+@quiet_libraries()
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -212,6 +213,5 @@ def main(args: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    quiet_libraries()
     with reporting_failures():
         main()

@@ -22,9 +22,10 @@ from torch.utils.data import DataLoader
 
 from lightning_lora import LoRAModule
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._system.heap import keep_freed_memory
+from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora.callbacks import PhaseProfiler
-from lightning_lora.cli._console import reporting_failures
-from lightning_lora.cli._process import keep_freed_memory, quiet_libraries
+from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.errors import check_number
 
 NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -58,6 +59,7 @@ def narrow_copy(config: Any) -> LoRAModule:
     return LoRAModule(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
+@quiet_libraries()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -66,7 +68,6 @@ def main() -> None:
     options = parser.parse_args()
     check_number("--length", options.length, at_least=2)
     check_number("--pairs", options.pairs, at_least=2)
-    quiet_libraries()
     keep_freed_memory()
 
     narrow, added = narrow_copy(ModelSource(options.model).config()), []

@@ -13,7 +13,8 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora._adapters.inject import lora_state_dict
+from lightning_lora._adapters.parts import lora_state_dict
+from lightning_lora._context import ModuleWithContext, context_of
 from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.ownership import Writer
 from lightning_lora._export.peft_check import check_exportable
@@ -93,7 +94,8 @@ class AdapterExport(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = _find_model(pl_module, self.model_attr)
-        self._history = getattr(pl_module, "lora_history", self._history)
+        if isinstance(pl_module, ModuleWithContext):
+            self._history = context_of(pl_module).history
         self._claim(trainer, model)
         self._has_made_room = False
         if not is_peft_model(model):
@@ -199,7 +201,7 @@ class AdapterExport(Callback):
                 base_weights=self._history.base_weights,
                 prompt=records.prompt,
                 data=records.summary,
-                training=getattr(module, "export_settings", own_training),
+                training=context_of(module).training_record() or own_training,
                 writer=self._history.writer,
             )
             tokenizer = _tokenizer_of(trainer, module)
@@ -224,10 +226,10 @@ def _averaged_weights(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def _trained_outside(module: nn.Module, model: nn.Module) -> list[str]:
+def _trained_outside(module: LightningModule, model: nn.Module) -> list[str]:
     exported = set(model.parameters())
     trained = (name for name, p in module.named_parameters() if p.requires_grad and p not in exported)
-    return [name for name in trained if name != "projection"]  # distillation needs that one only in training
+    return [name for name in trained if name not in context_of(module).training_only_parameters()]
 
 
 def _find_model(module: nn.Module, attribute: str | None) -> nn.Module:
@@ -251,10 +253,10 @@ def _find_model(module: nn.Module, attribute: str | None) -> nn.Module:
     return models[0]
 
 
-def _base_of(module: nn.Module, model: nn.Module) -> tuple[str | None, str | None]:
+def _base_of(module: LightningModule, model: nn.Module) -> tuple[str | None, str | None]:
     """The base's name and revision."""
-    name = getattr(module, "base_path", None) or getattr(model, "name_or_path", None) or None
-    return name, getattr(module, "base_revision", None)
+    name, revision = context_of(module).named_base
+    return name or getattr(model, "name_or_path", None) or None, revision
 
 
 def _adapted_models(module: nn.Module) -> list[nn.Module]:

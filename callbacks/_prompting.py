@@ -6,7 +6,8 @@ from lightning import Trainer
 from transformers import PreTrainedModel
 
 from lightning_lora._chat.prompter import Prompter
-from lightning_lora._stored.run_record import DataRecords, history_of
+from lightning_lora._context import context_of
+from lightning_lora._stored.run_record import DataRecords
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._module import corpus_of
@@ -22,17 +23,17 @@ def language_model(trainer: Trainer, callback: str) -> PreTrainedModel:
 
 def data_records(trainer: Trainer) -> DataRecords:
     """With a loader of the user's own, all that is known is how the adapter that it started from was prompted."""
-    data, history = datamodule_of(trainer), history_of(trainer.lightning_module)
+    data = datamodule_of(trainer)
+    history = context_of(trainer.lightning_module).history
     if isinstance(data, InstructionDataModule):
         return corpus_of(data).records(history)
     return DataRecords(history.started_from.prompt)
 
 
 def prompter_of(trainer: Trainer, callback: str) -> Prompter:
-    data, module = datamodule_of(trainer), trainer.lightning_module
-    if isinstance(data, InstructionDataModule):
+    if isinstance(data := datamodule_of(trainer), InstructionDataModule):
         return Prompter(data.export_tokenizer(), corpus_of(data).prompt_format)
-    tokenizer = getattr(module, "tokenizer", None)
-    if tokenizer is None and not getattr(module, "train_on_bytes", False):
+    context = context_of(trainer.lightning_module)
+    if context.tokenizer is None and not context.train_on_bytes:
         raise UserError(f"{callback} needs the module to have a `tokenizer`.")
-    return Prompter(tokenizer, history_of(module).started_from.prompt)
+    return Prompter(context.tokenizer, context.history.started_from.prompt)

@@ -11,7 +11,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from transformers import PreTrainedModel
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompter import Prompter
+from lightning_lora._context import DESIRABLE
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.request import Sampling
@@ -90,7 +92,7 @@ class SampleGenerations(Callback):
         format = self._prompter.format
         system = format.sources[0].system if format.needs_system and not self._prompter.raw else None
         for prompt in self.prompts or ():
-            self._questions.append(_Question(self._prompter.encode(prompt, system=system), prompt))
+            self._questions.append(_Question(self._prompter.encode(Conversation(prompt, system=system)), prompt))
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         self._trained = True
@@ -137,8 +139,8 @@ class SampleGenerations(Callback):
             if not trainer.is_global_zero:
                 return
             new = [
-                {"step": step, "prompt": q.prompt, "answer": text, "finished": finished, "reference": q.reference}
-                for q, (text, finished) in zip(self._questions, answers, strict=True)
+                {"step": step, "prompt": q.prompt, "answer": a.text, "finished": a.finished, "reference": q.reference}
+                for q, a in zip(self._questions, answers, strict=True)
             ]
             self.samples = [sample for sample in self.samples if sample["step"] != step] + new
             if self.dirpath is not None:
@@ -154,7 +156,9 @@ def _questions(examples: Examples, prompter: Prompter) -> Iterator[_Question]:
     ends = {IGNORE_INDEX, *prompter.stops}
     for index in range(min(len(examples), _EXAMPLES_SEARCHED)):
         ids, labels = examples[index]
-        if isinstance(examples, Store) and not examples.answers(index)[0].desirable:  # it is no reference
+        if isinstance(examples, Store) and not examples.rows(index)[0].extras.get(
+            DESIRABLE, True
+        ):  # it is no reference
             continue
         start = int(np.argmax(labels != IGNORE_INDEX))
         if start <= 1:  # plain text

@@ -12,6 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from torchmetrics import Metric
 
 from lightning_lora._chat.prompter import Prompter
+from lightning_lora._context import context_of, planned_steps
 from lightning_lora._evaluation.answers import batches
 from lightning_lora._evaluation.cases import (
     TURNS,
@@ -33,10 +34,9 @@ from lightning_lora._generation.request import Sampling
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._stored.adapter_record import DataSummary, Validation
-from lightning_lora._stored.run_record import DataRecords, history_of
+from lightning_lora._stored.run_record import DataRecords
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
 from lightning_lora._system.logging import notice
-from lightning_lora._system.pace import planned_steps
 from lightning_lora._system.types import Json
 from lightning_lora.callbacks._prompting import data_records, language_model, prompter_of
 from lightning_lora.data import InstructionDataModule
@@ -133,7 +133,8 @@ class TaskMetrics(Callback):
         selection = self._find_rows(trainer, split, records)
         left_out: Counter[str] = Counter()
         exchanges = read_exchanges(selection, self._turns, left_out)
-        trained = (records.run and records.run.trained_prompts) or history_of(trainer.lightning_module).trained_prompts
+        history = context_of(trainer.lightning_module).history
+        trained = (records.run and records.run.trained_prompts) or history.trained_prompts
         seen = seen_positions(exchanges, trained)
         unseen = [exchange for exchange in exchanges if exchange.position not in seen]
         limit = min(filter(None, [summary.max_length, max_positions(model.config)]), default=None)
@@ -163,8 +164,9 @@ class TaskMetrics(Callback):
         """The batches are the same on any number of ranks. The ranks of a sharded model all run each of them."""
         model = language_model(trainer, "TaskMetrics")
         answers: dict[int, Completion] = {}
-        size = self._batch_size or _batch_size_for(trainer.lightning_module, task)
-        limits = Limits(size, continuous=not _is_memory_tight(trainer.lightning_module))
+        pass_tokens = context_of(trainer.lightning_module).tight_pass_tokens()
+        size = self._batch_size or _batch_size_for(pass_tokens, task)
+        limits = Limits(size, continuous=pass_tokens is None)
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
         for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
             prompts = [task.cases[index].ids for index in indices]
@@ -232,17 +234,12 @@ def _check_lowest_is_meant(name: str, callback: Callback) -> None:
         notice(f"{owner} takes the lowest {name} for the best. For the highest, set its mode to max.")
 
 
-def _is_memory_tight(module: LightningModule) -> bool:
-    return bool(getattr(module, "memory_settings", {}).get("activation_checkpointing"))
-
-
-def _batch_size_for(module: LightningModule, task: _Task) -> int:
+def _batch_size_for(pass_tokens: int | None, task: _Task) -> int:
     """Where memory is tight, a batch's KV cache should take no more of it than a training pass does."""
-    if not _is_memory_tight(module):
+    if pass_tokens is None:
         return _ROWS
-    memory = getattr(module, "memory_settings", {})
     longest = max(len(case.ids) for case in task.cases) + task.sampling.max_new_tokens
-    return max(1, min(_ROWS, 2 * memory["micro_batch_tokens"] // longest))
+    return max(1, min(_ROWS, 2 * pass_tokens // longest))
 
 
 def _monitors(trainer: Trainer) -> list[tuple[str, Callback]]:
@@ -278,4 +275,5 @@ def _validates_on_seen(trainer: Trainer) -> bool:
         return False
     corpus = corpus_of(data)
     assert corpus.val is not None
-    return bool(corpus.seen_examples(corpus.val, history_of(trainer.lightning_module).trained_prompts).any())
+    history = context_of(trainer.lightning_module).history
+    return bool(corpus.seen_examples(corpus.val, history.trained_prompts).any())

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_lora._context import context_of, planned_steps
 from lightning_lora._system.lightning_internals import callbacks_of
-from lightning_lora._system.pace import pace_of, planned_steps
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.errors import UserError, check_number
 
@@ -50,7 +50,7 @@ class WarmupCosine(Callback):
         if trainer.lr_scheduler_configs or len(callbacks_of(trainer, WarmupCosine)) > 1:
             raise UserError("WarmupCosine cannot share the learning rate with a second scheduler. Remove one of them.")
         # After a resume with another batch size, follow the curve of a run that always had that size.
-        pace = pace_of(trainer)
+        pace = context_of(trainer.lightning_module).pace
         steps = planned_steps(trainer) - pace.step_offset  # read any earlier, this discards the loader's saved state
         is_finite = 0 <= steps < math.inf
         if self.decay_steps is None and not is_finite:
@@ -94,10 +94,11 @@ class WarmupCosine(Callback):
             self._updates += 1
 
     def _set_rates(self, trainer: Trainer) -> None:
-        step = max(0, self._updates - pace_of(trainer).step_offset)
+        context = context_of(trainer.lightning_module)
+        step = max(0, self._updates - context.pace.step_offset)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         peaks = [group.setdefault("initial_lr", group["lr"]) for group in groups]
-        own_rate = getattr(trainer.lightning_module, "learning_rate", None)
+        own_rate = context.learning_rate
         reference = own_rate if own_rate in peaks else max(peaks)  # the peak of the group that ends at min_lr
         floor = 0.1 if self.min_lr is None or not reference else min(1.0, self.min_lr / reference)
         for group, peak in zip(groups, peaks, strict=True):

@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_lora._adapters.inject import apply_lora as apply_lora
-    from lightning_lora._adapters.inject import lora_state_dict as lora_state_dict
-    from lightning_lora._export.bundle import PeftAdapterBundle as PeftAdapterBundle
+    from lightning_lora._adapters.parts import lora_state_dict as lora_state_dict
+    from lightning_lora._api.fit import fit as fit
+    from lightning_lora._api.run import Run as Run
+    from lightning_lora._api.run import load as load
+    from lightning_lora._export.from_checkpoint import PeftAdapterBundle as PeftAdapterBundle
     from lightning_lora._models.load import load_base as load_base
     from lightning_lora._objectives.custom import Scores as Scores
     from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher as SafeTensorsTeacher
@@ -17,12 +20,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "InstructionDataModule": "data",
     "LoRAModule": "module",
-    "PeftAdapterBundle": "_export.bundle",
+    "PeftAdapterBundle": "_export.from_checkpoint",
+    "Run": "_api.run",
     "SafeTensorsTeacher": "_objectives.distillation.teacher",
     "Scores": "_objectives.custom",
     "apply_lora": "_adapters.inject",
+    "fit": "_api.fit",
+    "load": "_api.run",
     "load_base": "_models.load",
-    "lora_state_dict": "_adapters.inject",
+    "lora_state_dict": "_adapters.parts",
 }
 __all__ = list(_HOMES)
 

@@ -15,7 +15,14 @@ def escape_controls(text: str) -> str:
 
 
 class UserError(ValueError):
-    """Bad input or settings. The message names the cause; the command line prints it and exits with status 2."""
+    """Bad input or settings. The message names the cause; the command line prints it and exits with status 2.
+
+    `setting` names the argument to change, where there is one.
+    """
+
+    def __init__(self, cause: object = "", *more: object, setting: str | None = None) -> None:
+        super().__init__(cause, *more)
+        self.setting = setting
 
     def __str__(self) -> str:
         return escape_controls(super().__str__())
@@ -50,7 +57,7 @@ def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object], *, re
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
-        raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(map(str, choices))}.")
+        raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(map(str, choices))}.", setting=name)
 
 
 def check_number(
@@ -60,4 +67,4 @@ def check_number(
     if not (is_number and at_least <= value < below and value > above):
         bounds = {"at least": at_least, "above": above, "below": below}
         wanted = " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if isfinite(bound))
-        raise UserError(f"{name} must be a {'whole ' if whole else ''}number {wanted}, not {value!r}.")
+        raise UserError(f"{name} must be a {'whole ' if whole else ''}number {wanted}, not {value!r}.", setting=name)

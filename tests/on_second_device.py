@@ -10,7 +10,7 @@ import torch
 from lightning import Callback
 
 from lightning_lora import InstructionDataModule, LoRAModule
-from lightning_lora import module as module_file
+from lightning_lora._training import engine
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, SampleGenerations
 from tests import judge, runs, second_device, tiny
 
@@ -123,7 +123,7 @@ def before_sharding(folder):
 
     second_device.operations.clear()
     with (
-        mock.patch.multiple(module_file, shards=lambda _: True, shard_base=shard),
+        mock.patch.multiple(engine, shards=lambda _: True, shard_base=shard),
         mock.patch("torch.distributed.broadcast", lambda tensor, src: found["broadcast"].add(tensor.device.type)),
     ):
         module.configure_model()

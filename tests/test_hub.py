@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from lightning_lora import LoRAModule, load_base
+from lightning_lora._training.engine import engine_of
 from lightning_lora.commands import generate, merge, verify
 from lightning_lora.errors import UserError
 from tests import tiny
@@ -360,7 +361,7 @@ def test_a_models_own_code_comes_from_its_commit(hub, folders, tmp_path, monkeyp
     with pytest.raises(UserError, match="org/base needs to run code of its own"):
         load_base(BASE, revision="v1")
     module = LoRAModule(BASE, revision="v1", trust_remote_code=True)
-    assert module.model.version == module._builder.base.skeleton.version == 1
+    assert module.model.version == engine_of(module).builder.base.skeleton.version == 1
 
 
 def test_the_hub_runs_by_hand(folders):

@@ -216,5 +216,5 @@ def test_the_module_adds_loss_scaling_only_where_it_is_missing():
     for given in ([], [own]):
         trainer = runs.trainer(*given)
         trainer.fit(LoRAModule(tiny.model()), runs.loader(tiny.padded(tiny.rows())))
-        assert [type(callback) for callback in trainer.callbacks] == [LossScaling]
-    assert trainer.callbacks == [own]
+        assert [type(callback) for callback in trainer.callbacks[1:]] == [LossScaling]
+    assert trainer.callbacks[1:] == [own]

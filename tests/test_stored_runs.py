@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule, PeftAdapterBundle
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._generation.generate import InferenceModel
+from lightning_lora._inference.model import InferenceModel, Loading
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora.callbacks import WarmupCosine
 from lightning_lora.cli import main
@@ -23,7 +23,6 @@ from tests import judge, runs, tiny
 from tests.exports import edit_tensors, load, logits
 
 FIXTURES = Path(__file__).parent / "fixtures"
-AS_TRAINED = {"compare": False, "raw": None, "quantize": "auto", "dtype": "auto", "device": "cpu"}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -114,7 +113,7 @@ def test_every_way_to_open_it_has_the_unquantized_experts(mixtral):
         LoRAModule.load_from_checkpoint(checkpoint, base=base),
         LoRAModule.load_from_checkpoint(checkpoint, base=load(base)),
         LoRAModule(base, adapter=adapter, quantize="nf4", dtype="float32"),
-        InferenceModel(SavedModel(adapter, base, None, False), **AS_TRAINED).model,
+        InferenceModel(SavedModel(adapter, base, None, False), Loading(device="cpu"), compare=True).model,
         load(mixtral / "merged"),
     ]
     for model in models:

@@ -17,7 +17,7 @@ from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system import shell
 from lightning_lora.callbacks import GracefulCheckpoint
 from lightning_lora.cli import main
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.cli._spelling import Flags
 from tests import runs
 
 ROOT = Path(__file__).parents[1]
@@ -88,5 +88,5 @@ def test_a_clone_has_no_symbolic_link_and_imports_its_callbacks(tmp_path):
 def test_a_printed_command_is_quoted_for_cmd(path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     assert mslex.split(shell.command("verify", path), like_cmd=True) == ["verify", path]
-    flag, value = mslex.split(columns_flag(prompt=path), like_cmd=True)
+    flag, value = mslex.split(Flags("fit").setting("data.columns", {"prompt": path}), like_cmd=True)
     assert (flag, json.loads(value)) == ("--data.columns", {"prompt": path})

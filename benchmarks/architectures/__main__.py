@@ -14,9 +14,10 @@ import transformers
 from benchmarks.architectures.check import FAILED, PASSED, Result, check_architecture
 from benchmarks.architectures.small import ARCHITECTURES
 from lightning_lora._system.files import write_text
-from lightning_lora.cli._process import quiet_libraries
+from lightning_lora._system.quiet import quiet_libraries
 
 
+@quiet_libraries()
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.architectures",
@@ -29,7 +30,6 @@ def main(args: list[str] | None = None) -> None:
     options = parser.parse_args(args)
     if unknown := [name for name in options.names if name not in transformers.CONFIG_MAPPING]:
         parser.error(f"transformers has no model type {unknown[0]!r}")
-    quiet_libraries()
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # the models are too small to gain from more

@@ -15,7 +15,7 @@ from benchmarks.gpu_check.check import Check, Options
 from benchmarks.speed.process import ROOT
 from benchmarks.speed.roster import CONTENDERS
 from lightning_lora._system.files import check_writable
-from lightning_lora.cli._console import reporting_failures
+from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.errors import UserError, check_number
 
 _MODELS = {"cuda": ["random-1b", "random-8b"], "cpu": ["random-tiny"]}

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.speed.options import parse
 from benchmarks.speed.table import render
-from lightning_lora.cli._console import reporting_failures
+from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.errors import UserError
 
 

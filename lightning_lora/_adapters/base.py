@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import ClassVar, Self
 
@@ -12,16 +12,37 @@ from torch import Tensor, nn
 from lightning_lora._system.types import Json
 
 
+class TrainedPart(ABC):
+    """A part of an adapter in a model: an adapted layer, a whole module, token rows or stored weights."""
+
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Tensor]:
+        """All that a checkpoint keeps of it."""
+
+    @abstractmethod
+    def disabled(self) -> AbstractContextManager[None]:
+        """Inside, the model computes what it would without this part."""
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Inside, the weights do not change, so what follows from them may be kept."""
+        return nullcontext()
+
+    @abstractmethod
+    def beyond_lora(self, path: str) -> str | None:
+        """In words, what it holds that a server of plain LoRA adapters cannot load."""
+
+
 class Adapter(ABC):
     """One layer's adapter without its weights: a frozen dataclass of settings.
 
     Tensors go by PEFT's key below the layer's path, such as `lora_A.weight`.
-    A new kind is a subclass that is listed in `inject.KINDS`.
+    A new kind is a subclass of LoRA in the table of `kinds.py`.
     """
 
     tensor_names: ClassVar[tuple[str, ...]]
     lora_plus_names: ClassVar[tuple[str, ...]] = ()  # those whose learning rate `lora_plus_ratio` multiplies
     peft_flags: ClassVar[tuple[str, ...]] = ()  # the config entries that ask for this kind, such as `use_dora`
+    beyond_lora: ClassVar[str | None] = None  # what it holds that a server of plain LoRA adapters cannot load
 
     @classmethod
     @abstractmethod
@@ -69,7 +90,7 @@ class Adapter(ABC):
         """What the layer saves for the backward pass besides its input, per token."""
 
 
-class AdapterLayer(nn.Module, ABC):
+class AdapterLayer(nn.Module, TrainedPart):
     """Takes the place of `base_layer` in the model, and holds the trained tensors in fp32."""
 
     def __init__(self, base_layer: nn.Module) -> None:
@@ -81,9 +102,8 @@ class AdapterLayer(nn.Module, ABC):
     def adapter(self) -> Adapter:
         """The settings that build this layer again."""
 
-    @abstractmethod
-    def disabled(self) -> AbstractContextManager[None]:
-        """Inside, the layer computes what `base_layer` does."""
+    def beyond_lora(self, path: str) -> str | None:
+        return self.adapter.beyond_lora
 
     def tensors(self) -> dict[str, nn.Parameter]:
         return {name: self.get_parameter(name) for name in self.adapter.tensor_names}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_lora._adapters.gate import Activation
 from lightning_lora._adapters.lora import A, B, LoRA, LoRALinear
-from lightning_lora._models.structure import adapter_layers, base_weight, features, is_plain_linear
+from lightning_lora._models.structure import base_weight, features, is_plain_linear
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.types import AutogradContext, Json
 
@@ -21,6 +21,7 @@ MAGNITUDE = "lora_magnitude_vector"  # (d_out,)
 class DoRA(LoRA):
     tensor_names = (A, B, MAGNITUDE)
     peft_flags = ("use_dora",)
+    beyond_lora = "DoRA's magnitudes"
 
     def peft_config(self) -> Json:
         return super().peft_config() | {"use_dora": True}
@@ -59,9 +60,15 @@ class DoRALinear(LoRALinear):
         weight = base_weight(base_layer, torch.float32).detach()
         self.lora_magnitude_vector = nn.Parameter(torch.linalg.vector_norm(weight, dim=1))
 
-    @property
-    def adapter(self) -> DoRA:
-        return DoRA(self.rank, self.alpha, self.dropout, self.rslora)
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """The norms are taken once, and not for every generated token."""
+        self.keeps_norms = True
+        try:
+            yield
+        finally:
+            self.keeps_norms = False
+            self.kept_norms = None
 
     @property
     def inner_bias(self) -> Tensor | None:
@@ -125,16 +132,3 @@ class _Rescale(torch.autograd.Function):
         x, change = ctx.saved_tensors
         in_range = torch.float32 if x.dtype == torch.float16 else x.dtype
         return torch.addcmul(grad, grad, change), (grad.to(in_range) * x).reshape(-1, len(change)).sum(0).float()
-
-
-@contextmanager
-def fixed_weights(model: nn.Module) -> Iterator[None]:
-    """Inside, the weights do not change, so each layer takes its norms once and not for every generated token."""
-    layers = [layer for layer in adapter_layers(model).values() if isinstance(layer, DoRALinear)]
-    for layer in layers:
-        layer.keeps_norms = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.keeps_norms, layer.kept_norms = False, None

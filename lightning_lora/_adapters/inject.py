@@ -1,48 +1,24 @@
 """Putting adapters into a model, and working on all of them at once."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.dora import DoRA
-from lightning_lora._adapters.experts import ExpertLoRA, RouterLoRA
+from lightning_lora._adapters.kinds import ADAPTER_KINDS, adapter_for
 from lightning_lora._adapters.lora import LoRA
-from lightning_lora._adapters.saved_modules import train_whole, undo_train_whole, with_frozen_weights
-from lightning_lora._adapters.stored_weights import stored_weights
+from lightning_lora._adapters.saved_modules import train_whole, undo_train_whole
 from lightning_lora._adapters.targets import is_within, outermost, select_layers, select_modules, without_containers
-from lightning_lora._adapters.tokens import token_rows, without_token_rows
+from lightning_lora._adapters.tokens import token_rows
 from lightning_lora._adapters.torch_encoders import keep_adapters_in_use
 from lightning_lora._models.experts.storage import layer_at, set_layer
-from lightning_lora._models.experts.weights import FloatExperts, NF4Experts
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, is_nf4
-from lightning_lora._models.structure import LINEAR_TYPES, adapter_layers, refuse_adapted, saved_modules
+from lightning_lora._models.structure import adapter_layers, refuse_adapted, saved_modules
 from lightning_lora._models.tasks import task_heads
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
-
-# A saved adapter is of the first kind whose `peft_flags` are all set in its config. LoRA has none, so it stays last.
-KINDS: list[type[Adapter]] = [DoRA, LoRA]
-
-
-def adapter_kind(peft_config: Json) -> type[Adapter]:
-    return next(kind for kind in KINDS if all(peft_config.get(flag) for flag in kind.peft_flags))
-
-
-def adapter_for(model: nn.Module, path: str, lora: LoRA) -> LoRA:
-    """These settings, in the kind that the layer takes."""
-    layer = layer_at(model, path)
-    if isinstance(layer, LINEAR_TYPES):
-        return lora
-    if lora.dropout or isinstance(lora, DoRA):
-        setting = "dropout" if lora.dropout else "dora"
-        raise UserError(f"PEFT loads no adapter that has both {setting} and LoRA on {path}. Leave one of them out.")
-    kind = ExpertLoRA if isinstance(layer, FloatExperts | NF4Experts) else RouterLoRA
-    return kind(lora.rank, lora.alpha, rslora=lora.rslora)
 
 
 def apply_lora(
@@ -60,7 +36,7 @@ def apply_lora(
 
     A task head, such as a classifier, is trained whole, as are any `modules_to_save`. With `[]`, nothing is.
     """
-    lora = (DoRA if dora else LoRA)(rank, alpha, dropout, rslora)
+    lora = ADAPTER_KINDS["dora" if dora else "lora"](rank, alpha, dropout, rslora)
     refuse_adapted(model)
     adopt_nf4(model)
     layers, named = select_layers(model, targets), select_modules(model, modules_to_save or ())
@@ -76,16 +52,6 @@ def apply_lora(
     if heads and modules_to_save is None:
         model.register_load_state_dict_pre_hook(partial(_restore_lora_on_heads, lora))
     return model
-
-
-def lora_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The adapter's entries of `model.state_dict()`, which `load_state_dict(..., strict=False)` puts back."""
-    parts: dict[str, Mapping[str, Tensor]] = {path: layer.tensors() for path, layer in adapter_layers(model).items()}
-    parts |= {path: module.state_dict() for path, module in saved_modules(model).items()}
-    parts |= {f"{path}.token_adapter": rows.state_dict() for path, rows in token_rows(model).items()}
-    for path, weights in stored_weights(model).items():
-        parts[f"{path}.base_layer" if path in parts else path] = weights
-    return {f"{path}.{name}": tensor.detach() for path, tensors in parts.items() for name, tensor in tensors.items()}
 
 
 def inject(
@@ -140,21 +106,6 @@ def _restore_lora_on_heads(lora: LoRA, model: nn.Module, state: Mapping[str, Ten
             notice(f"These weights have LoRA on the task head {path}, so it gets LoRA again and is not trained whole.")
             undo_train_whole(module)
             inject(model, dict.fromkeys(inside, lora))
-
-
-@contextmanager
-def without_adapters(model: nn.Module) -> Iterator[None]:
-    """The model answers as its base does, whether the adapters are ours or PEFT's."""
-    with ExitStack() as undo:
-        for layer in adapter_layers(model).values():
-            undo.enter_context(layer.disabled())
-        undo.enter_context(with_frozen_weights(model))
-        undo.enter_context(without_token_rows(model))
-        if disable_peft := getattr(model, "disable_adapter", None):
-            for parameter in model.parameters():  # PEFT freezes and unfreezes them as it goes
-                undo.callback(parameter.requires_grad_, parameter.requires_grad)
-            undo.enter_context(disable_peft())
-        yield
 
 
 def report_untrained_layers(model: nn.Module) -> None:

@@ -90,12 +90,13 @@ class LoRALinear(LowRankLayer):
         self.in_features, self.out_features = features(base_layer)
         self.rank, self.alpha, self.dropout, self.rslora = lora.rank, lora.alpha, lora.dropout, lora.rslora
         self.scale = lora.scale
+        self._kind = type(lora)
         self.lora_A, self.lora_B = new_matrices(lora.shapes(base_layer), self.weight.device, generator)
         self.train(base_layer.training)
 
     @property
     def adapter(self) -> LoRA:
-        return LoRA(self.rank, self.alpha, self.dropout, self.rslora)
+        return self._kind(self.rank, self.alpha, self.dropout, self.rslora)
 
     @property
     def weight(self) -> Tensor:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lightning_lora._adapters.base import TrainedPart
 from lightning_lora._models.modes import is_upcasting
-from lightning_lora._models.structure import DTYPE_MARKER, FROZEN_WEIGHTS, saved_modules
+from lightning_lora._models.structure import DTYPE_MARKER, FROZEN_WEIGHTS
 
 
 def train_whole(module: nn.Module, dtype: torch.dtype) -> None:
@@ -30,17 +32,24 @@ def undo_train_whole(module: nn.Module) -> None:
         vars(module)["forward"] = own
 
 
-@contextmanager
-def with_frozen_weights(model: nn.Module) -> Iterator[None]:
-    """Inside, each saved module has the weights that it had before training."""
-    trained = {module: _weights(module) for module in saved_modules(model).values()}
-    try:
-        for module in trained:
-            _set_weights(module, _frozen_on_device(module))
-        yield
-    finally:
-        for module, weights in trained.items():
-            _set_weights(module, weights)
+@dataclass(frozen=True)
+class WholeModule(TrainedPart):
+    module: nn.Module
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self.module.state_dict()
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        trained = _weights(self.module)
+        try:
+            _set_weights(self.module, _frozen_on_device(self.module))
+            yield
+        finally:
+            _set_weights(self.module, trained)
+
+    def beyond_lora(self, path: str) -> str:
+        return f"all of {path}"
 
 
 class _InBaseDtype:

@@ -4,13 +4,31 @@ PEFT stores them where the head has LoRA or the vocabulary was resized. Only tho
 """
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from lightning_lora._adapters.base import TrainedPart
 from lightning_lora._models.vocabulary import vocabulary_layers
 
 _IS_REPLACED = "has_stored_weights"
+
+
+@dataclass(frozen=True)
+class StoredWeights(TrainedPart):
+    weights: Mapping[str, Tensor]
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self.weights
+
+    def disabled(self) -> AbstractContextManager[None]:
+        """They stay, as in PEFT: the base's own are no longer in memory."""
+        return nullcontext()
+
+    def beyond_lora(self, path: str) -> str:
+        return f"all of {path}"
 
 
 def own_weights(layer: nn.Module) -> dict[str, nn.Parameter]:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_lora._adapters.base import TrainedPart
 from lightning_lora._models.structure import TOKEN_ROWS, weight_of
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora.errors import UserError
@@ -19,7 +20,7 @@ IDS = "token_adapter._extra_state"  # in a state dict
 _IN_USE = "token_rows_in_use"  # an attribute of both layers
 
 
-class TokenRows(nn.Module):
+class TokenRows(nn.Module, TrainedPart):
     """The ids are no buffer, which weight averaging would round."""
 
     def __init__(self, ids: Sequence[int], values: Tensor) -> None:
@@ -38,6 +39,21 @@ class TokenRows(nn.Module):
             with torch.inference_mode(False):
                 self._indices[device] = torch.tensor(self.ids, device=device)
         return self._indices[device]
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self.state_dict()
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        was_on = self.is_on
+        self.is_on = False
+        try:
+            yield
+        finally:
+            self.is_on = was_on
+
+    def beyond_lora(self, path: str) -> str:
+        return "rows for single tokens"
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.ids, device="cpu")
@@ -75,18 +91,6 @@ def set_token_rows(model: nn.Module, ids_by_path: Mapping[str, Sequence[int]]) -
         if rows is not None or _IN_USE in vars(layer):
             vars(layer)[_IN_USE] = rows
         shared = rows if is_tied(model) else None
-
-
-@contextmanager
-def without_token_rows(model: nn.Module) -> Iterator[None]:
-    were_on = {rows: rows.is_on for rows in token_rows(model).values()}
-    try:
-        for rows in were_on:
-            rows.is_on = False
-        yield
-    finally:
-        for rows, was_on in were_on.items():
-            rows.is_on = was_on
 
 
 def takes_token_rows(layer: nn.Module) -> bool:

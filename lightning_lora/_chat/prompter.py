@@ -9,6 +9,7 @@ from textwrap import shorten
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
+from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.reasoning import CLOSING, OPENING
@@ -17,8 +18,6 @@ from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
-
-Prompt = str | Sequence[Mapping[str, object]]
 
 MAX_CHARACTERS = 1_000_000
 _ANSWER, _THOUGHT = "\u2603", "\u2604"  # placeholders that no template has
@@ -37,19 +36,13 @@ class Prompter:
         self.raw = (self.format.is_text if raw is None else raw) or not self._can_chat
         self.stops = {*self.format.stop_token_ids, self._tokenizer.eos_token_id} - {None}
 
-    def encode(
-        self,
-        prompt: Prompt,
-        *,
-        system: str | None = None,
-        tools: Sequence[object] | None = None,
-        arguments: Json | None = None,
-    ) -> list[int]:
-        """Without `system`, a prompt that has none gets that of training. With "", it stays without."""
+    def encode(self, conversation: Conversation) -> list[int]:
+        """The tokens of its prompt, up to where the answer begins."""
+        prompt, system, tools = conversation.prompt, conversation.system, conversation.tools
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
-            return self._ids(self._render(_messages(prompt, system, self.format), tools, arguments))
+            return self._ids(self._render(_messages(prompt, system, self.format), tools, conversation.arguments))
         if not isinstance(prompt, str) or system or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
@@ -80,7 +73,7 @@ class Prompter:
         try:
             return self.decode(self.before_stop(self._ids(self.renderer.render_answer(chat))))
         except BadRowError as error:
-            raise UserError(f"The answer cannot be used: {_reason(error)}.") from None
+            raise UserError(f"The answer cannot be used: {error.cause}.") from None
 
     def final_text(self, answer: str) -> str:
         """An answer without its reasoning, and without the tags that the template puts around every answer."""
@@ -131,16 +124,11 @@ class Prompter:
         try:
             return self.renderer.render_prompt(messages, read_tools(schemas, "tools"), arguments)
         except BadRowError as error:
-            raise UserError(f"The prompt cannot be used: {_reason(error)}.") from None
+            raise UserError(f"The prompt cannot be used: {error.cause}.") from None
 
     @cached_property
     def renderer(self) -> ChatRenderer:
         return ChatRenderer(self._tokenizer, self.format.day, self.format.chat_template_kwargs)
-
-
-def _reason(error: BadRowError) -> str:
-    """Without the advice that is for training only."""
-    return str(error).partition(". Choose a template")[0]
 
 
 def _messages(prompt: Prompt, system: str | None, trained: PromptFormat) -> list[Message]:

@@ -16,11 +16,12 @@ from lightning_lora._chat.calls import RESULT_TAG, standard_chat, untagged_resul
 from lightning_lora._chat.messages import ROLES, Chat, Message, assistant_turn, read_messages, user_turn
 from lightning_lora._chat.reasoning import CLOSING, reasoning_field, with_reasoning_in
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, join_turns
-from lightning_lora._chat.template import OTHER_TEMPLATE, Template
+from lightning_lora._chat.template import Template, other_template
 from lightning_lora._chat.template_check import check_ending, find_rewrites, shape_of
 from lightning_lora._chat.tokenizer import Encoder, Span
 from lightning_lora._chat.turns import Ending, Turn, end_of_turn, find_turn, text_of_turn
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -76,7 +77,8 @@ class ChatRenderer:
             ending = f"{stop}, which is not a special token of this tokenizer" if stop else "no token"
             raise UserError(
                 f"The chat template ({self.template.name}) ends an answer with {ending}, so the model would not learn "
-                "to stop. End each answer with {{ eos_token }} in the template, or pass --data.chat_template plain."
+                f"to stop. End each answer with {{ eos_token }} in the template, "
+                f"or pass {setting('data.chat_template', 'plain')}."
             )
 
     def without_final_stops(self, chat: Chat) -> Chat:
@@ -264,7 +266,7 @@ def _check_answer(message: Message, rendered: str) -> None:
     """A template may trim an answer, but all of its text must be there."""
     if not all(_contains(rendered, part) for part in re.split("</?think>", text_of_turn(message))):
         part = "the text beside a tool call" if "tool_calls" in message else "part of an answer"
-        raise BadRowError(f"the chat template would drop or alter {part}. {OTHER_TEMPLATE}")
+        raise BadRowError(f"the chat template would drop or alter {part}", other_template())
 
 
 def _contains(text: str, part: str) -> bool:

@@ -11,10 +11,10 @@ from pathlib import Path
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
-OTHER_TEMPLATE = "Choose a template that shows everything, such as --data.chat_template chatml or plain"
 _DATE_ARGUMENT = re.compile(r"""date_string\s*=\s*strftime_now\(\s*(["'])(.+?)\1""")
 
 # For a model that has no template, or whose own cannot show tools. Checkpoints store a digest of this text.
@@ -136,3 +136,7 @@ def _read(path: Path) -> str:
     if not isinstance(template, str) or "messages" not in template:
         raise UserError(f"{path} holds no chat template.")
     return template
+
+
+def other_template() -> str:
+    return f"Choose a template that shows everything, such as {setting('data.chat_template', 'chatml')} or plain"

@@ -6,7 +6,7 @@ from itertools import product
 
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, candidate_rewrites
-from lightning_lora._chat.template import OTHER_TEMPLATE, Template
+from lightning_lora._chat.template import Template, other_template
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.turns import Ending, find_ending, find_turn
 from lightning_lora._chat.values import BadRowError
@@ -25,8 +25,8 @@ _DROPPED = {
 }
 
 
-class _DroppedError(BadRowError):
-    """The template rendered the chat, but left part of it out."""
+class _DroppedToolError(BadRowError):
+    """The template rendered the chat, but left out a tool, a call or its result."""
 
 
 def shape_of(chat: Chat) -> Hashable:
@@ -62,7 +62,7 @@ def check_ending(template: Template, encoder: Encoder) -> Ending:
             after_answer = finished.partition(answer)[2]
             return find_ending(after_answer, between_turns, after_user if always_prompts else None, encoder)
     raise UserError(
-        f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {OTHER_TEMPLATE}."
+        f"The chat template ({template.name}) cannot show a question and its answer: {problem}. {other_template()}."
     )
 
 
@@ -75,9 +75,8 @@ def find_rewrites(template: Template, given: Chat, ending: Ending) -> Sequence[R
             return rewrites
         except BadRowError as error:
             problems.append(error)
-    dropped_tools = [error for error in problems if isinstance(error, _DroppedError) and "tool" in str(error)]
-    problem = str((dropped_tools or problems)[0])
-    return BadRowError(problem if "--data." in problem else f"{problem}. {OTHER_TEMPLATE}")
+    problem = next((error for error in problems if isinstance(error, _DroppedToolError)), problems[0])
+    return BadRowError(problem.cause, problem.way_out or other_template())
 
 
 def _placeholder_chat(chat: Chat) -> Chat:
@@ -129,7 +128,7 @@ def _check(template: Template, chat: Chat, ending: Ending) -> None:
         _require(message.get("tool_calls") or message, answer)
         _check_pairing(chat.messages[index - len(context) - 1] if index > len(context) else {}, context, turn.text)
         if not _placeholders(answer).keys() <= _placeholders(message).keys():
-            raise _DroppedError("the chat template puts other turns inside an answer")
+            raise BadRowError("the chat template puts other turns inside an answer")
         if "{'key':" in answer or '{\\"key\\"' in answer or "'type': 'text'" in turn.text:
             raise BadRowError("the chat template garbles the arguments of a tool call")
 
@@ -139,7 +138,7 @@ def _check_pairing(asked: Message, context: list[Message], text: str) -> None:
     calls = asked.get("tool_calls", ())
     is_answered = len(calls) == sum(turn["role"] == "tool" for turn in context)
     if is_answered and len({text.count(call["function"]["name"]) for call in calls}) > 1:
-        raise _DroppedError("the chat template would pair a tool's result with another call")
+        raise _DroppedToolError("the chat template would pair a tool's result with another call")
 
 
 def _placeholders(value: object) -> dict[str, str]:
@@ -151,4 +150,5 @@ def _require(value: object, text: str) -> None:
     shown = _placeholders(text)
     for placeholder, kind in _placeholders(value).items():
         if placeholder not in shown:
-            raise _DroppedError(f"the chat template would drop {_DROPPED[kind]}")
+            error = BadRowError if kind in ("system", "user", "assistant") else _DroppedToolError
+            raise error(f"the chat template would drop {_DROPPED[kind]}")

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message
 from lightning_lora._chat.reasoning import CLOSING, closes_reasoning, open_tag, split_thought, thinking_first
-from lightning_lora._chat.template import OTHER_TEMPLATE, Template
+from lightning_lora._chat.template import Template, other_template
 from lightning_lora._chat.tokenizer import Encoder, common_length
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.spelling import setting
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _UNCLOSED_TAG = re.compile(r"<[^<>\s]{0,40}\Z")
@@ -78,15 +79,15 @@ def _with_reasoning(template: Template, turn: Message, prompt: str, lacking: str
         return thinking_first(prompt, thought, answer.removeprefix(closing))
     if thought and (lacking.strip() or closes_reasoning(prompt)):
         raise BadRowError(
-            "it has reasoning, and the chat template's prompt tells the model to answer without. Turn thinking on, as "
-            'with "enable_thinking": true in --data.chat_template_kwargs'
+            "it has reasoning, and the chat template's prompt tells the model to answer without",
+            f"Turn thinking on, as with {setting('data.chat_template_kwargs', {'enable_thinking': True})}",
         )
     if is_shown:
         return answer
     has_other_tags = "reasoning_content" in template.text and CLOSING not in template.text
     is_bare_call = "tool_calls" in turn and answer.lstrip().startswith("{")  # servers look for it at the very start
     if has_other_tags or is_bare_call:
-        raise BadRowError(f"the chat template would drop the reasoning of an answer. {OTHER_TEMPLATE}")
+        raise BadRowError("the chat template would drop the reasoning of an answer", other_template())
     return thinking_first(prompt, thought, answer)
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -18,6 +19,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 class BadRowError(Exception):
     """One row cannot be used. The message is a clause, to which the catcher adds the file and line."""
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        """`way_out` is kept apart where not every reader of rows can offer it."""
+        super().__init__(f"{cause}. {way_out}" if way_out else cause)
+        self.cause = cause
+        self.way_out = way_out
 
 
 class UndecidedError(BadRowError):
@@ -65,7 +72,7 @@ def text_of(value: object, field: str) -> str:
         if 0xDC80 <= code <= 0xDCFF:
             raise BadRowError(
                 f"{field} holds the byte {code - 0xDC00:#x}, which is not valid in the file's encoding "
-                "(set the right one with --data.encoding)"
+                f"(set the right one with {setting('data.encoding')})"
             )
         raise BadRowError(f"{field} holds half of a character (\\u{code:x})")
     return value

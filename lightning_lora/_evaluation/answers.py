@@ -14,6 +14,7 @@ from lightning_lora._generation.continuous import Limits
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.identity import weights_digest
 from lightning_lora._system.files import AnyPath, check_writable, exists, read_json, sha256, write_json, write_text
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -79,7 +80,7 @@ class AnswerFile:
                     read()
             except (KeyError, TypeError, ValueError, OSError):
                 raise UserError(
-                    f"{file} exists, and is not as evaluate writes it. Move it, or give another --out."
+                    f"{file} exists, and is not as evaluate writes it. Move it, or give another {setting('out')}."
                 ) from None
 
     def add(self, answers: Mapping[str, Completion]) -> None:
@@ -104,7 +105,7 @@ class AnswerFile:
     def _save(self) -> None:
         if self._unsaved:
             began = time.monotonic()
-            write_json(self._partial, {"answers": self.known})
+            write_json(self._partial, {"answers": {key: [one.text, one.finished] for key, one in self.known.items()}})
             self._unsaved = False
             self._save_at = began + 50 * (time.monotonic() - began)  # it is written whole, so a long one less often
 

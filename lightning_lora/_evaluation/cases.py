@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
+from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.messages import Chat
-from lightning_lora._chat.prompter import Prompt, Prompter
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._evaluation.tool_calls import json_calls
 from lightning_lora._stored.run_record import PromptSet
@@ -121,11 +122,10 @@ def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
         ids, answer = content.ids[:start], prompter.before_stop(content.ids[start:])
         references = [prompter.final_text(prompter.decode(answer, after=ids))]
         return Case(*origin, prompter.decode(ids), ids, exchange.key, references, answer_tokens=len(answer))
-    *turns, last = content.messages
-    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
-    prompt: Prompt = turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns
+    conversation = Conversation.of(content)
+    last = content.messages[-1]
     try:
-        ids = prompter.encode(prompt, tools=content.tools, arguments=content.arguments)
+        ids = prompter.encode(conversation)
         reference = prompter.answer_text(content)
         length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
     except UserError as error:
@@ -133,7 +133,7 @@ def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
     tools: list[Json] = [*(content.tools or ()), *last.get("tool_calls", ())]
     functions = {tool["function"]["name"] for tool in tools}
     references = [prompter.final_text(reference)]
-    return Case(*origin, prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
+    return Case(*origin, conversation.prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
 
 
 def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> None:

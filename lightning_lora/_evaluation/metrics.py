@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import multiclass_confusion_matrix, multiclass_f1_score
 from torchmetrics.text import SacreBLEUScore
 
-from lightning_lora._chat.prompter import Prompt
+from lightning_lora._chat.conversation import Prompt
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.names import FIELD_PREFIX
 from lightning_lora._evaluation.numbers import Result, final_result, marked_result, same_result

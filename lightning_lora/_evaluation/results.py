@@ -47,7 +47,7 @@ class Answered:
         return found | {name: ends and list(ends) for name, ends in self.scores.intervals(other.scores).items()}
 
     def row(self, index: int) -> Json:
-        text, finished = self.completions[index]
+        text, finished = self.completions[index].text, self.completions[index].finished
         right = self.scores.verdict(index)[1] == 1
         scores = self.scores.by_row[index]
         return {"answer": text, "finished": finished, "right": right, "scores": scores, "key": self.keys[index]}
@@ -56,8 +56,11 @@ class Answered:
 def replies_of(completions: Sequence[Completion], prompter: Prompter) -> list[Reply]:
     """An answer that is cut off in its reasoning is empty."""
     return [
-        Reply(prompter.final_text(text) if finished or not prompter.is_still_thinking(text) else "", finished)
-        for text, finished in completions
+        Reply(
+            prompter.final_text(one.text) if one.finished or not prompter.is_still_thinking(one.text) else "",
+            one.finished,
+        )
+        for one in completions
     ]
 
 

@@ -1,6 +1,5 @@
 """The rows that `evaluate` is asked for, as the same cases for each of its models."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +21,10 @@ from lightning_lora._evaluation.cases import (
 from lightning_lora._evaluation.ranking import PairKey, read_pairs
 from lightning_lora._evaluation.run_data import RunData, Shape, file_rows, read_as_trained
 from lightning_lora._forward.batch import Row
-from lightning_lora._generation.generate import InferenceModel
 from lightning_lora._hub.source import max_positions
+from lightning_lora._inference.model import InferenceModel
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.data._readers.entries import check_settings, with_streams
 from lightning_lora.data._selection import Selection
@@ -51,7 +51,10 @@ class RowRequest:
         if self.max_rows is not None:
             check_number("max_rows", self.max_rows, at_least=1, whole=True)
         if self.data is None and (self.columns, self.system, self.encoding) != (None, None, None):
-            raise UserError("--columns, --system and --encoding are for the rows of --data.")
+            raise UserError(
+                f"{setting('columns')}, {setting('system')} and {setting('encoding')} are for the rows of "
+                f"{setting('data')}."
+            )
 
 
 class SharedCases(NamedTuple):
@@ -63,28 +66,23 @@ class SharedCases(NamedTuple):
 
 
 def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]) -> SharedCases:
-    try:
-        split, selections = _selections(request, runs)
-        if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
-            selections = [replace(selection, preference=kind) for selection in selections]
-        left_out: Counter[str] = Counter()
-        every = read_exchanges(selections[0], request.turns, left_out)
-        seen = set() if request.include_seen else _seen_by_any(runs, selections, every)
-        exchanges = sample([exchange for exchange in every if exchange.position not in seen], request.max_rows)
-        cases = [
-            _cases(exchanges, None if selection == selections[0] else selection, model, left_out)
-            for selection, model in zip(selections, models, strict=True)
-        ]
-    except UserError as error:  # the readers word their advice for `fit`
-        raise type(error)(
-            re.sub(r"--data\.(?=\w)", "--", str(error).replace("--data.test", "--data"))
-        ) from error.__cause__
+    split, selections = _selections(request, runs)
+    if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
+        selections = [replace(selection, preference=kind) for selection in selections]
+    left_out: Counter[str] = Counter()
+    every = read_exchanges(selections[0], request.turns, left_out)
+    seen = set() if request.include_seen else _seen_by_any(runs, selections, every)
+    exchanges = sample([exchange for exchange in every if exchange.position not in seen], request.max_rows)
+    cases = [
+        _cases(exchanges, None if selection == selections[0] else selection, model, left_out)
+        for selection, model in zip(selections, models, strict=True)
+    ]
     name = selections[0].sources.name
     seen_left_out = count_prompts([exchange for exchange in every if exchange.position in seen])
     if seen_left_out and not exchanges:
         raise UserError(
             f"All {seen_left_out:,} prompts of {name} were trained on, so their scores would say nothing of new ones. "
-            "Give other rows with --data, or pass --include_seen to score these anyway."
+            f"Give other rows with {setting('data')}, or pass {setting('include_seen')} to score these anyway."
         )
     shared = set.intersection(*({case.position for case in own} for own in cases))
     explain_left_out(left_out, name, has_cases=bool(shared))

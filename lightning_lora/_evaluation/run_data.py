@@ -9,13 +9,13 @@ from itertools import islice
 from lightning_lora._chat.prompt_format import PromptFormat, SourceFormat
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._stored.adapter_record import DataSummary
+from lightning_lora._stored.adapter_record import DataSummary, PreferenceKind
 from lightning_lora._stored.run_record import PromptSet, RowSettings, RunRecord
 from lightning_lora._system.logging import notice
-from lightning_lora._system.types import PreferenceKind
+from lightning_lora._system.spelling import setting
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.detect import Columns, named_columns
 from lightning_lora.data._formats.row import quote_names
 from lightning_lora.data._formats.shaping import could_give
@@ -30,7 +30,6 @@ Shape = tuple[Columns | None, str | None]  # the columns and the system prompt
 _ROWS_TRIED = 20
 _MAX_STAGES = 20
 _NOT_ARGUMENTS = ("val", "test", "in_memory", "takes_first_rows")
-_GIVE_DATA = "Give held-out rows with --data."
 _NO_RECORD = "It does not say where its data is."
 
 
@@ -56,9 +55,9 @@ class RunData:
     def held_out(self) -> tuple[str, Selection]:
         """The split's name and its rows: the test rows, or else the validation rows."""
         if (rows := self._run.rows) is None:
-            raise UserError(f"{self._saved.name} does not say where its data is. {_GIVE_DATA}")
+            raise UserError(f"{self._saved.name} does not say where its data is. {_give_data()}")
         if not (self._run.split.test_examples or self._run.split.val_examples):
-            raise UserError(f"{self._saved.name} was trained with no test or validation rows. {_GIVE_DATA}")
+            raise UserError(f"{self._saved.name} was trained with no test or validation rows. {_give_data()}")
         split, name = ("test", "test") if self._run.split.test_examples else ("val", "validation")
         try:
             _refuse_in_memory(rows, split)
@@ -67,7 +66,7 @@ class RunData:
             if (selection := Selection.of(self._corpus, split)) is None:
                 raise UserError(f"Its {name} files are gone.")
         except UserError as error:
-            raise UserError(f"Cannot find the {name} rows of {self._saved.name}. {error} {_GIVE_DATA}") from error
+            raise UserError(f"Cannot find the {name} rows of {self._saved.name}. {error} {_give_data()}") from error
         return name, selection
 
     @cached_property
@@ -148,7 +147,7 @@ def read_as_trained(
         if problems and not named_columns(shape[0]):
             _refuse_other_prompts(first, prompt)
         return selection
-    raise UserError(str(problems[0]).replace("which --data.columns names", "which training read"))
+    raise problems[0]
 
 
 def _refuse_other_prompts(rows: list[SelectedRow], prompt: PromptFormat) -> None:
@@ -161,7 +160,7 @@ def _refuse_other_prompts(rows: list[SelectedRow], prompt: PromptFormat) -> None
             names = sorted({name for source in prompt.sources for name in named_columns(source.columns)})
             raise UserError(
                 f"{row.place}: training built its rows from the columns {quote_names(names)}, and this prompt is not "
-                f"built that way. Add those columns, or name others, as in {columns_flag(prompt='A', response='B')}."
+                f"built that way. Add those columns, or name others, as in {columns_setting(prompt='A', response='B')}."
             )
 
 
@@ -184,3 +183,7 @@ def _refuse_in_memory(rows: RowSettings, split: str) -> None:
 def _names(given: object) -> str:
     entries = given if isinstance(given, list) else [given]
     return ", ".join(str(entry["path"] if isinstance(entry, dict) else entry) for entry in entries)
+
+
+def _give_data() -> str:
+    return f"Give held-out rows with {setting('data')}."

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import mode
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -39,8 +39,8 @@ class LoRAMatrices(NamedTuple):
     alpha: float
 
 
-class PeftAdapterBundle:
-    """Collects LoRA matrices by layer path, and saves or loads them as a folder that stock PEFT reads."""
+class Bundle:
+    """An adapter's weights and settings, apart from any model."""
 
     def __init__(
         self,
@@ -98,11 +98,9 @@ class PeftAdapterBundle:
         return to_path(dir) if is_url(dir) else Path(dir)
 
     @classmethod
-    def load(cls, dir: str | os.PathLike[str]) -> "PeftAdapterBundle":
+    def load(cls, dir: str | os.PathLike[str]) -> Self:
         """Read an adapter that we or stock PEFT saved. A setting that would not be honoured is refused."""
-        from lightning_lora._export.from_checkpoint import adapter_folder  # which builds on this class
-
-        folder = local_copy(adapter_folder(dir))
+        folder = local_copy(dir)
         config = peft.read_config(folder)
         found = read_weights(folder, config)
         was_rslora = peft.RSLORA_MARK in found.metadata and not config.get("use_rslora")
@@ -121,9 +119,7 @@ class PeftAdapterBundle:
         return bundle
 
     @classmethod
-    def from_model(
-        cls, model: nn.Module, base_model: str | None = None, *, revision: str | None = None
-    ) -> "PeftAdapterBundle":
+    def from_model(cls, model: nn.Module, base_model: str | None = None, *, revision: str | None = None) -> Self:
         """All the layers that `apply_lora` put into `model`, under the paths that they have in `base_model`."""
         if not (layers := adapter_layers(model)):
             raise UserError(f"{type(model).__name__} has no LoRA layers.")

@@ -7,17 +7,17 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.experts import PARAMETER_KINDS
-from lightning_lora._adapters.lora import LoRA
+from lightning_lora._adapters.kinds import ADAPTER_KINDS
 from lightning_lora._adapters.tokens import IDS, ROWS
 from lightning_lora._chat.preamble import remove_preamble
-from lightning_lora._export.bundle import LayerWeights, PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle, LayerWeights
 from lightning_lora._export.install import attach
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.peft_weights import Rows
@@ -41,6 +41,15 @@ from lightning_lora.errors import UserError
 _SAME_IN_BOTH = ("quantize", "dtype", "nf4_experts", "base_weights", "rebuilt_tokenizer", "training", "writer")
 
 
+class PeftAdapterBundle(Bundle):
+    """Collects LoRA matrices by layer path, and saves or loads them as a folder that stock PEFT reads."""
+
+    @classmethod
+    def load(cls, dir: str | os.PathLike[str]) -> Self:
+        """An adapter that we or stock PEFT saved, a run's folder or a checkpoint."""
+        return super().load(adapter_folder(dir))
+
+
 def is_checkpoint(name: str) -> bool:
     return name.endswith(".ckpt") and not os.path.isdir(name)
 
@@ -57,7 +66,7 @@ def adapter_folder(name: str | os.PathLike[str]) -> str:
 
 def add_probe(folder: Path, base: ModelSource, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """Load a checkpoint's model on the CPU, and write its `folder` again as AdapterExport would have."""
-    bundle, record = PeftAdapterBundle.load(folder), read_record(folder)
+    bundle, record = Bundle.load(folder), read_record(folder)
     dtype, cpu = DTYPES[record.dtype or "float32"], torch.device("cpu")
     model = load_weights(base, record.quantize, dtype, cpu, float_experts=record.has_float_experts)
     attach(bundle, model)
@@ -86,10 +95,10 @@ def _unpack(name: str) -> Path:
     return folder
 
 
-def _bundle(name: str, entry: Json, state: Mapping[str, Tensor]) -> PeftAdapterBundle:
-    common = (DoRA if entry["dora"] else LoRA)(entry["rank"], entry["alpha"], entry["dropout"], entry["rslora"])
+def _bundle(name: str, entry: Json, state: Mapping[str, Tensor]) -> Bundle:
+    common = ADAPTER_KINDS[entry["adapter_kind"]](entry["rank"], entry["alpha"], entry["dropout"], entry["rslora"])
     options = {"revision": entry["revision"], "rslora": common.rslora, "dropout": common.dropout}
-    bundle = PeftAdapterBundle(common.rank, common.alpha, entry["base"], **options)
+    bundle = Bundle(common.rank, common.alpha, entry["base"], **options)
     left = {plain_path(key).removeprefix("model."): tensor for key, tensor in state.items() if key.startswith("model.")}
     for path, (rank, alpha) in entry["layers"].items():
         tensors = {part: left.pop(f"{path}.{part}") for part in common.tensor_names if f"{path}.{part}" in left}

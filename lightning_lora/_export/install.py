@@ -13,7 +13,7 @@ from lightning_lora._adapters.lora import A
 from lightning_lora._adapters.stored_weights import own_weights, replace_weights
 from lightning_lora._adapters.tokens import set_token_rows, token_rows
 from lightning_lora._export import peft_config as peft
-from lightning_lora._export.bundle import LayerWeights, PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle, LayerWeights
 from lightning_lora._export.peft_weights import Rows, Weights
 from lightning_lora._models.experts.storage import expert_layers, routers
 from lightning_lora._models.structure import (
@@ -31,11 +31,11 @@ _Part = TypeVar("_Part")
 Shapes = dict[str, tuple[int, ...]]
 
 
-def layers_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, LayerWeights]:
+def layers_for(bundle: Bundle, model: nn.Module) -> dict[str, LayerWeights]:
     return _by_own_path(bundle.layers, model)
 
 
-def modules_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Weights]:
+def modules_for(bundle: Bundle, model: nn.Module) -> dict[str, Weights]:
     """Those that are saved whole. Like the functions below, it raises UserError if one does not fit the model."""
     present, found = dict(model.named_modules()), _by_own_path(bundle.modules, model)
     for path, weights in found.items():
@@ -47,7 +47,7 @@ def modules_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Weight
     return found
 
 
-def stored_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Weights]:
+def stored_for(bundle: Bundle, model: nn.Module) -> dict[str, Weights]:
     layers, found = vocabulary_layers(model), _by_own_path(bundle.stored, model)
     for path, weights in found.items():
         if path not in layers:
@@ -57,7 +57,7 @@ def stored_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Weights
     return found
 
 
-def tokens_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Rows]:
+def tokens_for(bundle: Bundle, model: nn.Module) -> dict[str, Rows]:
     """Without those of a tied head that follows the embeddings."""
     layers, found = vocabulary_layers(model), _by_own_path(bundle.tokens, model)
     for path, rows in found.items():
@@ -70,14 +70,14 @@ def tokens_for(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Rows]:
     return found
 
 
-def vocabulary_size(bundle: PeftAdapterBundle, model: nn.Module) -> int:
+def vocabulary_size(bundle: Bundle, model: nn.Module) -> int:
     """The rows that the embeddings need for this adapter."""
     layers, whole = vocabulary_layers(model), _by_own_path(bundle.modules | bundle.stored, model)
     sizes = [len(weights["weight"]) for path, weights in whole.items() if path in layers and "weight" in weights]
     return max([embedding_rows(model), *sizes, *(max(rows.ids) + 1 for rows in bundle.tokens.values())])
 
 
-def saved_adapters(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Adapter]:
+def saved_adapters(bundle: Bundle, model: nn.Module) -> dict[str, Adapter]:
     """The adapter of each layer, in the model's order. Raises UserError if any part does not fit the model."""
     if not (saved := layers_for(bundle, model)):
         raise UserError("The adapter has no layers.")
@@ -97,7 +97,7 @@ def saved_adapters(bundle: PeftAdapterBundle, model: nn.Module) -> dict[str, Ada
 
 
 @torch.no_grad()
-def install(bundle: PeftAdapterBundle, model: nn.Module) -> None:
+def install(bundle: Bundle, model: nn.Module) -> None:
     """Copy the weights into a model that has been given its `saved_adapters`, and its modules to train whole."""
     resize_vocabulary(model, vocabulary_size(bundle, model))
     layers = adapter_layers(model)
@@ -114,7 +114,7 @@ def install(bundle: PeftAdapterBundle, model: nn.Module) -> None:
         rows.values.copy_(tokens[path].values)
 
 
-def attach(bundle: PeftAdapterBundle, model: nn.Module) -> None:
+def attach(bundle: Bundle, model: nn.Module) -> None:
     """Give a plain model the whole adapter, as it was saved."""
     adapters = {path: adapter.with_dropout(bundle.dropout) for path, adapter in saved_adapters(bundle, model).items()}
     inject(model, adapters, torch.Generator(), whole=list(modules_for(bundle, model)))
@@ -129,7 +129,7 @@ def _shapes(tensors: Mapping[str, Tensor]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
-def _resized(shapes: Shapes, path: str, bundle: PeftAdapterBundle, model: nn.Module) -> Shapes:
+def _resized(shapes: Shapes, path: str, bundle: Bundle, model: nn.Module) -> Shapes:
     """As they will be once the vocabulary has grown for the adapter."""
     has_own_vocabulary = bundle.modules or bundle.stored or bundle.tokens
     if not has_own_vocabulary or path not in vocabulary_layers(model):

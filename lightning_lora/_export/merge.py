@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.install import (
     layers_for,
     modules_for,
@@ -23,19 +23,20 @@ from lightning_lora._models.structure import embedding_rows, is_wrapped, paths_i
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers, with_rows
 from lightning_lora._stored.adapter_record import AdapterRecord
 from lightning_lora._system.devices import DTYPES, dtype_name
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.transformers_internals import Conversion
 from lightning_lora.errors import UserError
 
 ADAPTER_UPDATE, NF4_ROUNDING = "the adapter's update", "NF4's rounding"
 
 
-def check_base(bundle: PeftAdapterBundle, record: AdapterRecord, skeleton: PreTrainedModel, name: str) -> None:
+def check_base(bundle: Bundle, record: AdapterRecord, skeleton: PreTrainedModel, name: str) -> None:
     """Raises UserError if the adapter does not fit the base of this `name`."""
     saved_adapters(bundle, skeleton)
     if record.vocab_size not in (None, vocabulary_size(bundle, skeleton)):
         raise UserError(
             f"The adapter was trained on embeddings of {record.vocab_size:,} rows, and {name} has "
-            f"{embedding_rows(skeleton):,}. Give the base of training with --base."
+            f"{embedding_rows(skeleton):,}. Give the base of training with {setting('base')}."
         )
 
 
@@ -45,7 +46,7 @@ class MergedWeights:
     def __init__(
         self,
         base: StoredBase,
-        bundle: PeftAdapterBundle,
+        bundle: Bundle,
         nf4: AdapterRecord | None,
         dtype: torch.dtype,
     ) -> None:
@@ -100,7 +101,9 @@ class MergedWeights:
         tensor = self._vocabulary.with_trained_rows(name, tensor)
         may_overflow = tensor.dtype == torch.float16 and self._base.dtype != torch.float16
         if may_overflow and not tensor.isfinite().all():
-            raise UserError(f"{name} has values too large for {dtype_name(self._dtype)}. Use another --dtype.")
+            raise UserError(
+                f"{name} has values too large for {dtype_name(self._dtype)}. Use another {setting('dtype')}."
+            )
         return tensor
 
     def _merge_layer(self, path: str, stored: Tensor, *, was_nf4: bool) -> Tensor:
@@ -183,7 +186,7 @@ class MergedWeights:
 class _Vocabulary:
     """What an adapter changes in the embeddings and the head, besides LoRA and modules that are trained whole."""
 
-    def __init__(self, bundle: PeftAdapterBundle, skeleton: PreTrainedModel) -> None:
+    def __init__(self, bundle: Bundle, skeleton: PreTrainedModel) -> None:
         self.paths = list(vocabulary_layers(skeleton))
         self._rows, self._size = embedding_rows(skeleton), vocabulary_size(bundle, skeleton)
         self._stored, self._tokens = _by_name(stored_for(bundle, skeleton)), tokens_for(bundle, skeleton)

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.lora import LoRA
+from lightning_lora._adapters.parts import trained_parts
 from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import bypassed_names
-from lightning_lora._adapters.tokens import rows_in_use, token_rows
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._adapters.tokens import rows_in_use
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.peft_config import without_weights, wrapper_of
 from lightning_lora._hub.source import cached_config
 from lightning_lora._models.nf4.linear import NF4Linear
@@ -43,9 +43,7 @@ def check_exportable(model: nn.Module, base: str | None, revision: str | None, *
 
 def say_if_merge_is_needed(model: nn.Module) -> None:
     adapters = {path: layer.adapter for path, layer in adapter_layers(model).items()}
-    extras = [f"all of {path}" for path in (*saved_modules(model), *stored_weights(model))]
-    extras += ["rows for single tokens"] * bool(token_rows(model))
-    extras += ["DoRA's magnitudes" for adapter in adapters.values() if isinstance(adapter, DoRA)]
+    extras = [words for placed in trained_parts(model) if (words := placed.part.beyond_lora(placed.path))]
     servers = "vLLM and llama.cpp need" if extras else "vLLM needs"
     extras += ["LoRA on fused weights" for path, adapter in adapters.items() if adapter.parameter_name(path)]
     if extras and task_type(model) == CAUSAL_LM:
@@ -56,17 +54,17 @@ def export_problem(model: nn.Module, base: str | None, revision: str | None) -> 
     """Why the export would not give the trained model, and the way out. PEFT is tried on a base without weights."""
     cls = stock_class(model)
     if cls is None or not isinstance(model, PreTrainedModel):
-        PeftAdapterBundle.from_model(model, base, revision=revision)
+        Bundle.from_model(model, base, revision=revision)
         return None
     if task_type(model) != CAUSAL_LM:
-        bundle = PeftAdapterBundle.from_model(model, base, revision=revision)
+        bundle = Bundle.from_model(model, base, revision=revision)
         error = _peft_load_error(without_weights(cls, model.config), bundle) if cls is type(model) else None
         return (f"PEFT could not load this adapter: {error.rstrip('.')}.", _OTHER_TARGETS) if error else None
     config = cached_config(base, revision)
     published = config if config is not None and type(config) is type(model.config) else model.config
     stock = wrapper_of(model, config) or without_weights(cls, published)
 
-    bundle = PeftAdapterBundle.from_model(model, base, revision=revision)
+    bundle = Bundle.from_model(model, base, revision=revision)
     if _records_new_rows(model, embedding_rows(stock)):
         resize_vocabulary(stock, embedding_rows(model))
     if embedding_rows(model) != embedding_rows(stock):
@@ -104,7 +102,7 @@ def differing_scales(model: nn.Module) -> bool:
     return len({(lora.rank, lora.scale) for lora in settings}) > 1
 
 
-def _peft_load_error(stock: nn.Module, bundle: PeftAdapterBundle) -> str | None:
+def _peft_load_error(stock: nn.Module, bundle: Bundle) -> str | None:
     import peft  # slow to import
 
     stored = bundle.peft_state_dict()

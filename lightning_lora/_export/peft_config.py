@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from torch import nn
 from transformers import PreTrainedConfig
 
-from lightning_lora._adapters.inject import adapter_kind
+from lightning_lora._adapters.kinds import kind_in
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._models.structure import has_fused_experts, leaf, plain_path, published_class_name
 from lightning_lora._models.tasks import CAUSAL_LM, OTHER_TASKS
@@ -51,7 +51,7 @@ def read_config(folder: Path) -> Json:
     if not (file := folder / CONFIG_FILE).is_file():
         raise MissingFileError(f"{folder} is not an adapter folder: it has no {CONFIG_FILE}.")
     config = read_json(file)
-    known = {*_READ, *_TARGETING, *_NO_EFFECT, *adapter_kind(config).peft_flags}
+    known = {*_READ, *_TARGETING, *_NO_EFFECT, *kind_in(config).peft_flags}
 
     def is_supported(key: str, value: object) -> bool:
         return (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.experts import ExpertLoRA, RouterLoRA
-from lightning_lora._adapters.inject import adapter_kind
+from lightning_lora._adapters.kinds import kind_in
 from lightning_lora._adapters.targets import ends_with
 from lightning_lora._adapters.tokens import ROWS
 from lightning_lora._export import peft_config as peft
@@ -64,7 +64,7 @@ def layer_of(key_path: str, config: Json) -> tuple[str, type[Adapter]]:
         for path, own in _nested(module, names).items():
             if own == key_path:
                 return path, ExpertLoRA
-    return key_path, adapter_kind(config)
+    return key_path, kind_in(config)
 
 
 def stored_key_path(path: str, *, has_lora: bool, has_rows: bool) -> str:
@@ -82,7 +82,7 @@ def read_weights(folder: Path, config: Json) -> SortedTensors:
         raise UserError(f"{file} is damaged or truncated: {error}") from error
     for key, tensor in tensors.items():
         if not key.startswith(peft.KEY_PREFIX) or not _sort(found, key.removeprefix(peft.KEY_PREFIX), tensor, config):
-            raise UserError(f"{file} holds {key}, which is not a tensor of a {adapter_kind(config).__name__} adapter.")
+            raise UserError(f"{file} holds {key}, which is not a tensor of a {kind_in(config).__name__} adapter.")
     for path, own in found.layers.items():
         if missing := [name for name in found.kinds[path].tensor_names if name not in own]:
             raise UserError(f"{file} lacks {missing[0]} of {path}.")
@@ -103,7 +103,7 @@ def _nested(experts: str, names: list[str]) -> dict[str, str]:
 
 def _sort(found: SortedTensors, key: str, tensor: Tensor, config: Json) -> bool:
     """False for a tensor that has no place."""
-    if name := _ending(key, adapter_kind(config).tensor_names):
+    if name := _ending(key, kind_in(config).tensor_names):
         path, found_kind = layer_of(key.removesuffix(f".{name}"), config)
         found.layers[path][name], found.kinds[path] = tensor, found_kind
         return True

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.inject import without_adapters
+from lightning_lora._adapters.parts import without_adapters
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.render import ChatRenderer
@@ -57,7 +58,8 @@ class Probe:
     @classmethod
     def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> "Probe":
         """Where the model is sharded, every rank must call this."""
-        ids = _chat_ids(tokenizer, None) or Prompter(tokenizer, raw=True).encode(_TEXT)  # none of the user's text
+        # It holds none of the user's text.
+        ids = _chat_ids(tokenizer, None) or Prompter(tokenizer, raw=True).encode(Conversation(_TEXT))
         length = min(_MAX_TOKENS, max_positions(model.config) or _MAX_TOKENS)  # type: ignore[arg-type]
         ids = [token % embedding_rows(model) for token in ids[:length]]
 
@@ -163,7 +165,7 @@ def tokenizer_digests(tokenizer: PreTrainedTokenizerBase | None, prompt: PromptF
 def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> list[int] | None:
     """The chat goes to the template as it is, with none of our rewrites, since stored digests depend on that."""
     if tokenizer is None:
-        return Prompter(None).encode(_CHAT)
+        return Prompter(None).encode(Conversation(_CHAT))
     if not tokenizer.chat_template:
         return None
     try:

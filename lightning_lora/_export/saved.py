@@ -28,6 +28,7 @@ from lightning_lora._stored.lookup import find_run, read_record, remember_run, w
 from lightning_lora._stored.run_record import DataRecords, RunRecord
 from lightning_lora._system.files import AnyPath, exists, is_url, local_copy, read_json, to_path, write_json
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import MissingFileError, UserError
 
 GENERATION_FILE = "generation_config.json"
@@ -68,7 +69,8 @@ class SavedModel:
         if with_probe and self.is_checkpoint:
             if not self.has_own_base:  # the probe would pass another model off as the trained one
                 raise UserError(
-                    f"{given} was trained on other weights than those of {self.base.name}. Give its base with --base."
+                    f"{given} was trained on other weights than those of {self.base.name}. "
+                    f"Give its base with {setting('base')}."
                 )
             add_probe(self.folder, self.base, self.tokenizer)
             del self.tokenizer  # it is in the folder now
@@ -102,9 +104,11 @@ class SavedModel:
         if self.given_base not in (None, name):
             return replace(self.source, name=str(self.given_base), revision=None)
         if name is None:
-            raise UserError(f"{self.name} does not name its base. Give it with --base.")
+            raise UserError(f"{self.name} does not name its base. Give it with {setting('base')}.")
         if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):
-            raise MissingFileError(f"The base of {self.name} was in {name}, which is gone. Give it with --base.")
+            raise MissingFileError(
+                f"The base of {self.name} was in {name}, which is gone. Give it with {setting('base')}."
+            )
         return replace(self.source, name=name, revision=revision)
 
     def check_base(self) -> None:
@@ -114,7 +118,8 @@ class SavedModel:
         if self.given_base is None:
             raise UserError(
                 f"{self.base.name} no longer holds the weights that {self.name} was trained on, so the result would be "
-                "another model. Give the base of training with --base, or name these weights there to use them anyway."
+                f"another model. Give the base of training with {setting('base')}, "
+                "or name these weights there to use them anyway."
             )
         self._has_said_so = True
         notice(f"{self.base.name} has other weights than the base that {self.name} was trained on.")

@@ -14,10 +14,11 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.install import vocabulary_size
 from lightning_lora._export.peft_config import KEY_PREFIX, WEIGHTS_FILE
 from lightning_lora._export.peft_weights import layer_of
@@ -102,7 +103,7 @@ def round_experts(model: nn.Module, paths: Sequence[str]) -> None:
 def resize_for(saved: SavedModel, model: PreTrainedModel) -> None:
     """As the adapter's card tells its users to."""
     try:
-        size = vocabulary_size(PeftAdapterBundle.load(saved.folder), model)
+        size = vocabulary_size(Bundle.load(saved.folder), model)
     except UserError:  # PEFT knows more kinds of adapter, and says what is wrong with a damaged one
         return
     if size > embedding_rows(model):
@@ -159,7 +160,7 @@ def adapter_layers(probe: Probe | None, model: peft.PeftModel) -> Check:
 def whole_modules(saved: SavedModel, probe: Probe) -> Check:
     """The probe's few tokens reach only a few rows of an embedding."""
     try:
-        found = module_digests(PeftAdapterBundle.load(saved.folder).other_parts)
+        found = module_digests(Bundle.load(saved.folder).other_parts)
     except UserError as error:
         return Check("modules", False, str(error))
     problems = [
@@ -238,7 +239,7 @@ def stock_prompt(saved: SavedModel) -> Iterator[Check]:
     try:
         if (tokenizer := saved.source.tokenizer()) is None:
             return
-        expected = Prompter(saved.own_tokenizer(), prompt).encode("Hi", system=prompt.system or "")
+        expected = Prompter(saved.own_tokenizer(), prompt).encode(Conversation("Hi", system=prompt.system or ""))
     except UserError:  # the tokenizer and the template have checks of their own
         return
     for content in ("Hi", [{"type": "text", "text": "Hi"}]):

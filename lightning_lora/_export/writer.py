@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora._adapters.lora import A, LoRA
 from lightning_lora._adapters.tokens import rows_in_use
 from lightning_lora._export import peft_config
-from lightning_lora._export.bundle import PeftAdapterBundle, gather_to_cpu
+from lightning_lora._export.bundle import Bundle, gather_to_cpu
 from lightning_lora._export.card_results import validated, with_results
 from lightning_lora._export.model_card import CARD_FILE, LoadOptions, adapter_card, is_replaceable
 from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
@@ -66,11 +66,11 @@ class Export:
     run: RunRecord | None
 
     def __post_init__(self) -> None:
-        self._weights: _PeftModelWeights | PeftAdapterBundle
+        self._weights: _PeftModelWeights | Bundle
         if is_peft_model(self.model):
             self._weights = _PeftModelWeights(self.model)
         else:
-            self._weights = PeftAdapterBundle.from_model(self.model, self.base_model, revision=self.revision)
+            self._weights = Bundle.from_model(self.model, self.base_model, revision=self.revision)
         self._probe = self._take_probe()
 
     def write(self, folder: AnyPath) -> None:
@@ -97,7 +97,7 @@ class Export:
         except Exception as error:  # the adapter must be saved whatever fails here
             notice(f"The adapter is saved without a probe, so verify cannot compare its outputs: {error!r}")
             return None
-        if isinstance(self._weights, PeftAdapterBundle):
+        if isinstance(self._weights, Bundle):
             probe.modules = module_digests(self._weights.other_parts)
         return probe
 
@@ -118,11 +118,7 @@ class Export:
         config = cached_config(self.base_model, self.revision)
         options = LoadOptions.of(config or model.config, has_tokenizer)
         base_rows = getattr(config and config.get_text_config(), "vocab_size", None)
-        if (
-            base_rows != embedding_rows(model)
-            and isinstance(self._weights, PeftAdapterBundle)
-            and self._weights.other_parts
-        ):
+        if base_rows != embedding_rows(model) and isinstance(self._weights, Bundle) and self._weights.other_parts:
             options.vocabulary = embedding_rows(model)
         if is_nf4(model):
             stock = peft_config.wrapper_of(model, config) or peft_config.without_weights(cls, model.config)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
@@ -23,9 +23,12 @@ Prompts = Sequence[list[int]]
 OnText = Callable[[str], object]
 
 
-class Completion(NamedTuple):
+@dataclass(frozen=True)
+class Completion:
     text: str
     finished: bool  # by a stop token, not by the length limit
+    tokens: Sequence[int] = ()  # with the stop token. An answer that was read from a file has none
+    log_probs: Sequence[float] | None = None  # of those, at temperature 1, where they were asked for
 
 
 OnCompletion = Callable[[int, Completion], object]  # gets the prompt's index
@@ -63,7 +66,8 @@ def complete(
 
     def finish(request: Request, tokens: list[int]) -> None:
         end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
-        completions[request.number] = Completion(prompter.decode(tokens[:end], after=request.ids), end < len(tokens))
+        text = prompter.decode(tokens[:end], after=request.ids)
+        completions[request.number] = Completion(text, end < len(tokens), tokens[: end + 1])
         if on_completion is not None:
             on_completion(request.number, completions[request.number])
 

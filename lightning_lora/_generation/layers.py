@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lightning_lora._adapters.dora import DoRALinear, fixed_weights
+from lightning_lora._adapters.dora import DoRALinear
 from lightning_lora._adapters.lora import LoRALinear
+from lightning_lora._adapters.parts import fixed_weights
 from lightning_lora._forward.kernels.passes import PassPatch
 from lightning_lora._generation.linear import DecodingLinear, LowRank
 from lightning_lora._models.experts.storage import expert_layers, unquantize_experts

@@ -136,7 +136,7 @@ class ModelSource(ModelFiles):
                 raise
             if "trust_remote_code" in str(error):
                 message = f"{self.name} needs to run code of its own. If you trust it, set trust_remote_code to true."
-                raise UserError(message) from error
+                raise UserError(message, setting="trust_remote_code") from error
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise UserError(f"Cannot load the {part} of {self.name}: {reason}") from error
 

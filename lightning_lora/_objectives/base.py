@@ -1,22 +1,27 @@
 """The objective interface. The step, accumulation and validation ask it, and know no loss by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._config import RunConfig
+from lightning_lora._context import ExampleNeeds
 from lightning_lora._forward.batch import Batch, Row, next_tokens, supervised_tokens
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._memory.estimate import Footprint
+from lightning_lora._models.base import Base
 from lightning_lora._objectives.chunked import TokenScores, token_scores
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._system.lightning_internals import phase, trainer_of
-from lightning_lora._system.types import Checkpoint, Json, PreferenceKind
+from lightning_lora._system.types import Checkpoint, Json
 
 Sums = dict[str, Tensor]  # scalars, each summed over the units of some rows
 
@@ -27,6 +32,7 @@ class Forward:
 
     module: LightningModule
     runner: Runner
+    splitter: Splitter
     may_share_prefixes: bool
     has_dropout: bool  # that is in use
     custom_loss: CustomLoss | None  # takes the place of the cross-entropy
@@ -61,14 +67,36 @@ class Forward:
         return phase(trainer_of(self.module), name)
 
 
+@dataclass(frozen=True)
+class Student:
+    """The model that is to be trained, before its weights load."""
+
+    base: Base
+    load_tokenizer: Callable[[], PreTrainedTokenizerBase | None]
+    seed: int
+    has_own_loss: bool  # a subclass's `compute_loss`
+
+
 class Objective(ABC):
     """The loss is a mean over the objective's units, taken over all passes, accumulated batches and ranks."""
 
-    preference_kind: PreferenceKind | None = None  # the data that it needs
-    uses_dropout = True
+    needs: ClassVar[ExampleNeeds] = ExampleNeeds()
+    settings: ClassVar[tuple[str, ...]] = ()  # those of RunConfig that are for some objectives only
+    default_lr: ClassVar[float] = 2e-4
+    uses_dropout: ClassVar[bool] = True
+    takes_own_loss: ClassVar[bool] = False
+    has_reference: ClassVar[bool] = False  # it compares the model with the one that the run began with
+    # The validation metrics that a run prints, with their titles.
+    leading_metrics: ClassVar[Mapping[str, str]] = {"loss": "validation loss"}
 
-    def begin_batch(self, forward: Forward, splitter: Splitter, batch: Batch) -> None:  # noqa: B027
-        """Before the batch's passes, for what they need of one another."""
+    def __init__(self, config: RunConfig, student: Student) -> None:
+        """A subclass replaces `config` with one that has its own defaults filled in."""
+        self.config = config
+        self.parameters: dict[str, nn.Parameter] = {}  # trained beside the adapter, and kept only in checkpoints
+
+    def prepare(self, batch: Batch, forward: Forward) -> Batch:
+        """Before the batch's units are counted and its passes run. It may make new rows."""
+        return batch
 
     @abstractmethod
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
@@ -88,6 +116,9 @@ class Objective(ABC):
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What is logged as `val/<name>` or `test/<name>`, "loss" among it."""
         return dict(means)
+
+    def check_batch_size(self, examples: int | None) -> None:  # noqa: B027
+        """Over all ranks. It is None for a loader that is not ours."""
 
     def describe(self) -> Json:
         """For the module's summary and the model card."""

@@ -1,6 +1,7 @@
 """Next-token cross-entropy, or a subclass's own loss for each token."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 from torch import Tensor
 
@@ -12,6 +13,11 @@ CORRECT, CROSS_ENTROPY = "_correct", "_cross_entropy"
 
 
 class CrossEntropy(Objective):
+    takes_own_loss = True
+    leading_metrics = MappingProxyType(
+        {"loss": "validation loss", "perplexity": "perplexity", "accuracy": "token accuracy"}
+    )
+
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
         scores = forward.scores(rows)
         cross_entropy = -scores.log_probs.sum()

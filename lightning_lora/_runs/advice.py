@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-import yaml
-
+from lightning_lora._runs.config_file import arguments_in, read_config
 from lightning_lora._runs.folder import Metrics, RunFolder, series
-from lightning_lora._system import shell
 from lightning_lora._system.files import exists
+from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
@@ -23,8 +22,8 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     def losses(name: str) -> dict[int, float]:
         return dict(zip(*series(metrics, name), strict=True))
 
-    trainer = yaml.safe_load(folder.config.read_bytes())["trainer"]
-    length = "--trainer.max_steps" if trainer["max_steps"] == summary["steps"] else "--trainer.max_epochs"
+    trainer = arguments_in(read_config(folder), "trainer")
+    length = setting("trainer.max_steps" if trainer.get("max_steps") == summary["steps"] else "trainer.max_epochs")
     validation, updates = losses("val/loss"), summary["steps"] - summary["skipped_steps"]
     if rise := _rise(folder, validation, summary["best_step"], length):
         yield rise
@@ -37,20 +36,14 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
 def next_command(folder: RunFolder, summary: Json) -> str:
     data, adapter = summary["data"], summary["adapter"]
     name = str(folder.path) if adapter == str(folder.adapter) else adapter
-    name = shell.command(os.path.relpath(name) if Path.cwd() in Path(name).parents else name)
+    names = [os.path.relpath(name) if Path.cwd() in Path(name).parents else name]
     if data["format"] == "text":
-        return f"Next, have it continue a text:\n  lightning-lora generate {name} --compare --prompt TEXT"
-    if data.get("preference") and (start := _starting_adapter(folder)):
-        name += f" {shell.command(start)}"
-    rows = "" if data["val_examples"] or data.get("test_examples") else " --data HELD_OUT_FILE"
-    return f"Next, check whether its answers are right:\n  lightning-lora evaluate {name}{rows}"
-
-
-def _starting_adapter(folder: RunFolder) -> str | None:
-    """It, and not the base, is what a preference run should be compared with."""
-    section = yaml.safe_load(folder.config.read_bytes())["model"]
-    adapter: str | None = section.get("init_args", section).get("adapter")
-    return adapter
+        return f"Next, have it continue a text:\n  {command('generate', *names, compare=True, prompt='TEXT')}"
+    start = arguments_in(read_config(folder), "model").get("adapter")
+    if data.get("preference") and start:  # it, and not the base, is what such a run should be compared with
+        names.append(start)
+    rows = {} if data["val_examples"] or data.get("test_examples") else {"data": "HELD_OUT_FILE"}
+    return f"Next, check whether its answers are right:\n  {command('evaluate', *names, **rows)}"
 
 
 def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
@@ -61,7 +54,7 @@ def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | 
         return None
     change = f"from {validation[best]:.4f} to {validation[last]:.4f}"
     if best == 0:
-        return f"Validation loss has risen since the start, {change}. Lower --model.lr."
+        return f"Validation loss has risen since the start, {change}. Lower {setting('model.lr')}."
     kept = ""
     if exported_step == best:
         kept = " That step's adapter was exported."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import AnyPath, exists, is_url, read_json, to_path, write_json
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._readers.entries import has_only_paths, with_absolute_paths
 from lightning_lora.errors import UserError
@@ -34,7 +35,9 @@ class Destination(NamedTuple):
             folder, place = run.evaluations, str(model).removeprefix(str(run.path))  # a run may be moved
             name = rows if model == run.adapter else f"{rows}-{label}"
         elif Path.cwd().is_relative_to(str(model)):
-            raise UserError("The answers hold your rows, so they are not written into the model's folder. Give --out.")
+            raise UserError(
+                f"The answers hold your rows, so they are not written into the model's folder. Give {setting('out')}."
+            )
         else:
             folder, place, name = Path("evaluation"), str(model), f"{label}-{rows}"
         source = with_absolute_paths(data) if has_only_paths(data) else None
@@ -43,7 +46,7 @@ class Destination(NamedTuple):
         if not options and plain.is_free() and not exists(marked.results):
             return plain
         if not marked.is_free():
-            raise UserError(f"{marked.results} is not as evaluate wrote it. Move it, or give --out.")
+            raise UserError(f"{marked.results} is not as evaluate wrote it. Move it, or give {setting('out')}.")
         return marked
 
     @property

@@ -1,4 +1,4 @@
-"""The files of a run's `--out` folder: their names, their lock, and `metrics.csv`."""
+"""The files of a run's folder: their names, their lock, and `metrics.csv`."""
 
 import csv
 import io
@@ -17,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_lora._runs.log_file import LogFile
 from lightning_lora._stored.run_record import RUN_FILE
 from lightning_lora._system.files import AnyPath, PathOrUrl, check_writable, exists, read_json, to_path
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -42,6 +43,7 @@ class RunFolder:
         self.profile = self.path / "profile"
         self.samples = self.path / SAMPLES_FILE
         self.evaluations = self.path / "evaluation"
+        self.given_rows = self.path / "given-rows"  # those that `fit` was given in memory
         self.report = self.path / "report.html"
 
     @classmethod
@@ -64,17 +66,21 @@ class RunFolder:
         """Keep other runs out. A run that fails before it writes anything leaves nothing."""
         check_writable(self.path)
         with _locked(self.path) if isinstance(self.path, Path) else nullcontext():  # an object store has no locks
-            ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
-            ours += [self.samples, self.report, self.best, self.last, self.record]
-            taken = [path.name for path in ours if exists(path)]
-            if taken and not (resuming and self.config.name in taken):
-                way_out = "" if resuming else ", or add --resume to continue"
-                raise UserError(f"{self.path} already holds {', '.join(taken)}. Choose another --out{way_out}.")
-            if not taken and self._holds_model():
-                raise UserError(
-                    f"{self.path} holds a model, which a run's private files must not join. Choose another --out."
-                )
+            self.check_free(resuming=resuming)
             yield
+
+    def check_free(self, *, resuming: bool) -> None:
+        ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
+        ours += [self.samples, self.report, self.best, self.last, self.record]
+        taken = [path.name for path in ours if exists(path)]
+        another = f"Choose another {setting('out')}"
+        if taken and not (resuming and self.config.name in taken):
+            way_out = "" if resuming else f", or add {setting('resume', True)} to continue"
+            raise UserError(f"{self.path} already holds {', '.join(taken)}. {another}{way_out}.", setting="out")
+        if not taken and self._holds_model():
+            raise UserError(
+                f"{self.path} holds a model, which a run's private files must not join. {another}.", setting="out"
+            )
 
     def _holds_model(self) -> bool:
         names = {file.name for file in self.path.iterdir()} if exists(self.path) else set()

@@ -10,10 +10,10 @@ from typing import Literal
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora._system.files import write_json
-from lightning_lora._system.types import PreferenceKind
 
 RECORD_FILE = "lightning_lora.json"
 DtypeName = Literal["float32", "bfloat16", "float16"]
+PreferenceKind = Literal["pairs", "labels"]  # two answers to each prompt, or one with a label
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The one place that knows earlier formats. Whatever was stored is brought to today's here, before it is read."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from typing import Literal
 
@@ -29,6 +31,17 @@ _CHECKPOINT_KEYS_1: Json = {
     "prompting": None,
     "training": {},
 }
+# At these values, a setting was left out of a config's digest.
+_UNHASHED_1 = {
+    **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
+    **dict.fromkeys(("data.system", "data.max_rows")),
+    **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
+    **dict.fromkeys(("model.tiled_mlp", "model.offload_activations", "model.compile_kernels"), "auto"),
+    "data.group_by_prompt": False,
+    **{"model.objective": "sft", "model.beta": None, "model.label_smoothing": 0, "model.sft_weight": 0},
+    **{"model.simpo_gamma": 0.5, "model.desirable_weight": 1, "model.undesirable_weight": 1},
+}
+_TEACHER_KEYS_1 = ("distill_weight", "temperature", "hidden_weight", "attention_weight")
 _DATA_SETTINGS_1 = {"the entries' settings": "[]", "the objective's kind of data": "supervised"}
 _SUMMARY_KEYS_1 = ("preference", "max_length", "train_on", "longest")
 _SPLIT_KEYS_1 = ("train_examples", "val_examples", "test_examples", "tokens", "supervised_tokens")
@@ -47,6 +60,20 @@ def migrate(kind: Kind, stored: Json, place: object) -> Json:
     return stored
 
 
+def config_digest_1(config: Json) -> str:
+    """As a summary of version 1 has it. Outside the Trainer's section, 32 and 32.0 hash alike."""
+    others = json.loads(json.dumps(config, default=str), parse_int=float)
+    others.pop("trainer", None)
+    for key, default in _UNHASHED_1.items():
+        section, _, name = key.rpartition(".")
+        holder = (others.get(section) or {}) if section else others
+        if holder.get(name, default) == default:
+            holder.pop(name, None)
+    if all(value is None for value in (others.get("task") or {}).values()):
+        others.pop("task", None)
+    return hashlib.sha256(json.dumps([config.get("trainer"), others], sort_keys=True, default=str).encode()).hexdigest()
+
+
 def _adapter_1(stored: Json) -> Json:
     records = _data_records_1(stored.get("data", {}))
     merge = stored.get("merge") or None
@@ -58,6 +85,10 @@ def _checkpoint_1(stored: Json) -> Json:
     entry: Json = (
         _CHECKPOINT_KEYS_1 | stored | {"whole": None, "base_weights": None, "writer": None, "rebuilt_tokenizer": True}
     )
+    teacher = entry.get("teacher") or {}
+    entry |= entry.pop("preference", {}) | {name: teacher[name] for name in _TEACHER_KEYS_1 if name in teacher}
+    entry["adapter_kind"] = "dora" if entry.pop("dora") else "lora"
+    entry["objective_parameters"] = ["projection"]
     if entry["source"] and entry["source"]["kind"] == "files":
         entry["base_weights"] = {"kind": "sampled", "digest": entry["source"]["digest"]}
     if prompting := entry["prompting"]:

@@ -135,8 +135,3 @@ class History:
     def add_prompts_of(self, run: RunRecord | None) -> None:
         if run is not None and run.trained_prompts is not None:
             self.trained_prompts |= run.trained_prompts
-
-
-def history_of(module: object) -> History:
-    """Empty for a module that is no LoRAModule."""
-    return getattr(module, "lora_history", None) or History()

@@ -1,6 +1,7 @@
 """Which device and dtype to use, and what they are called."""
 
 import functools
+import gc
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -136,3 +137,12 @@ def peak_memory(device: torch.device) -> int:
     import resource  # not on Windows
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def release_memory() -> None:
+    """After a model has been dropped."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()

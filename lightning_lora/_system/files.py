@@ -16,6 +16,7 @@ from filelock import FileLock
 from upath import UPath
 
 from lightning_lora._system import remote
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -144,7 +145,9 @@ def new_folder(target: AnyPath, *, last: str) -> Iterator[Path]:
 
 def refuse_unless_empty(folder: AnyPath) -> None:
     if exists(folder) and any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty. Give --out a new folder, so that no other file mixes with the export.")
+        raise UserError(
+            f"{folder} is not empty. Give {setting('out')} a new folder, so that no other file mixes with the export."
+        )
 
 
 @contextmanager

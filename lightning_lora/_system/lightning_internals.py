@@ -1,14 +1,24 @@
 """All that we use of Lightning beyond its documented interface. See tests/test_lightning_internals.py."""
 
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
-from typing import TypeVar
+from datetime import timedelta
+from typing import Any, TypeVar
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    ModelSummary,
+    RichModelSummary,
+    RichProgressBar,
+    TQDMProgressBar,
+)
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.strategies import Strategy
@@ -21,16 +31,37 @@ from lightning_lora._system.types import Checkpoint
 
 PHASE_PREFIX = "[lightning_lora]"
 C = TypeVar("C", bound=Callback)
+# A Trainer's attributes that have their arguments' names, as they are where those were not given.
+_KEPT_AS_GIVEN = {
+    "accumulate_grad_batches": 1,
+    "check_val_every_n_epoch": 1,
+    "gradient_clip_val": None,
+    "limit_train_batches": 1.0,
+    "limit_val_batches": 1.0,
+    "log_every_n_steps": 50,
+    "num_sanity_val_steps": 2,
+}
+_TRAINER_DEFAULTS = _KEPT_AS_GIVEN | {
+    "max_steps": -1,
+    "precision": "32-true",
+    "val_check_interval": 1.0,
+    "enable_checkpointing": True,
+    "enable_progress_bar": True,
+}
 
 
 def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
     return [callback for callback in vars(trainer)["callbacks"] if isinstance(callback, kind)]
 
 
+class LeadingCallback(Callback):
+    """It stays ahead of all others."""
+
+
 def run_first(trainer: Trainer, callback: Callback) -> None:
-    """Hooks run in the order of the Trainer's list."""
+    """Before a run starts. Hooks run in the order of the Trainer's list."""
     others = [other for other in callbacks_of(trainer, Callback) if other is not callback]
-    vars(trainer)["callbacks"] = [callback, *others]
+    vars(trainer)["callbacks"] = sorted([callback, *others], key=lambda one: not isinstance(one, LeadingCallback))
 
 
 def remove_callbacks(trainer: Trainer, kind: type[Callback]) -> None:
@@ -194,3 +225,53 @@ def set_loop_state(checkpoint: Checkpoint, trainer: Trainer, position: Position)
 
 def _progress(ready: int, started: int, processed: int, completed: int) -> Mapping[str, int]:
     return {"ready": ready, "started": started, "processed": processed, "completed": completed}
+
+
+def is_used(trainer: Trainer) -> bool:
+    return trainer.state.fn is not None
+
+
+def given_arguments(trainer: Trainer) -> dict[str, Any]:
+    """Those that a new Trainer was made with, as far as they decide a run and are not the defaults."""
+    own, bar = vars(trainer), trainer.progress_bar_callback
+    time_interval = own.get("_val_check_time_interval")
+    now = {name: own[name] for name in _KEPT_AS_GIVEN} | {
+        "num_sanity_val_steps": -1 if math.isinf(trainer.num_sanity_val_steps) else trainer.num_sanity_val_steps,
+        "max_epochs": trainer.max_epochs,
+        "max_steps": trainer.max_steps,
+        "precision": trainer.precision,
+        "val_check_interval": own["val_check_interval"] if time_interval is None else timedelta(seconds=time_interval),
+        "devices": trainer.num_devices,
+        "enable_checkpointing": bool(trainer.checkpoint_callbacks),
+        "enable_progress_bar": bar is not None,
+    }
+    given = {name: value for name, value in now.items() if repr(value) != repr(_TRAINER_DEFAULTS.get(name))}
+    loggers = [logger for logger in trainer.loggers if not _is_default_logger(logger, trainer)]
+    callbacks = [callback for callback in callbacks_of(trainer, Callback) if not _is_default_callback(callback)]
+    return given | {"callbacks": callbacks, "logger": loggers}
+
+
+def reconfigured(trainer: Trainer, arguments: Mapping[str, Any]) -> Trainer:
+    """A Trainer that has not run, with those of its constructor's `arguments` that a run chooses."""
+    own = vars(trainer)
+    own["callbacks"] = sorted(arguments["callbacks"], key=lambda callback: isinstance(callback, CheckpointCallback))
+    own |= {name: arguments[name] for name in ("gradient_clip_val", "log_every_n_steps", "check_val_every_n_epoch")}
+    if isinstance(arguments["val_check_interval"], int):
+        own["val_check_interval"] = arguments["val_check_interval"]
+    steps = arguments["num_sanity_val_steps"]
+    own["num_sanity_val_steps"] = math.inf if steps == -1 else steps
+    trainer.fit_loop.max_epochs = arguments["max_epochs"]
+    trainer.loggers = arguments["logger"]
+    return trainer
+
+
+def _is_default_logger(logger: Logger, trainer: Trainer) -> bool:
+    is_stock = type(logger) in (CSVLogger, TensorBoardLogger)
+    return is_stock and logger.name == "lightning_logs" and logger.save_dir == trainer.default_root_dir
+
+
+def _is_default_callback(callback: Callback) -> bool:
+    if type(callback) is ModelCheckpoint:
+        is_unnamed = (callback.dirpath, callback.filename, callback.save_last) == (None, None, None)
+        return is_unnamed and callback.save_top_k == 1 and callback.state_key == ModelCheckpoint().state_key
+    return type(callback) in (ModelSummary, RichModelSummary, RichProgressBar, TQDMProgressBar)

@@ -1,5 +1,6 @@
 """What the library tells its user, and what it keeps other libraries from telling."""
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,9 @@ import transformers
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora._system.warn import warn
+
+# As it is imported, bitsandbytes looks for a kernel on the hub, which we never use, and says how to allow its code.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @rank_zero_only

@@ -29,15 +29,11 @@ class Pace:
     def shift_in(self, epoch: int) -> int:
         return self.row_shift if epoch == self.shifted_epoch else 0
 
-
-def pace_of(trainer: Trainer) -> Pace:
-    return getattr(trainer.lightning_module, "resume_pace", Pace())
-
-
-def planned_steps(trainer: Trainer) -> float:
-    """The `global_step` at which the run ends. Lightning's estimate takes every epoch to have the current length."""
-    estimate, offset = trainer.estimated_stepping_batches, pace_of(trainer).step_offset
-    if not offset or trainer.max_epochs in (None, -1) or math.isinf(trainer.num_training_batches):
-        return estimate
-    in_epochs = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches) * (trainer.max_epochs or 0)
-    return min(in_epochs + offset, math.inf if trainer.max_steps == -1 else trainer.max_steps)
+    def planned_steps(self, trainer: Trainer) -> float:
+        """Lightning's estimate takes every epoch to have the current length."""
+        estimate = trainer.estimated_stepping_batches
+        if not self.step_offset or trainer.max_epochs in (None, -1) or math.isinf(trainer.num_training_batches):
+            return estimate
+        epoch_steps = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        in_epochs = epoch_steps * (trainer.max_epochs or 0) + self.step_offset
+        return in_epochs if trainer.max_steps == -1 else min(in_epochs, trainer.max_steps)

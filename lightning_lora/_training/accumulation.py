@@ -1,14 +1,12 @@
 """The mean over an objective's units between two optimizer steps, on all ranks."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor, nn
 
 from lightning_lora._adapters.inject import report_untrained_layers
@@ -44,7 +42,7 @@ class Accumulator:
     """Lightning would average the batches' losses, which overweights a batch with few units.
 
     Here whatever `training_step` returns is weighted by its batch's units over one constant, and
-    `backward_and_average` then replaces that constant with the true count.
+    `average` then replaces that constant with the true count.
     """
 
     def __init__(self) -> None:
@@ -55,25 +53,34 @@ class Accumulator:
         self._totals = Totals()
         self._batch_divisor = 0
         self._other_batches = 0  # whose loss did not come from our training step
-        self._is_averaged = False
+        self.is_averaged = False
 
-    def begin_batch(self, batch_idx: int, batches: int) -> None:
-        self.batch_idx, self.calls = batch_idx, []
-        if batch_idx % batches == 0:  # Lightning zeroes the gradients there, even if no step has used them
+    def begin_batch(self, batch_idx: int, trainer: Trainer) -> None:
+        self.batch_idx = batch_idx
+        self.calls = []
+        if batch_idx % trainer.accumulate_grad_batches == 0:
             self._clear()
+            if trainer.lightning_module.automatic_optimization:
+                trainer.optimizers[0].zero_grad()  # Lightning would hold the last step's through the forward pass
+
+    def is_at_last_batch(self, trainer: Trainer) -> bool:
+        """Of those that the next optimizer step takes."""
+        return (self.batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
 
     def expected_gradient(self, units: int, trainer: Trainer) -> float:
         """What the summed loss of a batch will get in backward, unless a subclass changes the loss."""
+        if self.is_averaged:  # an optimizer such as LBFGS takes several gradients in a step
+            self._clear()
         batches = trainer.accumulate_grad_batches
         if not self._batch_divisor:
             # Near a batch's own count, so that fp16 gradients have the size of a mean's.
             self._batch_divisor = max(units, 1 if batches == 1 else _MIN_DIVISOR)
-            if trainer.lightning_module.automatic_optimization and not self._other_batches:
-                trainer.optimizers[0].zero_grad()  # Lightning would hold the last step's through the forward pass
         return _loss_scale(trainer) / (self._batch_divisor * batches)
 
     def weigh(self, loss: Tensor) -> None:
         """Before Lightning calls backward on `loss`. A batch that a subclass skips never gets here."""
+        if self.is_averaged:
+            self._clear()
         if not self.calls:
             self._other_batches += 1
             return
@@ -82,14 +89,12 @@ class Accumulator:
         if (weight := batch.units / self._batch_divisor) != 1:
             loss.register_hook(lambda grad: grad * weight)
 
-    def backward_and_average(self, module: LightningModule, last_batch: Callable[[], Tensor] | None) -> Tensor | None:
-        """The optimizer's closure. It leaves the gradient of the mean in the parameters, the same on every rank."""
-        if self._is_averaged:  # an optimizer such as LBFGS calls it several times in a step
-            self._clear()
-        self._is_averaged, trainer = True, module.trainer
-        parallel = trainer.strategy if isinstance(trainer.strategy, ParallelStrategy) else None
-        with parallel.block_backward_sync() if parallel else nullcontext():  # we sum over the ranks ourselves
-            loss = last_batch() if last_batch else None
+    def average(self, module: LightningModule) -> None:
+        """After the last backward pass. It leaves the mean's gradient in the parameters, the same on every rank."""
+        if self.is_averaged:
+            return
+        self.is_averaged = True
+        trainer = module.trainer
         if self._totals.units and not self._has_checked_gradients:
             self._has_checked_gradients = True
             report_untrained_layers(module.get_submodule("model"))
@@ -107,7 +112,6 @@ class Accumulator:
                     grad.mul_(divisor / weight)
             if not weight:
                 module.zero_grad()  # to None, or momentum and weight decay would still move the weights
-        return loss
 
     def close(self) -> Window:
         """After the optimizer's step."""
@@ -118,7 +122,8 @@ class Accumulator:
         return window
 
     def _clear(self) -> None:
-        self._totals, self._is_averaged = Totals(), False
+        self._totals = Totals()
+        self.is_averaged = False
         self._batch_divisor = self._other_batches = 0
 
     def _average_over_ranks(self, parameters: list[nn.Parameter], divisor: int, weight: int) -> int:

@@ -23,11 +23,12 @@ from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.lightning_internals import datamodule_of
-from lightning_lora._system.types import Json
 from lightning_lora._training.model_builder import ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora._training.strategies import shards
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._module import corpus_of
 from lightning_lora.errors import UserError, check_choice, check_number
 
 _ASSUMED_LENGTH = 2048  # of the longest row, where the data is not ours
@@ -109,14 +110,14 @@ class MemoryPlanner:
     builder: ModelBuilder
     objective: Objective
     optimizer: OptimizerConfig
-    trained_parameters: int
     device: torch.device
     dtype: torch.dtype
     trainer: Trainer | None
 
     @cached_property
     def footprint(self) -> Footprint:
-        builder, trainer, trained = self.builder, self.trainer, self.trained_parameters
+        builder, trainer = self.builder, self.trainer
+        trained = builder.adapter_parameters + sum(own.numel() for own in self.objective.parameters.values())
         model, nf4 = builder.base.skeleton, builder.is_nf4
         packed = None if builder.runner is None else builder.runner.layout == "packed"
         activations = estimate_activations(model, builder.adapters, self.dtype, self.device, nf4=nf4, packed=packed)
@@ -139,16 +140,14 @@ class MemoryPlanner:
     def choose_now(self, max_positions: int | None) -> MemoryChoice:
         """With the weights loaded, for the Trainer's data."""
         if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
-            return self.choose(self.free_bytes(), self.largest_group(data.describe()))
+            return self.choose(self.free_bytes(), self.largest_example(corpus_of(data)))
         longest = min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH)
-        return self.choose(self.free_bytes(), self.largest_group({"longest": longest}))
+        return self.choose(self.free_bytes(), self.objective.needs.rows_in_example * longest)
 
-    def largest_group(self, data: Json) -> int:
-        """The most tokens that cannot be split into passes: a row, or a pair. `data` is its description."""
-        if self.objective.preference_kind != "pairs":
-            return data["longest"]
-        can_share = self.shares_prefixes and not self.has_mixers
-        return data["longest_pair"] if can_share and "longest_pair" in data else 2 * data["longest"]
+    def largest_example(self, corpus: Corpus) -> int:
+        if self.objective.needs.rows_in_example == 1:
+            return corpus.largest_example(shares_prefixes=False)
+        return corpus.largest_example(shares_prefixes=self.shares_prefixes and not self.has_mixers)
 
     @property
     def has_mixers(self) -> bool:

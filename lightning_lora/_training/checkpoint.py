@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_lora._adapters.inject import lora_state_dict
+from lightning_lora._adapters.parts import lora_state_dict
+from lightning_lora._config import Rule, default_of, rules, settings_with
 from lightning_lora._models.structure import leaf, plain_path
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.logging import notice
@@ -60,8 +61,9 @@ def match_keys(
 
 def compare(saved: Json, now: Json, *, resuming: bool) -> list[str]:
     """Refuses a checkpoint that does not fit, and returns the settings that differ and may."""
+    saved = {name: plain(default_of(name)) for name in rules()} | saved
     _refuse_mismatch(saved, now, resuming=resuming)
-    changed = [name for name in ("lr", "weight_decay", "dropout", "dtype") if saved[name] != now[name]]
+    changed = [name for name in settings_with(Rule.NOTED) if saved[name] != now[name]]
     for name in changed if resuming else ():
         notice(f"The run goes on with {name} {now[name]}; the checkpoint had {saved[name]}.")
     return changed
@@ -69,13 +71,10 @@ def compare(saved: Json, now: Json, *, resuming: bool) -> list[str]:
 
 def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     """The adapter must mean what it meant. To go on training, the optimizer and the quantization must stay too."""
-    keys = ["rank", "alpha", "rslora", "modules_to_save", "dora"]
-    keys += ["quantize", "optimizer", "lora_plus_ratio", "new_tokens"] if resuming else []
+    keys = settings_with(Rule.PART_OF_WEIGHTS, *[Rule.FIXED] * resuming)
+    if resuming and saved["objective"] == now["objective"] and bool(saved["teacher"]) == bool(now["teacher"]):
+        keys += [name for name in settings_with(Rule.FIXED_FOR_OBJECTIVE) if name in now]
     before, after = ({key: entry[key] for key in keys} for entry in (saved, now))
-    if resuming:
-        objectives = [entry.get("preference", {"objective": "sft"}) for entry in (saved, now)]
-        for key in objectives[0] if objectives[0]["objective"] == objectives[1]["objective"] else ["objective"]:
-            before[key], after[key] = (objective[key] for objective in objectives)
     before["targets"], after["targets"] = (sorted(set(map(leaf, entry["layers"]))) for entry in (saved, now))
     if before == after and saved["layers"] != now["layers"]:
         path = next(p for p in {**saved["layers"], **now["layers"]} if saved["layers"].get(p) != now["layers"].get(p))
@@ -87,9 +86,6 @@ def _refuse_mismatch(saved: Json, now: Json, *, resuming: bool) -> None:
     differ = _weights_differ(*teachers) if resuming and all(teachers) else None
     if differ or (resuming and differ is None and teachers[0].get("name") != teachers[1].get("name")):
         before["teacher"], after["teacher"] = map(_teacher, teachers)
-    if resuming and all(teachers):
-        for key in ("distill_weight", "temperature", "hidden_weight", "attention_weight"):
-            before[key], after[key] = (teacher[key] for teacher in teachers)
     refuse_changes(before, after, resuming=resuming)
     if resuming:
         _refuse_other_config("the base's", saved, now)

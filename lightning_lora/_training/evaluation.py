@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
@@ -20,7 +20,6 @@ _Part = tuple[int, str]  # a loader's index, and the name of a source in it
 class Evaluation:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self._logged: dict[str, Tensor] | None = None
         self.began = time.perf_counter()
         self.loader = 0  # the index of the one that is running
         self._totals: dict[_Part, Totals] = defaultdict(Totals)
@@ -31,14 +30,7 @@ class Evaluation:
             self._totals[self.loader, source or ""] += totals
         return sum(parts.values(), Totals())
 
-    def log(self, module: LightningModule) -> dict[str, Tensor]:
-        """Logs the metrics the first time, and returns them."""
-        if self._logged is None:
-            self._logged = self._metrics(module.trainer)
-            module.log_dict(self._logged, sync_dist=True, add_dataloader_idx=False)
-        return self._logged
-
-    def _metrics(self, trainer: Trainer) -> dict[str, Tensor]:
+    def metrics(self, trainer: Trainer) -> dict[str, Tensor]:
         """By their logged names. Every rank must call this. It is empty if only a subclass's own step has run."""
         if not (totals := self._over_ranks(trainer)):
             return {}
@@ -65,16 +57,6 @@ class Evaluation:
             torch.distributed.all_gather_object(ranks, own)
         indices = {index for rank in ranks for index in rank}
         return {index: sum((rank.get(index, Totals()) for rank in ranks), Totals()) for index in indices}
-
-
-class LogFirst(Callback):
-    """Has the module log its metrics before any other `on_validation_epoch_end` can look for them."""
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(evaluation := vars(pl_module).get("_evaluation"), Evaluation):
-            evaluation.log(pl_module)
-
-    on_test_epoch_end = on_validation_epoch_end
 
 
 def _loader_names(loaders: object) -> list[str]:

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._adapters.base import Adapter
-from lightning_lora._adapters.dora import DoRA
 from lightning_lora._adapters.experts import PARAMETER_KINDS
-from lightning_lora._adapters.inject import adapter_for, inject, lora_outside, refuse_quantized
+from lightning_lora._adapters.inject import inject, lora_outside, refuse_quantized
+from lightning_lora._adapters.kinds import ADAPTER_KINDS, adapter_for, name_of
 from lightning_lora._adapters.lora import LoRA
 from lightning_lora._adapters.stored_weights import stored_weights
 from lightning_lora._adapters.targets import (
@@ -27,7 +27,8 @@ from lightning_lora._adapters.targets import (
     split_names,
 )
 from lightning_lora._adapters.tokens import token_rows
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._config import RunConfig, default_of
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.from_checkpoint import adapter_folder
 from lightning_lora._export.install import install, modules_for, saved_adapters, tokens_for, vocabulary_size
 from lightning_lora._export.peft_config import CONFIG_FILE, per_layer, read_config
@@ -51,14 +52,14 @@ from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import embedding_rows, embedding_weight, has_dropout
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._stored.adapter_record import AdapterRecord
-from lightning_lora._system.devices import dtype_name
+from lightning_lora._system.devices import dtype_name, parse_dtype
 from lightning_lora._system.files import is_url
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora._training.tokens import TokenChooser, TokenConfig
-from lightning_lora.errors import UserError, check_choice
+from lightning_lora.errors import UserError
 
-_DEFAULTS = {"rank": 16, "alpha": 32, "rslora": False}
 _Given = TypeVar("_Given")
 Tokenizer = PreTrainedTokenizerBase | str | os.PathLike[str]
 
@@ -71,26 +72,41 @@ class AdapterConfig:
     alpha_pattern: Mapping[str, float] | None
     modules_to_save: str | Sequence[str] | None = None
     asked: LoRA | None = None  # `lora`, before a saved adapter's settings replaced it
-    saved: PeftAdapterBundle | None = None  # the weights to start from
+    saved: Bundle | None = None  # the weights to start from
     start: SavedModel | None = None  # and all else that was saved with them
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "AdapterConfig":
+        kind = "dora" if config.dora else config.adapter_kind
+        lora = ADAPTER_KINDS[kind or "lora"](config.rank, config.alpha, config.dropout, config.rslora)
+        targets = config.targets
+        if isinstance(targets, Iterable) and not isinstance(targets, str):
+            targets = list(targets)
+        asked = cls(lora, targets, config.rank_pattern, config.alpha_pattern, config.modules_to_save)
+        if config.adapter is None:
+            return asked
+        return asked.starting_from(config.adapter, kind, trust_remote_code=config.trust_remote_code)
 
     @property
     def record(self) -> AdapterRecord:
         return AdapterRecord() if self.start is None else self.start.record
 
-    def starting_from(self, adapter: str | os.PathLike[str], *, trust_remote_code: bool) -> "AdapterConfig":
+    def starting_from(
+        self, adapter: str | os.PathLike[str], asked_kind: str | None, *, trust_remote_code: bool
+    ) -> "AdapterConfig":
         """`adapter` is a folder, a run's folder, a checkpoint, or a hub id as owner/name."""
         start = open_adapter(adapter, trust_remote_code=trust_remote_code)
-        saved = PeftAdapterBundle.load(start.folder)
-        for name, default in _DEFAULTS.items():
+        saved = Bundle.load(start.folder)
+        for name in ("rank", "alpha", "rslora"):
             asked, own = getattr(self.lora, name), getattr(saved, name)
             has_pattern = getattr(self, f"{name}_pattern", None)  # then the layers are compared one by one
-            if asked not in (default, own) and not has_pattern:
+            if asked not in (default_of(name), own) and not has_pattern:
                 raise UserError(f"{name} is {asked}, but the adapter in {adapter} has {own}. Leave {name} out.")
-        has_dora = any(isinstance(layer.adapter, DoRA) for layer in saved.layers.values())
-        if isinstance(self.lora, DoRA) and not has_dora:
-            raise UserError(f"dora is set, but the adapter in {adapter} is plain LoRA. Leave dora out.")
-        lora = (DoRA if has_dora else LoRA)(saved.rank, saved.alpha, self.lora.dropout, saved.rslora)
+        kinds = {name_of(layer.adapter) for layer in saved.layers.values()}
+        kind = min(kinds - {"lora"}, default="lora")  # experts and routers have plain LoRA beside any kind
+        if asked_kind not in (None, kind):
+            raise UserError(f"The adapter in {adapter} is {kind}, not {asked_kind}. Leave dora and adapter_kind out.")
+        lora = ADAPTER_KINDS[kind](saved.rank, saved.alpha, self.lora.dropout, saved.rslora)
         return replace(self, lora=lora, asked=self.lora, saved=saved, start=start)
 
     def adapters(self, model: nn.Module) -> dict[str, Adapter]:
@@ -141,7 +157,7 @@ class AdapterConfig:
             "rank": rank,
             "alpha": alpha,
             "rslora": self.lora.rslora,
-            "dora": isinstance(self.lora, DoRA),
+            "adapter_kind": name_of(self.lora),
             "targets": list(adapters),
             "modules_to_save": list(whole) or None,
             "rank_pattern": {path: own for path, (own, _) in sizes.items() if own != rank} or None,
@@ -169,12 +185,12 @@ def base_to_use(base: _Given | None, revision: str | None, start: SavedModel | N
         return base, own_revision if revision is None and base == name else revision
     if start is None:
         raise UserError(
-            "Give a base model as --model.base, or as base= from Python. Only an adapter to start from names its own. "
+            f"Give a base model as {setting('model.base')}. Only an adapter to start from names its own. "
             "A checkpoint of a model object needs it again: load_from_checkpoint(..., base=model)."
         )
     if name is None or (os.path.isabs(name) and not os.path.isdir(name)):
         where = "does not name its base" if name is None else f"had its base in {name}, which is gone"
-        raise UserError(f"The adapter {where}. Give it as --model.base, or as base= from Python.")
+        raise UserError(f"The adapter {where}. Give it as {setting('model.base')}.")
     return name, revision or own_revision
 
 
@@ -189,8 +205,17 @@ class ModelBuilder:
     runner: Runner | None = None  # this and the identity are known once the model is built
     identity: Json = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, config: RunConfig) -> "ModelBuilder":
+        adapters = AdapterConfig.of(config)
+        name, revision = base_to_use(config.base, config.revision, adapters.start)
+        base = Base(name, revision, config.trust_remote_code, config.allow_pickle)
+        if config.base_path:
+            base.rename(os.fspath(config.base_path))
+        tokens = TokenConfig.of(config.new_tokens, config.train_tokens)
+        return cls(base, adapters, config.quantize, parse_dtype(config.dtype), config.tokenizer, tokens)
+
     def __post_init__(self) -> None:
-        check_choice("quantize", self.quantize, (None, "nf4", "none"))
         self.quantize = {None: self.config.record.quantize, "nf4": "nf4", "none": None}[self.quantize]
         self.tokens = TokenChooser(self.token_config, self.base)
         self.float_experts = self.quantize is None or self.config.record.has_float_experts
@@ -243,7 +268,8 @@ class ModelBuilder:
     def has_dropout(self) -> bool:
         return self.config.lora.dropout > 0 or has_dropout(self.base.skeleton)
 
-    def load_tokenizer(self) -> PreTrainedTokenizerBase | None:
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
         given, start = self.given_tokenizer, self.config.start
         if given is None and start is not None and start.source.has("tokenizer_config.json"):
             given = start.own_tokenizer()  # it has the chat template that the adapter was trained with
@@ -254,6 +280,11 @@ class ModelBuilder:
         if (tokenizer := ModelSource(os.fspath(given), None, self.base.source.trust_remote_code).tokenizer()) is None:
             raise UserError(f"{given} holds no tokenizer.")
         return self.token_config.extended(tokenizer)
+
+    def check(self, dtype: torch.dtype) -> None:
+        """A wrong target or module fails here, before any weights load."""
+        if self.runner is None:
+            self.summary(self.base.skeleton, dtype, trainable=0)
 
     def build(
         self,
@@ -297,7 +328,7 @@ class ModelBuilder:
         if name == self.base.reloadable and self.base.source.revision in (None, revision):
             raise UserError(
                 f"{name} no longer holds the weights that the adapter was trained on. Give the base of training as "
-                "--model.base. To go on with these weights, give them under another folder name."
+                f"{setting('model.base')}. To go on with these weights, give them under another folder name."
             )
         notice(f"{self.base.source.name} has other weights than the base that the adapter was trained on.")
 
@@ -349,15 +380,9 @@ class ModelBuilder:
             "base": self.base.path,
             "revision": self.base.revision,
             **self.identity,
-            "dtype": dtype_name(base_dtype(model)),
-            "quantize": "nf4" if self.is_nf4 else None,
-            **asdict(self.config.lora),
             "layers": {path: list(adapter.rank_and_alpha) for path, adapter in self.adapters.items()},
-            "modules_to_save": list(self.whole),
-            "dora": isinstance(self.config.lora, DoRA),
             "parameter_kinds": {path: kinds[type(one)] for path, one in self.adapters.items() if type(one) in kinds},
             "nf4_experts": nf4_experts(model),
-            "new_tokens": list(self.token_config.new),
             "trains_added_rows": bool(self.base.added_rows and (token_rows(model) or self.whole)),
             "stored_weights": list(stored_weights(model)),
         }

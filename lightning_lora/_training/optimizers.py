@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfigType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_lora._config import RunConfig
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._system.logging import notice
 from lightning_lora._training.accumulation import trained_parameters
@@ -31,6 +32,11 @@ class OptimizerConfig:
     create: Callable[[list[ParamGroup]], Optimizer] | None = None  # any other optimizer
     schedule: Callable[[Optimizer], LRSchedulerConfigType] | None = None
     description: str = ""  # of those two, by which a checkpoint knows them
+
+    @classmethod
+    def of(cls, config: RunConfig, default_lr: float) -> "OptimizerConfig":
+        lr = default_lr if config.lr is None else config.lr
+        return cls(config.optimizer, lr, config.weight_decay, config.lora_plus_ratio, default_lr)
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.name, ("adamw", "adamw_8bit", "paged_adamw_8bit"))

@@ -11,15 +11,16 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DistributedSampler
 from transformers import PreTrainedModel
 
-from lightning_lora._chat.prompter import Prompt, Prompter
+from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.generate import sampling_from
-from lightning_lora._system.lightning_internals import predictions_of
 from lightning_lora._system.types import Json
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.errors import UserError
 
+Answers = list[str | list[str]]  # of one loader, with an item for each batch
 _PROMPT_KEYS = ("prompt", "messages")
 _SETTINGS = ("system", "tools")
 
@@ -32,8 +33,11 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
         prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
     else:
         given, is_single = _prompts(batch)
-        settings = [{name: options.get(name) for name in _SETTINGS} | own for own in _own_settings(batch, len(given))]
-        prompts = [prompter.encode(one, **own) for one, own in zip(given, settings, strict=True)]
+        settings = [options | own for own in _own_settings(batch, len(given))]
+        prompts = [
+            prompter.encode(Conversation(one, system=own.get("system"), tools=own.get("tools")))
+            for one, own in zip(given, settings, strict=True)
+        ]
     answers = [completion.text for completion in complete(model, prompter, prompts, sampling)]
     return answers[0] if is_single else answers
 
@@ -52,13 +56,13 @@ def _loaders(trainer: Trainer) -> list[Any]:
     return (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
 
 
-def gather_answers(trainer: Trainer) -> None:
-    """Give every rank all answers, batched as on one device. Ranks take turns at a loader's rows."""
-    for loader, own in zip(_loaders(trainer), predictions_of(trainer), strict=True):
+def gather_answers(trainer: Trainer, by_loader: Sequence[Answers]) -> None:
+    """In place, give every rank all answers, batched as on one device. Ranks take turns at a loader's rows."""
+    for loader, own in zip(_loaders(trainer), by_loader, strict=True):
         samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
         if not (isinstance(loader, PackedLoader) or any(isinstance(one, DistributedSampler) for one in samplers)):
             continue  # every rank has answered all of it
-        ranks: list[list[str | list[str]]] = [[]] * trainer.world_size
+        ranks: list[Answers] = [[]] * trainer.world_size
         torch.distributed.all_gather_object(ranks, own)
         rows = [[text for batch in rank for text in ([batch] if isinstance(batch, str) else batch)] for rank in ranks]
         answers = [text for text in chain(*zip_longest(*rows)) if text is not None][: len(loader.dataset)]

@@ -163,11 +163,13 @@ class RunState:
     _saved_groups: list[list[ParamGroup]] = field(default_factory=list)
     _changed: Collection[str] = ()
 
-    def begin_fit(self, trainer: Trainer) -> None:
+    def begin_fit(self, trainer: Trainer) -> Batching:
         if trainer.global_step == 0:
             self.position, self.pace = Position(), Pace()
             self.tokens, self.seconds, self.best_val_loss = 0, 0.0, None
-        self.batching, self._saved_batching = Batching.of(trainer), None
+        self._saved_batching = None
+        self.batching = Batching.of(trainer)
+        return self.batching
 
     def restore(self, checkpoint: Checkpoint, entry: Json, trainer: Trainer, changed: Collection[str]) -> None:
         """`entry` is ours in the checkpoint, and `changed` names the settings that now differ from it."""

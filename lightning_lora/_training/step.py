@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_lora._forward.batch import Batch, Row
 from lightning_lora._forward.kernels.compiling import Compiler
-from lightning_lora._forward.microbatches import EMPTY_PASS, Splitter, as_many_on_each_rank
+from lightning_lora._forward.microbatches import EMPTY_PASS, as_many_on_each_rank
 from lightning_lora._forward.runner import Runner
 from lightning_lora._models.modes import set_eval_mode
 from lightning_lora._models.structure import has_dropout
@@ -32,7 +32,6 @@ class Step:
     """Built once for a run."""
 
     forward: Forward
-    splitter: Splitter
     objective: Objective
     router_loss: RouterLoss | None
     turns_dropout_off: bool
@@ -58,15 +57,17 @@ class Step:
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"
-        forward = Forward(module, runner, may_share, has_dropout(model) and objective.uses_dropout, custom_loss)
+        uses_dropout = has_dropout(model) and objective.uses_dropout
+        forward = Forward(module, runner, splitter, may_share, uses_dropout, custom_loss)
         turns_dropout_off = has_dropout(model) and not objective.uses_dropout
-        return cls(forward, splitter, objective, RouterLoss.of(forward.model), turns_dropout_off)
+        return cls(forward, objective, RouterLoss.of(forward.model), turns_dropout_off)
 
     def train(self, batch: Batch, trainer: Trainer, accumulator: Accumulator) -> Tensor:
         """The batch's mean loss. It has the gradient of all passes, though only the last keeps its activations."""
+        batch = self._prepare(batch)
         units = self.objective.count(batch.rows)
         scale = accumulator.expected_gradient(units, trainer)
-        *early_passes, last_pass = self._begin(batch, self.router_loss)
+        *early_passes, last_pass = self._passes(batch, self.router_loss)
 
         totals: Sums = {}
         early_gradient: Tensor | int = 0
@@ -87,25 +88,28 @@ class Step:
 
     def evaluate(self, batch: Batch) -> Totals:
         """Without the routers' loss, so that `val/loss` does not depend on the batches or their passes."""
+        batch = self._prepare(batch)
         totals: Sums = {}
-        for rows in self._begin(batch, None):
+        for rows in self._passes(batch, None):
             totals = add_sums(totals, self._run(batch, rows, None))
         return Totals(totals, self.objective.count(batch.rows), batch.tokens)
 
     def loss(self, batch: Batch) -> Tensor:
         """The batch's mean loss with the graph of all its passes, for a caller outside the training loop."""
-        losses = [self._run(batch, rows, self.router_loss)["loss"] for rows in self._begin(batch, self.router_loss)]
+        batch = self._prepare(batch)
+        losses = [self._run(batch, rows, self.router_loss)["loss"] for rows in self._passes(batch, self.router_loss)]
         return torch.stack(losses).sum() / max(1, self.objective.count(batch.rows))
 
-    def _begin(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
-        """Returns the batch's passes."""
+    def _prepare(self, batch: Batch) -> Batch:
         if self.turns_dropout_off:  # and it stays off for the backward pass, which may run a block again
             set_eval_mode(self.forward.model)
-        self.objective.begin_batch(self.forward, self.splitter, batch)
+        return self.objective.prepare(batch, self.forward)
+
+    def _passes(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
         if router_loss is None:
-            passes = self.splitter.split(batch.rows, share=self.forward.shares_prefixes)
+            passes = self.forward.splitter.split(batch.rows, share=self.forward.shares_prefixes)
         else:
-            passes = self.splitter.split_whole(batch.all_rows)
+            passes = self.forward.splitter.split_whole(batch.all_rows)
         return as_many_on_each_rank(passes, self.forward.model)
 
     def _run(self, batch: Batch, rows: list[Row], router_loss: RouterLoss | None) -> Sums:

@@ -1,15 +1,24 @@
 """Which of the Trainer's strategies and precisions a LoRAModule supports."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from lightning import Trainer
 from lightning.pytorch import strategies
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
+from lightning_lora._context import context_of
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.lightning_internals import change_class
 from lightning_lora.errors import UserError
 
 _MIXED = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class ShardsLate(ABC):
+    @abstractmethod
+    def shard(self) -> None:
+        """Shard the base, unless that is done."""
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -29,8 +38,8 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         """By now any checkpoint has been read, and the model has not yet been moved to its device."""
-        if shard := getattr(self.lightning_module, "shard_base", None):
-            shard()
+        if isinstance(context := context_of(trainer.lightning_module), ShardsLate):
+            context.shard()
         super().setup(trainer)
 
     @property

@@ -4,9 +4,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from lightning_lora.cli._console import fail, reporting_failures
+from lightning_lora._system.spelling import spelled_as
+from lightning_lora.cli._failures import fail, reporting_failures
 from lightning_lora.cli._parser import COMMANDS, SHORT_HELP, short_help
 from lightning_lora.cli._process import exiting_on_signals
+from lightning_lora.cli._spelling import Flags
 
 __all__ = ["main"]
 
@@ -30,6 +32,6 @@ def main(args: Sequence[str] | None = None) -> None:
         print(short_help(command))
         sys.exit(0)
     else:
-        with reporting_failures(command), exiting_on_signals():
+        with spelled_as(Flags(command)), reporting_failures(command), exiting_on_signals():
             module = import_module(f"{__name__}._{_MODULES.get(command, command)}")
             getattr(module, f"run_{command}")(rest)

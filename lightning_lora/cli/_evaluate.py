@@ -1,30 +1,25 @@
 """`lightning-lora evaluate`"""
 
-import argparse
 import json
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
-import yaml
 from rich.cells import cell_len
 
 from lightning_lora import commands
+from lightning_lora._display.console import answering_progress, say
 from lightning_lora._evaluation import formatting
+from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
-from lightning_lora.cli._console import progress_bar, say
-from lightning_lora.cli._parser import Parser, add_loading_flags, export_parser
+from lightning_lora.cli._signatures import parser_for
 
-_SECONDS_BETWEEN_LINES = 15
 _MODELS = {"this model": "tuned", "the base": "base"}
 _MAX_LABELS_SHOWN, _WRONG_SHOWN, _LONGEST_TEXT = 12, 5, 300
 
 
 def run_evaluate(args: list[str]) -> None:
-    options, as_json = _parser().parse_options(args)
-    options["min"] = dict(options["min"] or ())
-    with _progress() as on_progress:
+    options, as_json = parser_for(commands.evaluate).parse_options(args)
+    with quiet_libraries(), answering_progress() as on_progress:
         result = commands.evaluate(*options.pop("runs"), **options, on_progress=on_progress)
     if as_json:
         print(json.dumps(result))
@@ -39,65 +34,6 @@ def run_evaluate(args: list[str]) -> None:
             )
     if not result["passed"]:
         sys.exit(1)
-
-
-def _parser() -> Parser:
-    parser = export_parser("evaluate", "runs", "RUN", nargs="+")
-    add = parser.add_argument
-    add("--data", metavar="FILE", help="Rows with answers, as for fit. Default: the run's test or validation rows.")
-    add("--columns", type=_mapping, help="Which columns of --data to read. Default: as in training.")
-    add("--system", metavar="TEXT", help="A system prompt for the rows that have none. Default: as in training.")
-    add("--encoding", help="The encoding of --data, if not UTF-8 or UTF-16.")
-    add("--on_bad_row", default="error", help="error, which is the default, or skip.")
-    add("--max_rows", type=int, help="Draw this many of the prompts. Default: all.")
-    add(
-        "--turns",
-        default="auto",
-        help="Which answers to score: last or all. Default: the last, and each call.",
-    )
-    add("--include_seen", action="store_true", help="Also score the prompts that were trained on.")
-    add("--metrics", nargs="+", action="extend", metavar="NAME", help="Names or import paths. Default: auto.")
-    add("--min", nargs="+", action="extend", type=_minimum, metavar="NAME=VALUE", help="Exit with 1 below this score.")
-    add("--out", metavar="FILE", help="A JSONL file for the answers. Default: one in RUN/evaluation.")
-    add("--compare", action=argparse.BooleanOptionalAction, default=True, help="Score the base too. Default: yes.")
-    add("--batch_size", type=int, default=32, help="The most prompts that are answered together. Default: 32.")
-    add("--max_new_tokens", type=int, help="The most tokens in an answer. Default: 512, or more for long references.")
-    add_loading_flags(parser)
-    return parser
-
-
-def _mapping(text: str) -> object:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise argparse.ArgumentTypeError('give a mapping, as in "{prompt: question, response: answer}"') from None
-
-
-def _minimum(text: str) -> tuple[str, float]:
-    name, _, value = text.rpartition("=")
-    try:
-        if name:
-            return name, float(value)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"give a metric and a number, as in exact_match=0.9, not {text!r}")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and otherwise a line now and then."""
-    next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-    with progress_bar() as bar:
-        task = bar.add_task("Answering", total=None)
-
-        def show(done: int, total: int) -> None:
-            nonlocal next_line_at
-            bar.update(task, completed=done, total=total)
-            if bar.disable and time.monotonic() >= next_line_at:
-                next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-                say(f"{done:,}/{total:,} answers", stderr=True)
-
-        yield show
 
 
 def _print_results(runs: Sequence[Json]) -> None:

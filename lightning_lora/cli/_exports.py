@@ -4,25 +4,20 @@ import json
 import sys
 
 from lightning_lora import commands
+from lightning_lora._display.console import plural, say, size
 from lightning_lora._system import shell
+from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
-from lightning_lora.cli._console import plural, say, size
-from lightning_lora.cli._parser import command_parser, export_parser
+from lightning_lora.cli._signatures import parser_for
+from lightning_lora.commands._merge import MAX_ROUNDING
 
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "bold red"), None: ("skipped", "yellow")}
 
 
 def run_export(args: list[str]) -> None:
-    parser = export_parser("export", "source", "RUN_OR_CKPT")
-    parser.add_argument("--out", required=True, help="A new or empty folder.")
-    parser.add_argument(
-        "--format", default="peft", help="peft (the default), gguf for the merged model, or gguf-adapter."
-    )
-    parser.add_argument(
-        "--quantize", help="For GGUF: f32, f16, bf16, q8_0, q4_0 or a K-quant such as q4_k_m. Default: f16."
-    )
-    options, as_json = parser.parse_options(args)
-    result = commands.export(**options)
+    options, as_json = parser_for(commands.export).parse_options(args)
+    with quiet_libraries():
+        result = commands.export(**options)
     if as_json:
         print(json.dumps(result))
         return
@@ -66,16 +61,9 @@ def _print_gguf(result: Json, source: str) -> None:
 
 
 def run_merge(args: list[str]) -> None:
-    parser = export_parser("merge", "adapter", "ADAPTER")
-    add = parser.add_argument
-    add("--out", required=True, help="A new or empty folder.")
-    add("--into", default="auto", help="Which weights: dequantized or original. Default: as trained.")
-    add("--dtype", default="auto", help="float32, bfloat16 or float16. Default: as trained.")
-    add("--shard_mb", type=float, default=2000, help="The shard size, which bounds memory. Default: 2000.")
-    options, as_json = parser.parse_options(args)
-    from lightning_lora.commands._merge import MAX_ROUNDING
-
-    result = commands.merge(**options)
+    options, as_json = parser_for(commands.merge).parse_options(args)
+    with quiet_libraries():
+        result = commands.merge(**options)
     if as_json:
         print(json.dumps(result))
         return
@@ -94,12 +82,9 @@ def run_merge(args: list[str]) -> None:
 
 
 def run_verify(args: list[str]) -> None:
-    parser = export_parser("verify", "export", "EXPORT")
-    parser.add_argument(
-        "--tolerance", type=float, help="The largest drift that passes. Default: 0.001 to 0.15, by dtype."
-    )
-    options, as_json = parser.parse_options(args)
-    result = commands.verify(**options)
+    options, as_json = parser_for(commands.verify).parse_options(args)
+    with quiet_libraries():
+        result = commands.verify(**options)
     if as_json:
         print(json.dumps(result))
     else:
@@ -121,8 +106,5 @@ def _verdict(result: Json) -> str:
 
 
 def run_report(args: list[str]) -> None:
-    parser = command_parser("report")
-    parser.add_argument("runs", nargs="+", metavar="DIR", help="The --out of a fit, finished or not.")
-    parser.add_argument("--out", help="The HTML file. Default: DIR/report.html, or comparison.html for several.")
-    options = parser.parse_args(args)
-    say(str(commands.report(*options.runs, out=options.out)))
+    options, _ = parser_for(commands.report, has_json=False).parse_options(args)
+    say(str(commands.report(*options["runs"], out=options["out"])))

@@ -1,6 +1,5 @@
 """`lightning-lora generate`"""
 
-import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,15 +9,21 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_lora import commands
+from lightning_lora._display.console import plural, printable, progress_bar, say
+from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
-from lightning_lora.cli._console import plural, printable, progress_bar, say
-from lightning_lora.cli._parser import Parser, add_loading_flags, export_parser
+from lightning_lora.cli._signatures import parser_for
 from lightning_lora.errors import UserError
 
 
 def run_generate(args: list[str]) -> None:
-    options, as_json = _parser().parse_options(args)
-    from lightning_lora._generation.answers_file import json_line
+    options, as_json = parser_for(commands.generate).parse_options(args)
+    with quiet_libraries():
+        _generate(options, as_json=as_json)
+
+
+def _generate(options: Json, *, as_json: bool) -> None:
+    from lightning_lora._inference.answers_file import json_line
 
     if options["prompt"] is None and options["prompts"] is None:
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):
@@ -30,28 +35,6 @@ def run_generate(args: list[str]) -> None:
         commands.generate(**options, on_row=lambda row, _: print(json_line(row), end="", flush=True))
     else:
         finish_answer(commands.generate(**options, on_text=None if options["compare"] else stream)[0])
-
-
-def _parser() -> Parser:
-    parser = export_parser("generate", "model", "ADAPTER_OR_MODEL")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--prompt", metavar="TEXT", help="One prompt, whose answer is streamed.")
-    add("--prompts", metavar="FILE", help="Rows as for fit, with or without answers, or one prompt on each line.")
-    add = parser.add_argument
-    add("--out", metavar="FILE", help="A JSONL file for the answers. Default: standard output.")
-    add("--column", help="The column of --prompts that holds the prompt, if it has an unusual name.")
-    add("--encoding", help="The encoding of --prompts, if not UTF-8 or UTF-16.")
-    add("--batch_size", type=int, default=8, help="Prompts answered together. Default: 8.")
-    add("--system", metavar="TEXT", help='A system prompt, or "" for none. Default: as in training.')
-    add("--compare", action="store_true", help="Show the base model's answer too.")
-    add("--raw", action=argparse.BooleanOptionalAction, help="Use no chat template. Default: as trained.")
-    add("--max_new_tokens", type=int, default=256, help="The most tokens in an answer. Default: 256.")
-    add("--temperature", type=float, help="Sample at this temperature. Default: greedy decoding.")
-    add("--top_k", type=int, help="Sample from this many of the likeliest tokens.")
-    add("--top_p", type=float, help="Sample from the likeliest tokens that make up this probability.")
-    add("--seed", type=int, help="Makes sampling repeatable.")
-    add_loading_flags(parser)
-    return parser
 
 
 def stream(piece: str) -> None:
@@ -86,9 +69,9 @@ def _answer_to_file(options: Json) -> None:
 
 
 def _chat(options: Json) -> None:
-    from lightning_lora.commands._generate import ChatSession
+    from lightning_lora.commands._generating import Dialogue
 
-    chat = ChatSession(options)
+    chat = Dialogue.of(options)
     for line in _input_lines():
         if line == "/new":
             chat.history = []

@@ -5,23 +5,21 @@ import re
 from collections import defaultdict
 
 from lightning_lora import commands
+from lightning_lora._display.console import plural, say, size
 from lightning_lora._system.types import Json
-from lightning_lora.cli._console import plural, say, size
-from lightning_lora.cli._parser import command_parser
+from lightning_lora.cli._signatures import parser_for
 
 
 def run_inspect(args: list[str]) -> None:
-    parser = command_parser("inspect", allow_abbrev=True)
-    parser.add_argument("source", metavar="MODEL_OR_ADAPTER", help="A safetensors or .ckpt file, a folder or a hub id.")
-    parser.add_argument("--revision", help="A branch, tag or commit on the hub.")
+    parser = parser_for(commands.inspect)
     parser.add_argument("--all", action="store_true", help="List every tensor, without grouping the layers.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object, with every tensor.")
-    options = parser.parse_args(args)
-    result = commands.inspect(options.source, revision=options.revision)
-    if options.json:
+    options, as_json = parser.parse_options(args)
+    lists_all = options.pop("all")
+    result = commands.inspect(**options)
+    if as_json:
         print(json.dumps(result))
         return
-    tensors = result["tensors"] if options.all else _group_layers(result["tensors"])
+    tensors = result["tensors"] if lists_all else _group_layers(result["tensors"])
     rows = [[t["name"], t["dtype"], str(t["shape"]), t["role"].replace("parameter", "")] for t in tensors]
     say(_table([["Tensor", "Dtype", "Shape", ""], *rows]) + "\n")
     say(_table(_summary(result)))

@@ -1,13 +1,15 @@
-"""The commands' parsers and short help. LightningCLI takes seconds to import, so a test keeps the help in step."""
+"""The list of commands, and the short help of those that take a run's flags.
+
+LightningCLI takes seconds to import, so a test keeps the help in step.
+"""
 
 import argparse
-import difflib
 import os
 import re
 from typing import NoReturn
 
 from lightning_lora._system.types import Json
-from lightning_lora.cli._process import quiet_libraries
+from lightning_lora.cli._mistakes import unknown_flag
 from lightning_lora.errors import UserError
 
 COMMANDS = {
@@ -90,13 +92,6 @@ SHORT_HELP = {
         "model.quantize model.dtype model.activation_checkpointing data.train data.max_length memory_gb json",
     ),
 }
-_UNKNOWN_FLAG = re.compile(r"[Uu]nrecognized arguments: (--[\w.-]+)|(?:[Kk]ey|[Oo]ption) '([\w.]+)' is not")
-_NO_TYPE_FITS = re.compile(
-    r'Parser key "(?P<key>[\w.]+)":\s+Does not validate against any of the Union subtypes\s+'
-    r"Subtypes: \[(?P<types>(?:(?:<class '\w+'>|typing\.Literal\['\w+'\])(?:, )?)+)\]\n"
-    r"(?s:.*)Given value: (?P<value>.*)"
-)
-_TYPE_WORDS = {"bool": "true, false", "int": "a whole number", "float": "a number", "str": "text", "NoneType": "null"}
 
 
 def short_help(command: str) -> str:
@@ -111,67 +106,21 @@ def short_help(command: str) -> str:
     )
 
 
-def _in_plain_words(message: str) -> str:
-    """For a value that is none of several simple types, of which jsonargparse gives each one's Python name."""
-    found = _NO_TYPE_FITS.fullmatch(message)
-    names = re.findall(r"<class '(\w+)'>|Literal\['(\w+)'\]", found["types"]) if found else []
-    if not found or not all(word or kind in _TYPE_WORDS for kind, word in names):
-        return message
-    *others, last = ", ".join(word or _TYPE_WORDS[kind] for kind, word in names).split(", ")
-    return f"--{found['key']} takes {', '.join(others)} or {last}, not {found['value']}."
-
-
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake with the closest flag, and without the usage text."""
+    """Reports a mistake without the usage text."""
 
     def parse_options(self, args: list[str]) -> tuple[Json, bool]:
         """The command's arguments, and whether to print JSON."""
-        options = vars(self.parse_args(args))
-        quiet_libraries()
-        return options, options.pop("json")
+        parsed, unknown = self.parse_known_args(args)
+        if flags := [word.partition("=")[0].removeprefix("--") for word in unknown if word.startswith("--")]:
+            self.error(unknown_flag(flags[0], self.flag_names()))
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        options = vars(parsed)
+        return options, options.pop("json", False)
+
+    def flag_names(self) -> set[str]:
+        return set(re.findall(r"--([\w.-]+)", self.format_usage()))
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines = [_in_plain_words(message.strip())]
-        unknown = _UNKNOWN_FLAG.search(message)
-        if unknown and (similar := self._similar_flags(unknown[1] or f"--{unknown[2]}")):
-            lines.append(f"Did you mean {' or '.join(similar)}?")
-        raise UserError("\n".join([*lines, f"See `{self.prog} --help`."]))
-
-    def _similar_flags(self, typed: str) -> list[str]:
-        flags = sorted(set(re.findall(r"--[\w.]+", self.format_usage())))
-        name = typed.removeprefix("--").rpartition(".")[2].replace("-", "_")
-        in_another_section = [flag for flag in flags if flag.endswith(f".{name}")]
-        return in_another_section or difflib.get_close_matches(typed, flags, n=1)
-
-
-def command_parser(command: str, *, allow_abbrev: bool = False) -> Parser:
-    return Parser(f"lightning-lora {command}", description=COMMANDS[command], allow_abbrev=allow_abbrev)
-
-
-def export_parser(command: str, name: str, metavar: str, nargs: str | None = None) -> Parser:
-    """With the flags that `evaluate`, `generate`, `export`, `merge` and `verify` share."""
-    parser = command_parser(command)
-    add = parser.add_argument
-    takes_gguf = command in ("evaluate", "verify")
-    files = "a .ckpt or .gguf file" if takes_gguf else "a .ckpt file"
-    add(name, metavar=metavar, nargs=nargs, help=f"A folder, the --out of a fit, {files}, or a hub id.")
-    if takes_gguf:
-        add("--run", help="The run that a GGUF file was made from. Default: the `adapter` folder beside the file.")
-    add("--base", help="The base model's folder or hub id, if not the one that the adapter names.")
-    add("--revision", help=f"The branch, tag or commit of {metavar} on the hub.")
-    add("--trust_remote_code", action="store_true", help="Let the model run its own Python code.")
-    add("--json", action="store_true", help="Print JSON, and nothing else.")
-    if command != "merge":
-        add("--allow_pickle", action="store_true", help="Load a base that has only pytorch_model.bin.")
-    return parser
-
-
-def add_loading_flags(parser: Parser) -> None:
-    add = parser.add_argument
-    add("--quantize", default="auto", help="nf4 or none. Default: as trained.")
-    add(
-        "--dtype",
-        default="auto",
-        help="float32, bfloat16 or float16. Default: float32 if trained so, else the device's.",
-    )
-    add("--device", default="auto", help="cpu, mps, cuda or cuda:N. Default: the best one available.")
+        raise UserError(f"{message.strip()}\nSee `{self.prog} --help`.")

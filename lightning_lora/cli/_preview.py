@@ -6,29 +6,25 @@ import math
 from rich.console import Console
 from rich.text import Text
 
+from lightning_lora._display.console import printable, say, size
+from lightning_lora._display.data_summary import print_data_summary
+from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
 from lightning_lora.cli._config import RunCLI
-from lightning_lora.cli._console import printable, say, size
-from lightning_lora.commands import plan
-from lightning_lora.commands._plan import plan_subclasses
-from lightning_lora.commands._preview import Preview, PreviewExample, preview
-from lightning_lora.commands._run_settings import make_trainer
-from lightning_lora.data._tokenized import EVENTS
+from lightning_lora.cli._given import Given
+from lightning_lora.commands._plan import plan_run
+from lightning_lora.commands._preview import Preview, PreviewExample
+from lightning_lora.commands._trainers import make_trainer, trainer_arguments
+from lightning_lora.data._tokenized import event_wordings
 
 _SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
 _BAR_WIDTH = 40
 
 
 def run_preview(args: list[str]) -> None:
-    cli = RunCLI("preview", args, "json", "examples")
-    settings = cli.settings()
-    if settings.has_subclass:
-        result = Preview(settings.data_class(**settings.data).prepare_for(settings.model_class(**settings.model)))
-    else:
-        names = ("base", "adapter", "revision", "trust_remote_code", "train_on_bytes", "objective")
-        model = {name: settings.model[name] for name in names}
-        settings.data["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
-        result = preview(**model, **settings.data)
+    with quiet_libraries():
+        cli = RunCLI("preview", Given.read(args), "json", "examples")
+        result = Preview.of(cli.settings())
     print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
 
 
@@ -63,45 +59,8 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
         lines = [f"  {place}: {reason}." if reason else f"  {place}" for place, reason in shown]
         if result.description[event] > len(shown):
             lines.append(f"  and {result.description[event] - len(shown):,} more")
-        say(f"\nRows {EVENTS[event]}", "bold", console=console)
+        say(f"\nRows {event_wordings()[event]}", "bold", console=console)
         say("\n".join(lines), console=console)
-
-
-def print_data_summary(data: Json, console: Console | None = None) -> None:
-    console = console or Console()
-    files = {
-        split: [file for file in data["files"] if file.get("split") == split] for split in ("train", "val", "test")
-    }
-    mix = [
-        f"{one['per_epoch']:,} drawn from {one['name']} ({one['examples']:,} examples)"
-        for one in data.get("sources", ())
-    ]
-    variables = [f"{name}={value!r}" for name, value in data["chat_template_kwargs"].items()]
-    numbers = {event: data[event] for event in EVENTS}
-    numbers["dropped"] += numbers.pop("identical") + numbers.pop("identical_when_cut")
-    always = ("cut", "dropped", "repeated")
-    counts = [f"{count:,} {event.replace('_', ' ')}" for event, count in numbers.items() if count or event in always]
-    to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
-    unit = "Pairs" if data.get("preference") == "pairs" else "Examples"
-    undesirable = f" ({data['undesirable']:,} undesirable)" if "undesirable" in data else ""
-    lines = {
-        "Data": _file_list(files["train"]),
-        "Validate": _file_list(files["val"]),
-        "Test": _file_list(files["test"]),
-        "Per epoch": ", ".join(mix) if mix[1:] else "",
-        "Format": data["format"],
-        "Not read": ", ".join(data["unused_columns"]),
-        "Template": "" if data["format"] in ("text", "tokens") else ", ".join([data["chat_template"], *variables]),
-        "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
-        unit: f"{data['train_examples']:,} to train on{undesirable}, {data['val_examples']:,} to validate{to_test}",
-        "Tokens": (
-            f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
-            f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"
-        ),
-    }
-    for label, value in lines.items():
-        if value:
-            console.print(Text.assemble((f"{label:<10}", "bold"), printable(value, console)), soft_wrap=True)
 
 
 def _as_json(example: PreviewExample) -> Json:
@@ -109,11 +68,6 @@ def _as_json(example: PreviewExample) -> Json:
     if example.rejected is not None:
         return found | {"rejected": {"input_ids": example.rejected.input_ids, "labels": example.rejected.labels}}
     return found if example.desirable is None else found | {"desirable": example.desirable}
-
-
-def _file_list(files: list[Json]) -> str:
-    more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
-    return ", ".join(f"{file['name']} ({file['kind']})" for file in files[:3]) + more
 
 
 def _print_example(result: Preview, example: PreviewExample, kind: str, console: Console, coloured: bool) -> None:
@@ -133,16 +87,12 @@ def _print_example(result: Preview, example: PreviewExample, kind: str, console:
 
 
 def run_plan(args: list[str]) -> None:
-    cli = RunCLI("plan", args, "json", "memory_gb")
-    settings = cli.settings()
-    trainer = make_trainer(settings.trainer() | {"logger": False, "callbacks": []})
-    memory = None if cli.config.memory_gb is None else int(cli.config.memory_gb * 1e9)
-    if settings.has_subclass:
-        result = plan_subclasses(settings, trainer, memory)
-    else:
-        arguments = settings.model | settings.data
-        arguments["tokenizer"] = settings.data["tokenizer"] or settings.model["tokenizer"]
-        result = plan(**arguments, trainer=trainer, memory_bytes=memory)
+    with quiet_libraries():
+        cli = RunCLI("plan", Given.read(args), "json", "memory_gb")
+        settings = cli.settings()
+        trainer = make_trainer(settings, trainer_arguments(settings) | {"logger": False, "callbacks": []})
+        memory = None if cli.config.memory_gb is None else int(cli.config.memory_gb * 1e9)
+        result = plan_run(settings, trainer, memory)
     if cli.config.json:
         print(json.dumps(result))
     else:

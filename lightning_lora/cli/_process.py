@@ -1,57 +1,12 @@
-"""Process-wide settings of the command line: logging, the allocator, signals and output."""
+"""Process-wide settings of the command line: signals and output."""
 
-import logging
 import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO, cast
-
-from lightning_lora._system.heap import glibc
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-
-
-def quiet_libraries() -> None:
-    """Hide Lightning's tips, and its advice on settings that we chose on purpose."""
-    import transformers
-    from lightning.pytorch.utilities.warnings import PossibleUserWarning
-
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # about inference kernels that we do not use
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=".*LeafSpec|Total length of `list` across ranks is zero")
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-
-
-def keep_freed_memory() -> None:
-    """Faster: glibc would map new pages for each large tensor, whose page faults cost a tenth of a CPU step."""
-    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
-
-
-def return_freed_memory(above: int = 2**18) -> None:
-    """Smaller: the gaps between tensors in glibc's heap can outgrow the tensors."""
-    _set_allocator({_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: above, _M_TRIM_THRESHOLD: 2 * above + 2**22})
-
-
-def keep_few_kernels() -> None:
-    """On a CPU, torch keeps a thousand compiled bf16 matmuls. Experts bring so many shapes that those take a gigabyte.
-
-    It reads these at its first such matmul.
-    """
-    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
-
-
-def _set_allocator(options: dict[int, int]) -> None:
-    if (libc := glibc()) is not None:
-        for option, value in options.items():
-            libc.mallopt(option, value)
 
 
 @contextmanager

@@ -11,59 +11,83 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora import callbacks, commands
+from lightning_lora._context import planned_steps
+from lightning_lora._display.console import say
+from lightning_lora._display.fit_output import PrintSetup, print_results
+from lightning_lora._display.progress import StepProgressBar
 from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step
-from lightning_lora._objectives.preference.config import METHODS
+from lightning_lora._profiling.report import table
+from lightning_lora._runs.config_file import arguments_in, config_text, has_finished_with, read_config
 from lightning_lora._runs.folder import MetricsFile, RunFolder
 from lightning_lora._stored.checkpoint import open_checkpoint
-from lightning_lora._system import shell
 from lightning_lora._system.checkpoint_io import KEY
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
 from lightning_lora._system.logging import notice
-from lightning_lora._system.pace import planned_steps
-from lightning_lora._system.types import Checkpoint
+from lightning_lora._system.spelling import command, setting
+from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
 from lightning_lora.commands._run_export import RunExport
-from lightning_lora.commands._run_log import RunLog, config_digest
-from lightning_lora.commands._run_settings import Arguments, RunSettings, make_trainer
+from lightning_lora.commands._run_log import RunLog
+from lightning_lora.commands._run_settings import Arguments, RunSettings, default_sections
 from lightning_lora.commands._torchrun import use_fresh_store
+from lightning_lora.commands._trainers import make_trainer, trainer_arguments
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import DivergedError, UserError, is_out_of_memory
-from lightning_lora.module import LoRAModule, change_optimizer
+from lightning_lora.module import LoRAModule
 
 _VALIDATIONS_PER_RUN = 4
 
 
-def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, extra: Sequence[Callback]) -> str | None:
-    """Train into `folder`, with `config` as its config.yaml. Rank 0 gets "trained" or "finished already"."""
+def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, extra: Sequence[Callback] = ()) -> None:
+    """Train into `folder`. Rank 0 then prints the results, with any advice."""
+    outcome = _fit(settings, folder, resume, [PrintSetup(), *extra, StepProgressBar()])
+    if outcome is None:
+        return
+    if outcome == "finished already":
+        say(f"The run in {folder.path} has finished already.")
+    summary = folder.read_summary()
+    if not summary.get("finished"):
+        say(f"The run in {folder.path} has finished, but its summary could not be written.")
+        return
+    if outcome == "trained" and settings.callbacks["profile"]["report_interval"]:
+        say(f"\n{table(summary['profile'])}")
+    print_results(folder, summary)
+
+
+def _fit(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
+    """Rank 0 gets "trained" or "finished already"."""
+    config = config_text(settings.config)
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path
     checkpoint, saved = open_checkpoint(start_from) if start_from else (None, {})
     metrics = MetricsFile(folder)
-    export = RunExport(folder, metrics, settings.export)
-    if resume and _is_finished(folder, config, export):
+    export = RunExport(folder, metrics, settings.callbacks["export"])
+    if resume and _is_finished(folder, config, settings, export):
         if not exists(folder.report):
             _write_report(folder)
         return rank_zero_only(lambda: "finished already")()
     if resume and not has_checkpoint and (has_adapter(folder.adapter) or folder.read_summary().get("finished")):
         raise UserError(
             f"{folder.path} has no checkpoint to resume from, and training anew would replace its adapter. "
-            f"To train that adapter further, give another --out and --model.adapter {shell.command(export.dirpath)}."
+            f"To train that adapter further, give another {setting('out')} and "
+            f"{setting('model.adapter', str(export.dirpath))}."
         )
     if not checkpoint:
         export.refuse_to_replace()
     if resume and not checkpoint and exists(folder.config):
         notice(f"{folder.path} has no checkpoint yet, so the run starts from the beginning.")
 
-    if has_checkpoint and settings.has_subclass and exists(folder.config):
-        _report_own_changes(folder, config)
+    if has_checkpoint and settings.has_subclass:
+        _report_own_changes(read_config(folder), settings.config)
     module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
     if settings.optimization:
-        change_optimizer(module, settings.optimization.apply)
+        settings.optimization.apply_to(engine_of(module))
     data = settings.data_class(**settings.data)
-    profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.profile, folder.profile))
+    profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
     record = RunLog(folder, config, module, data, profiler, export, metrics)
     trainer = _make_trainer(settings, record, extra)
     use_fresh_store()
@@ -96,20 +120,20 @@ def fit(settings: RunSettings, folder: RunFolder, config: str, resume: bool, ext
 
 
 def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback]) -> Trainer:
-    folder, arguments = record.folder, settings.trainer()
+    folder, arguments = record.folder, trainer_arguments(settings)
     chosen = [
-        callbacks.LossScaling(**settings.loss_scaling),
+        callbacks.LossScaling(**settings.callbacks["loss_scaling"]),
         _schedule(settings),
         *_task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass),
         record.export,  # before the samples, which matter less
         record.profiler,
-        callbacks.SampleGenerations(str(folder.path), **settings.samples),
+        callbacks.SampleGenerations(str(folder.path), **settings.callbacks["samples"]),
         record,
         *extra,
     ]
     if arguments["enable_checkpointing"] is not False:
         dirpath, hint = str(folder.last_checkpoint.parent), _resume_command(folder)
-        chosen.append(callbacks.GracefulCheckpoint(dirpath, resume_hint=hint, **settings.checkpoint))
+        chosen.append(callbacks.GracefulCheckpoint(dirpath, resume_hint=hint, **settings.callbacks["checkpoint"]))
 
     automatic = arguments["val_check_interval"] is None and arguments["check_val_every_n_epoch"] == 1
     chosen.append(ValidationSchedule(record.data, automatic=automatic))
@@ -121,28 +145,35 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
         arguments["max_epochs"] = 1
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
-    return make_trainer(arguments, chosen)
+    return make_trainer(settings, arguments, chosen)
 
 
 def _task_metrics(settings: RunSettings, own: Sequence[Callback], *, by_default: bool) -> list[Callback]:
     """`own` are the user's callbacks. A subclass may log the same names itself, so it gets these only if asked."""
-    given = {name: value for name, value in settings.task.items() if value is not None}
+    given = {name: value for name, value in settings.callbacks["task"].items() if value is not None}
     has_own = any(isinstance(callback, callbacks.TaskMetrics) for callback in own)
     if given and has_own:
-        raise UserError("--task sets a TaskMetrics, and --trainer.callbacks has one too. Give only one.")
-    monitor = settings.export["monitor"]
+        raise UserError(
+            f"{setting('task')} sets a TaskMetrics, and {setting('trainer.callbacks')} has one too. Give only one."
+        )
+    monitor = settings.callbacks["export"]["monitor"]
     if given.get("max_rows") == 0 and choice_for_logged(monitor) and by_default and not own:
-        raise UserError(f"--export.monitor is {monitor}, but --task.max_rows 0 turns the task metrics off.")
+        raise UserError(
+            f"{setting('export.monitor')} is {monitor}, but {setting('task.max_rows', 0)} turns the task metrics off."
+        )
     if given:
         return [] if given.get("max_rows") == 0 else [callbacks.TaskMetrics(**given)]
     return [DefaultTaskMetrics()] if by_default and not has_own else []
 
 
 def _schedule(settings: RunSettings) -> callbacks.WarmupCosine:
-    is_asked_for = any(value is not None for value in settings.schedule.values())
+    is_asked_for = any(value is not None for value in settings.callbacks["schedule"].values())
     if is_asked_for and settings.optimization.scheduler:
-        raise UserError("--schedule sets the warmup-cosine schedule, which --lr_scheduler replaces. Give only one.")
-    return callbacks.WarmupCosine(**settings.schedule) if is_asked_for else _DefaultSchedule()
+        raise UserError(
+            f"{setting('schedule')} sets the warmup-cosine schedule, which {setting('lr_scheduler')} replaces. "
+            "Give only one."
+        )
+    return callbacks.WarmupCosine(**settings.callbacks["schedule"]) if is_asked_for else _DefaultSchedule()
 
 
 class _DefaultSchedule(callbacks.WarmupCosine):
@@ -180,7 +211,7 @@ class ValidationSchedule(Callback):
         if interval > batches:
             raise UserError(
                 f"val_check_interval is {interval}, but an epoch has {batches} batches. "
-                "Lower it, or count across epochs with --trainer.check_val_every_n_epoch null."
+                f"Lower it, or count across epochs with {setting('trainer.check_val_every_n_epoch', None)}."
             )
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
@@ -199,19 +230,19 @@ class ValidationSchedule(Callback):
             trainer.should_stop = True  # Lightning validates before it stops early
 
 
-def _is_finished(folder: RunFolder, config: str, export: callbacks.AdapterExport) -> bool:
+def _is_finished(folder: RunFolder, config: str, settings: RunSettings, export: callbacks.AdapterExport) -> bool:
     """Whether the run finished with the same settings, and its adapter is still there."""
-    summary = folder.read_summary()
-    if not summary.get("finished") or summary.get("config_sha256") != config_digest(config):
+    defaults = default_sections(settings.model_class, settings.data_class)
+    if not has_finished_with(folder, yaml.safe_load(config), defaults):
         return False
+    summary = folder.read_summary()
     return exported_step(export.dirpath) == (summary["best_step"] or summary["steps"])
 
 
-def _report_own_changes(folder: RunFolder, config: str) -> None:
+def _report_own_changes(earlier: Json, now: Json) -> None:
     """Only its author knows whether a subclass's own argument may change within a run."""
-    earlier, now = yaml.safe_load(folder.config.read_bytes()), yaml.safe_load(config)
     for section, base in (("model", LoRAModule), ("data", InstructionDataModule)):
-        before, after = (side[section].get("init_args", {}) for side in (earlier, now))
+        before, after = arguments_in(earlier, section), arguments_in(now, section)
         for name in sorted((before.keys() & after.keys()) - inspect.signature(base).parameters.keys()):
             if before[name] != after[name]:
                 notice(f"The run goes on with {section}.{name} {after[name]!r}; it had {before[name]!r}.")
@@ -223,8 +254,7 @@ def _pinned(model: Arguments, saved: Checkpoint | None, folder: RunFolder) -> Ar
         model = model | {"quantize": "none"}  # whatever the adapter that it started from had
     if not saved or "revision" not in model or model.get("base", "") not in (None, saved["base"]):
         return model
-    earlier = yaml.safe_load(folder.config.read_bytes())["model"] if exists(folder.config) else {}
-    earlier = earlier.get("init_args", earlier)
+    earlier = arguments_in(read_config(folder), "model")
     return model | {"revision": saved["revision"]} if model["revision"] == earlier.get("revision") else model
 
 
@@ -233,26 +263,27 @@ def _with_dirpath(arguments: Arguments, default: AnyPath) -> Arguments:
 
 
 def _memory_advice(folder: RunFolder) -> str:
-    """A resume accepts only the flags that leave the gradient as it is."""
-    has_begun = exists(folder.config)
-    start = _resume_command(folder) if has_begun else "the same command"
+    """A resume accepts only the settings that leave the gradient as it is."""
+    start = _resume_command(folder) if exists(folder.config) else "the same command"
+    long_rows = f"{setting('model.tiled_mlp', True)} {setting('model.offload_activations', True)}"
     lines = [
-        f"Out of memory. Add these flags, from the least costly to the most, to {start}",
-        "  --model.activation_checkpointing true",
-        "  --model.micro_batch_tokens 512    (the same gradient, unless dropout is on)",
-        "  --model.tiled_mlp true --model.offload_activations true    (for rows of many thousand tokens)",
+        f"Out of memory. Add these, from the least costly to the most, to {start}",
+        f"  {setting('model.activation_checkpointing', True)}",
+        f"  {setting('model.micro_batch_tokens', 512)}    (the same gradient, unless dropout is on)",
+        f"  {long_rows}    (for rows of many thousand tokens)",
     ]
     if exists(folder.last_checkpoint):
         lines.append(
-            "If that is not enough, start a new run, with another --out and with a 4-bit base or shorter rows."
+            "If that is not enough, start a new run, "
+            f"with another {setting('out')} and with a 4-bit base or shorter rows."
         )
     else:
-        lines += ["  --model.quantize nf4", "  --data.max_length 1024"]
-    return "\n".join([*lines, "`lightning-lora plan` with the same flags shows what needs the memory."])
+        lines += [f"  {setting('model.quantize', 'nf4')}", f"  {setting('data.max_length', 1024)}"]
+    return "\n".join([*lines, f"`{command('plan')}` with the same settings shows what needs the memory."])
 
 
 def _resume_command(folder: RunFolder) -> str:
-    return f"lightning-lora fit --out {shell.command(folder.path)} --resume"
+    return command("fit", out=str(folder.path), resume=True)
 
 
 @rank_zero_only
@@ -260,29 +291,34 @@ def _write_report(folder: RunFolder) -> None:
     try:
         commands.report(str(folder.path))
     except Exception as error:  # the run itself is saved by now
-        retry = f"lightning-lora report {shell.command(folder.path)}"
+        retry = command("report", folder.path)
         notice(f"The report could not be written ({error!r}). Try `{retry}`.")
 
 
-def measure(stage: str, settings: RunSettings, extra: Sequence[Callback]) -> Mapping[str, float] | None:
+def measure(stage: str, settings: RunSettings) -> Mapping[str, float] | None:
     """The metrics of "validate" or "test" by their logged names, on rank 0 only."""
     module, data = settings.model_class(**settings.model), settings.data_class(**settings.data)
     checkpoint = open_checkpoint(settings.ckpt_path)[0] if settings.ckpt_path else None
-    arguments = settings.trainer()
+    arguments = trainer_arguments(settings)
     arguments |= {"logger": arguments["logger"] or False, "enable_checkpointing": False}
-    trainer = make_trainer(arguments, [*_task_metrics(settings, arguments["callbacks"], by_default=False), *extra])
+    chosen = [*_task_metrics(settings, arguments["callbacks"], by_default=False), StepProgressBar()]
+    trainer = make_trainer(settings, arguments, chosen)
     run = trainer.test if stage == "test" else trainer.validate
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # only training needs its callbacks
         results = run(module, data, ckpt_path=checkpoint, verbose=False)
     if not results:
-        raise UserError(f"There is no data to {stage} on. Pass --data.{'test' if stage == 'test' else 'val'}.")
-    method = METHODS.get(module.summary().get("objective", ""))
-    if not checkpoint and method is not None and method.has_reference:
+        raise UserError(
+            f"There is no data to {stage} on. Pass {setting('data.test' if stage == 'test' else 'data.val')}."
+        )
+    if not checkpoint and engine_of(module).objective.has_reference:
         notice(
             "This model is its own reference, so every reward is 0. For a run's rewards, pass its checkpoint as "
-            "--ckpt_path. To compare models, use `evaluate`."
+            f"{setting('ckpt_path')}. To compare models, use `evaluate`."
         )
     elif not checkpoint and not module.hparams.get("adapter"):
-        notice("These figures are the base model's. To measure a trained one, add --model.adapter or --ckpt_path.")
+        notice(
+            "These figures are the base model's. To measure a trained one, "
+            f"add {setting('model.adapter')} or {setting('ckpt_path')}."
+        )
     return {name: value for loader in results for name, value in loader.items()} if trainer.is_global_zero else None

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from lightning_lora._inspect.checkpoint import read_checkpoint
-from lightning_lora._inspect.describe import describe
 from lightning_lora._system.types import Json
 
 
@@ -12,7 +10,14 @@ def inspect(source: str | os.PathLike[str], *, revision: str | None = None) -> J
     """Describe a safetensors file, a model's or an adapter's folder, or a hub id, without reading any weights.
 
     A .ckpt file or a run is described as its adapter. The result is ready for JSON; unknown values are None.
+
+    Args:
+        source: A safetensors or .ckpt file, a folder or a hub id.
+        revision: A branch, tag or commit on the hub.
     """
+    from lightning_lora._inspect.checkpoint import read_checkpoint
+    from lightning_lora._inspect.describe import describe
+
     found = source
     if isinstance(source, str | os.PathLike) and _is_run(Path(source).expanduser()):
         found = Path(source).expanduser() / "adapter"

@@ -1,57 +1,20 @@
-"""An adapter merged into its base, as a plain transformers model."""
+"""The merge command: an adapter merged into its base, as a plain transformers model."""
 
-import os
-import shutil
-from dataclasses import replace
-from pathlib import Path
-from typing import cast
-
-import torch
-
-from lightning_lora._export.bundle import PeftAdapterBundle
-from lightning_lora._export.card_results import results_in, with_results
-from lightning_lora._export.contents import own_contents
-from lightning_lora._export.install import vocabulary_size
-from lightning_lora._export.merge import MergedWeights, check_base
-from lightning_lora._export.model_card import CARD_FILE, LoadOptions, merged_card
-from lightning_lora._export.probe import PROBE_FILE
-from lightning_lora._export.saved import GENERATION_FILE, SavedModel
-from lightning_lora._export.shards import write_shards
-from lightning_lora._export.stored_base import StoredBase
-from lightning_lora._export.tokenizer_files import save_tokenizer, write_templates
-from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
-from lightning_lora._models.base import whole_weights
-from lightning_lora._models.load import load_skeleton, stored_as_nf4
-from lightning_lora._models.nf4.quantize import quantizable
-from lightning_lora._models.structure import embedding_rows
-from lightning_lora._stored.adapter_record import AdapterRecord, DtypeName, Merge
-from lightning_lora._stored.lookup import remember_run
-from lightning_lora._stored.run_record import RunRecord
-from lightning_lora._system.devices import dtype_name, parse_dtype
-from lightning_lora._system.files import (
-    check_writable,
-    new_folder,
-    read_json,
-    refuse_unless_empty,
-    sha256,
-    to_path,
-    write_json,
-)
-from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
-from lightning_lora.errors import UserError, check_choice, check_number
+from lightning_lora.commands._options import Name, Opening
+from lightning_lora.errors import check_choice, check_number
 
 MAX_ROUNDING = 0.5  # of the adapter's update
 
 
 def merge(
-    adapter: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    adapter: Name,
+    out: Name,
     *,
     into: str = "auto",
     dtype: str = "auto",
     shard_mb: float = 2000,
-    base: str | os.PathLike[str] | None = None,
+    base: Name | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Json:
@@ -61,132 +24,17 @@ def merge(
         adapter: An adapter's folder or hub id, a run's folder, or a checkpoint.
         out: A new or empty folder.
         into: dequantized or original weights. auto takes those that were used in training.
-        dtype: How the weights are stored. auto is the dtype of training or, where that is unknown, the base's;
+        dtype: float32, bfloat16 or float16. auto is the dtype of training or, where that is unknown, the base's;
             or float32, if that dtype would round much of the update away.
         shard_mb: The size of a shard, which bounds the memory.
-        base: Where the base is now, if not where the adapter says.
-        revision: The adapter's branch, tag or commit on the hub.
-        trust_remote_code: Whether the base may run Python code of its own.
+        base: The base model's folder or hub id, if not the one that the adapter names.
+        revision: The branch, tag or commit of an adapter on the hub.
+        trust_remote_code: Let the model run its own Python code.
     """
     check_choice("into", into, ("auto", "dequantized", "original"))
     check_number("shard_mb", shard_mb, above=0)
-    given_dtype, target = parse_dtype(dtype), to_path(out)
-    check_writable(target)
-    refuse_unless_empty(target)
-    saved = SavedModel(adapter, base, revision, trust_remote_code, with_probe=True)
-    if not saved.is_adapter:
-        raise UserError(f"{saved.name} is a whole model, not an adapter folder, so there is nothing to merge.")
-    bundle, record = PeftAdapterBundle.load(saved.folder), saved.record
-    config = saved.base.config()
-    source = replace(saved.base, revision=saved.base.commit())
-    skeleton, base_is_nf4 = load_skeleton(source, config), stored_as_nf4(config)
-    check_base(bundle, record, skeleton, source.name)
-    saved.check_base()
-    base_rows, rows = embedding_rows(skeleton), vocabulary_size(bundle, skeleton)
-    if into == "original" and base_is_nf4:
-        raise UserError(f"{source.name} is stored in NF4. For the original weights, give that model with --base.")
-    if into == "dequantized" and not record.quantize:
-        if record.dtype:
-            raise UserError("This adapter was trained on the original weights, not on NF4. Leave --into out.")
-        record = replace(record, quantize="nf4", nf4_layers=quantizable(skeleton))  # another tool's QLoRA
-    nf4 = record if record.quantize and into != "original" else None
 
-    stored = StoredBase(source, skeleton)
-    out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
-    with new_folder(target, last="config.json") as scratch:
-        _copy_companions(saved, source, scratch)
-        while True:
-            weights = MergedWeights(stored, bundle, nf4, out_dtype)
-            vocab_size = rows if rows > base_rows else None
-            _write_config(source, scratch, dtype_name(out_dtype), vocab_size, untie=weights.unties)
-            shards = write_shards(weights, scratch, int(shard_mb * 1e6))
-            if given_dtype or out_dtype == torch.float32 or weights.rounding <= MAX_ROUNDING:
-                break
-            notice(f"{dtype_name(out_dtype)} would round much of the adapter's update away, so float32 is written.")
-            out_dtype = torch.float32
-            for file in scratch.glob("model*.safetensors*"):
-                file.unlink()
-        facts = Merge(
-            weights="dequantized" if nf4 or base_is_nf4 else "original",
-            dtype=cast(DtypeName, dtype_name(out_dtype)),
-            base=None if source.is_folder else source.name,
-            revision=source.revision,
-            shards={shard.name: sha256(shard) for shard in shards},
-            has_other_base=not (saved.has_own_base or (record.quantize and into == "original")),
-        )
-        size = sum(shard.stat().st_size for shard in shards)
-        record = _merged_record(saved, replace(record, merge=facts), source)
-        record.write(scratch)
-        is_as_trained = base is None and not (record.quantize and into == "original")
-        _write_card(saved, bundle, record, source, scratch, with_scores=is_as_trained)
-    return {
-        "out": str(target),
-        "base": os.path.abspath(source.name) if source.is_folder else source.name,
-        "revision": source.revision,
-        "weights": facts.weights,
-        "dtype": facts.dtype,
-        "layers": len(bundle),
-        "untied": weights.unties,
-        "rounding": weights.rounding,
-        "bytes": size,
-        "shards": len(shards),
-        "trained_on_nf4": bool(record.quantize or base_is_nf4),
-        "includes": own_contents(record),
-    }
+    from lightning_lora.commands._merging import write_merged
 
-
-def _merged_record(saved: SavedModel, record: AdapterRecord, base: ModelSource) -> AdapterRecord:
-    """A base's folder is named only in the run's record, which stays on this machine."""
-    run = saved.run
-    if base.is_folder:
-        run = replace(run or RunRecord(), base=os.path.abspath(base.name))
-    weights = whole_weights(base)
-    return replace(record, base_weights=weights, run=remember_run(run), writer=None, template_has_defaults=True)
-
-
-def _write_card(
-    saved: SavedModel,
-    bundle: PeftAdapterBundle,
-    record: AdapterRecord,
-    base: ModelSource,
-    folder: Path,
-    *,
-    with_scores: bool,
-) -> None:
-    base.fetch_companions()  # for its licence
-    options = LoadOptions.of(base.config(), saved.tokenizer is not None)
-    card = merged_card(bundle.peft_config(), record, options, base, rslora=bundle.rslora)
-    if with_scores and (adapters_card := saved.source.fetch(CARD_FILE)):
-        card = with_results(card, results_in(adapters_card.read_text(encoding="utf-8", errors="replace")))
-    (folder / CARD_FILE).write_text(card, encoding="utf-8")
-
-
-def _write_config(source: ModelSource, folder: Path, dtype: str, vocab_size: int | None, *, untie: bool) -> None:
-    """The base's own file, changed as little as possible, so that older readers still read it."""
-    config = read_json(Path(str(source.fetch("config.json"))))
-    for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
-        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
-        part.pop("_name_or_path", None)  # which may be a folder of the user's
-        if untie and (part is config or part is config.get("text_config")):
-            part["tie_word_embeddings"] = False
-    if vocab_size is not None:
-        config.get("text_config", config)["vocab_size"] = vocab_size
-    config["dtype"] = dtype
-    config.pop("quantization_config", None)
-    if not source.is_folder and "auto_map" in config:  # the code stays in the base's repository
-        for auto_class, code in config["auto_map"].items():
-            if isinstance(code, str) and "--" not in code:
-                config["auto_map"][auto_class] = f"{source.name}--{code}"
-    write_json(folder / "config.json", config)
-
-
-def _copy_companions(saved: SavedModel, source: ModelSource, folder: Path) -> None:
-    files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
-    files += [source.fetch(name) for name in PROCESSOR_FILES]
-    if source.is_folder and source.trust_remote_code:
-        files += Path(source.name).glob("*.py")
-    for file in filter(None, files):
-        shutil.copyfile(file, folder / file.name)
-    if saved.tokenizer is not None:
-        save_tokenizer(saved.tokenizer, folder, config=source.config(), base=source)
-        write_templates(folder, saved.tokenizer, saved.record.prompt)
+    opening = Opening(base, revision, trust_remote_code)
+    return write_merged(adapter, out, opening, into=into, dtype=dtype, shard_mb=shard_mb, max_rounding=MAX_ROUNDING)

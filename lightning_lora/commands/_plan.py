@@ -1,8 +1,7 @@
 """The memory that a run would need, found without its weights."""
 
-import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -16,17 +15,18 @@ from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
-from lightning_lora._objectives.preference.config import check_batch_size
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
 from lightning_lora._training.auto_settings import savings_of
+from lightning_lora._training.engine import engine_of
 from lightning_lora._training.strategies import accept_strategy, shards
-from lightning_lora.commands._run_settings import RunSettings
+from lightning_lora.commands._run_settings import ModuleSettings, defaults_of, split_arguments
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import prepare_for
 from lightning_lora.data._readers.entries import with_streams
 from lightning_lora.errors import UserError, check_number
-from lightning_lora.module import LoRAModule, memory_planner
+from lightning_lora.module import LoRAModule
 
 _BATCHES_TRIED = 2000
 _UNREAD: Any = [{"text": "."}]  # without data, the data module only checks and holds its settings
@@ -51,38 +51,24 @@ def plan(
     """
     if isinstance(base, torch.nn.Module):
         raise UserError("plan takes a hub id or a folder. A loaded model has taken its memory already.")
-    for_data = set(inspect.signature(InstructionDataModule).parameters)
-    if unknown := arguments.keys() - for_data - set(inspect.signature(LoRAModule).parameters):
-        raise UserError(f"plan has no argument {', '.join(sorted(unknown))}.")
-    train = with_streams(train, {})  # each attempt reads the data again
-    arguments |= {split: with_streams(arguments[split], {}) for split in arguments.keys() & {"val", "test"}}
-
-    def build(changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
-        given = arguments | changes
-        module = LoRAModule(base, **{k: v for k, v in given.items() if k not in for_data or k == "tokenizer"})
-        options = {k: v for k, v in given.items() if k in for_data}
-        return module, InstructionDataModule(train, **options | ({"val": _UNREAD} if train is None else {}))
-
-    return _plan(build, trainer, memory_bytes)
+    model, data = split_arguments({"base": base, "train": train} | arguments, "plan")
+    for split in data.keys() & {"train", "val", "test"}:
+        data[split] = with_streams(data[split], {})  # each attempt reads the data again
+    settings = ModuleSettings(model=defaults_of(LoRAModule) | model, data=defaults_of(InstructionDataModule) | data)
+    return plan_run(settings, trainer, memory_bytes)
 
 
-def plan_subclasses(settings: RunSettings, trainer: Trainer, memory_bytes: int | None) -> Json:
-    """A subclass may not take every argument that would save memory."""
-
-    def build(changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
-        if changes.keys() - settings.model.keys() - settings.data.keys():
-            raise UserError("The subclass does not take this argument.")
-        model = settings.model | {name: value for name, value in changes.items() if name in settings.model}
-        data = settings.data | {name: value for name, value in changes.items() if name in settings.data}
-        data |= {"val": _UNREAD} if data.get("train", ...) is None and "val" in data else {}
-        return settings.model_class(**model), settings.data_class(**data)
-
-    return _plan(build, trainer, memory_bytes)
+def _build(settings: ModuleSettings, changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
+    if changes.keys() - settings.model.keys() - settings.data.keys():
+        raise UserError("The subclass does not take this argument.")
+    model = settings.model | {name: value for name, value in changes.items() if name in settings.model}
+    data = settings.data | {name: value for name, value in changes.items() if name in settings.data}
+    if data.get("train", ...) is None and "val" in data:
+        data["val"] = _UNREAD
+    return settings.model_class(**model), settings.data_class(**data)
 
 
-def _plan(
-    build: Callable[[Json], tuple[LoRAModule, InstructionDataModule]], trainer: Trainer | None, memory_bytes: int | None
-) -> Json:
+def plan_run(settings: ModuleSettings, trainer: Trainer | None, memory_bytes: int | None) -> Json:
     if memory_bytes is not None:
         check_number("memory_bytes", memory_bytes, above=0)
     if trainer is not None and not shards(trainer.strategy):
@@ -90,7 +76,7 @@ def _plan(
 
     def attempt(**changes: object) -> Json:
         with torch.random.fork_rng(devices=[]):
-            module, data = build(changes)
+            module, data = _build(settings, changes)
         module.trainer = trainer
         return _estimate(module, data, memory_bytes)
 
@@ -126,15 +112,17 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
 
 
 def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None) -> Json:
-    planner = memory_planner(module)
+    planner = engine_of(module).memory_planner()
     footprint, builder, device = planner.footprint, planner.builder, planner.device
-    check_batch_size(module.preference_kind, data.batch_size)
+    planner.objective.check_batch_size(data.batch_size)
     if data.train is None:
         length = data.max_length or _USUAL_LENGTH
-        described: Json = {"longest": min(length, module.max_positions or length)}
+        longest_row = min(length, module.max_positions or length)
+        longest = planner.objective.needs.rows_in_example * longest_row
     else:
-        described = data.prepare_for(module).describe()
-    longest = planner.largest_group(described)
+        corpus = prepare_for(data, module)
+        longest_row = corpus.describe()["longest"]
+        longest = planner.largest_example(corpus)
 
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
@@ -170,7 +158,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         "device": module.gpu_name or device.type,
         "dtype": dtype_name(planner.dtype),
         "nf4": builder.is_nf4,
-        "longest": described["longest"],
+        "longest": longest_row,
         "from_data": data.train is not None,
     }
 

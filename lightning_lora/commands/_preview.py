@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_lora._chat.tokenizer import decode
+from lightning_lora._context import DESIRABLE
 from lightning_lora._forward.batch import IGNORE_INDEX
-from lightning_lora._hub.source import ModelSource, max_positions
-from lightning_lora._objectives.preference.config import preference_kind
-from lightning_lora._stored.run_record import History
-from lightning_lora._training.model_builder import base_to_use, open_adapter
-from lightning_lora.data import InstructionDataModule
+from lightning_lora.commands._run_settings import ModuleSettings, split_arguments
 from lightning_lora.data._corpus import Corpus
-from lightning_lora.data._tokenized import EVENTS
+from lightning_lora.data._module import prepare_for
+from lightning_lora.data._tokenized import event_wordings
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,14 @@ class Preview(Sequence[PreviewExample]):
         self._part = next(iter(corpus.parts.values()))
         self.description = corpus.describe()
         # For each event that occurred, such as "cut": the place and the reason of its first 1,000 rows.
-        self.affected = {event: self._part.listed(event) for event in EVENTS if self._part.count(event)}
+        self.affected = {event: self._part.listed(event) for event in event_wordings() if self._part.count(event)}
+
+    @classmethod
+    def of(cls, settings: ModuleSettings) -> "Preview":
+        data = settings.data_class(**settings.data)
+        with torch.random.fork_rng(devices=[]):
+            module = settings.model_class(**settings.model)
+        return cls(prepare_for(data, module))
 
     def __len__(self) -> int:
         return len(self._part.store)
@@ -45,10 +50,10 @@ class Preview(Sequence[PreviewExample]):
     def __getitem__(self, index: int) -> PreviewExample:  # type: ignore[override]
         store = self._part.store
         row, source, number = (int(store.column(name)[index]) for name in ("row", "source", "number"))
-        place, is_preference = self._part.place(source, number), "preference" in self.description
+        place = self._part.place(source, number)
         first, *second = (
-            PreviewExample(row, place, ids.tolist(), labels.tolist(), desirable if is_preference else None)
-            for ids, labels, desirable in store.answers(index)
+            PreviewExample(row, place, ids.tolist(), labels.tolist(), extras.get(DESIRABLE))
+            for ids, labels, extras in store.rows(index)
         )
         return replace(first, rejected=second[0]) if second else first
 
@@ -66,39 +71,14 @@ class Preview(Sequence[PreviewExample]):
 
     def histogram(self, bins: int = 10) -> list[tuple[int, int, int]]:
         """For each bin: its shortest length, its longest length and its number of examples."""
-        lengths = self._part.store.longest_rows()
+        lengths = self._part.store.column("longest")
         least = int(lengths.min())
         width = (int(lengths.max()) - least) // bins + 1
         counts = np.bincount((lengths - least) // width).tolist()
         return [(least + index * width, least + (index + 1) * width - 1, count) for index, count in enumerate(counts)]
 
 
-def preview(
-    base: str | None,
-    train: object,
-    *,
-    adapter: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    train_on_bytes: bool = False,
-    objective: str = "sft",
-    **data_arguments: Any,
-) -> Preview:
-    """Prepare `train` as a fit of `base` would. `data_arguments` are those of InstructionDataModule."""
-    data = InstructionDataModule(train, **data_arguments)
-    start = None if adapter is None else open_adapter(adapter, trust_remote_code=trust_remote_code)
-    name, revision = base_to_use(base, revision, start)
-    source = ModelSource(str(name), revision, trust_remote_code)
-    config = source.config()
-    tokenizer = None
-    if data.tokenizer is None:
-        tokenizer = (start and start.own_tokenizer()) or source.tokenizer()
-    model = SimpleNamespace(
-        tokenizer=tokenizer,
-        lora_history=start and History(start.data_records),
-        train_on_bytes=train_on_bytes,
-        preference_kind=preference_kind(objective),
-        max_positions=max_positions(config),
-        vocab_size=getattr(config.get_text_config(), "vocab_size", None),
-    )
-    return Preview(data.prepare_for(model))
+def preview(base: str | None, train: object, **arguments: Any) -> Preview:
+    """Prepare `train` as a fit of `base` would. `arguments` are those of LoRAModule and InstructionDataModule."""
+    model, data = split_arguments({"base": base, "train": train} | arguments, "preview")
+    return Preview.of(ModuleSettings(model=model, data=data))

@@ -11,6 +11,7 @@ from lightning_lora._export.writer import exported_step, replace_adapter
 from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.lightning_internals import callbacks_of
+from lightning_lora._system.spelling import setting
 from lightning_lora.callbacks import AdapterExport, LossScaling
 from lightning_lora.commands._run_settings import Arguments
 from lightning_lora.errors import DivergedError, UserError
@@ -34,7 +35,9 @@ class RunExport(AdapterExport):
     def refuse_to_replace(self) -> None:
         """For a run that begins anew."""
         if has_adapter(self.dirpath) and not self._is_in_run(self.dirpath):
-            raise UserError(f"{self.dirpath} already holds an adapter. Give --export.dirpath another folder.")
+            raise UserError(
+                f"{self.dirpath} already holds an adapter. Give {setting('export.dirpath')} another folder."
+            )
 
     def on_validation_end(self, trainer: Trainer, *_: object) -> None:
         super().on_validation_end(trainer)
@@ -89,11 +92,11 @@ class RunExport(AdapterExport):
 
 def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:
     """Why a run that has come to its end has trained no usable model, and what to do."""
-    way_out = "Lower --model.lr, and start a new run."
+    way_out = f"Lower {setting('model.lr')}, and start a new run."
     if 2 * skipped > steps:
         return (
             f"{skipped:,} of the {steps:,} steps were skipped, as their gradients were infinite or NaN. Lower "
-            "--model.lr, or use bfloat16 or float32 in place of float16, and start a new run."
+            f"{setting('model.lr')}, or use bfloat16 or float32 in place of float16, and start a new run."
         )
     losses = {step: row[_LOSS] for step, row in sorted(metrics.items()) if _LOSS in row}
     before = losses.pop(0, math.nan)

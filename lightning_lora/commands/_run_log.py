@@ -1,6 +1,5 @@
 """Writing a run's config.yaml, run.json, metrics.csv and summary.json."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from math import isfinite
@@ -8,6 +7,7 @@ from math import isfinite
 import yaml
 from lightning import Callback, LightningModule, Trainer
 
+from lightning_lora._runs.config_file import config_digest
 from lightning_lora._runs.folder import MetricsFile, RunFolder
 from lightning_lora._runs.log_file import LogFile
 from lightning_lora._stored.lookup import write_run
@@ -24,32 +24,6 @@ from lightning_lora.commands._run_export import RunExport
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import DivergedError
 from lightning_lora.module import LoRAModule
-
-# Settings that stored runs may lack. At these values they are left out of the digest, which then stays the same.
-_LATER_DEFAULTS = {
-    **dict.fromkeys(("model.modules_to_save", "data.test", "optimizer", "lr_scheduler", "lr_scheduler_interval")),
-    **dict.fromkeys(("data.system", "data.max_rows")),
-    **{"model.lora_plus_ratio": 1, "model.new_tokens": None, "model.train_tokens": "auto", "model.dora": False},
-    **dict.fromkeys(("model.tiled_mlp", "model.offload_activations", "model.compile_kernels"), "auto"),
-    "data.group_by_prompt": False,
-    "samples.upload_rows": False,
-    **{"model.objective": "sft", "model.beta": None, "model.label_smoothing": 0, "model.sft_weight": 0},
-    **{"model.simpo_gamma": 0.5, "model.desirable_weight": 1, "model.undesirable_weight": 1},
-}
-
-
-def config_digest(config: str) -> str:
-    """A default of 32 is read back as 32.0, so the two hash alike. Only the Trainer tells 1 from 1.0."""
-    settings = yaml.safe_load(config)
-    trainer = settings.pop("trainer")
-    for key, default in _LATER_DEFAULTS.items():
-        section, _, name = key.rpartition(".")
-        if (holder := settings.get(section, {}) if section else settings).get(name, default) == default:
-            holder.pop(name, None)
-    if all(value is None for value in settings.get("task", {}).values()):
-        settings.pop("task", None)
-    others = json.loads(json.dumps(settings, default=str), parse_int=float)
-    return hashlib.sha256(json.dumps([trainer, others], sort_keys=True, default=str).encode()).hexdigest()
 
 
 @dataclass(eq=False)
@@ -157,7 +131,7 @@ class RunLog(Callback):
         summary = {
             "finished": finished,
             "failure": failure,
-            "config_sha256": config_digest(self.config),
+            "config_sha256": config_digest(yaml.safe_load(self.config)),
             "steps": trainer.global_step,
             "skipped_steps": callbacks_of(trainer, LossScaling)[0].skipped_steps,
             "tokens": self.module.tokens_trained,

@@ -1,82 +1,104 @@
-"""The settings that fit, validate, preview and plan share, and the Trainer that they describe."""
+"""The settings that fit, validate, test, preview and plan share."""
 
-import re
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
-from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning import Trainer
 
+from lightning_lora import callbacks
+from lightning_lora._system.types import Json
+from lightning_lora._training.checkpoint import plain
 from lightning_lora.commands._optimization import Optimization
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.errors import UserError, check_number
+from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
 Arguments: TypeAlias = dict[str, Any]  # a constructor's keyword arguments
 
-_TRAINER_MINIMUMS = {
-    **dict.fromkeys(("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"), 1),
-    **dict.fromkeys(("limit_train_batches", "limit_val_batches", "limit_test_batches", "gradient_clip_val"), 0),
-    **dict.fromkeys(("log_every_n_steps", "reload_dataloaders_every_n_epochs"), 0),
-    "num_sanity_val_steps": -1,
+CALLBACKS: dict[str, type] = {
+    "schedule": callbacks.WarmupCosine,
+    "loss_scaling": callbacks.LossScaling,
+    "profile": callbacks.PhaseProfiler,
+    "export": callbacks.AdapterExport,
+    "checkpoint": callbacks.GracefulCheckpoint,
+    "samples": callbacks.SampleGenerations,
+    "task": callbacks.TaskMetrics,
+}
+# The arguments that a run sets itself, or has no use for.
+NOT_SETTINGS = {
+    "profile": {"clock"},
+    "export": {"model_attr"},
+    "checkpoint": {"dirpath", "resume_hint"},
+    "samples": {"dirpath"},
+}
+# Where a run differs from the constructors' own.
+RUN_DEFAULTS: dict[str, Arguments] = {
+    "trainer": {"gradient_clip_val": 1.0, "log_every_n_steps": 1, "enable_model_summary": False},
+    "profile": {"report_interval": 0},
+    "samples": {"each_validation": False},
 }
 
 
-@dataclass(frozen=True)
-class RunSettings:
-    """The sections of a config file."""
-
+@dataclass(frozen=True, kw_only=True)
+class ModuleSettings:
     model: Arguments
     data: Arguments
-    schedule: Arguments
-    loss_scaling: Arguments
-    profile: Arguments
-    export: Arguments
-    checkpoint: Arguments
-    samples: Arguments
-    task: Arguments
-    trainer: Callable[[], Arguments]  # creates the user's loggers and callbacks, as lists
-    ckpt_path: str | None
     model_class: type[LoRAModule] = LoRAModule
     data_class: type[InstructionDataModule] = InstructionDataModule
-    optimization: Optimization = field(default_factory=Optimization)
 
     @property
     def has_subclass(self) -> bool:
         return (self.model_class, self.data_class) != (LoRAModule, InstructionDataModule)
 
 
-def make_trainer(arguments: Arguments, callbacks: Sequence[Callback] = ()) -> Trainer:
-    """`callbacks` follow the user's. Their progress bar is left out if the user wants none, or another."""
-    _check_trainer_arguments(arguments)
-    has_own_bar = any(isinstance(callback, ProgressBar) for callback in arguments["callbacks"])
-    if has_own_bar or arguments["enable_progress_bar"] is False:
-        callbacks = [callback for callback in callbacks if not isinstance(callback, ProgressBar)]
-    arguments["callbacks"] = [*arguments["callbacks"], *callbacks]
-    try:
-        trainer = Trainer(**arguments)
-    except (ValueError, TypeError, ImportError) as error:
-        raise UserError(str(error)) from error
-    if trainer.world_size > 1 and not isinstance(arguments["val_check_interval"], int | float | None):
-        raise UserError(
-            "With several devices, --trainer.val_check_interval must be a number of batches. "
-            "With a time, the ranks would validate at different steps."
-        )
-    return trainer
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(ModuleSettings):
+    callbacks: Mapping[str, Arguments]  # by section
+    trainer: Trainer | Callable[[], Arguments]  # the function creates the user's loggers and callbacks
+    config: Json  # the same as plain values, for config.yaml
+    ckpt_path: str | None = None
+    optimization: Optimization = field(default_factory=Optimization)
 
 
-def _check_trainer_arguments(arguments: Arguments) -> None:
-    """Lightning accepts these mistakes, and fails on them in the middle of a run."""
-    for name, minimum in _TRAINER_MINIMUMS.items():
-        if arguments[name] is not None:
-            check_number(f"--trainer.{name}", arguments[name], at_least=minimum)
-    devices = arguments["devices"]
-    if isinstance(devices, str) and not re.fullmatch(r"auto|-1|[\d, ]*\d[\d, ]*", devices):
-        raise UserError(f"--trainer.devices must be auto, a count or a list such as [0,1], not {devices!r}.")
-    if isinstance(arguments["val_check_interval"], int | float):
-        check_number("--trainer.val_check_interval", arguments["val_check_interval"], above=0)
-    for name in ("val_check_interval", "max_time"):
-        value = arguments[name]
-        if isinstance(value, str) and not re.fullmatch(r"\d+(:\d+){3}", value.strip()):
-            raise UserError(f"--trainer.{name} is {value!r}. Give a time as DD:HH:MM:SS.")
+def defaults_of(kind: type) -> Arguments:
+    """Its constructor's arguments, with those of the parents to which it passes `**kwargs`. A required one has None."""
+    found: Arguments = {}
+    for parent in (parent for parent in kind.__mro__ if "__init__" in vars(parent)):
+        parameters = inspect.signature(parent).parameters.values()
+        for one in parameters:
+            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
+                found.setdefault(one.name, None if one.default is one.empty else one.default)
+        if not any(one.kind is one.VAR_KEYWORD for one in parameters):
+            break
+    return found
+
+
+def default_sections(model: type = LoRAModule, data: type = InstructionDataModule) -> dict[str, Arguments]:
+    sections = {}
+    for section, kind in ({"trainer": Trainer, "model": model, "data": data} | CALLBACKS).items():
+        hidden = NOT_SETTINGS.get(section, ())
+        own = {name: value for name, value in defaults_of(kind).items() if name not in hidden}
+        sections[section] = plain(own) | RUN_DEFAULTS.get(section, {})
+    return sections
+
+
+def split_arguments(
+    arguments: Arguments, command: str, model: type = LoRAModule, data: type = InstructionDataModule
+) -> tuple[Arguments, Arguments]:
+    """The module's and the data module's. A tokenizer is the module's, from which the data takes it."""
+    for_model, for_data = defaults_of(model).keys(), defaults_of(data).keys()
+    if unknown := sorted(arguments.keys() - for_model - for_data):
+        raise UserError(unknown_argument(command, unknown[0], [*for_model, *for_data]), setting=unknown[0])
+    of_model = {name: value for name, value in arguments.items() if name in for_model}
+    return of_model, {name: value for name, value in arguments.items() if name not in for_model}
+
+
+def unknown_argument(owner: str, name: str, known: list[str]) -> str:
+    of_trainer = list(defaults_of(Trainer)) if owner == "fit" else []
+    options = [*known, *of_trainer]
+    similar = [one for one in options if one == f"max_{name}"] or get_close_matches(name, options, n=1)
+    spelled = [one if one in known else f'trainer={{"{one}": ...}}' for one in similar]
+    return f"{owner} has no argument {name}." + "".join(f" Did you mean {one}?" for one in spelled)

@@ -13,6 +13,7 @@ import numpy as np
 
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._context import DESIRABLE
 from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._stored.run_record import (
     DataRecords,
@@ -26,7 +27,7 @@ from lightning_lora._stored.run_record import (
 from lightning_lora._system.types import Json
 from lightning_lora.data._prompt_format import prompt_format
 from lightning_lora.data._split import Mix
-from lightning_lora.data._tokenized import EVENTS, TokenizedData
+from lightning_lora.data._tokenized import TokenizedData, event_wordings
 from lightning_lora.data._tokens.build import TokenSettings
 from lightning_lora.data._tokens.cache import FEW_SYSTEMS, Store
 
@@ -148,7 +149,7 @@ class Corpus:
         template = self.renderer.template
         formats = sum((Counter(report.formats) for report in reports), Counter())
         measured = self.train or parts[0].store
-        lengths = measured.longest_rows()
+        lengths = measured.column("longest")
         return {
             "format": ", ".join(name for name, _ in formats.most_common()),
             "files": [
@@ -162,25 +163,35 @@ class Corpus:
             "train_examples": len(self.train or ()),
             "val_examples": len(self.val or ()),
             **({"test_examples": len(self.test_examples)} if self.test_examples else {}),
-            "tokens": sum(int(measured.column(name).sum(dtype=np.int64)) for name in ("length", "rejected_length")),
+            "tokens": int(measured.column("tokens").sum(dtype=np.int64)),
             "supervised_tokens": int(measured.column("supervised").sum(dtype=np.int64)),
-            "longest": max(int(part.store.longest_rows().max()) for part in parts),
+            "longest": max(int(part.store.column("longest").max()) for part in parts),
             "median_length": int(np.median(lengths)),
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
-            **self._describe_preferences(measured),
-            **{event: sum(part.count(event) for part in parts) for event in EVENTS},
+            **self._preference_counts,
+            **{event: sum(part.count(event) for part in parts) for event in event_wordings()},
             "chat_template": template.name,
             "chat_template_kwargs": dict(template.arguments),
             "template_date": template.date,
             "stop_token_ids": sorted({token for report in reports for token in report.stop_token_ids}),
         }
 
-    def _describe_preferences(self, examples: Store) -> Json:
+    def largest_example(self, *, shares_prefixes: bool) -> int:
+        """The most tokens that cannot be split into passes."""
+        stores = [part.store for part in self.parts.values()]
+        if shares_prefixes and (shared := max(store.report.longest_group for store in stores)):
+            return shared
+        return max(int((store.column("longest") * store.column("count")).max()) for store in stores)
+
+    @cached_property
+    def _preference_counts(self) -> Json:
         if self.settings.preference == "labels":
-            return {"preference": "labels", "undesirable": int(examples.column("undesirable").sum())}
-        longest = max(part.store.report.longest_pair for part in self.parts.values())
-        return {"preference": "pairs", "longest_pair": longest} if self.settings.preference else {}
+            examples = self.train or next(iter(self.parts.values())).store
+            return {"preference": "labels", "undesirable": examples.extra(DESIRABLE).count(False)}
+        if self.settings.preference == "pairs":
+            return {"preference": "pairs", "longest_pair": self.largest_example(shares_prefixes=True)}
+        return {}
 
     def _describe_entries(self) -> Json:
         """With the settings as they were given, and so with no system prompt that comes from the rows."""
@@ -206,9 +217,10 @@ class Corpus:
             yield from part.warnings()
         yield from self._entries_unlike_training()
         if self.settings.preference == "labels" and self.train:
-            labels = np.unique(self.train.column("undesirable"))
-            if len(labels) == 1:
-                yield f"Every answer in training is {'un' * int(labels[0])}desirable. KTO works best with both kinds."
+            undesirable = self._preference_counts["undesirable"]
+            if undesirable in (0, len(self.train)):
+                verdict = "undesirable" if undesirable else "desirable"
+                yield f"Every answer in training is {verdict}. KTO works best with both kinds."
         template = self.renderer.template
         for name in template.arguments:
             if not re.search(rf"\b{re.escape(name)}\b", template.text):

@@ -6,7 +6,8 @@ from itertools import islice
 
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.values import BadRowError
-from lightning_lora._system.types import Json, PreferenceKind
+from lightning_lora._stored.adapter_record import PreferenceKind
+from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import named_columns
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.sources import Sources, find_sources

@@ -6,18 +6,18 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_lora._context import ExampleNeeds, context_of
 from lightning_lora._system.lightning_internals import batches_done_in_epoch
-from lightning_lora._system.pace import pace_of
-from lightning_lora._system.types import Checkpoint, PreferenceKind
+from lightning_lora._system.types import Checkpoint
 from lightning_lora.data._split import Mix
-from lightning_lora.data._tokens.cache import Answer, Store
+from lightning_lora.data._tokens.cache import Store, StoredRow
 from lightning_lora.errors import refuse_changes
 
 ROWS_KEY = "batch_size times devices"
@@ -27,11 +27,12 @@ Examples = Store | Sequence[tuple[np.ndarray, np.ndarray]]
 
 
 class PackedBatch(TypedDict):
+    """It also has each of the rows' extras under its own name: a list, or for those of tokens a tensor like the ids."""
+
     input_ids: torch.Tensor  # (tokens,): the rows, end to end
     labels: torch.Tensor  # (tokens,)
     lengths: list[int]
-    desirable: NotRequired[list[bool]]  # for each row of preference data
-    row_groups: NotRequired[list[int]]  # the same number for both rows of a pair
+    row_groups: NotRequired[list[int]]  # the same number for the rows of one example, where those have several
     sources: NotRequired[dict[str, list[int]]]  # the indices of each entry's rows; every rank has all the keys
 
 
@@ -53,7 +54,7 @@ class PackedLoader:
     mix: Mix | None = None
     sources: Sequence[str] | None = None  # the name of each example's entry, where those are measured apart
     prompts: np.ndarray | None = None  # a number for each example's prompt, where those with the same go together
-    preference: PreferenceKind | None = None  # without it, a pair gives only its chosen answer
+    needs: ExampleNeeds | None = None  # without them, an example gives only the tokens of its first row
 
     def __post_init__(self) -> None:
         self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -79,7 +80,7 @@ class PackedLoader:
         epoch, done, shift = self._epochs, 0, 0
         if self.training and self.trainer is not None and self.trainer.training:
             epoch, done = self.trainer.current_epoch, batches_done_in_epoch(self.trainer)
-            shift = pace_of(self.trainer).shift_in(epoch)
+            shift = context_of(self.trainer.lightning_module).pace.shift_in(epoch)
         self._epochs += 1
         order = np.arange(len(self.dataset)) if self.mix is None else self.mix.examples(self.seed, epoch)
         if self.shuffle:
@@ -90,7 +91,7 @@ class PackedLoader:
             order = order[np.argsort(first[group], kind="stable")]
             share = slice(self._rank * self.batch_size, (self._rank + 1) * self.batch_size)
         size = self.batch_size * self._world_size
-        batches = _Batches(self.dataset, order, size, shift, share, self.sources, self.preference)
+        batches = _Batches(self.dataset, order, size, shift, share, self.sources, self.needs)
         yield from DataLoader(
             batches,
             batch_size=None,
@@ -109,36 +110,42 @@ class _Batches(Dataset[PackedBatch]):
     shift: int  # rows by which a resume with another batch size moves the batches
     share: slice  # this rank's rows of a batch
     sources: Sequence[str] | None
-    preference: PreferenceKind | None
+    needs: ExampleNeeds | None
 
     def __getitem__(self, index: int) -> PackedBatch:
         start = index * self.size + self.shift
         chosen = self.order[start : start + self.size]
-        owners, rows = [], []
-        for example in chosen[self.share].tolist():
-            answers = self._answers(example)
-            owners += [example] * len(answers)
-            rows += answers
+        examples = chosen[self.share].tolist()
+        groups = [self._rows_of(example) for example in examples]
+        rows = [row for group in groups for row in group]
+        places = [place for place, group in enumerate(groups) for _ in group]
         nothing = np.empty(0, np.int64)  # a rank's share may have no row
         batch: PackedBatch = {
             "input_ids": torch.from_numpy(np.concatenate([nothing, *(row.ids for row in rows)])),
             "labels": torch.from_numpy(np.concatenate([nothing, *(row.labels for row in rows)])),
             "lengths": [len(row.ids) for row in rows],
         }
-        if self.preference:
-            batch["desirable"] = [row.desirable for row in rows]
-        if self.preference == "pairs":
-            batch["row_groups"] = [place // 2 for place in range(len(rows))]
+        if self.needs is not None and self.needs.rows_in_example > 1:
+            batch["row_groups"] = places
         if self.sources is not None:
-            batch["sources"] = {self.sources[i]: [] for i in chosen}
-            for place, i in enumerate(owners):
-                batch["sources"][self.sources[i]].append(place)
-        return batch
+            batch["sources"] = {self.sources[example]: [] for example in chosen}
+            for row, place in enumerate(places):
+                batch["sources"][self.sources[examples[place]]].append(row)
+        return cast(PackedBatch, self._extras(rows) | batch)
 
-    def _answers(self, example: int) -> list[Answer]:
-        if self.preference and isinstance(self.examples, Store):
-            return self.examples.answers(example)
-        return [Answer(*self.examples[example], True)]
+    def _rows_of(self, example: int) -> list[StoredRow]:
+        if self.needs is not None and isinstance(self.examples, Store):
+            return self.examples.rows(example)
+        return [StoredRow(*self.examples[example], {})]
+
+    def _extras(self, rows: Sequence[StoredRow]) -> dict[str, object]:
+        if self.needs is None:
+            return {}
+        names = rows[0].extras if rows else self.needs.row_extras
+        extras: dict[str, object] = {name: [row.extras[name] for row in rows] for name in names}
+        for name in self.needs.token_columns:
+            extras[name] = torch.tensor([value for row in rows for value in row.extras[name]], dtype=torch.float32)
+        return extras
 
 
 def _ignore_stop_signals(_: int) -> None:

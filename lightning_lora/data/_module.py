@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, fields
 from datetime import date
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
@@ -17,14 +17,17 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
+from lightning_lora._context import ExampleNeeds, ModelFacts, context_of
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._hub.tokenizer_rules import as_rebuilt, has_rebuilt_form
 from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._stored.migrate import migrate
 from lightning_lora._stored.parsing import parse
-from lightning_lora._stored.run_record import DataRecords, EarlierStage, PromptSet, RowSettings, history_of
+from lightning_lora._stored.run_record import DataRecords, EarlierStage, PromptSet, RowSettings
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._system.warn import warn
+from lightning_lora.data._arguments import ColumnsArgument, Data
 from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._formats.row import quote_names
 from lightning_lora.data._inherit import inherit
@@ -49,8 +52,6 @@ from lightning_lora.errors import UserError, check_choice
 
 _Batch = TypeVar("_Batch")
 _LONGEST_ROW = 2**17  # tokens, for a model that states no limit of its own
-_NO_TRAIN = "There is nothing to train on. Pass --data.train, or train= from Python."
-_NO_TEST = "There is no test data. Pass --data.test, or test= from Python."
 _REREAD = (
     "This version reads the data differently from the one that began the run, such as by leaving out test files or "
     "answers that are marked not to be learned. The run keeps its weights and optimizer, and goes on with the rows "
@@ -63,23 +64,23 @@ class InstructionDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: str | list[str] | Any = None,
+        train: Data = None,
         *,
-        val: str | list[str] | Any = None,
-        test: str | list[str] | Any = None,
+        val: Data = None,
+        test: Data = None,
         val_fraction: float = 0.05,
         max_val_rows: int = 1000,
         batch_size: int = 8,
         max_length: int | None = None,
         shuffle: bool = True,
         group_by_prompt: bool = False,
-        columns: dict[str, Any] | None = None,
+        columns: ColumnsArgument | None = None,
         system: str | None = None,
         max_rows: int | None = None,
         train_on: TrainOn = "assistant",
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-        tokenizer: str | Any = None,
+        tokenizer: str | Path | PreTrainedTokenizerBase | None = None,
         on_bad_row: Literal["error", "skip"] = "error",
         encoding: str | None = None,
         seed: int = 0,
@@ -133,28 +134,27 @@ class InstructionDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Tokenize the data, or find it in the cache."""
         if stage == "fit" and self.train is None:
-            raise UserError(_NO_TRAIN)
+            raise _lacking("train")
         has_own_test = type(self).test_dataloader is not InstructionDataModule.test_dataloader
         if stage == "test" and not has_own_test and "test" not in self._sources():
-            raise UserError(_NO_TEST)
+            raise _lacking("test")
         if self.trainer and self.trainer.world_size > 1:
             self._date = self.trainer.strategy.broadcast(self._date)  # ranks may start on either side of midnight
-        corpus = self.prepare_for(self._module())
+        corpus = self._prepare(self._model_facts())
         if self._streams and self.trainer and self.trainer.world_size > 1:
             digests = [part.content_digest for part in corpus.parts.values()]
             if not self.trainer.strategy.reduce_boolean_decision(self.trainer.strategy.broadcast(digests) == digests):
                 raise UserError("The ranks read different rows from the stream. Seed it, and do not shard it by rank.")
 
-    def prepare_for(self, model: object) -> Corpus:
-        """`setup` for any object with a module's `tokenizer`, `train_on_bytes`, `max_positions` and `vocab_size`."""
+    def _prepare(self, model: ModelFacts) -> Corpus:
         self._corpus = corpus = self._build_corpus(model)
         self._check_resume()
         for warning in self._warnings(corpus):
             self._warn(warning)
         return corpus
 
-    def _build_corpus(self, model: object) -> Corpus:
-        earlier = history_of(model).earlier_stage if self._loaded is None else self._loaded.earlier
+    def _build_corpus(self, model: ModelFacts) -> Corpus:
+        earlier = model.earlier if self._loaded is None else self._loaded.earlier
         tokenizer = self._find_tokenizer(model)
         if self._loaded is not None and self._loaded.rebuilt_tokenizer:
             tokenizer = as_rebuilt(tokenizer)
@@ -162,24 +162,24 @@ class InstructionDataModule(LightningDataModule):
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         renderer = self._renderer(tokenizer, earlier)
         cut_at = self._cut_at
-        positions = getattr(model, "max_positions", None) or cut_at or _LONGEST_ROW
+        positions = model.max_positions or cut_at or _LONGEST_ROW
         max_length = min(cut_at or positions, positions)
-        preference = getattr(model, "preference_kind", None)
-        if preference and self.train_on == "all":
+        if model.needs.preference and self.train_on == "all":
             raise UserError("A preference objective compares answers, so train_on cannot be all. Leave it out.")
-        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, preference, cut_at is not None)
+        settings = TokenSettings(max_length, self.train_on, self.on_bad_row, model.needs, cut_at is not None)
         try:
             parts = self._tokenize(renderer, settings, None if earlier is None else earlier.prompt)
         except NothingFitsError as error:
-            if max_length == getattr(model, "max_positions", None):
+            if max_length == model.max_positions:
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
         largest = max(part.store.report.largest_id for part in parts.values())
-        vocab_size, can_grow_for = getattr(model, "vocab_size", None), getattr(model, "can_grow_for", lambda _: False)
-        if vocab_size and largest >= vocab_size and not (largest < len(tokenizer) and can_grow_for(tokenizer)):
+        vocab_size = model.vocab_size
+        if vocab_size and largest >= vocab_size and not (largest < len(tokenizer) and model.can_grow_for(tokenizer)):
             raise UserError(
                 f"The data holds token id {largest}, but the model's vocabulary has {vocab_size} tokens. "
-                "Is this the model's own tokenizer? Tokens that you have added to that need train_tokens=auto."
+                "Is this the model's own tokenizer? Tokens that you have added to that need "
+                f"{setting('model.train_tokens', 'auto')}."
             )
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
@@ -232,11 +232,11 @@ class InstructionDataModule(LightningDataModule):
 
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
-            raise UserError(_NO_TRAIN)
+            raise _lacking("train")
         options = self.shuffle, self.seed, self.num_workers, self._ready().mix
         prompts = examples.column("prompt") if self.group_by_prompt else None
-        kind = self._ready().settings.preference
-        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts, preference=kind)
+        needs = self._ready().settings.needs
+        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts, needs=needs)
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
         corpus = self._ready()
@@ -245,23 +245,23 @@ class InstructionDataModule(LightningDataModule):
     def test_dataloader(self) -> PackedLoader:
         corpus = self._ready()
         if corpus.test_examples is None:
-            raise UserError(_NO_TEST)
+            raise _lacking("test")
         return self._in_order(corpus.test_examples, corpus.test)
 
     def predict_dataloader(self) -> PackedLoader:
         """The test data, or else the validation data. Each example's last answer is predicted."""
         corpus = self._ready()
         if not (examples := corpus.val if corpus.test is None else corpus.test.store):
-            raise UserError(_NO_TEST)
+            raise _lacking("test")
         return self._in_order(examples)
 
     def transfer_batch_to_device(self, batch: _Batch, device: torch.device, dataloader_idx: int) -> _Batch:
         """A module that sets `takes_host_batches` splits a batch on the CPU, and moves the parts itself."""
         module = self._module()
-        if getattr(module, "takes_host_batches", False):
-            return batch
         if module is None:
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        if context_of(module).takes_host_batches:
+            return batch
         return module.transfer_batch_to_device(batch, device, dataloader_idx)  # Lightning skips it for this hook
 
     def describe(self) -> Json:
@@ -293,7 +293,7 @@ class InstructionDataModule(LightningDataModule):
         is_stale = self._corpus is not None and not (reads_alike and _is_prompted_as(self._corpus, saved))
         self._resumed = saved if is_resuming else None
         if is_stale:
-            self.prepare_for(self._module())
+            self._prepare(self._model_facts())
         elif self._corpus is not None:
             self._check_resume()
 
@@ -317,7 +317,10 @@ class InstructionDataModule(LightningDataModule):
 
     def _check_arguments(self) -> None:
         if self.train is None and self.val is None and self.test is None:
-            raise UserError("There is no data. Pass --data.train, or --data.val to validate, or --data.test to test.")
+            raise UserError(
+                f"There is no data. Pass {setting('data.train')}, or {setting('data.val')} to validate, "
+                f"or {setting('data.test')} to test."
+            )
         for name, least in {"batch_size": 1, "max_val_rows": 0, "seed": 0, "num_workers": 0}.items():
             if type(value := getattr(self, name)) is not int or value < least:
                 raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
@@ -345,7 +348,8 @@ class InstructionDataModule(LightningDataModule):
         """Without a `part`, for answering its prompts."""
         loader = PackedLoader(examples, self.batch_size, self.trainer, False, num_workers=self.num_workers)
         if part is not None:
-            loader.sources, loader.preference = part.source_names(examples), self._ready().settings.preference
+            loader.sources = part.source_names(examples)
+            loader.needs = self._ready().settings.needs
         return loader
 
     def _check_resume(self) -> None:
@@ -361,10 +365,17 @@ class InstructionDataModule(LightningDataModule):
             warn(warning)
 
     def _ready(self) -> Corpus:
-        return self._corpus or self.prepare_for(self._module())
+        return self._corpus or self._prepare(self._model_facts())
 
     def _module(self) -> LightningModule | None:
         return self.trainer.lightning_module if self.trainer else None
+
+    def _model_facts(self) -> ModelFacts:
+        if (module := self._module()) is not None:
+            return context_of(module).model_facts()
+        if self.tokenizer is None:
+            raise UserError("With no Trainer to take it from, InstructionDataModule needs tokenizer=.")
+        return ModelFacts()
 
     def _sources(self) -> dict[str, Sources]:
         return find_sources(self._entries(), self.encoding)
@@ -389,22 +400,20 @@ class InstructionDataModule(LightningDataModule):
                 settings["in_memory"].append(split)
         return RowSettings(**json.loads(json.dumps(settings, default=dict)))
 
-    def _find_tokenizer(self, model: object) -> PreTrainedTokenizerBase | None:
+    def _find_tokenizer(self, model: ModelFacts) -> PreTrainedTokenizerBase | None:
         """None if the model trains on bytes."""
         if isinstance(self.tokenizer, str | os.PathLike):
             if (tokenizer := ModelSource(os.fspath(self.tokenizer)).tokenizer()) is None:
                 raise UserError(f"There is no tokenizer in {self.tokenizer}.")
             return tokenizer
-        if (tokenizer := getattr(model, "tokenizer", None) if self.tokenizer is None else self.tokenizer) is not None:
-            return tokenizer
-        if model is None:
-            raise UserError("With no Trainer to take it from, InstructionDataModule needs tokenizer=.")
-        if not getattr(model, "train_on_bytes", False):
+        tokenizer = model.load_tokenizer() if self.tokenizer is None else self.tokenizer
+        if tokenizer is None and not model.train_on_bytes:
             raise UserError(
-                "The model has no tokenizer. Pass --data.tokenizer, or give the module train_on_bytes=True to train on "
+                f"The model has no tokenizer. Pass {setting('data.tokenizer')}, "
+                f"or {setting('model.train_on_bytes', True)} to train on "
                 "UTF-8 bytes, which would ruin a pretrained model."
             )
-        return None
+        return tokenizer
 
     def _warnings(self, corpus: Corpus) -> Iterator[str]:
         limit = corpus.settings.max_length
@@ -414,6 +423,11 @@ class InstructionDataModule(LightningDataModule):
         yield from corpus.warnings()
         if corpus.train and not corpus.val and self.val_fraction and self.max_val_rows:
             yield "There are too few different prompts to hold any out, so there is no validation."
+
+
+def _lacking(split: str) -> UserError:
+    problem = "There is nothing to train on" if split == "train" else "There is no test data"
+    return UserError(f"{problem}. Pass {setting(f'data.{split}')}.", setting=split)
 
 
 def _is_prompted_as(corpus: Corpus, saved: DataState) -> bool:
@@ -430,12 +444,17 @@ def _refuse_lost_task(part: TokenizedData, now: PromptFormat, earlier: PromptFor
     if was_shaped and now.is_text and unread and not any(entry.columns for entry in part.entries):
         raise UserError(
             f"{part.sources.name} lacks the columns that the adapter was trained on, and would be learned as plain "
-            f"text, without {quote_names(unread)}. Say which columns to read with --data.columns."
+            f"text, without {quote_names(unread)}. Say which columns to read with {setting('data.columns')}."
         )
 
 
 def corpus_of(data: InstructionDataModule) -> Corpus:
     return data._ready()
+
+
+def prepare_for(data: InstructionDataModule, module: LightningModule) -> Corpus:
+    """What `setup` does, without a Trainer."""
+    return data._prepare(context_of(module).model_facts())
 
 
 def is_reread(data: InstructionDataModule) -> bool:
@@ -451,5 +470,5 @@ def corpus_as_of(data: InstructionDataModule, then: DataRecords) -> Corpus:
     summary = then.summary or DataSummary()
     settings = {"max_length": summary.max_length if summary.truncates else None}
     data._loaded = DataState(data._date.isoformat(), settings, "", None, earlier, False, takes_first_rows)
-    model = SimpleNamespace(train_on_bytes=True, preference_kind=summary.preference, max_positions=summary.max_length)
+    model = ModelFacts(train_on_bytes=True, max_positions=summary.max_length, needs=ExampleNeeds(summary.preference))
     return data._build_corpus(model)

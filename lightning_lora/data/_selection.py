@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.values import BadRowError, UndecidedError
-from lightning_lora._system.types import PreferenceKind
+from lightning_lora._stored.adapter_record import PreferenceKind
 from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter

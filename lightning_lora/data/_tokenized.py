@@ -8,38 +8,45 @@ from dataclasses import asdict
 import numpy as np
 
 from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._system.spelling import setting
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._tokens.build import MAX_LISTED, Builder, TokenSettings
 from lightning_lora.data._tokens.cache import Store, cached_store, digest_of
 
-# What can happen to a row, and how it is worded after "3 of 10 rows:". The keys are JSON keys of `describe()`.
-EVENTS = {
-    "skipped": "skipped as bad",
-    "dropped": "dropped, with nothing to learn within max_length",
-    "identical": "dropped, as the chosen and the rejected answer are the same",
-    "identical_when_cut": "dropped, as the chosen and the rejected answer differ only beyond max_length",
-    "unwanted": (
-        "left out, as a false label or a flag such as weight or loss marks them as not to be learned. If that column "
-        'means something else, add "label": null to --data.columns. To learn from labels, pass --model.objective kto'
-    ),
-    "unused_preference": (
-        "trained on their ordinary answer. To learn from their chosen and rejected answers, pass --model.objective dpo"
-    ),
-    "no_prompt": "read as plain text, with no chat template, as they have no prompt apart from their two texts",
-    "prompt_repeated": "trained without the copy of the prompt with which both answers begin",
-    "no_instruction": "trained on their input alone, as their instruction is empty",
-    "no_system": "trained without --data.system, as they are plain text or tokens",
-    "cut": "cut at max_length",
-    "repeated": "the same as an earlier row, and kept",
-    "split_by_turn": "made into one example for each assistant turn, as the template shows old turns differently",
-    "folded": "given their system prompt inside a user turn, as the template has no place for it",
-    "joined": "given one turn where a speaker has several in a row, as the template needs",
-    "unprompted": "opened by the assistant, and that first turn is not learned",
-    "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
-    "control_tokens": "written with a special token in their text, which the model will read as that token",
-}
 _MAX_LOGGED = 20
+
+
+def event_wordings() -> dict[str, str]:
+    """What can happen to a row, as worded after "3 of 10 rows:". The keys are JSON keys of `describe()`."""
+    return {
+        "skipped": "skipped as bad",
+        "dropped": "dropped, with nothing to learn within max_length",
+        "identical": "dropped, as the chosen and the rejected answer are the same",
+        "identical_when_cut": "dropped, as the chosen and the rejected answer differ only beyond max_length",
+        "unwanted": (
+            "left out, as a false label or a flag such as weight or loss marks them as not to be learned. "
+            "If that column "
+            f"means something else, pass {setting('data.columns', {'label': None})}. "
+            f"To learn from labels, pass {setting('model.objective', 'kto')}"
+        ),
+        "unused_preference": (
+            "trained on their ordinary answer. To learn from their chosen and rejected answers, "
+            f"pass {setting('model.objective', 'dpo')}"
+        ),
+        "no_prompt": "read as plain text, with no chat template, as they have no prompt apart from their two texts",
+        "prompt_repeated": "trained without the copy of the prompt with which both answers begin",
+        "no_instruction": "trained on their input alone, as their instruction is empty",
+        "no_system": f"trained without {setting('data.system')}, as they are plain text or tokens",
+        "cut": "cut at max_length",
+        "repeated": "the same as an earlier row, and kept",
+        "split_by_turn": "made into one example for each assistant turn, as the template shows old turns differently",
+        "folded": "given their system prompt inside a user turn, as the template has no place for it",
+        "joined": "given one turn where a speaker has several in a row, as the template needs",
+        "unprompted": "opened by the assistant, and that first turn is not learned",
+        "unusual_spelling": "written with no-break spaces or detached accents, which give other tokens than typed text",
+        "control_tokens": "written with a special token in their text, which the model will read as that token",
+    }
 
 
 class TokenizedData:
@@ -100,7 +107,7 @@ class TokenizedData:
         present = set(self.entry_indices(self.store).tolist())
         for entry in (entry for index, entry in enumerate(self.entries) if index not in present):
             yield f"The entry {entry.name} gave no example."
-        for event, wording in EVENTS.items():
+        for event, wording in event_wordings().items():
             if event == "repeated" or not self.count(event):
                 continue
             summary = f"{self.count(event):,} of {self.store.report.rows:,} rows: {wording}."

@@ -2,6 +2,14 @@ import pytest
 
 from lightning_lora._runs.advice import advice, next_command
 from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.spelling import spelled_as
+from lightning_lora.cli._spelling import Flags
+
+
+@pytest.fixture(autouse=True)
+def _as_flags():
+    with spelled_as(Flags("fit")):
+        yield
 
 
 def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=None, data=None):

@@ -192,7 +192,7 @@ def test_validation_rows_are_found_again_and_changed_data_is_refused(base_folder
     assert (result["rows"], result["in_training"], result["split"]) == (3, 0, "validation")
     train.write_text(train.read_text().replace("Count", "Tally"))
     with pytest.raises(
-        UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows with --data\."
+        UserError, match=r"training data has changed since: .*chats\.jsonl\. Give held-out rows with data=\."
     ):
         evaluate(run)
     assert commands.evaluate(run, data=lines(train)[:1], compare=False)["in_training"] == 0
@@ -270,7 +270,7 @@ def test_a_model_that_calls_a_tool_for_no_reason_is_caught_even_if_no_reference_
     ],
 )
 def test_a_mistake_is_named_before_any_weights_load(flags, message, run, capsys, monkeypatch):
-    monkeypatch.setattr("lightning_lora._generation.generate.load_weights", None)
+    monkeypatch.setattr("lightning_lora._inference.model.load_weights", None)
     write_jsonl(Path("seen.jsonl"), ROWS)
     write_jsonl(Path("unshaped.jsonl"), [{"prompt": "parcel", "completion": "post"}])
     Path("text.txt").write_text("Only some words.")

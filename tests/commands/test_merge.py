@@ -111,7 +111,7 @@ def test_no_more_than_a_shard_is_held_at_once(tmp_path, monkeypatch):
             most.append(sum(ref().nbytes for ref in alive if ref() is not None))
             yield key, tensor
 
-    monkeypatch.setattr("lightning_lora.commands._merge.write_shards", lambda t, *rest: write(watched(t), *rest))
+    monkeypatch.setattr("lightning_lora.commands._merging.write_shards", lambda t, *rest: write(watched(t), *rest))
     done = merge(trained().adapter, tmp_path, shard_mb=0.08)
     assert done["shards"] == len(list(tmp_path.glob("model-*.safetensors"))) > 3
     assert max(most) <= 80_000 + tiny.VOCABULARY * 64 * 4 < done["bytes"] / 2
@@ -158,7 +158,7 @@ def test_mistakes_are_named_and_write_nothing(tmp_path):
     for adapter, options, message in [
         (stray, {}, "no linear layer model.layers.7"),
         (run.adapter, {"base": holed}, "no tensor of its own for model.layers.0.mlp.up_proj"),
-        (moved, {}, "is gone. Give it with --base"),
+        (moved, {}, "is gone. Give it with base="),
         (run.base, {}, "not an adapter folder"),
         (tmp_path / "nothing", {}, "There is no folder"),
         (run.adapter, {"into": "dequantized"}, "not on NF4"),

@@ -9,10 +9,10 @@ from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._system import devices
 from lightning_lora._system.devices import container_limit
 from lightning_lora._training import auto_settings
+from lightning_lora._training.engine import engine_of
 from lightning_lora.cli import _fit, main
 from lightning_lora.commands import plan
 from lightning_lora.errors import UserError
-from lightning_lora.module import memory_planner
 from tests import runs, tiny
 
 EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
@@ -57,7 +57,7 @@ def test_the_estimate_of_a_block_is_near_what_autograd_keeps(name, options, cpu_
     inner = {} if name == "gpt2" else {"intermediate_size": 256}
     shallow, deep = (LoRAModule(tiny.model(name, num_hidden_layers=n, **inner), **options) for n in (2, 4))
     measured = (kept_bytes(deep, 193) - kept_bytes(shallow, 193)) / 2 / 192
-    estimate = memory_planner(deep).footprint.student
+    estimate = engine_of(deep).memory_planner().footprint.student
     assert estimate.saved + estimate.saved_matrices / 192 == pytest.approx(measured, rel=0.1)
 
 
@@ -82,7 +82,9 @@ def test_less_memory_means_smaller_passes_then_checkpointing_then_advice(large):
 
 
 def test_a_long_row_on_a_gpu_gets_tiles_and_then_offloading_if_the_host_has_room(large, monkeypatch):
-    planner = replace(memory_planner(LoRAModule(large, dtype="bfloat16", quantize="nf4")), device=torch.device("cuda"))
+    planner = replace(
+        engine_of(LoRAModule(large, dtype="bfloat16", quantize="nf4")).memory_planner(), device=torch.device("cuda")
+    )
     free = 24e9 - sum(planner.footprint.weights.values())
 
     def chosen(longest, host):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lightning_lora._generation.prompts_file import read_prompts
+from lightning_lora._inference.prompts_file import read_prompts
 from lightning_lora.errors import UserError
 from tests import tiny
 
@@ -36,20 +36,20 @@ def read(tmp_path, name, text, encoding="utf-8", **options):
     ],
 )
 def test_each_form_gives_the_same_prompts(name, text, encoding, tmp_path):
-    assert [question.prompt for question in read(tmp_path, name, text, encoding)] == PROMPTS
+    assert [question.conversation.prompt for question in read(tmp_path, name, text, encoding)] == PROMPTS
 
 
 def test_a_chats_last_answer_is_the_reference_and_the_rest_is_the_prompt(tmp_path):
     rows = [{"messages": [USER, ANSWER, USER, ANSWER]}, {"prompt": "Hi", "system": "Be brief."}]
-    first, second = read(tmp_path, "a.jsonl", lines(rows))
-    assert (first.prompt, dict(first.kept)) == ([USER, ANSWER, USER], {"reference": "Hello"})
-    assert (second.prompt, second.kept) == ([{"role": "system", "content": "Be brief."}, USER], ())
+    first, second = (row.conversation for row in read(tmp_path, "a.jsonl", lines(rows)))
+    assert (first.prompt, first.columns) == ([USER, ANSWER, USER], {"reference": "Hello"})
+    assert (second.prompt, second.answer) == ([{"role": "system", "content": "Be brief."}, USER], None)
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "mr,ref\na,b\n", 'line 2: it is not clear which of "mr", "ref" is the prompt. Name it with --column'),
+        ("a.csv", "mr,ref\na,b\n", 'line 2: it is not clear which of "mr", "ref" is the prompt. Name it with column='),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": ""}\n', 'line 2: "prompt" is empty'),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}\n', "line 2"),
         ("a.jsonl", lines([{"messages": [ANSWER]}]), "line 1: .*no prompt"),
@@ -69,11 +69,11 @@ def test_a_bad_file_is_refused_by_line(name, text, message, tmp_path):
 )
 def test_public_files_give_a_prompt_a_row(name, column, count):
     questions = read_prompts(tiny.SHARED_DATA / name, column)
-    assert len(questions) == count and all(question.prompt for question in questions)
-    assert all(question.tools for question in questions) == ("tools" in name)
+    assert len(questions) == count and all(question.conversation.prompt for question in questions)
+    assert all(question.conversation.tools for question in questions) == ("tools" in name)
 
 
 @pytest.mark.parametrize("column", ["What did the customer write to us?", "Team"])
 def test_a_long_header_is_the_header(column, tmp_path):
     rows = read(tmp_path, "a.csv", "What did the customer write to us?,Team\nno bill,pay\nno box,post\n", column=column)
-    assert [row.prompt for row in rows] == (["pay", "post"] if column == "Team" else ["no bill", "no box"])
+    assert [row.conversation.prompt for row in rows] == (["pay", "post"] if column == "Team" else ["no bill", "no box"])

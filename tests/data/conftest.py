@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from lightning_lora._system.spelling import spelled_as
+from lightning_lora.cli._spelling import Flags
 from tests.data.samples import make_tokenizer
 
 
@@ -23,3 +25,10 @@ def cache(tmp_path, monkeypatch):
     """A token cache of this test's own."""
     monkeypatch.setenv("LIGHTNING_LORA_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def _advice_as_flags():
+    """tests/api has Python's spelling."""
+    with spelled_as(Flags("fit")):
+        yield

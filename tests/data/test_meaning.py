@@ -9,6 +9,7 @@ import openpyxl
 import pytest
 
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import prepare_for
 from lightning_lora.errors import UserError
 from tests.data.samples import examples, learned, pairs, prepared, turns, write_jsonl
 
@@ -64,7 +65,7 @@ def test_a_row_is_whole_or_a_bad_row_unless_a_length_is_given(tokenizer):
     def lengths(characters, **arguments):
         rows = [*pairs(1), {"prompt": "Q", "completion": "B" * characters}]
         data = InstructionDataModule(rows, tokenizer=tokenizer, val_fraction=0, **arguments)
-        data.prepare_for(Model())
+        prepare_for(data, Model())
         return [len(text) for text in answers(data, tokenizer)][1:]
 
     assert lengths(5000) == [5000]
@@ -76,7 +77,7 @@ def test_a_row_is_whole_or_a_bad_row_unless_a_length_is_given(tokenizer):
 
 def test_plain_text_keeps_its_windows_on_a_model_with_more_positions(tokenizer):
     data = InstructionDataModule([{"text": "B" * 5000}], tokenizer=tokenizer, val_fraction=0)
-    assert data.prepare_for(Model()).describe()["longest"] == 2048
+    assert prepare_for(data, Model()).describe()["longest"] == 2048
 
 
 def test_a_limit_draws_from_all_of_sorted_files(tmp_path, tokenizer):

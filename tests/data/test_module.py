@@ -90,7 +90,7 @@ def test_validation_alone_and_a_second_fit(tokenizer, caplog):
 
 def test_bytes_are_opt_in():
     rows = [{"prompt": "é?", "completion": "日本"}]
-    with pytest.raises(UserError, match="train_on_bytes=True"):
+    with pytest.raises(UserError, match="train_on_bytes true"):
         trainer().fit(Recorder(tokenizer=None), InstructionDataModule(rows))
     data = InstructionDataModule(rows)
     trainer().fit(Recorder(tokenizer=None, train_on_bytes=True, vocab_size=256), data)

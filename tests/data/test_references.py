@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Chat, read_messages
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import make_cases, read_exchanges
@@ -95,4 +96,4 @@ def test_a_call_has_no_stop_token_in_its_reference_for_a_model_that_was_not_trai
 
 def test_a_prompt_past_the_limit_is_refused(tokenizer):
     with pytest.raises(UserError, match="limit of 1,000,000 characters"):
-        Prompter(tokenizer).encode("a b " * 3_900_000)
+        Prompter(tokenizer).encode(Conversation("a b " * 3_900_000))

@@ -34,7 +34,8 @@ def prompts(shared=40, lengths=(3, 19, 1, 8, 0, 5, 11)):
 
 
 def ours(model, given, count=8, rows=3, **sampling):
-    return [tuple(one) for one in complete(model, Tokens(), given, Sampling(count, **sampling), limits=Limits(rows))]
+    completions = complete(model, Tokens(), given, Sampling(count, **sampling), limits=Limits(rows))
+    return [(one.text, one.finished) for one in completions]
 
 
 def alone(model, ids, count=8, **options):

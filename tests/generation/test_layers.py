@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_lora import LoRAModule, apply_lora, load_base
-from lightning_lora._adapters.inject import without_adapters
+from lightning_lora._adapters.parts import without_adapters
 from lightning_lora._generation.layers import decoding_layers, merge_where_exact
 from lightning_lora._generation.linear import DecodingLinear, LowRank
 from lightning_lora._models.nf4.tensor import NF4Tensor

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 import pytest
 
 from lightning_lora import commands
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.saved import SavedModel
 from tests import exports, tiny
@@ -78,7 +79,7 @@ def test_ollama_gets_the_prompts_of_training(name, config, kind, system, ollama,
     saved = SavedModel(adapter, None, None, False)
     prompter = Prompter(saved.tokenizer, saved.record.prompt)
     for messages in (CHAT[:1], CHAT, [{"role": "system", "content": "Another."}, *CHAT[:3]]):
-        expected = prompter.encode(messages)
+        expected = prompter.encode(Conversation(messages))
         text = ollama.post("/api/chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
         assert saved.tokenizer.encode(text) == expected
         assert ollama.post("/api/chat", messages=messages, options={"num_predict": 1})["prompt_eval_count"] == len(

@@ -3,6 +3,7 @@
 import pytest
 
 from lightning_lora import InstructionDataModule
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora.errors import UserError
 from tests import tiny
@@ -35,14 +36,14 @@ def test_a_prompt_is_rewritten_for_the_template_as_in_training(name, chat):
     tokenizer = tokenizer_with(**TEMPLATES[name])
     rows = [{"messages": [*chat, {"role": "assistant", "content": "4"}]}]
     batch = next(iter(InstructionDataModule(rows, tokenizer=tokenizer, val_fraction=0).train_dataloader()))
-    prompt = Prompter(tokenizer).encode(chat)
+    prompt = Prompter(tokenizer).encode(Conversation(chat))
     assert prompt == batch["input_ids"].tolist()[:-2] and "What is 2 + 2?" in tokenizer.decode(prompt)
 
 
 def test_what_the_template_would_drop_is_refused():
     tool = {"name": "add", "parameters": {"type": "object", "properties": {}}}
     with pytest.raises(UserError, match=r"would drop the row's tools\.$"):
-        Prompter(tokenizer_with()).encode("Hi", tools=[tool])
+        Prompter(tokenizer_with()).encode(Conversation("Hi", tools=[tool]))
 
 
 def test_a_role_of_the_templates_own_and_an_empty_earlier_answer_pass_through():
@@ -50,6 +51,6 @@ def test_a_role_of_the_templates_own_and_an_empty_earlier_answer_pass_through():
     for role, content in (("documents", "A fact."), ("assistant", "")):
         chat = [CHAT[1], {"role": role, "content": content}, CHAT[-1]]
         assert (
-            Prompter(tokenizer).encode(chat)
+            Prompter(tokenizer).encode(Conversation(chat))
             == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         )

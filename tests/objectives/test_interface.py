@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from lightning_lora import LoRAModule
-from lightning_lora import module as module_file
 from lightning_lora._objectives.base import Objective
+from lightning_lora._objectives.table import OBJECTIVES
 from tests import judge, runs, tiny
 
 
@@ -22,6 +22,13 @@ class Pairwise(Objective):
         return len(rows) // 2
 
 
+@pytest.fixture(autouse=True)
+def _in_the_table():
+    OBJECTIVES.add("pairwise", Pairwise)
+    yield
+    OBJECTIVES.remove("pairwise")
+
+
 def plain_margins(model, rows):
     def log_prob(ids, labels):
         return -F.cross_entropy(model(input_ids=ids[None]).logits[0, :-1], labels[1:], reduction="sum")
@@ -31,12 +38,11 @@ def plain_margins(model, rows):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "phi3_longrope"])
-def test_a_loss_on_pairs_equals_plain_torch_over_passes_and_accumulated_batches(name, monkeypatch):
-    monkeypatch.setattr(module_file, "CrossEntropy", Pairwise)
+def test_a_loss_on_pairs_equals_plain_torch_over_passes_and_accumulated_batches(name):
     pairs = [tiny.rows(lengths, seed, prefix=5) for seed, lengths in enumerate([(9, 30), (14, 4), (8, 8), (25, 6)])]
     batches = [[*pairs[0], *pairs[1], *pairs[2]], pairs[3]]
     loader = runs.loader(*(tiny.padded(rows) | {"row_groups": torch.arange(len(rows)) // 2} for rows in batches))
-    module, watch = LoRAModule(tiny.model(name), micro_batch_tokens=30), runs.Watch()
+    module, watch = LoRAModule(tiny.model(name), objective="pairwise", micro_batch_tokens=30), runs.Watch()
     judge.stir(module.model)
     twin = judge.peft_twin(tiny.model(name), module.model)
     margins = plain_margins(twin, [row for pair in pairs for row in pair])

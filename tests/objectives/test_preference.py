@@ -322,10 +322,10 @@ def test_the_learning_rate_suits_the_objective_and_is_named(caplog):
     ("options", "message"),
     [
         ({"objective": "ppo"}, "Use one of: sft, dpo"),
-        ({"beta": 0.1}, "beta is for a preference objective"),
+        ({"beta": 0.1}, "beta is for dpo, ipo, simpo, orpo, kto"),
         ({"objective": "dpo", "beta": 0}, "beta must be"),
         ({"objective": "dpo", "label_smoothing": 0.5}, "label_smoothing must be"),
-        ({"objective": "dpo", "simpo_gamma": 1}, "for the objective simpo"),
+        ({"objective": "dpo", "simpo_gamma": 1}, "is for simpo, and"),
         ({"objective": "kto", "sft_weight": -1}, "sft_weight must be"),
         ({"objective": "dpo", "teacher": "any"}, "cannot be used with a teacher"),
     ],

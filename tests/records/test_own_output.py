@@ -14,7 +14,7 @@ from lightning_lora._export import ownership
 from lightning_lora._training.step import Step
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint
 from lightning_lora.cli import main
-from lightning_lora.commands import _merge
+from lightning_lora.commands import _merging
 from lightning_lora.errors import UserError
 from tests import exports, runs, tiny
 from tests.exports import WEIGHTS, cli
@@ -129,15 +129,15 @@ def test_a_resume_with_no_checkpoint_does_not_train_over_a_finished_run(fit, cap
 
 
 def test_of_two_merges_into_one_folder_the_later_fails_and_nothing_mixes(fit, monkeypatch):
-    first, second, write = fit("first"), fit("second", "--model.lr", 0.1), _merge.write_shards
+    first, second, write = fit("first"), fit("second", "--model.lr", 0.1), _merging.write_shards
 
     def while_another_finishes(*arguments):
-        monkeypatch.setattr(_merge, "write_shards", write)
+        monkeypatch.setattr(_merging, "write_shards", write)
         commands.merge(second, "elsewhere", shard_mb=0.1)
         Path("elsewhere").rename("merged")
         return write(*arguments)
 
-    monkeypatch.setattr(_merge, "write_shards", while_another_finishes)
+    monkeypatch.setattr(_merging, "write_shards", while_another_finishes)
     with pytest.raises(UserError, match="merged is not empty"):
         commands.merge(first, "merged")
     assert commands.verify("merged")["passed"] and not Path("merged/model.safetensors").exists()
@@ -174,6 +174,6 @@ def test_evaluate_out_of_memory_advises_its_own_flags(fit, capsys, monkeypatch):
         raise MemoryError
 
     run = fit("run")
-    monkeypatch.setattr("lightning_lora._generation.generate.load_weights", starve)
+    monkeypatch.setattr("lightning_lora._inference.model.load_weights", starve)
     printed = cli(capsys, "evaluate", run, status=1).err
     assert "--batch_size" in printed and "--model." not in printed

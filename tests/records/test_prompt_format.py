@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.saved import SavedModel
 from lightning_lora.errors import UserError
@@ -31,7 +32,7 @@ def chats(name, *systems):
 
 def our_prompt(model, **options):
     saved = SavedModel(model, None, None, False)
-    return saved.tokenizer.decode(Prompter(saved.tokenizer, saved.record.prompt).encode("Hi", **options))
+    return saved.tokenizer.decode(Prompter(saved.tokenizer, saved.record.prompt).encode(Conversation("Hi", **options)))
 
 
 def stock_prompt(folder, system=None, **arguments):

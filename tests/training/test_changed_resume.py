@@ -8,6 +8,7 @@ import torch
 from lightning import Callback
 
 from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, WarmupCosine
 from lightning_lora.errors import UserError
 from tests import exports, judge, runs, tiny
@@ -69,7 +70,7 @@ def test_a_checkpoint_that_does_not_record_its_batches_is_understood(fit, tmp_pa
     torch.save(saved, last)
     rest = fit(WarmupCosine(0), batch_size=2)
     unbroken = fit(WarmupCosine(0), batch_size=2, saves="other")
-    assert first.rows + rest.rows == unbroken.rows and rest.module.resume_pace.stretch == 14 / 4
+    assert first.rows + rest.rows == unbroken.rows and engine_of(rest.module).pace.stretch == 14 / 4
 
 
 @pytest.mark.parametrize("limit", [{}, {"max_steps": 7}])

@@ -18,6 +18,7 @@ from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.install import layers_for
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._system.files import AnyPath
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -28,7 +29,9 @@ def adapter_contents(weights: Weights, kind: GGMLQuantizationType) -> Contents:
     """A file has one alpha, and llama.cpp knows no rsLoRA. So each layer's scale goes into its B, and alpha is 0."""
     layers = layers_for(weights.bundle, weights.skeleton)
     if parts := _unservable(weights, layers):
-        raise UserError(f"llama.cpp cannot take {' or '.join(parts)} in an adapter. --format gguf merges that too.")
+        raise UserError(
+            f"llama.cpp cannot take {' or '.join(parts)} in an adapter. {setting('format', 'gguf')} merges that too."
+        )
     tensors: dict[str, Tensor] = {}
     for path, (adapter, own) in layers.items():
         assert isinstance(adapter, LoRA)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.tokenizer import common_length
@@ -39,7 +40,7 @@ def compare_tokens(server: Server, prompting: Prompting, file: GGUFFile) -> Chec
     for text in texts:
         prompt = None if prompting.prompter.raw else prompting.render(chat(text, system=prompting.system))
         if prompt is None:
-            expected, found = Prompter(tokenizer, raw=True).encode(text), server.tokenize(text)
+            expected, found = Prompter(tokenizer, raw=True).encode(Conversation(text)), server.tokenize(text)
         else:
             expected = tokenizer.encode(prompt, add_special_tokens=False)
             found = server.tokenize(without_added_bos(prompt, server, prompting))

@@ -7,6 +7,7 @@ from gguf import MODEL_ARCH, MODEL_ARCH_NAMES, Keys
 from transformers import PreTrainedConfig
 
 from lightning_lora._export.gguf.file import Metadata
+from lightning_lora._system.spelling import command
 from lightning_lora.errors import UserError
 
 _GEMMA_PERIOD = 6  # every sixth layer attends to the whole row, unless the file says otherwise
@@ -21,9 +22,9 @@ class UnsupportedError(UserError):
         super().__init__(
             f"This model cannot be written as GGUF here: {reason}. The converter in ggml-org/llama.cpp may know it. "
             "A whole model needs no merge:\n"
-            "  lightning-lora merge RUN --out merged\n"
+            f"  {command('merge', 'RUN', out='merged')}\n"
             "  python convert_hf_to_gguf.py merged --outfile model.gguf\n"
-            "  lightning-lora verify model.gguf --run RUN"
+            f"  {command('verify', 'model.gguf', run='RUN')}"
         )
 
 

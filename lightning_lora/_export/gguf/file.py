@@ -12,6 +12,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, Keys
 from torch import Tensor
 
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
 Value = str | int | float | bool | list[str] | list[int] | list[float]
@@ -66,7 +67,7 @@ def _check_range(name: str, tensor: Tensor, kind: GGMLQuantizationType) -> None:
     if not math.isfinite(largest):
         raise UserError(f"The weight for {name} is infinite or NaN.")
     if kind == F16 and largest > torch.finfo(torch.float16).max:
-        raise UserError(f"{name} has values too large for f16. Use --quantize bf16 or f32.")
+        raise UserError(f"{name} has values too large for f16. Use {setting('quantize', 'bf16')} or f32.")
 
 
 def _typed(value: Value | GGUFValue) -> GGUFValue:

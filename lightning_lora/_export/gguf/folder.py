@@ -24,6 +24,7 @@ from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._system import shell
 from lightning_lora._system.files import AnyPath, new_folder
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
 
@@ -77,7 +78,8 @@ def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
     contents = adapter_contents(weights, kind)
     if weights.rounds_to_nf4:
         raise UserError(
-            f"{saved.name} cannot be served as a GGUF adapter: {NEEDS_NF4}. --format gguf gives the trained one."
+            f"{saved.name} cannot be served as a GGUF adapter: {NEEDS_NF4}. "
+            f"{setting('format', 'gguf')} gives the trained one."
         )
     context = serving_context(weights, (saved.record.data or DataSummary()).longest)
     file = target / f"{_short_name(saved)}-lora-{storage}.gguf"
@@ -102,7 +104,7 @@ def _keep_adapter(saved: SavedModel, folder: Path) -> None:
 
 
 def _quantizer(storage: str) -> str:
-    return find_program("llama-quantize", f"Unlike {', '.join(_WRITTEN_HERE)}, --quantize {storage}")
+    return find_program("llama-quantize", f"Unlike {', '.join(_WRITTEN_HERE)}, {setting('quantize', storage)}")
 
 
 def _short_name(saved: SavedModel) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.saved import ADAPTER_FOLDER, Name
 from lightning_lora._system.files import exists, local_copy, to_path
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import MissingFileError, UserError
 
 _OTHER_EXPORTS = (CONFIG_FILE, "config.json", "config.yaml")
@@ -37,7 +38,9 @@ def locate(name: Name, run: Name | None, base: Name | None) -> Located:
     name, path = _one_file(name)
     beside = to_path(name).parent / ADAPTER_FOLDER
     if run is None and not exists(beside / CONFIG_FILE):
-        raise UserError(f"{name} has no `{ADAPTER_FOLDER}` folder beside it. Give the run that it is from with --run.")
+        raise UserError(
+            f"{name} has no `{ADAPTER_FOLDER}` folder beside it. Give the run that it is from with {setting('run')}."
+        )
     base_file = _one_file(base)[1] if base is not None and is_gguf(base) else None
     return Located(name, path, str(beside) if run is None else os.fspath(run), base_file)
 

@@ -12,6 +12,7 @@ from lightning_lora._export.gguf.file import F32, GGUFFile
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
 _MIN_COSINE = 0.999  # between an adapter's matrices: converters round them, and differ in where they keep the scale
@@ -19,7 +20,7 @@ _MIN_COSINE = 0.999  # between an adapter's matrices: converters round them, and
 
 def check_kind(file: GGUFFile, name: str, saved: SavedModel) -> None:
     if file.is_adapter and not saved.is_adapter:
-        raise UserError(f"{name} is an adapter, and {saved.name} is a whole model. Give its run with --run.")
+        raise UserError(f"{name} is an adapter, and {saved.name} is a whole model. Give its run with {setting('run')}.")
 
 
 def check_origin(file: GGUFFile, model: GGUFFile, saved: SavedModel) -> None:
@@ -33,11 +34,13 @@ def check_origin(file: GGUFFile, model: GGUFFile, saved: SavedModel) -> None:
         notice(f"It is not checked that {file.path} was made from {saved.name}, as {reason}.")
         return
     if in_model and file.is_adapter:
-        raise UserError(f"{model.path} is not {saved.base.name}: {in_model}. Give a GGUF file of that with --base.")
+        raise UserError(
+            f"{model.path} is not {saved.base.name}: {in_model}. Give a GGUF file of that with {setting('base')}."
+        )
     if problem := in_adapter or in_model:
         raise UserError(
             f"{file.path} is not the model in {saved.name}: {problem}. "
-            "Name what it was made from with --run, or check its conversion with verify."
+            f"Name what it was made from with {setting('run')}, or check its conversion with verify."
         )
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from gguf import Keys
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.preamble import served_templates
 from lightning_lora._chat.prompter import Prompter
@@ -76,7 +77,7 @@ class Prompting:
     @cached_property
     def _first_token(self) -> int | None:
         if self.prompter.raw:
-            return self.prompter.encode("a")[0]
+            return self.prompter.encode(Conversation("a"))[0]
         text = self.render(chat("a", system=self.system))
         return self.tokenizer.encode(text, add_special_tokens=False)[0] if text else None
 

@@ -10,7 +10,7 @@ import torch
 from gguf import GGMLQuantizationType
 from torch import Tensor, nn
 
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.gguf import compare_text
 from lightning_lora._export.gguf.adapter import NEEDS_NF4, served_flags
 from lightning_lora._export.gguf.compare_tools import compare_tools
@@ -29,6 +29,7 @@ from lightning_lora._export.verify import MIN_EFFECT, Check, has_wrapper_paths, 
 from lightning_lora._system.devices import choose_device, free_memory
 from lightning_lora._system.files import large_scratch_folder
 from lightning_lora._system.logging import quietly
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
 _CONTEXT = 1024  # far below the length at which llama.cpp switches to LongRoPE's long factors
@@ -45,7 +46,7 @@ class GGUFVerifier:
         self.file, self._saved, self._given_tolerance = GGUFFile(located.path), saved, tolerance
         self._base_path = located.base_file
         if self._base_path is not None and not self.file.is_adapter:
-            raise UserError(f"{located.name} is a whole model, so --base takes no GGUF file.")
+            raise UserError(f"{located.name} is a whole model, so {setting('base')} takes no GGUF file.")
         check_kind(self.file, located.name, saved)
         self._prompting = Prompting(saved)
         self._probe = Probe.read(saved.folder) if saved.has_probe else _new_probe(saved)
@@ -71,11 +72,13 @@ class GGUFVerifier:
             kind = self._widest_that_fits(weights)
             write_gguf(path := self._scratch / "base.gguf", model_contents(weights, self._prompting, kind), kind)
         except UnsupportedError as error:
-            raise UserError(f"Give the base's GGUF file with --base. None can be made, as {error.reason}.") from None
+            raise UserError(
+                f"Give the base's GGUF file with {setting('base')}. None can be made, as {error.reason}."
+            ) from None
         if weights.rounds_to_nf4:
-            yield Check("weights", False, f"{NEEDS_NF4}. Export it with --format gguf")
+            yield Check("weights", False, f"{NEEDS_NF4}. Export it with {setting('format', 'gguf')}")
         else:
-            yield Check("weights", None, f"there is no --base file, so it runs on {weights.source.name}")
+            yield Check("weights", None, f"there is no {setting('base')} file, so it runs on {weights.source.name}")
         yield from self._served_checks(GGUFFile(path), None)
 
     def _checks(self) -> Iterator[Check]:
@@ -188,7 +191,7 @@ def _new_probe(saved: SavedModel) -> Probe:
     if saved.is_adapter:
         import peft  # slow to import
 
-        PeftAdapterBundle.load(saved.folder)  # refuses a pickle, to which PEFT would fall back
+        Bundle.load(saved.folder)  # refuses a pickle, to which PEFT would fall back
         resize_for(saved, model)
         with quietly():
             model = peft.PeftModel.from_pretrained(model, saved.folder, torch_device="cpu")

@@ -9,7 +9,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from lightning_lora._export.bundle import PeftAdapterBundle
+from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.gguf import families
 from lightning_lora._export.gguf.families import UnsupportedError
 from lightning_lora._export.gguf.file import Metadata, Shape
@@ -46,9 +46,9 @@ class Weights:
         self.is_nf4 = stored_as_nf4(whole) or (saved.is_adapter and bool(saved.record.quantize))
         self._as_trained = as_trained and saved.is_adapter and bool(saved.record.quantize)
         self.rounds_to_nf4 = self._as_trained and not stored_as_nf4(whole)
-        self.bundle = PeftAdapterBundle(1, 1)  # of no layers
+        self.bundle = Bundle(1, 1)  # of no layers
         if saved.is_adapter and merged:
-            self.bundle = PeftAdapterBundle.load(saved.folder)
+            self.bundle = Bundle.load(saved.folder)
             check_base(self.bundle, saved.record, self.skeleton, source.name)
         self.rows = vocabulary_size(self.bundle, self.skeleton)
         self._trained_in = DTYPES.get(saved.record.dtype or "") if saved.is_adapter else None

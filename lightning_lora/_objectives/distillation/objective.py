@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora._config import RunConfig
 from lightning_lora._forward.batch import Row, next_tokens
 from lightning_lora._forward.microbatches import LAYOUTS, Splitter
 from lightning_lora._forward.runner import Capture, Runner
@@ -19,9 +20,9 @@ from lightning_lora._memory.estimate import Footprint
 from lightning_lora._models.base import Base, fingerprint
 from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.structure import embedding_rows
-from lightning_lora._objectives.base import Forward, Objective, Sums
+from lightning_lora._objectives.base import Forward, Objective, Student, Sums
 from lightning_lora._objectives.chunked import Logits, chunked_loss, cross_entropy_, token_scores
-from lightning_lora._objectives.cross_entropy import CORRECT, CROSS_ENTROPY, token_metrics
+from lightning_lora._objectives.cross_entropy import CORRECT, CROSS_ENTROPY, CrossEntropy, token_metrics
 from lightning_lora._objectives.distillation.matching import attention_error, hidden_error, pair_layers
 from lightning_lora._objectives.distillation.teacher import (
     SAME_MODEL,
@@ -34,7 +35,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 Teacher = str | os.PathLike[str] | PreTrainedModel | SafeTensorsTeacher
-DEFAULT_TEMPERATURE = 1.0
+_DEFAULT_TEMPERATURE = 1.0
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,22 @@ class DistillationConfig:
             raise UserError(f"distill_weight is the teacher's share of the loss, at most 1, not {self.distill_weight}.")
 
 
-def open_teacher(given: Teacher, quantize: str | None, base: object, student: Base) -> SafeTensorsTeacher:
-    """`base` is the student as it was given. Loads no weights."""
+def _open_teacher(config: RunConfig, student: Base) -> SafeTensorsTeacher:
+    """Loads no weights."""
+    given = cast(Teacher, config.teacher)
     if isinstance(given, SafeTensorsTeacher):
-        if quantize:
+        if config.teacher_quantize:
             raise UserError("Leave teacher_quantize out, and give quantize to the SafeTensorsTeacher.")
         return given
-    if given is base and isinstance(given, nn.Module):
+    if given is config.base and isinstance(given, nn.Module):
         raise UserError(SAME_MODEL)
-    revision = student.source.revision if given == base else None
-    trust, pickle = student.source.trust_remote_code, student.source.allow_pickle
-    return SafeTensorsTeacher(given, revision=revision, quantize=quantize, trust_remote_code=trust, allow_pickle=pickle)
+    return SafeTensorsTeacher(
+        given,
+        revision=student.source.revision if given == config.base else None,
+        quantize=config.teacher_quantize,
+        trust_remote_code=config.trust_remote_code,
+        allow_pickle=config.allow_pickle,
+    )
 
 
 class _Loaded(NamedTuple):
@@ -76,16 +82,27 @@ class _Loaded(NamedTuple):
 class Distillation(Objective):
     """It is no `nn.Module`, so the teacher stays out of checkpoints, exports and the optimizer."""
 
-    def __init__(
-        self, teacher: SafeTensorsTeacher, config: DistillationConfig, given_as: object, *, has_own_temperature: bool
-    ) -> None:
+    settings = ("distill_weight", "temperature", "hidden_weight", "attention_weight")
+    takes_own_loss = True
+    leading_metrics = CrossEntropy.leading_metrics
+
+    def __init__(self, config: RunConfig, student: Student) -> None:
         """Without a temperature of its own, it takes that of any checkpoint."""
-        self.teacher, self.config, self._has_own_temperature = teacher, config, has_own_temperature
-        self._vocabulary = embedding_rows(teacher.skeleton)  # fails on what is no causal model
-        name = os.fspath(given_as) if isinstance(given_as, str | os.PathLike) else None
-        self._name = os.path.abspath(name) if name and os.path.isdir(name) else name
+        self._has_own_temperature = config.temperature is not None
+        if not self._has_own_temperature:
+            config = replace(config, temperature=_DEFAULT_TEMPERATURE)
+        super().__init__(config, student)
+        self.weights = config.section(DistillationConfig)
+        self.teacher = _open_teacher(config, student.base)
+        self._vocabulary = embedding_rows(self.teacher.skeleton)  # fails on what is no causal model
+        self._name = os.fspath(config.teacher) if isinstance(config.teacher, str | os.PathLike) else None
+        if self._name is not None and os.path.isdir(self._name):
+            self._name = os.path.abspath(self._name)
         self._loaded: _Loaded | None = None
         self._dtype = torch.float32
+        self._check_tokenizer(student.load_tokenizer())
+        if config.hidden_weight:
+            self.parameters["projection"] = self._new_projection(student.base.config, student.seed)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_loaded": None}
@@ -112,7 +129,7 @@ class Distillation(Objective):
 
             def chunk_loss(chunk: slice, logits: Tensor, with_grad: bool) -> dict[str, Tensor]:
                 pair = logits, teacher_logits[chunk]
-                return distillation_loss_(*pair, targets[chunk], self.config, cross_entropy_weight, with_grad)
+                return distillation_loss_(*pair, targets[chunk], self.weights, cross_entropy_weight, with_grad)
 
             sums = {name: each.sum() for name, each in chunked_loss(states, forward.runner.head, chunk_loss).items()}
             if "correct" in sums:
@@ -135,7 +152,7 @@ class Distillation(Objective):
         """`val/loss` stays the cross-entropy, so that it compares with a run that has no teacher."""
         return token_metrics(means) | {"loss": means[CROSS_ENTROPY]}
 
-    def check_tokenizer(self, student: PreTrainedTokenizerBase | None) -> None:
+    def _check_tokenizer(self, student: PreTrainedTokenizerBase | None) -> None:
         if student is None or (teacher := self.teacher.tokenizer) is None:
             notice("The teacher or the student has no tokenizer, so nothing shows that their token ids agree.")
             return
@@ -149,10 +166,8 @@ class Distillation(Objective):
                     f"and {other!r} to the teacher. Take a teacher from the student's family."
                 )
 
-    def new_projection(self, student: PreTrainedConfig, seed: int) -> nn.Parameter | None:
-        """From the student's hidden states to the teacher's, where they are matched."""
-        if not self.config.hidden_weight:
-            return None
+    def _new_projection(self, student: PreTrainedConfig, seed: int) -> nn.Parameter:
+        """From the student's hidden states to the teacher's."""
         student_width = student.get_text_config().hidden_size
         if student_width == self.teacher.hidden_size:
             return nn.Parameter(torch.eye(student_width))
@@ -190,14 +205,15 @@ class Distillation(Objective):
 
     def checkpoint_entry(self) -> Json:
         identity = self._loaded.identity if self._loaded else {"weights": None}
-        return {"teacher": {"name": self.teacher.config.name_or_path, **identity, **asdict(self.config)}}
+        return {"teacher": {"name": self.teacher.config.name_or_path, **identity}}
 
     def take_settings(self, saved: Json, *, resuming: bool) -> None:
         stored = saved["teacher"] or {}
         if resuming and not stored.get("nf4_experts"):
             keep_float_experts(self.teacher)
-        if not self._has_own_temperature:
-            self.config = replace(self.config, temperature=stored.get("temperature", self.config.temperature))
+        if stored and not self._has_own_temperature:
+            self.config = replace(self.config, temperature=saved["temperature"])
+            self.weights = self.config.section(DistillationConfig)
 
     def hyperparameters(self) -> Json:
         """A teacher that was given as an object is not stored, and the student opens without it."""

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_lora._context import DESIRABLE, ExampleNeeds
 from lightning_lora._forward.batch import IGNORE_INDEX, Batch, Row, to_device
-from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._hub.source import max_positions
 from lightning_lora._objectives.base import Forward, Sums
 from lightning_lora._objectives.preference.losses import kto_losses, rewards
@@ -20,29 +20,34 @@ _SIDES = ("chosen", "rejected")  # the desirable answers and the others are logg
 
 
 class KTO(PreferenceObjective):
-    _desirable: Sequence[bool]  # these two are of the batch whose passes are running
-    _kl: float
+    needs = ExampleNeeds(preference="labels")
+    settings = (*PreferenceObjective.settings, "desirable_weight", "undesirable_weight")
+    _kl: float  # of the batch whose passes are running
 
-    def begin_batch(self, forward: Forward, splitter: Splitter, batch: Batch) -> None:
-        labels = batch.inputs.get("desirable")
-        if labels is None or any(row.index >= len(labels) for row in batch.all_rows):
-            raise UserError("kto needs `desirable` in the batch: true or false for each row.")
+    def check_batch_size(self, examples: int | None) -> None:
+        if examples == 1:
+            raise UserError(
+                "kto compares each answer with others in its batch, so batch_size must be at least 2.",
+                setting="batch_size",
+            )
+
+    def prepare(self, batch: Batch, forward: Forward) -> Batch:
         if batch.rows != batch.all_rows:
             raise UserError("kto needs at least one label in each row of the batch.")
-        self._desirable = torch.as_tensor(labels).bool().tolist()
-        super().begin_batch(forward, splitter, batch)
+        super().prepare(batch, forward)
         self._kl = 0.0
         if self._reference_log_probs is not None:
             with forward.phase("reference"):
-                self._kl = self._estimate_kl(forward, splitter, batch.rows)
+                self._kl = self._estimate_kl(forward, batch.rows)
+        return batch
 
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
         rows, answers = self._answers(forward, rows)
-        desirable = to_device(np.array([self._desirable[row.index] for row in rows], bool), forward.device)
-        kl, earned = torch.full_like(answers.lengths, self._kl), rewards(self.config, answers).detach()
+        desirable = to_device(np.array([row.extras[DESIRABLE] for row in rows], bool), forward.device)
+        kl, earned = torch.full_like(answers.lengths, self._kl), rewards(self.weights, answers).detach()
         gain = answers.log_ratios.detach() - kl
         values = {
-            "loss": kto_losses(self.config, answers, desirable, kl),
+            "loss": kto_losses(self.weights, answers, desirable, kl),
             "reward_accuracy": torch.where(desirable, gain > 0, gain < 0).float(),
             "kl": kl,
         }
@@ -65,7 +70,7 @@ class KTO(PreferenceObjective):
 
     validation_metrics = training_metrics
 
-    def _estimate_kl(self, forward: Forward, splitter: Splitter, rows: Sequence[Row]) -> float:
+    def _estimate_kl(self, forward: Forward, rows: Sequence[Row]) -> float:
         """Over the batch of all ranks together, so that it does not depend on their number."""
         assert self.reference is not None
         trainer = trainer_of(forward.module)
@@ -75,7 +80,7 @@ class KTO(PreferenceObjective):
             torch.distributed.all_gather_object(shares, list(rows))
         together = [row for row in chain(*zip_longest(*shares)) if row is not None]  # ranks take turns at the rows
         everyone = mismatched(together, max_positions(forward.model.config))  # type: ignore[arg-type]
-        own, score = everyone[rank::ranks], self._scorer(forward, splitter)
+        own, score = everyone[rank::ranks], self._scorer(forward)
         now, before = score(own), self.reference.log_probs(forward.model, own, score)
         total = torch.tensor(sum(now[index] - before[index] for index in now), dtype=torch.float32)
         if ranks > 1:

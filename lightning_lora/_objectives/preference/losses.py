@@ -29,7 +29,7 @@ class Answers(NamedTuple):
 
 
 def rewards(config: PreferenceConfig, answers: Answers) -> Tensor:
-    return config.beta * (answers.log_ratios if config.method.has_reference else answers.per_token)
+    return config.beta * (answers.log_ratios if config.has_reference else answers.per_token)
 
 
 def pair_losses(config: PreferenceConfig, chosen: Answers, rejected: Answers) -> Tensor:

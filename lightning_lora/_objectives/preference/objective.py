@@ -1,18 +1,20 @@
 """What the preference objectives share: each answer's log-probability, under the model and under its reference."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from lightning_lora._config import RunConfig
 from lightning_lora._forward.batch import Batch, Row, to_device
-from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.runner import Runner
 from lightning_lora._memory.estimate import Footprint
-from lightning_lora._objectives.base import Forward, Objective
+from lightning_lora._objectives.base import Forward, Objective, Student
 from lightning_lora._objectives.preference.config import PreferenceConfig
 from lightning_lora._objectives.preference.losses import Answers
 from lightning_lora._objectives.preference.reference import Reference, Score
@@ -23,24 +25,34 @@ _SCORING_GROWTH = 4  # times the tokens of a training pass
 
 
 class PreferenceObjective(Objective):
+    settings: ClassVar[tuple[str, ...]] = ("beta", "label_smoothing", "sft_weight")
+    default_lr = 2e-5
+    default_beta: ClassVar[float] = 0.1
     uses_dropout = False  # its noise would pass for a reward
+    has_reference = True
+    leading_metrics = MappingProxyType(
+        {"loss": "validation loss", "reward_accuracy": "reward accuracy", "reward_margin": "margin"}
+    )
 
-    def __init__(self, config: PreferenceConfig) -> None:
-        self.config, self.preference_kind = config, config.method.kind
-        self.reference = Reference() if config.method.has_reference else None
+    def __init__(self, config: RunConfig, student: Student) -> None:
+        if config.beta is None:
+            config = replace(config, beta=self.default_beta)
+        super().__init__(config, student)
+        self.weights = config.section(PreferenceConfig, has_reference=self.has_reference)
+        self.reference = Reference() if self.has_reference else None
         self._reference_log_probs: dict[int, float] | None = None  # of the batch; None until the model has changed
 
-    def begin_batch(self, forward: Forward, splitter: Splitter, batch: Batch) -> None:
+    def prepare(self, batch: Batch, forward: Forward) -> Batch:
         self._reference_log_probs = None
         if self.reference is not None and not self.reference.equals(forward.model):
             with forward.phase("reference"):
-                score = self._scorer(forward, splitter)
-                self._reference_log_probs = self.reference.log_probs(forward.model, batch.rows, score)
+                self._reference_log_probs = self.reference.log_probs(forward.model, batch.rows, self._scorer(forward))
+        return batch
 
-    def _scorer(self, forward: Forward, splitter: Splitter) -> Score:
+    def _scorer(self, forward: Forward) -> Score:
         """A pass without a gradient keeps no activations, so it can be as large as the memory plan allows."""
-        target = min(splitter.max_tokens, _SCORING_GROWTH * splitter.target_tokens)
-        splitter = replace(splitter, target_tokens=target)
+        target = min(forward.splitter.max_tokens, _SCORING_GROWTH * forward.splitter.target_tokens)
+        splitter = replace(forward.splitter, target_tokens=target)
         return partial(score_rows, forward.model, forward.runner, splitter, share=forward.shares_prefixes)
 
     def _answers(self, forward: Forward, rows: Sequence[Row]) -> tuple[list[Row], Answers]:
@@ -80,9 +92,6 @@ class PreferenceObjective(Objective):
         if self.reference is None:
             return footprint
         return replace(footprint, weights=footprint.weights | {"reference": footprint.weights["adapters"]})
-
-    def checkpoint_entry(self) -> Json:
-        return {"preference": asdict(self.config)}
 
     def state_dict(self) -> Checkpoint:
         return {} if self.reference is None else self.reference.state_dict()

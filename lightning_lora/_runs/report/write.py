@@ -14,6 +14,7 @@ from lightning_lora._runs.report.charts import charts, colour, columns, metric_t
 from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.redaction import HIDDEN, is_secret, without_secrets
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import MissingFileError, UserError
 
@@ -42,7 +43,7 @@ class _Run:
 
 def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
     if exists(out) and (page_there := out.read_bytes()) and _OWN_TITLE not in page_there:
-        raise UserError(f"{out} exists, and is no report of lightning-lora. Move it, or give another --out.")
+        raise UserError(f"{out} exists, and is no report of lightning-lora. Move it, or give another {setting('out')}.")
     names = _names([folder.path for folder in folders])
     runs = [_read(folder, names[index], colour(index)) for index, folder in enumerate(folders)]
     tables = {
@@ -68,7 +69,7 @@ def _names(paths: list[AnyPath]) -> list[str]:
 def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
     """A run that has not finished may lack any file but its config."""
     if not exists(folder.config):
-        raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the --out of a fit.")
+        raise MissingFileError(f"{folder.path} is not a run's folder: it has no config.yaml. Give the folder of a fit.")
     metrics = folder.logged_metrics()
     summary = folder.read_summary()
     try:

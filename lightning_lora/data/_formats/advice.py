@@ -1,9 +1,7 @@
-"""Flags that an error about a row suggests."""
+"""The `columns` that an error about a row suggests."""
 
-import json
-
-from lightning_lora._system import shell
+from lightning_lora._system.spelling import setting
 
 
-def columns_flag(**columns: str | list[str] | None) -> str:
-    return shell.command("--data.columns", json.dumps(columns, ensure_ascii=False))
+def columns_setting(**columns: str | list[str] | None) -> str:
+    return setting("data.columns", columns)

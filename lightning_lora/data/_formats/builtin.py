@@ -106,6 +106,8 @@ def _prompt(row: RowView) -> list[Message]:
 
 
 def _response(row: RowView) -> list[Message]:
+    if not row.needs_answer and all(is_empty(value) for _, value in row.cells("response")):
+        return []
     if holds_messages(row, "response"):
         return row.messages("response")
     answer = _calls(row) or assistant_turn(row.text("response", required=True))

@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.values import BadRowError, is_empty, object_of
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
 from lightning_lora.data._formats.detect import Columns, Detectors, find_format, is_known, named_columns
@@ -117,7 +118,10 @@ class RowConverter:
     def _content(self, row: RowView) -> Content:
         is_detected = not self._named
         if "chosen" in row.format.columns:
-            raise BadRowError("--data.columns names chosen and rejected answers. For those, pass --model.objective dpo")
+            raise BadRowError(
+                f"{setting('data.columns')} names chosen and rejected answers. For those, "
+                f"pass {setting('model.objective', 'dpo')}"
+            )
         try:
             content = row.format.convert(row)
         except BadRowError:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 
 from lightning_lora._chat.values import BadRowError
-from lightning_lora._system.types import PreferenceKind
+from lightning_lora._stored.adapter_record import PreferenceKind
+from lightning_lora._system.spelling import setting
 from lightning_lora.data._formats import verdicts
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.convert import RowConverter
-from lightning_lora.data._formats.detect import Columns
-from lightning_lora.data._formats.preferences import NAME_THEM, detect_preference, last_answer
+from lightning_lora.data._formats.detect import Columns, UnknownColumnsError
+from lightning_lora.data._formats.preferences import detect_preference, last_answer, pair_setting
 from lightning_lora.data._formats.refusals import refuse_media
 from lightning_lora.data._formats.row import Preference, RowView, normalize_name, quote_names
 from lightning_lora.data._readers.rows import RawRow
@@ -32,9 +33,9 @@ class PreferenceConverter(RowConverter):
             row = self._view(value, events)
         except BadRowError as error:
             _refuse_winner_column(value)
-            if self._kind == "labels" or not re.search("--data.columns ['\"^]", str(error)):
+            if self._kind == "labels" or not isinstance(error, UnknownColumnsError):
                 raise
-            raise BadRowError(f"{str(error).partition('. Say which')[0]}. Say which to use, with {NAME_THEM}") from None
+            raise BadRowError(error.cause, f"Say which to use, with {pair_setting()}") from None
         label = None if "chosen" in row.format.columns else self._label_column(row)
         flags = {name: value for name, value in row.unread.items() if name != label}
         if verdicts.flag_against(flags):
@@ -60,14 +61,14 @@ class PreferenceConverter(RowConverter):
         if found:
             raise BadRowError(
                 f'the row has one answer and "{found[0]}", not a chosen and a rejected answer. '
-                "For answers with a label, pass --model.objective kto"
+                f"For answers with a label, pass {setting('model.objective', 'kto')}"
             )
         _refuse_winner_column(row.values)
         filled = quote_names([name for name, value in row.values.items() if value is not None])
         wanted = "chosen and rejected answers" if self._kind == "pairs" else "label, and no chosen and rejected answers"
-        naming = NAME_THEM if self._kind == "pairs" else columns_flag(label="COLUMN")
+        naming = pair_setting() if self._kind == "pairs" else columns_setting(label="COLUMN")
         raise BadRowError(
-            f"the row has {filled}, but no {wanted}. To learn it as it is, pass --model.objective sft. "
+            f"the row has {filled}, but no {wanted}. To learn it as it is, pass {setting('model.objective', 'sft')}. "
             f"To name other columns, pass {naming}"
         )
 

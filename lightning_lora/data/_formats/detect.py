@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_lora._chat.values import BadRowError
 from lightning_lora.data._formats import builtin, labelling, preferences, tokens
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import Shape, columns_in, is_shape, is_template
 from lightning_lora.errors import UserError
@@ -28,8 +28,6 @@ _MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
 _TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
 _ANSWERS = ("response", *preferences.SIDES)
 _ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
-_NAMING = columns_flag(prompt="COLUMN", response="COLUMN")
-_ADVICE = f"Say which to use, as in {_NAMING}"
 
 
 def check_columns(columns: object) -> None:
@@ -85,10 +83,10 @@ def find_format(names: Sequence[str], columns: Columns | None = None, first: Det
     shapes: dict[str, Shape] = {}
     shaped_from: dict[str, str] = {}
 
-    def as_spelled(name: str) -> str:
+    def as_spelled(name: str, role: str) -> str:
         found = [name] if columns and name in names else spellings.get(normalize_name(name))
         if not found:
-            problem = f'there is no column "{name}", which --data.columns names'
+            problem = f'there is no column "{name}", which is named for the {role}'
             braces = ". For a brace in a template, write two" if shapes and not name.isidentifier() else ""
             raise BadRowError(f"{problem}. The row has {quote_names(names)}{braces}")
         if len(found) > 1:
@@ -97,10 +95,10 @@ def find_format(names: Sequence[str], columns: Columns | None = None, first: Det
 
     def as_column(role: str, shape: Shape) -> str:
         if isinstance(shape, str) and not (role in (*_TEXT_ROLES, "reasoning") and is_template(shape, names)):
-            return as_spelled(shape)
+            return as_spelled(shape, role)
         key = shape if isinstance(shape, str) else json.dumps(shape)
         shapes[key] = shape
-        shaped_from.update({name: as_spelled(name) for name in columns_in(shape, names)})
+        shaped_from.update({name: as_spelled(name, role) for name in columns_in(shape, names)})
         return key
 
     given = {role: _listed(value) for role, value in (columns or {}).items() if value is not None}
@@ -111,7 +109,7 @@ def find_format(names: Sequence[str], columns: Columns | None = None, first: Det
     unused = spellings.keys() - set(map(normalize_name, read))
     for role, options in format.optional.items():
         if role not in roles and (present := [name for name in options if name in unused]):
-            roles[role] = list(map(as_spelled, present))
+            roles[role] = [as_spelled(name, role) for name in present]
     return replace(format, columns=roles, shapes=shapes, shaped_from=shaped_from)
 
 
@@ -127,6 +125,10 @@ def _from_argument(roles: Mapping[str, object]) -> RowFormat:
     return RowFormat("columns", {}, builtin.convert_messages if "messages" in roles else builtin.convert_pair)
 
 
+class UnknownColumnsError(BadRowError):
+    """No format has these columns."""
+
+
 def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
     """Its error suggests no columns, since their names and their order do not say which is the answer."""
     normalized = set(map(normalize_name, names))
@@ -138,13 +140,14 @@ def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
         problem = "match no known format"
         if halves := [set(pair) - normalized for pair in builtin.NAMED_PAIRS if normalized & set(pair)]:
             problem += f', as "{halves[-1].pop()}" is missing'
+    naming = columns_setting(prompt="COLUMN", response="COLUMN")
     if any(map(_looks_like_a_cell, names)):
-        raise BadRowError(
+        raise UnknownColumnsError(
             f"the header, {quote_names(names)}, matches no known format. If that line is an "
-            "example, add a header line above it, with names such as prompt and response. "
-            f"If it is the header, name its columns, as in {_NAMING}"
+            "example, add a header line above it, with names such as prompt and response",
+            f"If it is the header, name its columns, as in {naming}",
         )
-    raise BadRowError(f"the columns {quote_names(names)} {problem}. {_ADVICE}")
+    raise UnknownColumnsError(f"the columns {quote_names(names)} {problem}", f"Say which to use, as in {naming}")
 
 
 def _looks_like_a_cell(name: object) -> bool:

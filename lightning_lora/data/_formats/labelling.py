@@ -6,7 +6,7 @@ from itertools import islice
 
 from lightning_lora._chat.messages import Chat, assistant_turn, user_turn
 from lightning_lora._chat.values import is_empty
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name
 
 _FORMAT = "text/label"
@@ -68,8 +68,8 @@ class LabelWatch:
             return None
         return (
             f'"{column}" may hold the labels of "{self._text}", or only describe it. To learn to give the label, pass '
-            f"{columns_flag(prompt=self._text, response=column)}. To learn the text itself, pass "
-            f"{columns_flag(text=self._text)}"
+            f"{columns_setting(prompt=self._text, response=column)}. To learn the text itself, pass "
+            f"{columns_setting(text=self._text)}"
         )
 
     def _count(self, name: str, value: object) -> None:

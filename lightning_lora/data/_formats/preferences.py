@@ -5,14 +5,13 @@ from collections.abc import Collection, Sequence, Set
 
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, user_turn
 from lightning_lora._chat.values import BadRowError, is_empty
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, history_of, holds_messages, texts_of
 from lightning_lora.data._formats.row import CHAT_EXTRAS, Preference, RowFormat, RowView, normalize_name
 from lightning_lora.data._formats.transcripts import is_transcript, transcript_turns
 
 SIDES = ("chosen", "rejected")
 EXTRAS = {**CHAT_EXTRAS, "history": ("history",)}
-NAME_THEM = columns_flag(prompt="COLUMN", chosen="COLUMN", rejected="COLUMN")
 
 _NAME = r"(?:(?:response|answer)_)?(?:{})(?:_(?:response|answer|output|completion|messages|text))?"
 _CHOSEN = re.compile(_NAME.format("chosen|preferred|accepted"))
@@ -98,7 +97,7 @@ def _plain_texts(row: RowView) -> Preference:
         if chosen.split()[0] == rejected.split()[0]:
             row.events.add("no_prompt")
             return Preference(chosen, rejected)
-    raise BadRowError(f"the row has two answers, but no prompt that is known by its name. Pass {NAME_THEM}")
+    raise BadRowError(f"the row has two answers, but no prompt that is known by its name. Pass {pair_setting()}")
 
 
 def _refuse_second_prompt(row: RowView) -> None:
@@ -107,7 +106,7 @@ def _refuse_second_prompt(row: RowView) -> None:
     used = row.column("prompt")
     for name, value in row.unread.items():
         if normalize_name(name) in _PROMPTS and not is_empty(value) and value != row.values.get(used):
-            raise BadRowError(f'both "{used}" and "{name}" could be the prompt. Pass {NAME_THEM}')
+            raise BadRowError(f'both "{used}" and "{name}" could be the prompt. Pass {pair_setting()}')
 
 
 def _without_repeated_prompt(
@@ -141,7 +140,7 @@ def _conversation(row: RowView, prompt: list[Message], turns: list[Message], cho
         return prompt + turns
     raise BadRowError(
         "the answers are whole conversations, and the row's prompt is not in them. To leave it out, pass "
-        f"{columns_flag(chosen=str(row.column('chosen')), rejected=str(row.column('rejected')))}"
+        f"{columns_setting(chosen=str(row.column('chosen')), rejected=str(row.column('rejected')))}"
     )
 
 
@@ -163,3 +162,7 @@ def _first_difference(row: RowView, chosen: list[Message], rejected: list[Messag
 
 def _words(turn: Message) -> str:
     return " ".join(turn["content"].split())
+
+
+def pair_setting() -> str:
+    return columns_setting(prompt="COLUMN", chosen="COLUMN", rejected="COLUMN")

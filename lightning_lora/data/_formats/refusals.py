@@ -6,8 +6,9 @@ from functools import lru_cache
 
 from lightning_lora._chat.messages import read_messages
 from lightning_lora._chat.values import BadRowError, is_empty
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
 from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
@@ -30,7 +31,7 @@ def refuse_media(unread: Mapping[str, object]) -> None:
         if not is_absent and (_MEDIA.fullmatch(normalize_name(column)) or _names_media(value)):
             raise BadRowError(
                 f'the row comes with "{column}", and only text can be trained on. If the text makes sense without it, '
-                "name the text's columns with --data.columns"
+                f"name the text's columns with {setting('data.columns')}"
             )
 
 
@@ -72,10 +73,11 @@ def refuse_preference(row: Json) -> None:
         context = [present[name] for name in ("input", "context") if name in present and present[name] != prompts[0]]
         columns = {"prompt": [*prompts, *context] if context else prompts[0], "response": chosen}
         columns |= {"history": present["history"]} if "history" in present else {}
-    advice = f"pass {columns_flag(**columns)}" if columns else "use --data.columns"
+    advice = f"pass {columns_setting(**columns)}" if columns else f"use {setting('data.columns')}"
     raise BadRowError(
         f'this is preference data, with "{chosen}" and "{rejected}" and no ordinary answer. '
-        f"To learn from the preference, pass --model.objective dpo. To fine-tune on the chosen answers, {advice}"
+        f"To learn from the preference, pass {setting('model.objective', 'dpo')}. To fine-tune on the chosen answers, "
+        f"{advice}"
     )
 
 
@@ -92,7 +94,7 @@ def refuse_separate_answer(row: Json) -> None:
         columns = {"prompt": chats[0], "response": answers[0]}
         raise BadRowError(
             f'"{chats[0]}" does not end with an answer, and the row has "{answers[0]}". '
-            f"If that is the answer, pass {columns_flag(**columns)}"
+            f"If that is the answer, pass {columns_setting(**columns)}"
         )
 
 

@@ -11,7 +11,7 @@ from lightning_lora._chat.calls import standard_chat
 from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools, shows_tools
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
 from lightning_lora.data._formats.shaping import Shape, fill, fill_required
 
@@ -82,6 +82,7 @@ class RowView:
     format: RowFormat
     events: set[str] = field(default_factory=set)
     system: str | None = None  # for a chat that has none
+    needs_answer: bool = True
 
     @cached_property
     def unread(self) -> Json:
@@ -126,7 +127,7 @@ class RowView:
         chat = chat._replace(messages=messages, tools=None if shows_tools(messages, chat.tools) else chat.tools)
         if len(chat.messages) > MAX_TURNS:
             raise BadRowError(f"the row has more than the limit of {MAX_TURNS:,} turns")
-        if not chat.learned_turns():
+        if self.needs_answer and not chat.learned_turns():
             name = self.format.required_columns[-1]
             which = " with a weight of 1 after a prompt" if any("weight" in turn for turn in messages) else ""
             raise BadRowError(f'"{name}" has no assistant turn{which}, so there is nothing to learn from it')
@@ -150,7 +151,7 @@ class RowView:
         if not isinstance(value, int | float | list | dict):
             return text_of(value, where)
         if self.format.name != "columns":
-            advice = f"To take it as JSON, pass {columns_flag(**self.format.as_argument)}"
+            advice = f"To take it as JSON, pass {columns_setting(**self.format.as_argument)}"
             raise BadRowError(f"{where} is {kind_of(value)}, not text. {advice}")
         return json_text(value, where)
 

@@ -2,7 +2,7 @@
 
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat
 from lightning_lora._chat.values import UndecidedError, is_empty
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.builtin import PROMPTS
 from lightning_lora.data._formats.row import RowView, normalize_name
 
@@ -26,10 +26,10 @@ def refuse_unread(row: RowView, chat: Chat) -> None:
         way_in = "To learn it, move it into the assistant's turn of a list of messages"
         if is_pair and name not in _OF_CALLS:
             added = {"prompt": [*row.format.columns["prompt"], column]} if name in _OF_PROMPT else {"reasoning": column}
-            way_in = f"To use it, pass {columns_flag(**row.format.as_argument | added)}"
+            way_in = f"To use it, pass {columns_setting(**row.format.as_argument | added)}"
         raise UndecidedError(
             f'the answer may depend on "{column}", which would not be read. {way_in}. '
-            f"To leave it out, pass {columns_flag(**row.format.as_argument)}"
+            f"To leave it out, pass {columns_setting(**row.format.as_argument)}"
         )
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from lightning_lora._chat.values import BadRowError, UndecidedError, is_empty
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.advice import columns_flag
+from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.flags import LEARN, truth_of
 from lightning_lora.data._formats.row import normalize_name
 
@@ -62,7 +62,8 @@ def verdict_against(unread: Mapping[str, object], meanings: Mapping[str, Meaning
             return name
         raise UndecidedError(
             f'"{name}" is {unread[name]!r:.40}, which may mark a bad answer, or be a class. To leave such rows out, '
-            f"pass {columns_flag(label=name)}. To learn them, pass {columns_flag(label=None)}. Any other columns go "
+            f"pass {columns_setting(label=name)}. To learn them, pass {columns_setting(label=None)}. "
+            "Any other columns go "
             "in the same flag"
         )
     return None
@@ -76,7 +77,7 @@ def refuse_inner_marks(row: Json) -> None:
             if name in _INNER_VERDICTS and _truth(mark) is False:
                 raise UndecidedError(
                     f'"{column}" has "{name}": {mark!r:.40}, which may mark a bad answer. To leave that out, give the '
-                    f'turn or the row "weight": 0 in its place. To learn it, pass {columns_flag(label=None)}'
+                    f'turn or the row "weight": 0 in its place. To learn it, pass {columns_setting(label=None)}'
                 )
 
 

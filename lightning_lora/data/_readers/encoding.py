@@ -7,6 +7,7 @@ from typing import IO
 
 from charset_normalizer import from_bytes
 
+from lightning_lora._system.spelling import setting
 from lightning_lora.data._readers.rows import UnreadableError
 
 _SAMPLE = 1 << 20  # bytes
@@ -25,7 +26,9 @@ def find_encoding(stream: IO[bytes], given: str | None) -> str:
     if given or unicode.startswith("utf-16"):
         return given or unicode
     if len(re.findall(rb"[\x00-\x08]", sample[:4096])) > 4 + len(sample[:4096]) / 50:
-        raise UnreadableError("it is binary, or text that is not UTF-8. Save it as UTF-8, or pass --data.encoding")
+        raise UnreadableError(
+            f"it is binary, or text that is not UTF-8. Save it as UTF-8, or pass {setting('data.encoding')}"
+        )
     chunks = (stream.read(_SAMPLE) if number else sample for number in range(_SAMPLES_SEARCHED + 1))
     sample = next((chunk for chunk in chunks if not chunk.isascii()), b"") + stream.read(_SAMPLE)
     if _is_mostly_utf8(sample):
@@ -54,5 +57,5 @@ def _readings(sample: bytes) -> str:
     shown = b" ".join(words[:_WORDS_SHOWN])
     names = _LATIN | _OTHERS
     return "\n".join(
-        f"  --data.encoding {name} ({names[name]}) gives {shown.decode(name, 'replace')!r}" for name in names
+        f"  {setting('data.encoding', name)} ({names[name]}) gives {shown.decode(name, 'replace')!r}" for name in names
     )

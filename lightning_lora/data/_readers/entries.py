@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_lora.data._formats.detect import Columns, check_columns
 from lightning_lora.data._readers.folders import matching
+from lightning_lora.data._readers.frames import is_frame
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.errors import UserError, check_choice, check_number
 
@@ -89,7 +90,7 @@ def _has_settings(item: object) -> bool:
 
 
 def _is_entry(item: object) -> bool:
-    is_dataset = hasattr(item, "features") or isinstance(item, Stream) or _is_stream(item)
+    is_dataset = hasattr(item, "features") or is_frame(item) or isinstance(item, Stream) or _is_stream(item)
     return isinstance(item, str | os.PathLike) or _has_settings(item) or is_dataset
 
 

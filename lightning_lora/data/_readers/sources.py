@@ -14,11 +14,12 @@ from typing import TypeAlias
 from huggingface_hub.errors import HfHubHTTPError
 
 from lightning_lora._chat.values import within_limits
-from lightning_lora._system import shell
+from lightning_lora._system.spelling import setting
 from lightning_lora.data._formats.detect import is_known
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.file import DATA_SUFFIXES, DataFile
 from lightning_lora.data._readers.folders import folder_files, literal_folder, matching
+from lightning_lora.data._readers.frames import frame_rows, is_frame
 from lightning_lora.data._readers.rows import RawRow, without_nulls
 from lightning_lora.data._readers.splits import named_splits
 from lightning_lora.data._readers.streams import Stream
@@ -90,10 +91,10 @@ def _checked_rows(given: object, argument: str) -> Iterable[object]:
     if isinstance(given, Mapping):
         keys = ", ".join(map(repr, list(given)[:5]))
         raise UserError(f"{argument} is a mapping with the keys {keys}. Pass a list of rows, or one split.")
-    if hasattr(given, "iloc"):
-        raise UserError(f"{argument} is a DataFrame. Pass its rows: frame.to_dict('records').")
+    if is_frame(given):
+        given = frame_rows(given, argument)
     if isinstance(given, bytes) or not (isinstance(given, Sized) and hasattr(given, "__getitem__")):
-        kinds = "a path, a list of paths or rows, a datasets.Dataset or a generator"
+        kinds = "a path, a list of paths or rows, a DataFrame, a datasets.Dataset or a generator"
         raise UserError(f"{argument} must be {kinds}, not {type(given).__name__}.")
     if len(given) == 0:
         raise UserError(f"{argument} is empty.")
@@ -138,11 +139,11 @@ def _files_by_split(name: str, argument: str, notes: list[str], listed: set[str]
 
 def _refuse_doubtful(name: str, paths: Sequence[Path]) -> None:
     if names := [str(path) for path in paths]:
-        trained = shell.command("--data.train", json.dumps([name, *names], ensure_ascii=False))
-        held_out = shell.command("--data.test", json.dumps(names, ensure_ascii=False))
+        trained = setting("data.train", [name, *names])
+        held_out = setting("data.test", names)
         raise UserError(
             f"The name of {_some(names)} may say that it is held out, or only what it is about. "
-            f"To train on it, pass {trained}. To hold it out, pass {held_out}, or the same with --data.val."
+            f"To train on it, pass {trained}. To hold it out, pass {held_out}, or the same with {setting('data.val')}."
         )
 
 

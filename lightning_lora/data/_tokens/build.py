@@ -1,5 +1,6 @@
 """The single pass over the sources that checks, renders and tokenizes every row."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +18,10 @@ from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
 from lightning_lora._chat.templated import refuse_templated
 from lightning_lora._chat.tokenizer import common_length
 from lightning_lora._chat.values import BadRowError, UndecidedError, text_of
-from lightning_lora._system.types import PreferenceKind
+from lightning_lora._context import DESIRABLE, ExampleNeeds
+from lightning_lora._stored.adapter_record import PreferenceKind
+from lightning_lora._system.spelling import setting
+from lightning_lora._system.types import Json
 from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
@@ -28,13 +32,13 @@ from lightning_lora.data._readers.sources import Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
 from lightning_lora.data._tokens.cache import BuildStats, StoreWriter
 from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
+from lightning_lora.data._tokens.extras import cut_to, take_extras
 from lightning_lora.data._tokens.preferences import Answers, tokenize_answers, why_useless
 from lightning_lora.data._tokens.prompts import PromptKey, prompt_keys, short_hash
 from lightning_lora.errors import UserError
 
 MAX_LISTED = 1000  # rows whose place is kept, for each event
 TEXT_WINDOW = 2048
-_SKIP_ADVICE = "\nFix the row, or pass --data.on_bad_row skip."
 _BATCH_CHARACTERS = 1 << 18
 _ROWS_TRIED = 1000  # after a bad first row, to learn whether skipping would leave any
 
@@ -50,8 +54,12 @@ class TokenSettings:
     max_length: int
     train_on: TrainOn
     on_bad_row: Literal["error", "skip"]
-    preference: PreferenceKind | None = None
+    needs: ExampleNeeds = field(default_factory=ExampleNeeds)
     truncates: bool = True  # otherwise `max_length` is the model's limit, and a longer row is a bad row
+
+    @property
+    def preference(self) -> PreferenceKind | None:
+        return self.needs.preference
 
     @property
     def window(self) -> int:
@@ -74,6 +82,7 @@ class _RenderedRow:
     chunks: list[TextChunk] = field(default_factory=list)
     tokens: Tokens | None = None
     answers: Answers = (None, None)  # of a preference row
+    extras: Json = field(default_factory=dict)
     events: set[str] = field(default_factory=set)
 
 
@@ -116,7 +125,7 @@ class Builder:
                         raise UserError(problem) from None
                     if self._settings.on_bad_row == "error":
                         may_skip = has_good_row or self._has_good_row(rows, converter, entry)
-                        raise UserError(problem + _SKIP_ADVICE * may_skip) from None
+                        raise UserError(problem + _skip_advice() * may_skip) from None
                     self._record("skipped", row, str(error))
             if report.rows == rows_before:
                 raise UserError(f"{source.name} has no rows.")
@@ -141,13 +150,17 @@ class Builder:
 
     def _render(self, row: _RenderedRow, value: object, converter: RowConverter, entry: Entry) -> None:
         settings = self._settings
+        value, row.extras = take_extras(value, settings.needs)
         if isinstance(value, TextChunk):
             if settings.preference:
                 raise BadRowError(
-                    "this is plain text, with no preference in it. To learn it, pass --model.objective sft"
+                    "this is plain text, with no preference in it. To learn it, "
+                    f"pass {setting('model.objective', 'sft')}"
                 )
             if entry.columns:
-                raise BadRowError("this is plain text, with no header that has the columns of --data.columns")
+                raise BadRowError(
+                    f"this is plain text, with no header that has the columns of {setting('data.columns')}"
+                )
             text_of(value.text, "the text from here on")  # raises for an undecodable byte
             row.chunks = [value]
             converter.format_counts["text"] = 1
@@ -207,10 +220,10 @@ class Builder:
         chosen, rejected = row.answers
         if chosen and rejected and self._settings.preference == "pairs":
             tokens = len(chosen.ids) + len(rejected.ids) - common_length(chosen.ids, rejected.ids)
-            self._report.longest_pair = max(self._report.longest_pair, tokens)
-            return self._add([chosen, rejected], row, writer)
+            self._report.longest_group = max(self._report.longest_group, tokens)
+            return self._add([chosen, rejected], row, writer, [True, False])
         for answer in filter(None, row.answers):
-            self._add([answer], row, writer, undesirable=answer is rejected)
+            self._add([answer], row, writer, [answer is chosen])
 
     def _write(self, batch: list[_RenderedRow], writer: StoreWriter) -> None:
         renderings = [rendering for row in batch for rendering in row.renderings]
@@ -249,21 +262,26 @@ class Builder:
         limit = self._settings.max_length
         return (
             f"the row is longer than the {limit:,} tokens that the model can take. "
-            f"To learn such rows in part, pass --data.max_length {limit}"
+            f"To learn such rows in part, pass {setting('data.max_length', limit)}"
         )
 
     def _leave_out_long(self, row: _RenderedRow) -> None:
         if self._settings.on_bad_row == "error":
-            raise UserError(f"{self._sources.found[row.source].place(row.number)}: {self._too_long}.{_SKIP_ADVICE}")
+            raise UserError(f"{self._sources.found[row.source].place(row.number)}: {self._too_long}.{_skip_advice()}")
         self._record("skipped", row, self._too_long)
 
     def _add(
-        self, examples: list[Example], row: _RenderedRow, writer: StoreWriter, *, undesirable: bool = False
+        self, examples: list[Example], row: _RenderedRow, writer: StoreWriter, verdicts: list[bool] | None = None
     ) -> None:
-        """One example, or the two of a pair."""
+        """The rows of one example. In preference data, `verdicts` says which of them are desirable."""
         prompt = short_hash(ascii(examples[0].ids)) if row.prompt_hash is None else row.prompt_hash
         origin = row.row, row.source, row.number, prompt, row.content_hash or prompt
-        writer.add(examples, origin, undesirable=undesirable)
+        extras = [cut_to(row.extras, self._settings.needs, len(example.ids)) for example in examples]
+        mark = json.dumps(extras).encode() if row.extras else b""
+        if verdicts is not None:
+            extras = [own | {DESIRABLE: verdict} for own, verdict in zip(extras, verdicts, strict=True)]
+            mark += b"" if verdicts[0] else b"-"
+        writer.add(examples, extras, origin, mark)
         report = self._report
         for example in examples:
             stops = self._encoder.added_ids.intersection(example.stops)
@@ -281,7 +299,7 @@ class Builder:
             what = "the answers differ only" if self._report.counts["identical_when_cut"] else "the answer starts"
             return NothingFitsError(
                 f"Nothing is left to learn from {self._sources.name}: in every row {what} beyond "
-                f"max_length ({self._settings.max_length} tokens). Raise --data.max_length{target}."
+                f"max_length ({self._settings.max_length} tokens). Raise {setting('data.max_length')}{target}."
             )
         if self._report.counts["identical"]:
             return UserError(f"In every usable row of {self._sources.name}, the chosen answer is the rejected one too.")
@@ -291,6 +309,10 @@ class Builder:
             return UserError(f"{self._sources.name} has too little text to learn from.")
         source, number, reason = self._report.listed["skipped"][0]
         return UserError(f"Every row is bad. The first is {self._sources.found[source].place(number)}: {reason}.")
+
+
+def _skip_advice() -> str:
+    return f"\nFix the row, or pass {setting('data.on_bad_row', 'skip')}."
 
 
 def _batches(rows: Iterator[_RenderedRow]) -> Iterator[list[_RenderedRow]]:

@@ -29,10 +29,10 @@ _PACKAGE = Path(__file__).parents[2]
 _KEEP_SECONDS = 30 * 24 * 3600
 _ENTRY = np.dtype(
     [
-        ("start", "<i8"),  # in the file of tokens
-        ("length", "<i4"),
-        ("rejected_length", "<i4"),  # of a pair's second row, whose tokens follow those of the first
-        ("undesirable", "?"),
+        ("first", "<i8"),  # of its rows, in the file of those
+        ("count", "<i4"),
+        ("tokens", "<i4"),
+        ("longest", "<i4"),
         ("supervised", "<i4"),
         ("row", "<i8"),  # counted from 0 over all sources
         ("source", "<i4"),
@@ -41,6 +41,8 @@ _ENTRY = np.dtype(
         ("content", "<u8"),  # a hash of the whole row
     ]
 )
+_ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("extras_start", "<i8"), ("extras_length", "<i4")])
+_FILES = ("tokens.bin", "rows.bin", "extras.jsonl", "index.bin", "prompts.bin")
 _PROMPT_KEY = np.dtype([("row", "<i8"), ("plain", "<u8"), ("with_system", "<u8")])
 FEW_SYSTEMS = 20  # the system prompts of a source that are counted one by one
 OTHER_SYSTEMS = "\0"  # stands for the rest
@@ -48,10 +50,10 @@ _COUNTED_AT_ONCE = 2**22
 _TOKEN = np.dtype("<i4")  # as `Example.coded` gives them
 
 
-class Answer(NamedTuple):
-    ids: np.ndarray  # with its prompt
+class StoredRow(NamedTuple):
+    ids: np.ndarray
     labels: np.ndarray
-    desirable: bool
+    extras: Json
 
 
 @dataclass
@@ -68,7 +70,7 @@ class BuildStats:
     template_arguments: Json | None = None  # those that every chat has; None if there are no chats
     has_tools: bool = False
     largest_id: int = 0
-    longest_pair: int = 0  # with the tokens that its rows share counted once
+    longest_group: int = 0  # of the examples with several rows, whose common beginning is counted once
     digest: str = ""  # of the tokens
 
     def count_chat(self, source: int, chat: Chat) -> None:
@@ -88,28 +90,37 @@ def digest_of(value: object) -> str:
 
 
 def _checksum(folder: Path) -> bytes:
-    return "".join(sha256(folder / name) for name in ("tokens.bin", "index.bin", "prompts.bin", "report.json")).encode()
+    return "".join(sha256(folder / name) for name in (*_FILES, "report.json")).encode()
 
 
 class StoreWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
-        self._tokens = self.enter_context((folder / "tokens.bin").open("wb"))
-        self._index = self.enter_context((folder / "index.bin").open("wb"))
-        self._prompts = self.enter_context((folder / "prompts.bin").open("wb"))
+        files = [self.enter_context((folder / name).open("wb")) for name in _FILES]
+        self._tokens, self._rows, self._extras, self._index, self._prompts = files
         self._digest = hashlib.sha256()
+        self._row_count = self._extras_size = 0
         self.tokens = 0
 
-    def add(self, rows: Sequence[Example], origin: tuple[int, ...], *, undesirable: bool = False) -> None:
-        """One row, or the two of a pair. `origin` is the entry's row, source, number, prompt and content."""
-        coded, length = np.concatenate([row.coded() for row in rows]), len(rows[0].ids)
-        self._tokens.write(coded.data)
-        self._digest.update(coded.data)
-        self._digest.update(b"-" * undesirable)
-        entry = self.tokens, length, len(coded) - length, undesirable, np.count_nonzero(coded >= 0), *origin
+    def add(self, rows: Sequence[Example], extras: Sequence[Json], origin: tuple[int, ...], mark: bytes) -> None:
+        """One example. `origin` is its row, source, number, prompt and content. `mark` goes into the digest."""
+        supervised = 0
+        for row, own in zip(rows, extras, strict=True):
+            coded = row.coded()
+            text = json.dumps(own).encode() + b"\n" if own else b""
+            self._tokens.write(coded.data)
+            self._digest.update(coded.data)
+            self._extras.write(text)
+            self._rows.write(np.array((self.tokens, len(coded), self._extras_size, len(text)), _ROW).tobytes())
+            self.tokens += len(coded)
+            self._extras_size += len(text)
+            supervised += int(np.count_nonzero(coded >= 0))
+        self._digest.update(mark)
+        lengths = [len(row.ids) for row in rows]
+        entry = self._row_count, len(rows), sum(lengths), max(lengths), supervised, *origin
         self._index.write(np.array(entry, _ENTRY).tobytes())
-        self.tokens += len(coded)
+        self._row_count += len(rows)
 
     def add_prompts(self, row: int, keys: Iterable[PromptKey]) -> None:
         self._prompts.write(np.array([(row, *key) for key in keys], _PROMPT_KEY).tobytes())
@@ -135,20 +146,20 @@ class Store:
         return len(self._index if self._chosen is None else self._chosen)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and the labels; of a pair, those of its chosen answer."""
-        entry = self._entry(index)
-        return ids_and_labels(self._tokens[entry["start"] :][: entry["length"]])
+        """The ids and the labels of the example's first row."""
+        row = self._rows[self._entry(index)["first"]]
+        return ids_and_labels(self._tokens[row["start"] :][: row["length"]])
 
-    def answers(self, index: int) -> list[Answer]:
-        """One, or the two of a pair."""
+    def rows(self, index: int) -> list[StoredRow]:
         entry = self._entry(index)
-        found = [Answer(*self[index], not entry["undesirable"])]
-        if length := entry["rejected_length"]:
-            found.append(Answer(*ids_and_labels(self._tokens[entry["start"] + entry["length"] :][:length]), False))
-        return found
+        return [
+            StoredRow(*ids_and_labels(self._tokens[row["start"] :][: row["length"]]), self._extras_of(row))
+            for row in self._rows[entry["first"] :][: entry["count"]]
+        ]
 
-    def longest_rows(self) -> np.ndarray:
-        return np.maximum(self.column("length"), self.column("rejected_length"))
+    def extra(self, name: str) -> list[object]:
+        """That value of each example's first row."""
+        return [self._extras_of(row).get(name) for row in self._rows[self.column("first")]]
 
     def column(self, name: str) -> np.ndarray:
         values = np.asarray(self._index[name])
@@ -169,7 +180,7 @@ class Store:
         for start in range(0, len(self._tokens), _COUNTED_AT_ONCE):
             coded += np.bincount(self._tokens[start : start + _COUNTED_AT_ONCE] + size, minlength=2 * size)
         anywhere = coded[size:] + coded[:size][::-1]
-        last = self._tokens[self._index["start"] + self._index["length"] - 1]
+        last = self._tokens[self._rows["start"] + self._rows["length"] - 1]
         return np.stack(
             [anywhere, anywhere - np.bincount(np.where(last < 0, ~last, last), minlength=size), coded[size:]]
         )
@@ -182,6 +193,19 @@ class Store:
 
     def _entry(self, index: int) -> np.void:
         return self._index[index if self._chosen is None else self._chosen[index]]
+
+    def _extras_of(self, row: np.void) -> Json:
+        if not row["extras_length"]:
+            return {}
+        return json.loads(self._extras[row["extras_start"] :][: row["extras_length"]].tobytes())
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        return np.memmap(self.folder / "rows.bin", _ROW, mode="r")
+
+    @cached_property
+    def _extras(self) -> np.ndarray:
+        return np.memmap(self.folder / "extras.jsonl", np.uint8, mode="r")
 
     @cached_property
     def report(self) -> BuildStats:

@@ -1,36 +1,34 @@
 """Reading prompts from a file: any that `fit` reads, with or without answers, or text with one prompt a line."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from lightning_lora._chat.messages import Chat, assistant_turn
+from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.messages import Chat, Message
 from lightning_lora._chat.prompt_format import SourceFormat
-from lightning_lora._chat.prompter import Prompt
-from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, text_of
+from lightning_lora._chat.values import BadRowError, list_of, object_of, text_of
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
-from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
 from lightning_lora.data._formats.providers import standard_row
+from lightning_lora.data._formats.refusals import refuse_media, refuse_media_as_prompt
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import could_give
 from lightning_lora.data._formats.tables import pandas_rows
 from lightning_lora.data._readers.file import DataFile
+from lightning_lora.data._readers.frames import frame_rows, is_frame
 from lightning_lora.data._readers.text import TextChunk
 from lightning_lora.errors import UserError
 
-_PLACEHOLDER = "-"  # the row formats need an answer, so a row without one gets this
-_ANSWER = "the answer"  # a column for it
+_ANSWER_ROLES = ("response", "reasoning", "label")
 
 
 class PromptRow(NamedTuple):
-    prompt: Prompt
+    conversation: Conversation  # its `columns` are the row's id and its reference answer
     place: str = ""  # for messages
-    tools: list[Json] | None = None
-    kept: tuple[tuple[str, object], ...] = ()  # the id and the reference, which go into the output
-    system: str | None = None  # that of the source whose columns the row has, unless the row has its own
-    arguments: Json | None = None  # for the chat template
 
 
 def read_prompts(
@@ -39,15 +37,23 @@ def read_prompts(
     """`sources` are those of the training data. Without `column`, rows with their columns are read alike."""
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file. Give one file of prompts.")
-    reader, prompts = _Reader(column, sources if column is None else ()), list[PromptRow]()
-    try:
-        for place, value in reader.values(DataFile(path, reader.is_known, encoding)):
-            prompts += reader.convert(value, place)
-    except (BadRowError, UserError) as error:  # the readers name fit's flags
-        message = str(error).replace("--data.columns", "--column").replace("--data.", "--")
-        raise (type(error)(message) if isinstance(error, UserError) else UserError(f"{place}: {message}.")) from None
+    reader = _Reader(column, sources)
+    values = reader.values(DataFile(path, reader.is_known, encoding))
+    prompts = [prompt for place, value in values for prompt in reader.read(value, place)]
     if not prompts:
         raise UserError(f"{path} holds no prompt.")
+    return prompts
+
+
+def given_prompts(given: Iterable[object], column: str | None, sources: Sequence[SourceFormat]) -> list[PromptRow]:
+    """A text or a list of messages is taken as it is, and a row is read as a file's would be."""
+    reader, prompts = _Reader(column, sources), []
+    for index, item in enumerate(frame_rows(given, "prompts") if is_frame(given) else given):
+        place = f"prompts[{index}]"
+        if isinstance(item, Mapping):
+            prompts += reader.read(dict(item), place)
+        else:
+            prompts.append(PromptRow(Conversation(cast(Prompt, item)), place))
     return prompts
 
 
@@ -59,6 +65,7 @@ class _Named(NamedTuple):
 class _Reader:
     def __init__(self, column: str | None, sources: Sequence[SourceFormat]) -> None:
         self._column = column
+        sources = sources if column is None else ()
         self._named = [_Named(one.columns or {}, one.system) for one in sources if named_columns(one.columns)]
         self._detected_systems = {source.system for source in sources if not named_columns(source.columns)}
         self._templates = [(source.columns or {}).get("prompt") for source in sources]
@@ -83,46 +90,50 @@ class _Reader:
         wanted = (sorted(named_columns(_prompt_side(source.columns))) for source in self._named)
         return f"Training built its prompts from {' or '.join(dict.fromkeys(map(quote_names, wanted)))}"
 
-    def convert(self, value: object, place: str) -> Iterator[PromptRow]:
+    def read(self, value: object, place: str) -> list[PromptRow]:
+        try:
+            return [PromptRow(conversation, place) for conversation in self._convert(value)]
+        except BadRowError as error:
+            raise UserError(f"{place}: {error}.") from None
+
+    def _convert(self, value: object) -> Iterator[Conversation]:
         if isinstance(value, BadRowError):
             raise value
         if isinstance(value, str):
             self._check_unshaped(value)
-            yield PromptRow(text_of(value, "the prompt"), place)
+            yield Conversation(text_of(value, "the prompt"))
             return
         row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
-        row = row if self._source_of(list(row)) or self._column else standard_row(row)
+        if not (self._source_of(list(row)) or self._column):
+            row = standard_row(row)
         format, columns, system = self._find_format(list(row))
-        name = format.required_columns[-1]  # of the text, the messages or the response
-        kept = tuple(("id", item) for key, item in row.items() if normalize_name(key) == "id")
+        ids = [item for key, item in row.items() if normalize_name(key) == "id"]
+        kept: Json = {"id": ids[-1]} if ids else {}
         if "tokens" in format.columns:
             raise BadRowError("the row is tokenized already. Give the prompt as text")
         if "text" in format.columns:
+            name = format.required_columns[-1]
             text = RowView(row, format).text("text", required=True) if columns else text_of(row[name], f'"{name}"')
-            yield PromptRow(text, place, None, kept)
+            yield Conversation(text, columns=kept)
             return
-        if name == _ANSWER and (answer := self._trained_answer(row)):
-            row[name] = answer
-        added_answer = _ensure_answer(row, name, is_chat="messages" in format.columns)
-        for messages, tools, arguments in cast(list[Chat], RowConverter(columns).convert(row)):
-            turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in messages]
-            if added_answer:
-                turns.pop()
-            reference = (("reference", turns.pop()["content"]),) if turns[-1]["role"] == "assistant" else ()
-            roles = [turn["role"] for turn in turns]
-            if "user" not in roles:
+        for chat in _chats(row, format, is_detected=columns is None):
+            conversation = Conversation.of(chat)
+            questions = [str(turn["content"]) for turn in conversation.turns if turn["role"] == "user"]
+            if not questions:
                 raise BadRowError("the row has no user turn, so there is no prompt")
             if columns is None:
-                self._check_unshaped(next(turn["content"] for turn in reversed(turns) if turn["role"] == "user"))
-            prompt = turns[0]["content"] if roles == ["user"] else turns
-            yield PromptRow(prompt, place, tools, kept + reference, None if roles[0] == "system" else system, arguments)
+                self._check_unshaped(questions[-1])
+            answer = conversation.answer or self._trained_answer(row)
+            reference = {} if answer is None else {"reference": answer["content"]}
+            has_system = conversation.turns[0]["role"] == "system"
+            yield replace(conversation, answer=answer, columns=kept | reference, system=None if has_system else system)
 
     def _check_unshaped(self, question: str) -> None:
         """A row that lacks the columns of training must hold a prompt as they made it."""
         if self._templates and not any(could_give(template, question) for template in self._templates):
             raise BadRowError(
                 f"this prompt lacks the words that training put around its text. {self.trained_columns()}. "
-                "Give a table with those columns, or name a column to use as it is with --column"
+                f"Give a table with those columns, or name a column to use as it is with {setting('column')}"
             )
 
     def _unwrap(self, value: object) -> Sequence[object]:
@@ -137,16 +148,16 @@ class _Reader:
 
     def _source_of(self, names: Sequence[str]) -> _Named | None:
         """Of the sources whose prompts these columns can give, the one that uses the most."""
-        fitting = [one for one in self._named if is_known([*names, _ANSWER], _with_placeholder(one.columns))]
+        fitting = [one for one in self._named if is_known(names, _prompt_side(one.columns))]
         return max(fitting, key=lambda one: len(named_columns(_prompt_side(one.columns))), default=None)
 
-    def _trained_answer(self, row: Json) -> object:
+    def _trained_answer(self, row: Json) -> Message | None:
         """The row's reference answer, if it has the columns that training took answers from."""
         if (source := self._source_of(list(row))) is None or not is_known(list(row), source.columns):
             return None
         view = RowView(row, find_format(list(row), source.columns))
         with suppress(BadRowError):
-            return cast(list[Chat], view.format.convert(view))[0].messages[-1]["content"]
+            return cast(list[Chat], view.format.convert(view))[0].messages[-1]
         return None
 
     def _find_format(self, names: Sequence[str]) -> tuple[RowFormat, Columns | None, str | None]:
@@ -155,40 +166,38 @@ class _Reader:
         if (column := self._column) is not None:
             if normalize_name(column) not in map(normalize_name, names):
                 raise BadRowError(f'there is no column "{column}". The row has {listed}')
-            columns = {"prompt": column, "response": _ANSWER}
-            return find_format([*names, _ANSWER], columns), columns, None
+            columns = {"prompt": column}
+            return find_format(names, columns), columns, None
         if source := self._source_of(names):
-            columns = _with_placeholder(source.columns)
-            return find_format([*names, _ANSWER], columns), columns, source.system
+            columns = _prompt_side(source.columns)
+            return find_format(names, columns), columns, source.system
         for candidate in (names, [*names, "response"]):
             if is_known(candidate):
                 system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None
                 return find_format(candidate), None, system
         if self._named:
             raise BadRowError(
-                f"the row has {listed}. {self.trained_columns()}. Add those, or name the prompt with --column"
+                f"the row has {listed}. {self.trained_columns()}. Add those, "
+                f"or name the prompt with {setting('column')}"
             )
-        raise BadRowError(f"it is not clear which of {listed} is the prompt. Name it with --column")
+        raise BadRowError(f"it is not clear which of {listed} is the prompt. Name it with {setting('column')}")
 
 
 def _prompt_side(columns: Columns) -> Json:
-    return {role: value for role, value in columns.items() if role not in ("response", "reasoning", "label")}
+    return {role: value for role, value in columns.items() if role not in _ANSWER_ROLES}
 
 
-def _with_placeholder(columns: Columns) -> Json:
-    return _prompt_side(columns) | ({"response": _ANSWER} if "response" in columns else {})
-
-
-def _ensure_answer(row: Json, name: str, *, is_chat: bool) -> bool:
-    """Make the row end with an answer in text. Returns whether that is the placeholder."""
-    if is_chat:
-        if not (turns := list_of(row[name], f'"{name}"')):
+def _chats(row: Json, format: RowFormat, *, is_detected: bool) -> list[Chat]:
+    """Each ends with its answer, if the row has one."""
+    if "messages" in format.columns:
+        name = format.required_columns[-1]
+        if not list_of(row[name], f'"{name}"'):
             raise BadRowError(f'"{name}" is empty')
-        row[name] = [*turns, assistant_turn(_PLACEHOLDER)]
-        return True
-    if is_empty(row.get(name)):
-        row[name] = _PLACEHOLDER
-        return True
-    if isinstance(row[name], int | float):
-        row[name] = str(row[name])
-    return False
+    numbers = [name for name in format.columns.get("response", ()) if isinstance(row.get(name), int | float)]
+    view = RowView(row | {name: str(row[name]) for name in numbers}, format, needs_answer=False)
+    chats = cast(list[Chat], format.convert(view))
+    if is_detected:
+        refuse_media(view.unread)
+    else:
+        refuse_media_as_prompt(view)
+    return chats

@@ -7,6 +7,7 @@ from time import monotonic
 
 from lightning_lora._system.files import AnyPath, check_writable, exists, write_text
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -29,7 +30,7 @@ class AnswersFile:
         self._save_at = 0.0
         check_writable(path.parent)
         if exists(path) and not path.is_file():
-            raise UserError(f"{path} is not a regular file. --out names the JSONL file for the answers.")
+            raise UserError(f"{path} is not a regular file. {setting('out')} names the JSONL file for the answers.")
         _read(path, _OWN_FIELDS)
         self._kept = _read(self._partial, _OWN_FIELDS | {_KEY})
 
@@ -84,6 +85,8 @@ def _read(file: AnyPath, fields: set[str]) -> list[Json]:
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict) or not fields <= row.keys() <= fields | _OTHER_FIELDS:
-                raise UserError(f"{file} exists, and generate did not write it. Move it, or give another --out.")
+                raise UserError(
+                    f"{file} exists, and generate did not write it. Move it, or give another {setting('out')}."
+                )
             rows.append(row)
     return rows

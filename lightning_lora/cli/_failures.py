@@ -1,4 +1,4 @@
-"""Printing results and failures. A user's text never acts as markup or terminal codes."""
+"""What the command line prints for a failure, and its exit status."""
 
 import os
 import sys
@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.text import Text
-
-from lightning_lora.errors import DivergedError, UserError, escape_controls, is_out_of_memory
+from lightning_lora._display.console import say
+from lightning_lora.errors import DivergedError, UserError, is_out_of_memory
 
 _WITH_A_MODEL = """Out of memory. Try a smaller --batch_size, a smaller --max_new_tokens, or --quantize nf4."""
 _WITH_A_RUN = """Out of memory. Try these, from the least costly to the most:
@@ -27,31 +24,6 @@ _MEMORY_ADVICE = {
     "validate": _WITH_A_RUN,
     "test": _WITH_A_RUN,
 }
-
-
-def say(text: str, style: str = "", *, stderr: bool = False, console: Console | None = None) -> None:
-    console = console or Console(stderr=stderr)
-    console.print(Text(printable(text, console), style), soft_wrap=True)
-
-
-def printable(text: str, console: Console) -> str:
-    """Escape control characters, and those that the terminal's encoding lacks."""
-    escaped = escape_controls(text)
-    return escaped.encode(console.encoding, "backslashreplace").decode(console.encoding)
-
-
-def progress_bar() -> Progress:
-    """On standard error, if that is a terminal."""
-    console, columns = Console(stderr=True), (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def fail(message: str, status: int) -> NoReturn:

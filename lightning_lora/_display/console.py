@@ -1,0 +1,58 @@
+"""Printing results. A user's text never acts as markup or terminal codes."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.text import Text
+
+from lightning_lora.errors import escape_controls
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def say(text: str, style: str = "", *, stderr: bool = False, console: Console | None = None) -> None:
+    console = console or Console(stderr=stderr, force_jupyter=False)
+    console.print(Text(printable(text, console), style), soft_wrap=True)
+
+
+def printable(text: str, console: Console) -> str:
+    """Escape control characters, and those that the terminal's encoding lacks."""
+    escaped = escape_controls(text)
+    return escaped.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def progress_bar() -> Progress:
+    """On standard error, if that is a terminal."""
+    console, columns = (
+        Console(stderr=True, force_jupyter=False),
+        (*Progress.get_default_columns(), MofNCompleteColumn()),
+    )
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+@contextmanager
+def answering_progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+    with progress_bar() as bar:
+        task = bar.add_task("Answering", total=None)
+
+        def show(done: int, total: int) -> None:
+            nonlocal next_line_at
+            bar.update(task, completed=done, total=total)
+            if bar.disable and time.monotonic() >= next_line_at:
+                next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+                say(f"{done:,}/{total:,} answers", stderr=True)
+
+        yield show

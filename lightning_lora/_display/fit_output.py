@@ -1,0 +1,84 @@
+"""What a fit prints before and after it trains."""
+
+from typing import cast
+
+from lightning import Callback, LightningModule, Trainer
+
+from lightning_lora._display.console import say, size
+from lightning_lora._display.data_summary import print_data_summary
+from lightning_lora._export.contents import contents_text, own_contents
+from lightning_lora._export.peft_config import CONFIG_FILE
+from lightning_lora._runs.advice import advice, next_command
+from lightning_lora._runs.folder import Metrics, RunFolder, series
+from lightning_lora._runs.report.task_scores import during_training
+from lightning_lora._stored.lookup import read_record
+from lightning_lora._system.files import AnyPath, exists, read_json, to_path
+from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.types import Json
+from lightning_lora._training.engine import engine_of
+from lightning_lora.data import InstructionDataModule
+from lightning_lora.module import LoRAModule
+
+_TASK_METRICS_SHOWN = 8
+
+
+class PrintSetup(Callback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit" or not trainer.is_global_zero:
+            return
+        module = cast(LoRAModule, pl_module)
+        model = module.summary()
+        dtype = f"NF4 and {model['dtype']}" if model["nf4"] else model["dtype"]
+        device = module.gpu_name or trainer.strategy.root_device.type
+        devices = f"{trainer.world_size} x {device}" if trainer.world_size > 1 else device
+        say(
+            f"{model['base']}: {model['total_parameters']:,} parameters, "
+            f"{size(model['memory_bytes'])} in {dtype} on {devices}\n"
+            f"Adapter: rank {model['rank']}, alpha {model['alpha']:g}, {model['adapted_layers']} layers, "
+            f"{model['trainable_parameters']:,} parameters"
+        )
+        if "objective" in model:
+            rate = module.learning_rate
+            beta = f", beta {model['beta']:g}" if "beta" in model else ""
+            is_default = f", the default for {model['objective']}" * (rate == engine_of(module).objective.default_lr)
+            say(f"Objective: {model['objective']}{beta}, learning rate {rate:g}{is_default}")
+        print_data_summary(cast(InstructionDataModule, datamodule_of(trainer)).describe())
+
+
+def print_results(folder: RunFolder, summary: Json) -> None:
+    metrics = folder.logged_metrics()
+    losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
+    best = f" (the best, from step {summary['best_step']:,})" if summary["best_step"] else ""
+    unchanged = "" if summary["steps"] else " (no step has changed it)"
+    rows = {
+        "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
+        "Validation loss": " -> ".join(losses) or "not measured",
+        "Reward accuracy": "".join(f"{share:.1%}" for share in series(metrics, "val/reward_accuracy")[1][-1:]),
+        "Reward margin": "".join(f"{margin:.4f}" for margin in series(metrics, "val/reward_margin")[1][-1:]),
+        **_task_rows(summary, metrics),
+        "Speed": f"{summary['tokens_per_second']:,.0f} tokens/s, peak memory {size(summary['peak_memory_bytes'])}",
+        "Run folder": folder.path,
+        "Report": folder.report if exists(folder.report) else None,
+        "Adapter": summary["adapter"] + (best or unchanged),
+        "Last step": folder.last if exists(folder.last) else None,
+    }
+    say("".join(f"\n{name:<17}{text}" for name, text in rows.items() if text))
+    say(f"\n{_adapter_contents(to_path(summary['adapter']))}")
+    for line in advice(folder, summary, metrics):
+        say(f"\n{line}", "yellow")
+    say(f"\n{next_command(folder, summary)}")
+
+
+def _adapter_contents(adapter: AnyPath) -> str:
+    base = read_json(adapter / CONFIG_FILE).get("base_model_name_or_path")
+    return f"The adapter's folder is the one to share. {contents_text(own_contents(read_record(adapter), base))}"
+
+
+def _task_rows(summary: Json, metrics: Metrics) -> dict[str, str]:
+    """The first few metrics. The report has all."""
+    if not (tables := during_training(summary, metrics)):
+        return {}
+    (table,) = tables
+    steps = "" if summary["best_step"] is None else f" ({' -> '.join(table['headings']).lower()})"
+    lines = [f"{name} {' -> '.join(values)}" for name, values in table["rows"].items()]
+    return {"Task metrics": f"\n{'':<17}".join([table["title"] + steps, *lines[:_TASK_METRICS_SHOWN]])}

@@ -1,0 +1,178 @@
+"""What the generate command does: read the prompts, answer them in order, and keep the answers."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass, fields, replace
+from pathlib import Path
+from typing import TypeVar, cast
+
+from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._evaluation.answers import answer_key, model_identities
+from lightning_lora._export.saved import SavedModel
+from lightning_lora._generation.complete import Completion, OnText, Prompts
+from lightning_lora._generation.continuous import Limits
+from lightning_lora._generation.request import Sampling, answer_budget
+from lightning_lora._inference.answers_file import AnswersFile
+from lightning_lora._inference.model import InferenceModel, Loading, answer_row
+from lightning_lora._inference.prompts_file import PromptRow, given_prompts, read_prompts
+from lightning_lora._system.files import to_path
+from lightning_lora._system.spelling import setting
+from lightning_lora._system.types import Json
+from lightning_lora.commands._opening import open_saved, weights_kept_by
+from lightning_lora.commands._options import Name, Opening
+from lightning_lora.errors import UserError
+
+_BATCHES_IN_A_TURN = 8
+_Group = TypeVar("_Group", Opening, Loading, Sampling, "Generation")
+
+
+@dataclass(frozen=True)
+class Questions:
+    one: Prompt | None
+    several: Name | Iterable[object] | None
+    column: str | None
+    encoding: str | None
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None and self.file is None:
+            raise UserError("encoding is for a file of prompts.", setting="encoding")
+        if self.column is not None and self.several is None:
+            raise UserError("column is for a file or a table of prompts.", setting="column")
+
+    @property
+    def file(self) -> Path | None:
+        return Path(os.path.expanduser(self.several)) if isinstance(self.several, str | os.PathLike) else None
+
+    def read(self, trained: PromptFormat) -> list[PromptRow]:
+        if self.one is not None:
+            return [PromptRow(Conversation(self.one))]
+        if self.file is not None:
+            return read_prompts(self.file, self.column, self.encoding, trained.sources)
+        return given_prompts(cast(Iterable[object], self.several), self.column, trained.sources)
+
+
+@dataclass(frozen=True)
+class Generation:
+    model: Name
+    opening: Opening
+    loading: Loading
+    sampling: Sampling
+    system: str | None
+    compare: bool
+    raw: bool | None
+
+    def answer(
+        self,
+        given: Questions,
+        out: Name | None,
+        batch_size: int,
+        on_text: OnText | None,
+        on_row: Callable[[Json, int], object] | None,
+    ) -> list[Json]:
+        target = None if out is None else _output_file(out, given.file)
+        saved = open_saved(self.model, self.opening)
+        questions = given.read(saved.record.prompt or PromptFormat())
+        loaded = self.prepare(saved)
+        encoded = [self._encode(loaded, question) for question in questions]  # before the weights load
+        rows: list[Json] = []
+
+        def add_row(answer: Json) -> None:
+            conversation = questions[len(rows)].conversation
+            rows.append({"prompt": conversation.prompt, **answer, **conversation.columns})
+            if target is not None:
+                target.add(rows[-1])
+            if on_row is not None:
+                on_row(rows[-1], len(questions))
+
+        with nullcontext() if target is None else target.writing():
+            for answer in () if target is None else target.resume(_keys(saved, loaded, self.sampling, encoded)):
+                add_row(answer)
+            if given.one is not None and not rows:
+                add_row(loaded.answer(encoded[0], self.sampling, on_text))
+            # With compare, a row needs both answers, so the models take turns for the first rows to come early.
+            turn = _BATCHES_IN_A_TURN * batch_size if self.compare else max(1, len(encoded))
+            for start in range(len(rows), len(encoded), turn):
+                prompts = encoded[start : start + turn]
+                _answer_in_order(loaded, prompts, self._sampling_from(start), Limits(batch_size), add_row)
+        return rows
+
+    def prepare(self, saved: SavedModel) -> InferenceModel:
+        kept = weights_kept_by(self.model)
+        return InferenceModel(saved, self.loading, compare=self.compare, raw=self.raw, kept=kept)
+
+    def _sampling_from(self, start: int) -> Sampling:
+        seed = self.sampling.seed
+        return self.sampling if seed is None else replace(self.sampling, seed=(seed + start) % 2**63)
+
+    def _encode(self, loaded: InferenceModel, row: PromptRow) -> list[int]:
+        conversation = row.conversation if self.system is None else replace(row.conversation, system=self.system)
+        try:
+            ids = loaded.prompter.encode(conversation)
+            answer_budget(loaded.skeleton, ids, self.sampling.max_new_tokens)  # raises if the prompt does not fit
+        except UserError as error:
+            if not row.place:
+                raise
+            raise UserError(f"{row.place}: {error}") from None
+        return ids
+
+
+def _keys(saved: SavedModel, loaded: InferenceModel, sampling: Sampling, prompts: Prompts) -> list[str]:
+    """Each differs between any two requests that may be answered differently."""
+    identities = list(model_identities(saved, with_base=loaded.compares).values())
+    settings = [identities, loaded.arithmetic, astuple(sampling), sorted(loaded.prompter.stops)]
+    return [answer_key(settings, prompt) for prompt in prompts]
+
+
+def _answer_in_order(
+    loaded: InferenceModel, prompts: Prompts, sampling: Sampling, limits: Limits, on_answer: Callable[[Json], None]
+) -> None:
+    tuned = loaded.tuned.complete(prompts, sampling, limits=limits) if loaded.compares else None
+    ready: dict[int, Json] = {}
+    sent = 0
+
+    def send_ready(index: int, last: Completion) -> None:
+        nonlocal sent
+        ready[index] = answer_row(last, None) if tuned is None else answer_row(tuned[index], last)
+        while sent in ready:
+            on_answer(ready.pop(sent))
+            sent += 1
+
+    last = loaded.base if loaded.compares else loaded.tuned
+    last.complete(prompts, sampling, limits=limits, on_completion=send_ready)
+
+
+def _output_file(out: str | os.PathLike[str], prompts: Path | None) -> AnswersFile:
+    target = to_path(out)
+    if prompts is not None and target.resolve() == prompts.resolve():
+        raise UserError(f"The answers would replace the prompts in {target}. Give another {setting('out')}.")
+    return AnswersFile(target)
+
+
+class Dialogue:
+    """Each answer sees the earlier turns."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.history: list[dict[str, str]] = []
+        self._generation = generation
+        self._model = generation.prepare(open_saved(generation.model, generation.opening))
+
+    @classmethod
+    def of(cls, options: Json) -> "Dialogue":
+        """From the arguments of `generate`."""
+
+        def group(kind: type[_Group]) -> _Group:
+            return kind(**{one.name: options[one.name] for one in fields(kind)})
+
+        groups = {"opening": group(Opening), "loading": group(Loading), "sampling": group(Sampling)}
+        options = options | groups
+        return cls(group(Generation))
+
+    def answer(self, message: str, on_text: OnText | None) -> Json:
+        turns = [*self.history, {"role": "user", "content": message}]
+        prompter = self._model.prompter
+        ids = prompter.encode(Conversation(message if prompter.raw else turns, system=self._generation.system))
+        row = self._model.answer(ids, self._generation.sampling, on_text)
+        self.history = [*turns, {"role": "assistant", "content": row["answer"]}]
+        return row
