@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 import pandas as pd
+import polars
 import pyarrow
 import pytest
 import torch
@@ -208,6 +209,7 @@ def test_a_frame_gives_the_examples_of_the_same_rows(base_folder, tmp_path):
         pd.DataFrame(rows, index=[7, 3]),
         pd.DataFrame(rows).convert_dtypes(),
         pyarrow.Table.from_pylist(rows),
+        polars.DataFrame(rows),
     ):
         assert examples(frame, columns=columns) == examples(rows, columns=columns)
     chats = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 1}]}]
