@@ -3,7 +3,7 @@
 from lightning_lora._config import Rule, RunConfig, settings_with
 from lightning_lora._objectives.base import Objective, Student
 from lightning_lora._objectives.cross_entropy import CrossEntropy
-from lightning_lora._objectives.distillation.objective import Distillation
+from lightning_lora._objectives.distillation.objective import Distillation, check_settings
 from lightning_lora._objectives.preference.kto import KTO
 from lightning_lora._objectives.preference.pairs import DPO, IPO, ORPO, SimPO
 from lightning_lora._system.table import Table
@@ -18,6 +18,7 @@ _HARMLESS = ("distill_weight", "temperature")  # a stored config.yaml has them, 
 def make_objective(config: RunConfig, student: Student) -> Objective:
     """A setting that the objective would ignore is refused."""
     kind = OBJECTIVES[config.objective]
+    check_settings(config)
     if config.teacher is not None and kind is not CrossEntropy:
         raise UserError(f"The objective {config.objective} cannot be used with a teacher, which is for sft.")
     if student.has_own_loss and not kind.takes_own_loss:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NoReturn, get_type_hints
 
 import torch
 import yaml
-from jsonargparse import Namespace
+from jsonargparse import Namespace, get_loader, set_loader
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
@@ -36,6 +36,7 @@ _AS_FLAGS: dict[str, Arguments] = {
     "task.metrics": {"type": list[str] | str | None, "help": FLAGS["task.metrics"]},
     "task.data": {"type": str | None, "help": FLAGS["task.data"]},
 }
+_MODE = "yaml_but_for_texts"
 _WITH_ANY_KEYS = ("optimizer", "lr_scheduler", "print_config", "print_shtab")
 
 
@@ -83,6 +84,7 @@ class RunCLI(LightningCLI):
         self._shows_help = "--help-all" in given.args
         self.given = given
         self._classes = _STOCK | {section: _import(section, path) for section, path in given.class_paths.items()}
+        _keep_as_text(given.texts)
         usage = "%(prog)s [--FLAG VALUE ...]" if self._shows_help else None
         shown = {"prog": f"lightning-lora {command}", "description": COMMANDS[command], "usage": usage}
         super().__init__(
@@ -91,7 +93,7 @@ class RunCLI(LightningCLI):
             save_config_callback=None,
             seed_everything_default=0,
             parser_class=_ConfigParser,
-            parser_kwargs=shown | {"allow_abbrev": False},
+            parser_kwargs=shown | {"allow_abbrev": False, "parser_mode": _MODE},
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -160,6 +162,12 @@ class RunCLI(LightningCLI):
             return self._arguments("trainer")
         except (ImportError, ValueError) as error:  # as for a logger whose package is not installed
             raise UserError(f"Cannot create the Trainer's logger, callbacks or plugins: {_own_error(error)}") from error
+
+
+def _keep_as_text(texts: set[str]) -> None:
+    """The parser reads every value as YAML, to which `# Rules` is nothing and `Subject: {subject}` a mapping."""
+    load = get_loader("yaml")
+    set_loader(_MODE, lambda text: text if text in texts else load(text), exceptions=(yaml.YAMLError,))
 
 
 def _hints(kind: type) -> dict[str, object]:

@@ -38,6 +38,7 @@ class Given:
     args: list[str] = field(default_factory=list)  # each config is in there as its text
     class_paths: dict[str, str] = field(default_factory=dict)  # by section
     values: dict[str, str | None] = field(default_factory=dict)  # each setting's last, where that is a single word
+    texts: set[str] = field(default_factory=set)  # the values that the parser must not read as YAML
 
     @classmethod
     def read(cls, args: list[str]) -> "Given":
@@ -47,7 +48,12 @@ class Given:
         return given
 
     def __add__(self, later: "Given") -> "Given":
-        return Given(self.args + later.args, self.class_paths | later.class_paths, self.values | later.values)
+        return Given(
+            args=self.args + later.args,
+            class_paths=self.class_paths | later.class_paths,
+            values=self.values | later.values,
+            texts=self.texts | later.texts,
+        )
 
     def _add_flag(self, flag: str, value: str | None) -> None:
         key = re.sub(r"^(model|data)\.init_args\b", r"\1", flag.removeprefix("--"))
@@ -64,7 +70,14 @@ class Given:
             self._add_settings([(_text(key), node or _text(value))], Path())
         else:
             self.values[key.removesuffix("+")] = value
-            self.args.append(f"--{key}={_as_typed(key.removesuffix('+'), value)}")
+            self.args.append(f"--{key}={self._as_typed(key.removesuffix('+'), value)}")
+
+    def _as_typed(self, key: str, text: str) -> str:
+        if (node := _structure(key, text)) is not None:
+            return yaml.serialize(_verbatim(key if key in _LISTS else _COLUMNS, node))
+        if key in (*_TEXTS, *_LISTS) or key.startswith(f"{_COLUMNS}."):
+            self.texts.add(text)
+        return text
 
     def _add_config(self, name: str) -> None:
         """A file, a URL, a pipe, or the config's own text."""
@@ -88,12 +101,14 @@ class Given:
                 pairs = [self._setting(f"{key.value}.", name, value) for name, value in arguments]
                 kept.append((key, yaml.MappingNode(_MAP, pairs)))
         if kept:
-            self.args += ["--config", yaml.serialize(yaml.MappingNode(_MAP, kept), allow_unicode=True)]
+            self.args += ["--config", yaml.serialize(yaml.MappingNode(_MAP, kept))]
 
     def _setting(self, prefix: str, name: yaml.Node, node: yaml.Node) -> tuple[yaml.Node, yaml.Node]:
         key = f"{prefix}{name.value}".removesuffix("+")
         if name.value != "<<":
             self.values[key] = node.value if isinstance(node, yaml.ScalarNode) and not _is_null(node) else None
+        if key in (*_TEXTS, *_LISTS) and (text := self.values[key]) is not None:
+            self.texts.add(text)
         return name, _verbatim(key, node)
 
     def _arguments(self, section: str, node: yaml.Node | None, folder: Path) -> _Pairs:
@@ -141,19 +156,17 @@ def _flags(args: list[str]) -> Iterator[tuple[str, str | None]]:
             yield flag, rest.pop() if has_value else None
 
 
-def _as_typed(key: str, text: str) -> str:
-    """A single word stays as it is anyway. Inside a list or a mapping it has to be quoted."""
-    is_columns = key == _COLUMNS or key.startswith(f"{_COLUMNS}.")
+def _structure(key: str, text: str) -> yaml.Node | None:
+    """The list or the mapping that a flag's value spells, where that may hold texts."""
     if key == _COLUMNS and os.path.isfile(text):
-        node = _read(Path(text))
-    elif (is_columns or key in _LISTS) and text.startswith(("[", "{")) and not os.path.lexists(text):
-        try:
-            node = yaml.compose(text, yaml.SafeLoader)
-        except yaml.YAMLError:  # as for the template "{a}: {b}"
-            return text
-    else:
-        return text
-    return text if node is None else yaml.serialize(_verbatim(_COLUMNS if is_columns else key, node))
+        return _read(Path(text))
+    may_nest = key in _LISTS or key.startswith(f"{_COLUMNS}.")
+    if key != _COLUMNS and not (may_nest and text.startswith(("[", "{")) and not os.path.lexists(text)):
+        return None
+    try:
+        return yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:  # as for the template "{a}: {b}"
+        return None
 
 
 def _verbatim(key: str, node: yaml.Node) -> yaml.Node:

@@ -26,4 +26,5 @@ class InMemory(Protocol):
     def __iter__(self) -> Any: ...
 
 
-Data: TypeAlias = str | Path | list[str | EntryArgument] | EntryArgument | list[Mapping[str, Any]] | InMemory | None
+# jsonargparse writes a value as the first of these types that takes it, and Path takes any value as its text.
+Data: TypeAlias = str | list[str | EntryArgument] | EntryArgument | list[Mapping[str, Any]] | Path | InMemory | None

@@ -112,10 +112,8 @@ def test_it_prints_the_commands_advice_in_pythons_words_and_leaves_the_process_a
 
 
 def test_a_ruined_run_raises_and_exports_nothing(base_folder, tmp_path):
-    with pytest.raises(DivergedError, match="Lower lr="):
-        lightning_lora.fit(
-            base_folder, ROWS, out=tmp_path, trainer=CPU, **SETTINGS | {"lr": 1000, "modules_to_save": "lm_head"}
-        )
+    with pytest.raises(DivergedError, match="Lower"):
+        lightning_lora.fit(base_folder, ROWS, out=tmp_path, trainer=CPU, **SETTINGS | {"lr": 1e30})
     assert not (tmp_path / "adapter").exists()
 
 

@@ -1,5 +1,6 @@
 """examples/colab.ipynb, in a real kernel and on a tiny model."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -30,4 +31,4 @@ def test_the_notebook_runs_from_a_csv_file_to_a_scored_gguf_file(tmp_path):
     assert "is verified" in checks and ".gguf" in served and "exact_match" in served
     printed = "".join(output.get("text", "") for output in outputs)
     assert "Validation loss" in printed and "llama-server" in printed
-    assert not any(word in printed for word in ("Tip", "trust_remote_code", "kernels", "Warning"))
+    assert not re.findall(".*(?:Tip|trust_remote_code|kernels|Warning).*", printed)

@@ -117,7 +117,7 @@ def test_progress_counts_the_steps_of_the_whole_run(terminal, flags, tmp_path, c
         (["--trainer.accumulate_grad_batches", -1], "accumulate_grad_batches must be"),
         (["--trainer.log_every_n_steps", -1], "log_every_n_steps must be"),
         (["--trainer.devices", "abc"], "devices must be auto, a count"),
-        (["--trainer.logger", "lightning.pytorch.loggers.CometLogger"], "CometLogger': Requirement 'comet"),
+        (["--trainer.logger", "lightning.pytorch.loggers.CometLogger"], "plugins: Requirement 'comet"),
         (["--model.temperature", "1e-40"], "temperature must be"),
         (["--export.dirpath", "nosuch://bucket/adapter"], "no usable fsspec backend for nosuch://"),
     ],

@@ -46,7 +46,7 @@ def test_a_run_logs_draws_and_exports_its_preferences(folder):
     card = (run.adapter / "README.md").read_text()
     for line in ("| Objective | dpo |", "- dpo", "after 2 steps of supervised training", "| Training pairs | 12 |"):
         assert line in card
-    assert next_command(run, json.loads(run.summary.read_text())).endswith(f"dpo {folder}/sft")
+    assert next_command(run, json.loads(run.summary.read_text())).endswith(f'dpo", "{folder}/sft")')
     assert commands.verify(str(run.adapter))["passed"]
 
 
@@ -85,7 +85,7 @@ def test_a_kto_run_names_its_rate_and_is_evaluated_on_the_pairs_among_its_rows(b
     flags = f"--model.base {base_folder} --model.objective kto --data.train {file} --data.val_fraction 0.25"
     printed = cli(capsys, "fit", *flags.split(), "--samples.count", "0", "--out", tmp_path / "run")
     assert "learning rate 2e-05, the default for kto" in str(printed)
-    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"]["lr"] == 2e-5
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"]["lr"] is None
     found = commands.evaluate(tmp_path / "run", max_new_tokens=2)
     assert (found["rows"], found["references"], found["metric_rows"]["preference_accuracy"]) == (2, 2, 2)
 

@@ -12,6 +12,7 @@ from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.results import replies_of
 from lightning_lora._evaluation.scoring import Scorer
 from lightning_lora._evaluation.tool_calls import NamedCalls
+from lightning_lora._generation.complete import Completion
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._selection import Selection
 from lightning_lora.errors import UserError
@@ -86,7 +87,7 @@ def test_calls_are_scored_besides_the_last_answer(shipped):
     ],
 )
 def test_an_answer_that_is_cut_off_in_its_reasoning_is_empty(name, text, shipped):
-    assert replies_of([(text, False)], Prompter(make_tokenizer(shipped(name)))) == [("", False)]
+    assert replies_of([Completion(text, False)], Prompter(make_tokenizer(shipped(name)))) == [("", False)]
 
 
 def test_a_call_has_no_stop_token_in_its_reference_for_a_model_that_was_not_trained_here(shipped):

@@ -26,8 +26,12 @@ def test_tokens_and_log_probabilities_are_those_of_stock_transformers(where, tmp
     if where == "served":
         file = commands.export(base, tmp_path / "gguf", format="gguf", quantize="f32")["file"]
         completer = ServedCompleter(locate(file, base, None), saved, model, "cpu")
-    prompts = [[40, 41, 42], [70, 71, 72, 73, 74]]
     stock = AutoModelForCausalLM.from_pretrained(base)
+    prompts = [list(range(first, first + 3 + first % 4)) for first in range(40, 80)]
+    next_tokens = [int(stock(input_ids=torch.tensor([prompt])).logits[0, -1].argmax()) for prompt in prompts]
+    # llama-server refuses an answer that is half a character.
+    prompts = [one for one, token in zip(prompts, next_tokens, strict=True) if model.prompter.decode([token]).isalnum()]
+    assert len(prompts) > 1
     for prompt, found in zip(prompts, completer.complete(prompts, Sampling(1), with_log_probs=True), strict=True):
         best = stock(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max(0)
         assert (list(found.tokens), found.finished) == ([int(best.indices)], False)

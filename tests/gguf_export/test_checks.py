@@ -83,7 +83,7 @@ def test_a_damaged_conversion_fails_for_its_cause(kind, metadata, change, failed
 
 
 def test_a_qlora_adapter_is_only_served_merged(run, tmp_path, monkeypatch):
-    with pytest.raises(UserError, match=r"trained on the base in NF4.*--format gguf gives the trained one"):
+    with pytest.raises(UserError, match=r"trained on the base in NF4.*format=.gguf. gives the trained one"):
         export(run, tmp_path / "alone", None, "gguf-adapter")
     assert not (tmp_path / "alone").exists()
     assert (
@@ -138,7 +138,7 @@ def test_an_effect_that_quantizing_drowns_is_reported_as_that(tmp_path):
 def test_the_file_of_another_converter_passes_with_what_its_requests_must_bring(run, files, tmp_path):
     changes = {"tokenizer.chat_template": TEMPLATE, "llama.attention.key_length": None, "general.sampling.temp": None}
     file = rewritten(files["q8_0"], tmp_path / "other.gguf", changes)
-    with pytest.raises(UserError, match="--run"):
+    with pytest.raises(UserError, match="run="):
         commands.verify(file)
     result = commands.verify(file, run=run)
     assert result["passed"] and "if each request brings the system prompt" in result["checks"][2]["detail"]
@@ -160,7 +160,7 @@ def test_bad_input_is_named(run, files, tmp_path, monkeypatch):
     for given, options, message in [
         (tmp_path, {}, "several GGUF files"),
         (tmp_path / "none.gguf", {}, "There is no file"),
-        (run, {"run": run}, "--run is for a GGUF file"),
+        (run, {"run": run}, "run= is for a GGUF file"),
         (files["f32"], {"base": files["q8_0"]}, "is a whole model"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -208,8 +208,8 @@ def test_evaluate_refuses_a_file_of_another_run_or_base(run, files, tmp_path, mo
         (base, {"run": run}, "is not the model in"),
         (alone, {"run": other, "base": base}, "is not the model in .*other: its blk.0.*lora_b"),
         (alone, {"run": run.parent / "base", "base": base}, "is a whole model"),
-        (alone, {"base": files["q8_0"]}, "q8_0.gguf is not .*base: .* with --base"),
-        (files["f32"], {"quantize": "q4_k_m"}, "give --quantize to export"),
+        (alone, {"base": files["q8_0"]}, "q8_0.gguf is not .*base: .* with base="),
+        (files["f32"], {"quantize": "q4_k_m"}, "give quantize= to export"),
     ]:
         with pytest.raises(UserError, match=message):
             evaluate(file, **options)
@@ -235,7 +235,7 @@ def test_other_commands_say_what_takes_a_gguf_file(run, files, tmp_path):
         ):
             with pytest.raises(UserError, match=r"a GGUF file\. llama-server runs"):
                 command()
-    with pytest.raises(UserError, match="--out names a folder"):
+    with pytest.raises(UserError, match="out= names a folder"):
         export(run, tmp_path / "model.gguf", "f16")
 
 

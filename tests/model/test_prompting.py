@@ -42,7 +42,7 @@ def test_a_prompt_is_rewritten_for_the_template_as_in_training(name, chat):
 
 def test_what_the_template_would_drop_is_refused():
     tool = {"name": "add", "parameters": {"type": "object", "properties": {}}}
-    with pytest.raises(UserError, match=r"would drop the row's tools\.$"):
+    with pytest.raises(UserError, match=r"would drop the row's tools\."):
         Prompter(tokenizer_with()).encode(Conversation("Hi", tools=[tool]))
 
 

@@ -55,6 +55,12 @@ class DistillationConfig:
             raise UserError(f"distill_weight is the teacher's share of the loss, at most 1, not {self.distill_weight}.")
 
 
+def check_settings(config: RunConfig) -> DistillationConfig:
+    """Also for a run without a teacher."""
+    temperature = _DEFAULT_TEMPERATURE if config.temperature is None else config.temperature
+    return config.section(DistillationConfig, temperature=temperature)
+
+
 def _open_teacher(config: RunConfig, student: Base) -> SafeTensorsTeacher:
     """Loads no weights."""
     given = cast(Teacher, config.teacher)
