@@ -10,12 +10,14 @@ from typing import Any
 from lightning import Trainer, seed_everything
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
 
 from lightning_lora._api.given_rows import as_files
 from lightning_lora._api.run import Run
 from lightning_lora._runs.config_file import arguments_in, read_config
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.devices import release_memory
+from lightning_lora._system.files import exists
 from lightning_lora._system.imports import import_object
 from lightning_lora._system.lightning_internals import given_arguments, is_used
 from lightning_lora._system.quiet import quiet_libraries
@@ -72,6 +74,8 @@ def fit(
         arguments: Those of the two modules. Any other setting of a config file goes by its name there, as in
             export={"monitor": "val/loss"}.
     """
+    if not isinstance(base, str | os.PathLike | nn.Module | None):
+        raise UserError(f"fit takes the model first and the data second, not a {type(base).__name__}.", setting="base")
     folder = RunFolder(out)
     folder.check_free(resuming=resume)
     arguments |= {name: value for name, value in {"base": base, "train": train}.items() if value is not None}
@@ -79,7 +83,7 @@ def fit(
     classes = {"model": _class_for("model", model_class, stored), "data": _class_for("data", data_class, stored)}
     with quiet_libraries():
         settings = _settings(folder, trainer, arguments, classes, stored)
-        with _seeded(settings.config["seed_everything"]), _interruptible():
+        with _seeded(settings.config["seed_everything"]), _interruptible(), _explaining_lines(folder):
             fit_and_report(settings, folder, resume=resume)
     trust = {name: settings.model.get(name, False) for name in ("trust_remote_code", "allow_pickle")}
     run = Run(str(folder.path), **trust)
@@ -194,4 +198,14 @@ def _interruptible() -> Iterator[None]:
     except SystemExit as stop:
         if stop.code == 128 + signal.SIGINT or isinstance(stop.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
+        raise
+
+
+@contextmanager
+def _explaining_lines(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if exists(folder.given_rows) and not exists(folder.config):  # it is refused before training
+            error.add_note(f"{folder.given_rows} holds the rows that you gave, in their order. Line 1 is rows[0].")
         raise

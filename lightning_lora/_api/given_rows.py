@@ -36,9 +36,15 @@ def _write(entry: Entry, split: str, file: Path, *, has_begun: bool) -> None:
     (source,) = find_sources({split: [replace(entry, takes_first_rows=False)]}, None)[split].found
     with atomic_file(file) as scratch:
         with scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as lines:
-            for number, row in source.rows():
+            for index, (number, row) in enumerate(source.rows()):
                 if isinstance(row, BadRowError):
                     raise UserError(f"{source.place(number)}: {row}.")
+                if index == 0 and not isinstance(row, Mapping | list | tuple):
+                    raise UserError(
+                        f"{split} holds single values, as one column does. Give a DataFrame, or a list of dicts, with "
+                        "a column for the prompt and one for the answer.",
+                        setting=split,
+                    )
                 lines.write(json.dumps(row, ensure_ascii=False, skipkeys=True, default=as_json) + "\n")
         if has_begun and split != "test" and file.exists() and not filecmp.cmp(scratch, file, shallow=False):
             raise UserError(

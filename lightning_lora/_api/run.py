@@ -1,9 +1,10 @@
 """`lightning_lora.load`, and the Run that it and `fit` return."""
 
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from lightning_lora import commands
 from lightning_lora._chat.conversation import is_one_prompt
@@ -15,7 +16,10 @@ from lightning_lora._system.files import exists, is_url
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora.commands._opening import NameWithWeights, open_saved
 from lightning_lora.commands._options import Name, Opening, Prompt
+from lightning_lora.commands._run_settings import unknown_argument
 from lightning_lora.errors import UserError
+
+_Result = TypeVar("_Result")
 
 
 class Run(NameWithWeights):
@@ -45,32 +49,25 @@ class Run(NameWithWeights):
         prompts = options.pop("prompt", prompts)
         is_one = is_one_prompt(prompts)
         given: dict[str, Any] = {"prompt" if is_one else "prompts": prompts}
-        with quiet_libraries():
-            rows = commands.generate(self, **given, **self._opening | options)
+        rows = self._call(commands.generate, **given, **options)
         return Answer.of(rows[0]) if is_one else Answers(map(Answer.of, rows))
 
     def evaluate(self, *others: Name, **options: Any) -> ScoreTable:
         """Scores beside the base's, and beside those of any `others`."""
         if not all(isinstance(other, str | os.PathLike) for other in others):
             raise UserError("evaluate takes its rows as data=.", setting="data")
-        with quiet_libraries(), answering_progress() as on_progress:
-            return ScoreTable(
-                commands.evaluate(self, *others, **self._opening | {"on_progress": on_progress} | options)
-            )
+        with answering_progress() as on_progress:
+            return ScoreTable(self._call(commands.evaluate, *others, **{"on_progress": on_progress} | options))
 
     def export(self, out: Name, **options: Any) -> Result:
-        with quiet_libraries():
-            return Result(commands.export(self, out, **self._opening | options))
+        return Result(self._call(commands.export, out, **options))
 
     def merge(self, out: Name, **options: Any) -> Result:
-        opening = {name: value for name, value in self._opening.items() if name != "allow_pickle"}
-        with quiet_libraries():
-            return Result(commands.merge(self, out, **opening | options))
+        return Result(self._call(commands.merge, out, **options))
 
     def verify(self, **options: Any) -> Checks:
         """It loads the export anew, with stock libraries."""
-        with quiet_libraries():
-            return Checks(commands.verify(self, **self._opening | options))
+        return Checks(self._call(commands.verify, **options))
 
     def report(self, *others: Name, out: Name | None = None) -> os.PathLike[str]:
         return commands.report(str(self._folder().path), *others, out=out)
@@ -100,6 +97,14 @@ class Run(NameWithWeights):
         summary: Mapping[str, object] = folder.read_summary() if exists(folder.config) else {}
         shown = ("finished", "failure", "steps", "tokens", "val_loss_before", "val_loss", "best_step", "adapter")
         return Result({name: summary.get(name) for name in shown})._repr_html_() if summary else None
+
+    def _call(self, command: Callable[..., _Result], /, *words: object, **options: object) -> _Result:
+        known = list(inspect.signature(command).parameters)
+        if unknown := sorted(options.keys() - known):
+            raise UserError(unknown_argument(command.__name__, unknown[0], known), setting=unknown[0])
+        opening = {name: value for name, value in self._opening.items() if name in known}
+        with quiet_libraries():
+            return command(self, *words, **opening | options)
 
     def _folder(self) -> RunFolder:
         own = RunFolder(os.fspath(self))

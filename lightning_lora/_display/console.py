@@ -1,9 +1,10 @@
 """Printing results. A user's text never acts as markup or terminal codes."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
@@ -25,12 +26,21 @@ def printable(text: str, console: Console) -> str:
 
 
 def progress_bar() -> Progress:
-    """On standard error, if that is a terminal."""
-    console, columns = (
-        Console(stderr=True, force_jupyter=False),
-        (*Progress.get_default_columns(), MofNCompleteColumn()),
-    )
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    """On standard error, if that is a terminal. A notebook's kernel only asks for colours, as if it were one."""
+    console = Console(stderr=True, force_jupyter=False)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(*columns, console=console, transient=True, disable=not console.file.isatty())
+
+
+def table_text(headings: Sequence[str], rows: Mapping[str, Sequence[str]], corner: str = "") -> str:
+    lines = [[corner, *headings], *([name, *cells] for name, cells in rows.items())]
+    lines = [[" ".join(cell.split()) for cell in line] for line in lines]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    text = ""
+    for name, *cells in lines:
+        padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths[1:], strict=True))
+        text += "  ".join([name + " " * (widths[0] - cell_len(name)), *padded]) + "\n"
+    return text
 
 
 def size(count: float) -> str:

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any, Self
 
+from lightning_lora._display.console import table_text
 from lightning_lora._evaluation import formatting
 from lightning_lora._system.types import Json
+from lightning_lora.errors import escape_controls
 
 _MOST_ROWS = 50
 _WRONG_SHOWN = 5
@@ -26,6 +28,10 @@ class Checks(Result):
 
 
 class ScoreTable(Result):
+    def __str__(self) -> str:
+        tables = (f"{_scores_title(run)}\n{table_text(*formatting.score_table(run))}" for run in self["runs"])
+        return escape_controls("\n".join(tables))
+
     def _repr_html_(self) -> str:
         return "".join(map(_scores_of, self["runs"]))
 
@@ -64,10 +70,13 @@ def _answers_table(rows: Sequence[Json]) -> str:
     return _table(["Prompt", *(titles[key] for key in keys)], cells, " ".join(notes))
 
 
+def _scores_title(run: Json) -> str:
+    return f"{run['model']}, on {formatting.rows_text(run)}. {formatting.leak_warning(run)}".strip()
+
+
 def _scores_of(run: Json) -> str:
     headings, scores = formatting.score_table(run)
-    caption = f"{run['model']}, on {formatting.rows_text(run)}. {formatting.leak_warning(run)}"
-    html = _table(["", *headings], [(name, *cells) for name, cells in scores.items()], caption.strip())
+    html = _table(["", *headings], [(name, *cells) for name, cells in scores.items()], _scores_title(run))
     if not run["wrong"]:
         return html
     wrong = [

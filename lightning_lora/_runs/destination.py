@@ -20,8 +20,13 @@ class Destination(NamedTuple):
     identity: str  # a digest of the model's place, the rows' place and the options
 
     @classmethod
-    def choose(cls, model_name: str, run: RunFolder | None, split: str, data: object, options: Json) -> "Destination":
-        """Never inside a model's folder: that gets shared, and the answers hold the user's rows."""
+    def choose(
+        cls, model_name: str, run: RunFolder | None, split: str, data: object, options: Json, content: object
+    ) -> "Destination":
+        """Never inside a model's folder: that gets shared, and the answers hold the user's rows.
+
+        Rows in memory have no place, so they are known by their `content`.
+        """
         model = to_path(model_name) if is_url(model_name) else Path(os.path.abspath(model_name))
         label = _file_name(model.name.removesuffix(".ckpt"))
         rows = (
@@ -40,7 +45,7 @@ class Destination(NamedTuple):
             )
         else:
             folder, place, name = Path("evaluation"), str(model), f"{label}-{rows}"
-        source = with_absolute_paths(data) if has_only_paths(data) else None
+        source = with_absolute_paths(data) if data is None or has_only_paths(data) else content
         identity = hashlib.sha256(json.dumps([place, split, source, options], default=str).encode()).hexdigest()[:8]
         plain, marked = (cls(folder / f"{stem}.jsonl", identity) for stem in (name, f"{name}-{identity}"))
         if not options and plain.is_free() and not exists(marked.results):

@@ -7,6 +7,8 @@ from types import EllipsisType
 
 Value = str | bool | float | Mapping[str, object] | Sequence[object] | None
 
+_METHODS_OF_A_RUN = ("evaluate", "export", "generate", "merge", "report", "verify")
+
 
 class Spelling:
     """Python's. A setting of a run has its section, as in `data.columns`, and an option of a command has none."""
@@ -22,8 +24,10 @@ class Spelling:
     def command(self, name: str, words: Sequence[object], options: Mapping[str, Value]) -> str:
         arguments = [_literal(str(word)) for word in words]
         arguments += [self.setting(option, value) for option, value in options.items()]
-        if name == "fit":  # which needs its other arguments again
-            return f"lightning_lora.fit(..., {', '.join(arguments)})"
+        if name == "fit":
+            return f"lightning_lora.fit({', '.join(arguments)})"
+        if words and name in _METHODS_OF_A_RUN:
+            return f"lightning_lora.load({arguments[0]}).{name}({', '.join(arguments[1:])})"
         return f"lightning_lora.commands.{name}({', '.join(arguments)})"
 
 

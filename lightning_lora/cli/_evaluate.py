@@ -2,12 +2,10 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
-
-from rich.cells import cell_len
+from collections.abc import Sequence
 
 from lightning_lora import commands
-from lightning_lora._display.console import answering_progress, say
+from lightning_lora._display.console import answering_progress, say, table_text
 from lightning_lora._evaluation import formatting
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
@@ -40,7 +38,7 @@ def _print_results(runs: Sequence[Json]) -> None:
     first = runs[0]
     for run in runs:
         say(f"{run['model']}, on {formatting.rows_text(run)} of {run['data']}\n", "bold")
-        _print_table(*formatting.score_table(run))
+        say(table_text(*formatting.score_table(run)))
         if warning := formatting.leak_warning(run):
             say(f"{warning}\n", "yellow")
         if cut := [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]:
@@ -51,18 +49,8 @@ def _print_results(runs: Sequence[Json]) -> None:
             _print_wrong(run)
     for run in runs[1:]:
         say(f"{run['model']} against {first['model']}\n", "bold")
-        _print_table(*formatting.comparison_table(run, first["tuned"], run["against_first"], ("First", "This")))
+        say(table_text(*formatting.comparison_table(run, first["tuned"], run["against_first"], ("First", "This"))))
     say("Every answer, with its scores: " + ", ".join(dict.fromkeys(run["answers"] for run in runs)))
-
-
-def _print_table(headings: Sequence[str], rows: Mapping[str, Sequence[str]], corner: str = "") -> None:
-    lines = [[corner, *headings], *([name, *cells] for name, cells in rows.items())]
-    lines = [[" ".join(cell.split()) for cell in line] for line in lines]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for name, *cells in lines:
-        padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths[1:], strict=True))
-        say("  ".join([name + " " * (widths[0] - cell_len(name)), *padded]))
-    say("")
 
 
 def _print_confusion(confusion: Json | None) -> None:
@@ -73,7 +61,7 @@ def _print_confusion(confusion: Json | None) -> None:
         say(f"The confusion matrix has {len(labels)} labels. --json prints it.\n")
         return
     rows = {label: [f"{count:,}" for count in row] for label, row in zip(labels, counts, strict=True)}
-    _print_table([*(label[:14] for label in labels), "(other)"], rows, "Reference \\ answer")
+    say(table_text([*(label[:14] for label in labels), "(other)"], rows, "Reference \\ answer"))
 
 
 def _print_wrong(run: Json) -> None:

@@ -80,7 +80,8 @@ class Evaluation:
             options = self._options_for(subject, subjects, has_pairs=bool(own_pairs))
             kept = None
             if out is None:
-                kept = Destination.choose(subject.place, subject.folder, split, self.rows.data, options)
+                content = [(case.ids, case.references) for case in own_cases]
+                kept = Destination.choose(subject.place, subject.folder, split, self.rows.data, options, content)
             path = to_path(out or "") if kept is None else kept.answers
             file = files[path] = files.get(path) or AnswerFile(path)
             jobs.append(_Job(subject, own_cases, own_pairs, Scorer(own_cases, choices), sampling, file, kept, options))

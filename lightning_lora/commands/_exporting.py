@@ -20,10 +20,9 @@ from lightning_lora.errors import UserError
 def write_export(source: Name, out: Name, format: str, quantize: str | None, opening: Opening) -> Json:
     storage = gguf_folder.choose_storage(quantize, is_adapter=format == "gguf-adapter")
     check_writable(target := to_path(out))
-    if format != "peft" and target.suffix.lower() == ".gguf":
-        raise UserError(
-            f"{setting('out')} names a folder, since other files go with the GGUF file. Try {target.with_suffix('')}."
-        )
+    if target.suffix.lower() == ".gguf":
+        way_out = f"Try {target.with_suffix('')}" + (f", with {setting('format', 'gguf')}" if format == "peft" else "")
+        raise UserError(f"{setting('out')} names a folder, since other files go with the GGUF file. {way_out}.")
     refuse_unless_empty(target)
     run = RunFolder(os.path.expanduser(source))
     if exists(run.last_checkpoint) and not exists(run.adapter / CONFIG_FILE):

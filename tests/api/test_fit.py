@@ -4,8 +4,10 @@ import gc
 import json
 import logging
 import os
+import re
 import signal
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,7 +107,7 @@ def test_it_prints_the_commands_advice_in_pythons_words_and_leaves_the_process_a
     state, level, variables = torch.get_rng_state(), logging.getLogger("lightning.pytorch").level, dict(os.environ)
     lightning_lora.fit(base_folder, ROWS, out=tmp_path / "run", trainer=CPU, **SETTINGS)
     text = "".join(capfd.readouterr())
-    assert 'Raise trainer["max_epochs"]' in text and "lightning_lora.commands.evaluate(" in text
+    assert 'Raise trainer["max_epochs"]' in text and ").evaluate()" in text
     assert not any(word in text for word in (" --", "Tip", "GPU available", "Seed set"))
     assert torch.equal(state, torch.get_rng_state()) and logging.getLogger("lightning.pytorch").level == level
     assert os.environ.get("PL_GLOBAL_SEED") == variables.get("PL_GLOBAL_SEED")
@@ -121,6 +123,8 @@ def test_a_ruined_run_raises_and_exports_nothing(base_folder, tmp_path):
     ("arguments", "message"),
     [
         ({"rnak": 4}, "fit has no argument rnak. Did you mean rank"),
+        ({"r": 4}, "Did you mean rank"),
+        ({"num_train_epochs": 2}, r'Did you mean trainer=\{"max_epochs"'),
         ({"epochs": 2}, r'Did you mean trainer=\{"max_epochs"'),
         ({"trainer": {"max_epoch": 2}}, "trainer has no argument max_epoch. Did you mean max_epochs"),
         ({"export": "val/loss"}, "export must be a dict"),
@@ -222,3 +226,38 @@ def test_a_module_answers_a_list_of_prompts(base_folder):
     module = LoRAModule(base_folder)
     answers = [module.generate(prompt, max_new_tokens=4) for prompt in ("a", "bb")]
     assert module.generate(["a", [{"role": "user", "content": "bb"}]], max_new_tokens=4) == answers
+
+
+def test_the_printed_lines_run_when_pasted_and_a_stale_adapter_is_named(base_folder, tmp_path, capfd, caplog):
+    def stop(trainer, *_):
+        if trainer.global_step == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    def paste(start):
+        printed = "".join(capfd.readouterr()) + caplog.text
+        return eval(re.findall(re.escape(start) + ".*", printed)[-1])
+
+    lightning_lora.fit(base_folder, ROWS, out=tmp_path, trainer=CPU | {"max_steps": 2}, **SETTINGS)
+    longer = {"max_steps": 6, "callbacks": [LambdaCallback(on_train_batch_end=stop)]}
+    with pytest.raises(KeyboardInterrupt):
+        lightning_lora.fit(out=tmp_path, resume=True, trainer=longer)
+    lightning_lora.load(tmp_path).generate("Hi", max_new_tokens=1)
+    assert "has not finished. This is its adapter of step 2" in caplog.text
+    assert paste("lightning_lora.fit(").summary()["steps"] == 6
+    assert "exact_match" in str(paste("lightning_lora.load("))
+
+
+def test_usual_mistakes_are_named_and_no_evaluation_replaces_another(base_folder, tmp_path):
+    frame = pd.DataFrame(ROWS)
+    with pytest.raises(UserError, match="the model first"):
+        lightning_lora.fit(frame, base_folder, out=tmp_path / "run")
+    with pytest.raises(UserError, match="train holds single values"):
+        lightning_lora.fit(base_folder, frame["question"], out=tmp_path / "run")
+    run = lightning_lora.fit(base_folder, frame[:30], out=tmp_path / "run", trainer=CPU | {"max_steps": 1}, **SETTINGS)
+    with pytest.raises(UserError, match="Did you mean max_new_tokens"):
+        run.generate("Hi", max_tokens=2)
+    with pytest.raises(UserError, match='format="gguf"'):
+        run.export(tmp_path / "model.gguf")
+    parts = frame[30:32], frame[32:35], frame[30:32]
+    files = [run.evaluate(data=rows, max_new_tokens=2)["answers"] for rows in parts]
+    assert [len(Path(file).read_text().splitlines()) for file in files] == [2, 3, 2] and files[0] == files[2]

@@ -46,7 +46,7 @@ def test_a_run_logs_draws_and_exports_its_preferences(folder):
     card = (run.adapter / "README.md").read_text()
     for line in ("| Objective | dpo |", "- dpo", "after 2 steps of supervised training", "| Training pairs | 12 |"):
         assert line in card
-    assert next_command(run, json.loads(run.summary.read_text())).endswith(f'dpo", "{folder}/sft")')
+    assert next_command(run, json.loads(run.summary.read_text())).endswith(f'dpo").evaluate("{folder}/sft")')
     assert commands.verify(str(run.adapter))["passed"]
 
 
