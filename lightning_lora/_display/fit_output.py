@@ -14,6 +14,7 @@ from lightning_lora._runs.report.task_scores import during_training
 from lightning_lora._stored.lookup import read_record
 from lightning_lora._system.files import AnyPath, exists, read_json, to_path
 from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora._training.engine import engine_of
 from lightning_lora.data import InstructionDataModule
@@ -23,6 +24,10 @@ _TASK_METRICS_SHOWN = 8
 
 
 class PrintSetup(Callback):
+    def __init__(self, *, has_length: bool) -> None:
+        """`has_length` is whether the user has set the number of epochs."""
+        self.has_length = has_length
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit" or not trainer.is_global_zero:
             return
@@ -38,11 +43,22 @@ class PrintSetup(Callback):
             f"{model['trainable_parameters']:,} parameters"
         )
         if "objective" in model:
-            rate = module.learning_rate
-            beta = f", beta {model['beta']:g}" if "beta" in model else ""
-            is_default = f", the default for {model['objective']}" * (rate == engine_of(module).objective.default_lr)
-            say(f"Objective: {model['objective']}{beta}, learning rate {rate:g}{is_default}")
+            say(f"Objective: {model['objective']}" + (f", beta {model['beta']:g}" if "beta" in model else ""))
         print_data_summary(cast(InstructionDataModule, datamodule_of(trainer)).describe())
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """By now a checkpoint has had its say."""
+        if not trainer.is_global_zero:
+            return
+        engine = engine_of(pl_module)
+        rate = f"learning rate {engine.learning_rate:g}"
+        if engine.given.lr is None and engine.optimizer.create is None:
+            rate += f" (change it with {setting('model.lr')})"
+        if trainer.max_steps == -1 and trainer.max_epochs not in (None, -1):
+            length = f"{trainer.max_epochs:,} epoch{'s' * (trainer.max_epochs != 1)}"
+            length += "" if self.has_length else f" (change that with {setting('trainer.max_epochs')})"
+            rate = f"{length}, {rate}"
+        say(f"{'Training':<10}{rate}")
 
 
 def print_results(folder: RunFolder, summary: Json) -> None:

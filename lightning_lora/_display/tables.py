@@ -29,8 +29,10 @@ class Checks(Result):
 
 class ScoreTable(Result):
     def __str__(self) -> str:
-        tables = (f"{_scores_title(run)}\n{table_text(*formatting.score_table(run))}" for run in self["runs"])
-        return escape_controls("\n".join(tables))
+        parts = []
+        for run in self["runs"]:
+            parts += [_scores_title(run), table_text(*formatting.score_table(run)), *formatting.remarks(run)]
+        return escape_controls("\n".join(parts))
 
     def _repr_html_(self) -> str:
         return "".join(map(_scores_of, self["runs"]))
@@ -77,6 +79,7 @@ def _scores_title(run: Json) -> str:
 def _scores_of(run: Json) -> str:
     headings, scores = formatting.score_table(run)
     html = _table(["", *headings], [(name, *cells) for name, cells in scores.items()], _scores_title(run))
+    html += _table([], [[line] for line in formatting.remarks(run)])
     if not run["wrong"]:
         return html
     wrong = [

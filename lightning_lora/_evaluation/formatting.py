@@ -52,6 +52,38 @@ def leak_warning(result: Json) -> str:
     return f"{result['in_training']:,} of these prompts were also in training, so the scores may be too high."
 
 
+def remarks(result: Json) -> list[str]:
+    """What goes below the table of scores."""
+    return [*_label_lines(result), *_general_lines(result)]
+
+
+def _label_lines(result: Json) -> list[str]:
+    if not (errors := result.get("label_errors")):
+        return []
+    worst = [f"{one['label']} ({one['right']:,} of {one['rows']:,} right)" for one in errors["worst"]]
+    confusions = [f"{one['reference']} as {one['answer']} ({one['rows']:,})" for one in errors["confusions"]]
+    lines = {
+        f"{errors['no_label']:,} of {errors['rows']:,} answers are none of these rows' labels.": errors["no_label"],
+        f"Worst labels: {', '.join(worst)}.": worst,
+        f"Most often mistaken: {', '.join(confusions)}.": confusions,
+    }
+    return [line for line, applies in lines.items() if applies]
+
+
+def _general_lines(result: Json) -> list[str]:
+    if not (general := result.get("general")):
+        return []
+    base, tuned = general["base"], general["tuned"]
+    change = difference_text("exact_match", tuned - base, general["interval"])
+    lines = [f"Apart from the task, {general['rows']} general questions: base {base:.1%}, tuned {tuned:.1%}, {change}."]
+    if general["interval"][1] < 0:
+        lines.append(
+            "The model has lost general skills. That does no harm if it will only do this task. "
+            "Otherwise, add general chats to the training data."
+        )
+    return lines
+
+
 def wrong_title(result: Json) -> str:
     """Free text has no one right answer."""
     is_graded = any(row["judged_by"] == "rouge_l" for row in result["wrong_answers"])

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import Case, were_trained
+from lightning_lora._evaluation.label_errors import label_errors
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.scoring import Scorer, Scores
@@ -90,6 +91,7 @@ class Results:
         tuned, base = self.tuned.scores, self.base and self.base.scores
         wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
         labels = tuned.scorer.labels
+        errors = labels and label_errors(labels.names, tuned.statistics["macro_f1"])
         if labels is not None and len(labels.names) > _LABELS_IN_A_TABLE:
             labels = None
         seen_scored = sum(bool(row["in_training"]) for row in self.rows)
@@ -105,6 +107,7 @@ class Results:
             "metric_rows": self.tuned.metric_rows,
             "confusion": labels
             and {"labels": labels.names, "tuned": tuned.confusion(), "base": base and base.confusion()},
+            "label_errors": errors,
             "wrong": len(wrong),
             "wrong_where_base_is_right": base and sum(self.rows[index]["base_right"] for index in wrong),
             "wrong_answers": [self.rows[index] for index in wrong[:_WRONG_LISTED]],

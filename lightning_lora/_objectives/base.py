@@ -83,6 +83,7 @@ class Objective(ABC):
     needs: ClassVar[ExampleNeeds] = ExampleNeeds()
     settings: ClassVar[tuple[str, ...]] = ()  # those of RunConfig that are for some objectives only
     default_lr: ClassVar[float] = 2e-4
+    is_supervised: ClassVar[bool] = False  # `fit` then chooses the rate and the epochs
     uses_dropout: ClassVar[bool] = True
     takes_own_loss: ClassVar[bool] = False
     has_reference: ClassVar[bool] = False  # it compares the model with the one that the run began with

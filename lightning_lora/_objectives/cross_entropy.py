@@ -13,6 +13,7 @@ CORRECT, CROSS_ENTROPY = "_correct", "_cross_entropy"
 
 
 class CrossEntropy(Objective):
+    is_supervised = True
     takes_own_loss = True
     leading_metrics = MappingProxyType(
         {"loss": "validation loss", "perplexity": "perplexity", "accuracy": "token accuracy"}

@@ -13,7 +13,8 @@ from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
 _RISE = 1.02  # times the lowest validation loss
-_LEARNED = 0.01  # a loss that leaves nothing to gain
+NEGLIGIBLE_LOSS = 0.01  # as a loss, or as a change in one
+_FEWEST_ROWS = 5  # of validation, for its loss to be a reason for advice
 _LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
 _LATE_FALL = 0.1  # of the loss at the halfway point
 
@@ -24,7 +25,9 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
 
     trainer = arguments_in(read_config(folder), "trainer")
     length = setting("trainer.max_steps" if trainer.get("max_steps") == summary["steps"] else "trainer.max_epochs")
-    validation, updates = losses("val/loss"), summary["steps"] - summary["skipped_steps"]
+    updates = summary["steps"] - summary["skipped_steps"]
+    is_too_small = 0 < summary["data"]["val_examples"] < _FEWEST_ROWS
+    validation = {} if is_too_small else losses("val/loss")
     if rise := _rise(folder, validation, summary["best_step"], length):
         yield rise
     elif updates < _FEW_UPDATES and _is_falling(
@@ -50,7 +53,7 @@ def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | 
     if not validation:
         return None
     best, last = min(validation, key=validation.__getitem__), max(validation)
-    if validation[last] - validation[best] <= (_RISE - 1) * abs(validation[best]):
+    if validation[last] - validation[best] <= max(NEGLIGIBLE_LOSS, (_RISE - 1) * abs(validation[best])):
         return None
     change = f"from {validation[best]:.4f} to {validation[last]:.4f}"
     if best == 0:
@@ -69,7 +72,11 @@ def _is_falling(losses: dict[int, float]) -> bool:
     first, *_, last = losses.values()
     halfway = losses[max((step for step in losses if 2 * step <= max(losses)), default=min(losses))]
     late = halfway - last
-    return late > 0 and last > _LEARNED and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
+    return (
+        late > 0
+        and last > NEGLIGIBLE_LOSS
+        and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
+    )
 
 
 def _by_thirds(losses: dict[int, float]) -> dict[int, float]:

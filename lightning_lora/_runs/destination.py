@@ -64,6 +64,9 @@ class Destination(NamedTuple):
         except (UserError, OSError):
             return False
 
+    def read_results(self) -> Json:
+        return read_json(self.results) if exists(self.results) else {}
+
     def write_results(self, summary: Json) -> None:
         figures = {name: value for name, value in summary.items() if name not in ("below_minimum", "against_first")}
         write_json(self.results, figures | {"identity": self.identity})

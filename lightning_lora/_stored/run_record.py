@@ -57,7 +57,7 @@ class RowSettings:
     val: Any = None
     test: Any = None
     in_memory: list[str] = field(default_factory=list)  # the splits that were rows, and cannot be found again
-    val_fraction: float = 0.05
+    val_fraction: float | None = None
     max_val_rows: int = 1000
     seed: int = 0
     columns: Json | None = None

@@ -116,6 +116,10 @@ def validate_every(trainer: Trainer, batches: int) -> None:
     trainer.val_check_batch = batches
 
 
+def set_max_epochs(trainer: Trainer, epochs: int | None) -> None:
+    trainer.fit_loop.max_epochs = epochs
+
+
 def started_other_ranks(trainer: Trainer) -> bool:
     """Whether this process launched the others, as opposed to torchrun or SLURM."""
     return bool(getattr(trainer.strategy.launcher, "procs", None))
@@ -260,7 +264,7 @@ def reconfigured(trainer: Trainer, arguments: Mapping[str, Any]) -> Trainer:
         own["val_check_interval"] = arguments["val_check_interval"]
     steps = arguments["num_sanity_val_steps"]
     own["num_sanity_val_steps"] = math.inf if steps == -1 else steps
-    trainer.fit_loop.max_epochs = arguments["max_epochs"]
+    set_max_epochs(trainer, arguments["max_epochs"])
     trainer.loggers = arguments["logger"]
     return trainer
 

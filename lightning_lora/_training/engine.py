@@ -255,6 +255,12 @@ class Engine(Context, ShardsLate):
             move_peak(self.trainer, self.state.peak_lr, float(lr))
         self.state.peak_lr = float(lr)
 
+    def begin_with_lr(self, lr: float) -> None:
+        """In place of the objective's default, as loggers and checkpoints then have it too."""
+        self.optimizer = replace(self.optimizer, lr=lr)
+        self.module.save_hyperparameters({"lr": lr})
+        self.set_learning_rate(lr)
+
     def take_tuned_lr(self) -> None:
         """Lightning's learning rate finder leaves its result in the hyperparameters."""
         if self._lr_in_hparams is None:

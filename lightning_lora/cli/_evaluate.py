@@ -44,6 +44,8 @@ def _print_results(runs: Sequence[Json]) -> None:
         if cut := [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]:
             limit = f"{run['max_new_tokens']:,} tokens"
             say(f"Some answers of {' and of '.join(cut)} were cut at {limit}. See --max_new_tokens.\n")
+        for line in formatting.remarks(run):
+            say(f"{line}\n")
         if len(runs) == 1:
             _print_confusion(run["confusion"])
             _print_wrong(run)

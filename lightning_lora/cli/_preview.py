@@ -19,6 +19,7 @@ from lightning_lora.data._tokenized import event_wordings
 
 _SEGMENT_CHARACTERS = 1500  # the middle of a longer one is left out
 _BAR_WIDTH = 40
+_LABELS_AT_EACH_END = 10
 
 
 def run_preview(args: list[str]) -> None:
@@ -51,6 +52,8 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
     for shortest, longest, count in histogram:
         bar = "#" * math.ceil(count * _BAR_WIDTH / tallest)
         say(f"{shortest:>7} to {longest:<7}{count:>9,} {bar}", console=console)
+    if labels := result.label_counts():
+        _print_labels(labels, console)
     console.print()
     print_data_summary(result.description, console)
 
@@ -61,6 +64,14 @@ def print_preview(result: Preview, *, as_json: bool, examples: int = 3, console:
             lines.append(f"  and {result.description[event] - len(shown):,} more")
         say(f"\nRows {event_wordings()[event]}", "bold", console=console)
         say("\n".join(lines), console=console)
+
+
+def _print_labels(counts: dict[str, int], console: Console) -> None:
+    say(f"\nExamples with each of the {len(counts):,} labels", "bold", console=console)
+    lines = [f"{count:>9,}  {' '.join(label.split())}" for label, count in counts.items()]
+    if len(lines) > 2 * _LABELS_AT_EACH_END + 1:
+        lines[_LABELS_AT_EACH_END:-_LABELS_AT_EACH_END] = [f"{'...':>9}"]
+    say("\n".join(lines), console=console)
 
 
 def _as_json(example: PreviewExample) -> Json:

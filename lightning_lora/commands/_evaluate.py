@@ -20,6 +20,7 @@ def evaluate(
     min: Mapping[str, float] | None = None,
     out: Name | None = None,
     compare: bool = True,
+    general: bool = True,
     batch_size: int = 32,
     max_new_tokens: int | None = None,
     run: Name | None = None,
@@ -48,6 +49,7 @@ def evaluate(
         min: The lowest score that passes, by metric. Below it, `passed` is false and the exit status is 1.
         out: A JSONL file for the answers. Default: one in the run's evaluation folder.
         compare: Score the base too.
+        general: Also compare the model with its base on 30 general questions.
         batch_size: The most prompts that are answered together.
         max_new_tokens: The most tokens in an answer. Default: 512, or more for long references.
         run: The run that a GGUF file was made from. Default: the `adapter` folder beside the file.
@@ -71,6 +73,7 @@ def evaluate(
         metrics=metrics,
         minimums=dict(min or {}),
         compare=compare,
+        general=general,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
         gguf_run=run,

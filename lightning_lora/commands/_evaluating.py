@@ -7,6 +7,7 @@ from itertools import count
 
 from lightning_lora._evaluation.answers import AnswerFile, answer_key, batch_limits, longest_first, model_identities
 from lightning_lora._evaluation.cases import Case, fair_length
+from lightning_lora._evaluation.general import GeneralCheck
 from lightning_lora._evaluation.names import RANKING, choice_for, is_share
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.results import Answered, Results
@@ -47,6 +48,7 @@ class Evaluation:
     metrics: Metrics
     minimums: Mapping[str, float]
     compare: bool
+    general: bool
     batch_size: int
     max_new_tokens: int | None
     gguf_run: Name | None
@@ -86,12 +88,16 @@ class Evaluation:
             file = files[path] = files.get(path) or AnswerFile(path)
             jobs.append(_Job(subject, own_cases, own_pairs, Scorer(own_cases, choices), sampling, file, kept, options))
             jobs[-1].check(self.minimums)
+            if self.general and subject.model.compares:
+                earlier = None if kept is None else kept.read_results().get("general")
+                jobs[-1].general = GeneralCheck(subject.model, subject.identities, earlier)
         _answer_all(jobs, self.batch_size, on_progress)
 
         results = [job.results(seen) for job in jobs]
         summaries = []
         for job, result in zip(jobs, results, strict=True):
             summary: Json = job.describe() | {"data": source, "split": split} | result.summary()
+            summary["general"] = job.general and job.general.summary()
             scores = summary["tuned"]
             summary["below_minimum"] = {name: low for name, low in self.minimums.items() if scores[name] < low - 1e-9}
             summary["against_first"] = None if job is jobs[0] else result.tuned.intervals(results[0].tuned)
@@ -190,6 +196,7 @@ class _Job:
     file: AnswerFile
     destination: Destination | None  # None if the user has named the file
     options: dict[str, str]  # those that were given, and change the result
+    general: GeneralCheck | None = None
 
     def __post_init__(self) -> None:
         self.name = self.subject.name
@@ -279,6 +286,8 @@ def _answer_all(jobs: Sequence[_Job], batch_size: int, on_progress: Callable[[in
             with job.file.keeping_progress():
                 _answer_missing(job, as_base, known, batch_size, report)
             job.rank_pairs(as_base=as_base)
+            if job.general is not None:
+                job.general.ask(batch_size, as_base=as_base)
             if as_base or not (job.saved.is_adapter and job.model.compares):
                 job.model.unload()
     report()

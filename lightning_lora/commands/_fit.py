@@ -30,6 +30,7 @@ from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
+from lightning_lora.commands._choices import ChosenEpochs, choose_rate
 from lightning_lora.commands._run_export import RunExport
 from lightning_lora.commands._run_log import RunLog
 from lightning_lora.commands._run_settings import Arguments, RunSettings, default_sections
@@ -44,7 +45,8 @@ _VALIDATIONS_PER_RUN = 4
 
 def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, extra: Sequence[Callback] = ()) -> None:
     """Train into `folder`. Rank 0 then prints the results, with any advice."""
-    outcome = _fit(settings, folder, resume, [PrintSetup(), *extra, StepProgressBar()])
+    setup = PrintSetup(has_length=settings.config["trainer"]["max_epochs"] is not None)
+    outcome = _fit(settings, folder, resume, [setup, *extra, StepProgressBar()])
     if outcome is None:
         return
     if outcome == "finished already":
@@ -86,10 +88,12 @@ def _fit(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence
     module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
     if settings.optimization:
         settings.optimization.apply_to(engine_of(module))
+    if not checkpoint:
+        choose_rate(engine_of(module))
     data = settings.data_class(**settings.data)
     profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
     record = RunLog(folder, config, module, data, profiler, export, metrics)
-    trainer = _make_trainer(settings, record, extra)
+    trainer = _make_trainer(settings, record, extra, saved)
     use_fresh_store()
     with folder.claimed(resuming=resume) if trainer.is_global_zero else nullcontext():
         try:
@@ -119,9 +123,10 @@ def _fit(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence
     return "trained" if trainer.is_global_zero else None
 
 
-def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback]) -> Trainer:
+def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback], checkpoint: Checkpoint) -> Trainer:
     folder, arguments = record.folder, trainer_arguments(settings)
     chosen = [
+        ChosenEpochs(engine_of(record.module), arguments, checkpoint),
         callbacks.LossScaling(**settings.callbacks["loss_scaling"]),
         _schedule(settings),
         *_task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass),
@@ -141,8 +146,6 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
         arguments |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
     if arguments["num_sanity_val_steps"] is None:
         arguments["num_sanity_val_steps"] = -1  # a whole validation before training
-    if arguments["max_epochs"] is None and arguments["max_steps"] == -1:
-        arguments["max_epochs"] = 1
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
     return make_trainer(settings, arguments, chosen)

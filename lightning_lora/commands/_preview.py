@@ -1,5 +1,6 @@
 """The preview command: the tokens and loss mask that a fit would use, without loading weights."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -34,6 +35,8 @@ class Preview(Sequence[PreviewExample]):
         self._tokenizer = corpus.renderer.encoder.tokenizer
         self._part = next(iter(corpus.parts.values()))
         self.description = corpus.describe()
+        self._has_labels = corpus.has_labels
+        self._stops = self.description["stop_token_ids"]
         # For each event that occurred, such as "cut": the place and the reason of its first 1,000 rows.
         self.affected = {event: self._part.listed(event) for event in event_wordings() if self._part.count(event)}
 
@@ -68,6 +71,17 @@ class Preview(Sequence[PreviewExample]):
             segments.append((text[len(shown) :], learned))
             shown = text
         return segments
+
+    def label_counts(self) -> dict[str, int]:
+        """The examples with each label, the commonest first. Empty where the answers are no labels."""
+        if not self._has_labels:
+            return {}
+        _, firsts, counts = np.unique(self._part.store.column("answer"), return_index=True, return_counts=True)
+        found: Counter[str] = Counter()
+        for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
+            learned = [label for label in self[first].labels if label not in (IGNORE_INDEX, *self._stops)]
+            found[decode(self._tokenizer, learned).strip()] += count
+        return dict(found.most_common())
 
     def histogram(self, bins: int = 10) -> list[tuple[int, int, int]]:
         """For each bin: its shortest length, its longest length and its number of examples."""

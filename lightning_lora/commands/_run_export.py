@@ -8,6 +8,7 @@ from lightning import Trainer
 
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step, replace_adapter
+from lightning_lora._runs.advice import NEGLIGIBLE_LOSS
 from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.lightning_internals import callbacks_of
@@ -17,6 +18,7 @@ from lightning_lora.commands._run_settings import Arguments
 from lightning_lora.errors import DivergedError, UserError
 
 _CLEARLY_WORSE = 0.1  # a rise over the lowest validation loss, as a share of it
+_GAIN_LOST = 0.05  # or as a share of what training had gained by then
 _RUINED_SHARE = 0.5  # a rise over the loss before training, as a share of it
 _RUINED_RISE = 0.5  # and in absolute terms
 _WRECKING_RISE = 5.0  # at any step. What comes after that is learned from nothing
@@ -74,8 +76,8 @@ class RunExport(AdapterExport):
         if self.monitor is not None:
             return self.best_step
         best_step = exported_step(self._folder.best)
-        best, last = (_loss_at(self._metrics.rows, step) for step in (best_step, last_step))
-        if not last - best > _CLEARLY_WORSE * abs(best):
+        before, best, last = (_loss_at(self._metrics.rows, step) for step in (0, best_step, last_step))
+        if not is_clearly_worse(before, best, last):
             _remove(self._folder.last)  # of a time when the run was shorter
             return None
         replace_adapter(self.dirpath, self._folder.last)
@@ -88,6 +90,14 @@ class RunExport(AdapterExport):
     def _is_in_run(self, folder: AnyPath) -> bool:
         path = RunFolder(folder).path
         return any(own in (path, *path.parents) for own in (self._folder.adapter, self._folder.best))
+
+
+def is_clearly_worse(before: float, best: float, last: float) -> bool:
+    """Whether the last step's validation loss is, against the best one's. Any that is unknown is NaN."""
+    allowed = _CLEARLY_WORSE * abs(best)
+    if before > best:
+        allowed = min(allowed, _GAIN_LOST * (before - best))
+    return last - best > max(allowed, NEGLIGIBLE_LOSS)
 
 
 def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:

@@ -25,6 +25,7 @@ from lightning_lora._stored.run_record import (
     Split,
 )
 from lightning_lora._system.types import Json
+from lightning_lora.data._labels import labels_of
 from lightning_lora.data._prompt_format import prompt_format
 from lightning_lora.data._split import Mix
 from lightning_lora.data._tokenized import TokenizedData, event_wordings
@@ -65,6 +66,10 @@ class Corpus:
     @cached_property
     def prompt_format(self) -> PromptFormat:
         return prompt_format(next(iter(self.parts.values())), self.renderer.template, self.rows.system)
+
+    @cached_property
+    def has_labels(self) -> bool:
+        return not self.settings.preference and labels_of(next(iter(self.parts.values())).store) is not None
 
     @cached_property
     def trained_prompts(self) -> PromptSet:

@@ -31,6 +31,7 @@ from lightning_lora.data._arguments import ColumnsArgument, Data
 from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._formats.row import quote_names
 from lightning_lora.data._inherit import inherit
+from lightning_lora.data._labels import labels_of
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._prompt_format import prompt_format
 from lightning_lora.data._readers.entries import (
@@ -44,7 +45,7 @@ from lightning_lora.data._readers.entries import (
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.data._resume import DataState, check_resume, fixed_settings, tokens_digest
-from lightning_lora.data._split import HoldOut
+from lightning_lora.data._split import Examples, HoldOut
 from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
 from lightning_lora.data._tokens.cache import Store, reader_digest
@@ -68,7 +69,7 @@ class InstructionDataModule(LightningDataModule):
         *,
         val: Data = None,
         test: Data = None,
-        val_fraction: float = 0.05,
+        val_fraction: float | None = None,
         max_val_rows: int = 1000,
         batch_size: int = 8,
         max_length: int | None = None,
@@ -93,7 +94,7 @@ class InstructionDataModule(LightningDataModule):
                 generator. An entry may be a mapping, as in {"path": "a.csv", "columns": ..., "weight": 2}.
             val: Validation data, given in the same way. Without it, rows of `train` are held out.
             test: Data for `Trainer.test` and `Trainer.predict`, given in the same way.
-            val_fraction: The share of `train` to hold out; 0 for none.
+            val_fraction: The share of `train` to hold out; 0 for none. Default: 5%, and more of a small file.
             max_val_rows: The most rows to hold out.
             batch_size: Examples per device in a step. A preference pair is one example.
             max_length: Truncate chats to this many tokens. Without it a chat is whole, and one that the model has
@@ -183,7 +184,7 @@ class InstructionDataModule(LightningDataModule):
             )
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
-            train, val = train.split(self._held_out(parts["train"], earlier))
+            train, val = train.split(self._held_out(parts["train"], earlier, bool(settings.preference)))
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
         return Corpus(renderer, on_bytes, settings, parts, train, val, test, self._row_settings(), earlier)
@@ -192,6 +193,13 @@ class InstructionDataModule(LightningDataModule):
     def _cut_at(self) -> int | None:
         """A run that truncated its rows goes on doing so."""
         return self.max_length or (None if self._loaded is None else self._loaded.settings.get("max_length"))
+
+    @property
+    def _val_fraction(self) -> float | None:
+        """A run keeps its split."""
+        if self.val_fraction is None and self._loaded is not None:
+            return self._loaded.settings.get("val_fraction")
+        return self.val_fraction
 
     @property
     def _takes_first_rows(self) -> bool:
@@ -222,13 +230,14 @@ class InstructionDataModule(LightningDataModule):
                 _refuse_lost_task(parts[split], trained, earlier)
         return parts
 
-    def _held_out(self, part: TokenizedData, earlier: EarlierStage | None) -> np.ndarray:
+    def _held_out(self, part: TokenizedData, earlier: EarlierStage | None, is_preference: bool) -> np.ndarray:
         first_choice = PromptSet() if earlier is None else earlier.held_out
-        hold_out = HoldOut(self.val_fraction, self.max_val_rows, self.seed, first_choice.hashes)
-        prompts, rows = part.store.column("prompt"), part.store.column("row")
+        hold_out = HoldOut(self._val_fraction, self.max_val_rows, self.seed, first_choice.hashes)
+        labels = None if is_preference else labels_of(part.store)
+        examples = Examples(part.store.column("prompt"), part.store.column("row"), labels)
         if any(entry.has_settings for entry in part.entries):
-            return hold_out.of_each(part.entry_indices(part.store), prompts, rows)
-        return hold_out.of_all(prompts, rows)
+            return hold_out.of_each(part.entry_indices(part.store), examples)
+        return hold_out.of_all(examples)
 
     def train_dataloader(self) -> PackedLoader:
         if (examples := self._ready().train) is None:
@@ -285,11 +294,11 @@ class InstructionDataModule(LightningDataModule):
         place = "The checkpoint's state of the data"
         saved = parse(DataState, migrate("data state", state_dict, place), place)
         is_resuming = self.trainer is None or self.trainer.state.fn == "fit"
-        cut_at = self._cut_at
+        before = self._cut_at, self._val_fraction
         self._date = date.fromisoformat(saved.date)
         self._loaded = saved
         has_max_rows = any(entry.max_rows for entries in self._entries().values() for entry in entries)
-        reads_alike = cut_at == self._cut_at and not (saved.takes_first_rows and has_max_rows)
+        reads_alike = before == (self._cut_at, self._val_fraction) and not (saved.takes_first_rows and has_max_rows)
         is_stale = self._corpus is not None and not (reads_alike and _is_prompted_as(self._corpus, saved))
         self._resumed = saved if is_resuming else None
         if is_stale:
@@ -302,7 +311,7 @@ class InstructionDataModule(LightningDataModule):
         settings = fixed_settings(corpus)
         settings["chat_template_kwargs"] = json.dumps(self.chat_template_kwargs or {}, sort_keys=True)
         if "val" not in corpus.parts:
-            settings |= {"val_fraction": self.val_fraction, "max_val_rows": self.max_val_rows}
+            settings |= {"val_fraction": self._val_fraction, "max_val_rows": self.max_val_rows}
         settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
         settings |= {"system": self.system, "max_rows": self.max_rows}
         return DataState(
@@ -326,7 +335,7 @@ class InstructionDataModule(LightningDataModule):
                 raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
         if self.max_length is not None and (type(self.max_length) is not int or self.max_length < 2):
             raise UserError(f"max_length must be a whole number, 2 or more, not {self.max_length!r}.")
-        if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
+        if not isinstance(self.val_fraction, int | float | None) or not 0 <= (self.val_fraction or 0) < 1:
             raise UserError(f"val_fraction must be at least 0 and less than 1, not {self.val_fraction!r}.")
         check_choice("train_on", self.train_on, get_args(TrainOn))
         check_choice("on_bad_row", self.on_bad_row, ("error", "skip"))
@@ -391,7 +400,7 @@ class InstructionDataModule(LightningDataModule):
 
     def _row_settings(self) -> RowSettings:
         settings: Json = {one.name: getattr(self, one.name, None) for one in fields(RowSettings)}
-        settings |= {"in_memory": [], "takes_first_rows": self._takes_first_rows}
+        settings |= {"in_memory": [], "takes_first_rows": self._takes_first_rows, "val_fraction": self._val_fraction}
         for split in ("train", "val", "test"):
             given = settings.pop(split)
             if has_only_paths(given):
@@ -421,7 +430,7 @@ class InstructionDataModule(LightningDataModule):
         if limit < (self.max_length or 0) and (too_long or corpus.describe()["longest"] == limit):
             yield f"The model has {limit} positions, so max_length is {limit} and not {self.max_length}."
         yield from corpus.warnings()
-        if corpus.train and not corpus.val and self.val_fraction and self.max_val_rows:
+        if corpus.train and not corpus.val and self.val_fraction != 0 and self.max_val_rows:
             yield "There are too few different prompts to hold any out, so there is no validation."
 
 

@@ -105,7 +105,7 @@ def test_a_finished_run_is_neither_replaced_nor_trained_again(run, base_folder, 
 
 def test_it_prints_the_commands_advice_in_pythons_words_and_leaves_the_process_as_it_was(base_folder, tmp_path, capfd):
     state, level, variables = torch.get_rng_state(), logging.getLogger("lightning.pytorch").level, dict(os.environ)
-    lightning_lora.fit(base_folder, ROWS, out=tmp_path / "run", trainer=CPU, **SETTINGS)
+    lightning_lora.fit(base_folder, ROWS, out=tmp_path / "run", trainer=CPU | {"max_epochs": 1}, **SETTINGS)
     text = "".join(capfd.readouterr())
     assert 'Raise trainer["max_epochs"]' in text and ").evaluate()" in text
     assert not any(word in text for word in (" --", "Tip", "GPU available", "Seed set"))

@@ -126,7 +126,9 @@ def test_fit_scores_short_answers_before_and_after_and_more_if_asked(
     rows = write_jsonl(tmp_path / "rows.jsonl", ROWS)
     new = write_jsonl(tmp_path / "new.jsonl", [row | {"prompt": f"Now {row['prompt']}"} for row in ROWS])
     common = f"--model.base {base_folder} --data.train {rows} --data.val {new} --data.batch_size 1 --samples.count 0"
-    printed = cli(capsys, "fit", *f"{common} --trainer.accelerator cpu --out run {flags}".split()).out
+    printed = cli(
+        capsys, "fit", *f"{common} --trainer.max_epochs 1 --trainer.accelerator cpu --out run {flags}".split()
+    ).out
     assert [step for step, row in read_metrics(tmp_path / "run/metrics.csv").items() if "val/stopped" in row] == steps
     assert bool(re.search(r"3 validation prompts.*\n +exact_match 0.0% -> ", printed)) == bool(steps)
     assert bool(json.loads((tmp_path / "run/summary.json").read_text())["task"]) == bool(steps)

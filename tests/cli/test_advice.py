@@ -16,7 +16,12 @@ def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=N
     rows = "".join(f"{index * every},{loss}\n" for index, loss in enumerate(losses))
     (folder / "metrics.csv").write_text(f"step,{column}\n{rows}")
     (folder / "config.yaml").write_text(f"trainer:\n  max_steps: {max_steps}\n")
-    summary = {"steps": every * (len(losses) - 1), "skipped_steps": 0, "best_step": best_step, "data": data}
+    summary = {
+        "steps": every * (len(losses) - 1),
+        "skipped_steps": 0,
+        "best_step": best_step,
+        "data": data or {"val_examples": 5},
+    }
     return RunFolder(folder), summary | {"adapter": str(folder / "adapter")}
 
 
@@ -32,6 +37,8 @@ def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=N
         ([4, 1, 1.2, 1.3], {}, "since step 5, from 1.0000 to 1.3000. Lower --trainer.max_epochs."),
         ([4, 1, 1.2, 1.3], {"best_step": 5}, "to 1.3000. That step's adapter was exported. Lower"),
         ([1, 3, 2], {}, "risen since the start, from 1.0000 to 2.0000. Lower --model.lr."),
+        ([1, 3, 2], {"data": {"val_examples": 1}}, None),
+        ([4, 0.027, 0.03, 0.031], {}, None),
         (["nan"], {}, None),
     ],
 )

@@ -49,16 +49,16 @@ def failure(capsys, *args):
 
 
 def test_a_model_a_file_and_a_folder_are_enough(flags, tmp_path, capsys, recwarn):
-    main(["fit", *flags, "--data.batch_size", "2", "--out", str(tmp_path)])
+    main(["fit", *flags, "--data.batch_size", "2", "--trainer.max_epochs", "1", "--out", str(tmp_path)])
     assert not [w for w in recwarn if "lightning" in w.filename and w.category is UserWarning]
     printed, summary = capsys.readouterr().out, json.loads((tmp_path / "summary.json").read_text())
     assert str(tmp_path / "adapter") in printed and "tokens/s" in printed
-    assert (summary["steps"], summary["skipped_steps"], summary["finished"]) == (13, 0, True)
+    assert (summary["steps"], summary["skipped_steps"], summary["finished"]) == (11, 0, True)
     assert summary["val_loss"] < summary["val_loss_before"]
     assert min(summary[key] for key in ("tokens", "tokens_per_second", "peak_memory_bytes")) > 0
-    assert [step for step, loss in metrics(tmp_path, "step", "val/loss") if loss] == ["0", "4", "8", "12", "13"]
+    assert [step for step, loss in metrics(tmp_path, "step", "val/loss") if loss] == ["0", "3", "6", "9", "11"]
     rates = [float(rate) for (rate,) in metrics(tmp_path, "lr")[1:]]
-    assert rates[:2] == pytest.approx([0, 2e-4]) and rates[-1] < 3e-5
+    assert rates[:2] == pytest.approx([0, 1e-3]) and rates[-1] < 1.5e-4
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["gradient_clip_val"] == 1
 
     for source in (["--model.adapter", tmp_path / "adapter"], ["--ckpt_path", tmp_path / "checkpoints/last.ckpt"]):
@@ -143,7 +143,7 @@ def test_the_example_configs_parse(config, capsys):
 
 def long_run(flags, out):
     settings = "--data.batch_size 3 --trainer.accumulate_grad_batches 2 --trainer.max_epochs 2 --model.dropout 0.1"
-    settings += " --samples.max_new_tokens 2"
+    settings += " --samples.max_new_tokens 2 --data.val_fraction 0.05"
     return ["fit", *flags, *settings.split(), "--trainer.callbacks+", f"{__name__}.SignalAtStep", "--out", str(out)]
 
 

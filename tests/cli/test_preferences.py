@@ -84,7 +84,7 @@ def test_a_kto_run_names_its_rate_and_is_evaluated_on_the_pairs_among_its_rows(b
     (file := tmp_path / "labels.json").write_text(json.dumps(rows))
     flags = f"--model.base {base_folder} --model.objective kto --data.train {file} --data.val_fraction 0.25"
     printed = cli(capsys, "fit", *flags.split(), "--samples.count", "0", "--out", tmp_path / "run")
-    assert "learning rate 2e-05, the default for kto" in str(printed)
+    assert "learning rate 2e-05 (change it with --model.lr)" in str(printed)
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"]["lr"] is None
     found = commands.evaluate(tmp_path / "run", max_new_tokens=2)
     assert (found["rows"], found["references"], found["metric_rows"]["preference_accuracy"]) == (2, 2, 2)
@@ -111,7 +111,7 @@ def test_a_supervised_runs_rate_is_pointed_out_and_null_gives_the_default(folder
     flags = f"fit --config {folder}/dpo/config.yaml --trainer.max_steps 1 --samples.count 0 --model.lr".split()
     cli(capsys, *flags, "2e-4", "--out", tmp_path / "stale")
     assert "The default for dpo is 2e-05" in caplog.text
-    assert "2e-05, the default for dpo" in str(cli(capsys, *flags, "null", "--out", tmp_path / "default"))
+    assert "learning rate 2e-05 (change" in str(cli(capsys, *flags, "null", "--out", tmp_path / "default"))
 
 
 def test_plan_refuses_the_batch_size_that_kto_would(folder, base_folder):

@@ -128,6 +128,7 @@ def test_torchrun_restarts_two_ranks_and_one_rank_takes_the_run_further(command,
     launcher = f"""-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d
         --local-addr 127.0.0.1 --rdzv-endpoint 127.0.0.1:{port} -m lightning_lora"""
     own = f"--trainer.devices 2 --trainer.callbacks+ {__name__}.CrashOnce --checkpoint.every_minutes 0"
+    own += " --data.val_fraction 0.05"
     args = [sys.executable, *launcher.split(), *command, *own.split()]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if Path("/sys/class/net/lo").exists() else None
     ended = subprocess.run(args, cwd=ROOT, env=env, capture_output=True, text=True, timeout=400)

@@ -138,8 +138,8 @@ def test_an_optimizer_and_a_scheduler_train_as_from_python_and_resume(flags, cap
     [
         ("--model my_project.Scheduled", [2e-4, 1e-4]),
         ("--optimizer torch.optim.Adam --model.lr 0.01 --schedule.min_lr 0.01", [0.01, 0.01]),
-        ("--lr_scheduler StepLR --lr_scheduler.step_size 1 --data.batch_size 32", [2e-4, 2e-5]),
-        ("--lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor val/loss --data.batch_size 32", [2e-4, 2e-4]),
+        ("--lr_scheduler StepLR --lr_scheduler.step_size 1 --data.batch_size 32", [1e-3, 1e-4]),
+        ("--lr_scheduler ReduceLROnPlateau --lr_scheduler.monitor val/loss --data.batch_size 32", [1e-3, 1e-3]),
     ],
 )
 def test_the_default_schedule_gives_way_to_any_other(args, rates, flags, capsys, tmp_path):

@@ -19,6 +19,7 @@ MARKUP = '</pre><script>document.title = "run"</script><img src=x> $a_b$ &amp;'
 def run(base_folder, chats_file, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "first"
     flags = ["--model.base", base_folder, "--data.train", chats_file, "--trainer.accelerator", "cpu", "--out", out]
+    flags += ["--trainer.max_epochs", 1]
     main(["fit", *map(str, flags), "--samples.prompts", json.dumps([MARKUP]), "--samples.max_new_tokens", "4"])
     return out
 
@@ -47,7 +48,7 @@ def test_fit_leaves_a_report_that_shows_the_run_offline(run, browser):
     for name in ("loss", "lr", "grad_norm", "profile"):
         assert page.locator(f"#chart-{name} svg").bounding_box()["width"] > 250
     assert not page.locator("#chart-loss_scale, #chart-metric-exact_match").count()  # they would be flat
-    assert "Before\tStep 4\nexact_match\t0.0%\t0.0%" in page.inner_text("#task")
+    assert "Before\tStep 3\nexact_match\t0.0%\t0.0%" in page.inner_text("#task")
     tops = [page.locator(f"#{name}").bounding_box()["y"] for name in ("task", "answers", "charts", "results")]
     assert tops == sorted(tops)
     assert page.locator("#validation-0 use").count() == summary["steps"] + 1

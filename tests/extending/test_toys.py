@@ -113,7 +113,7 @@ def stop_at_step_4(trainer, *_):
 def test_a_toy_fits_resumes_exports_and_generates(options, other, base_folder, tmp_path):
     rows = ROWS if "objective" in options else [row | {"weight": 1} for row in ROWS]
     settings = options | {"lr": 0.01, "batch_size": 3, "dtype": "float32", "micro_batch_tokens": 40}
-    trainer = {"accelerator": "cpu"}
+    trainer = {"accelerator": "cpu", "max_epochs": 1}
     whole = lightning_lora.fit(base_folder, rows, out=tmp_path / "whole", trainer=trainer, **settings)
     stopping = trainer | {"callbacks": [LambdaCallback(on_train_batch_start=stop_at_step_4)]}
     with pytest.raises(StopError):

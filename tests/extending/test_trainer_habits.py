@@ -77,7 +77,7 @@ def test_each_loader_is_logged_apart_and_all_together(stage, prefix, names):
 
 def test_test_data_is_measured_as_validation_data_is_and_may_change_on_a_resume(base_folder, chats_file, tmp_path):
     held, module = tiny.write_chats(tmp_path / "held.jsonl", 5), LoRAModule(base_folder, dtype="float32")
-    trainer, data = runs.trainer(max_steps=1), InstructionDataModule(chats_file, test=held)
+    trainer, data = runs.trainer(max_steps=1), InstructionDataModule(chats_file, test=held, val_fraction=0.05)
     trainer.fit(module, data)
     trainer.save_checkpoint(tmp_path / "one.ckpt")
     (tested,) = trainer.test(module, data, verbose=False)

@@ -209,7 +209,7 @@ def test_the_command_line_distils(base_folder, chats_file, tmp_path, capsys):
     teacher, out = tiny.save_base(tmp_path / "teacher", seed=3), tmp_path / "run"
     flags = f"--model.base {base_folder} --model.teacher {teacher} --data.train {chats_file} --model.lr 0.003"
     divergences = []
-    main(["fit", *flags.split(), "--out", str(out)])
+    main(["fit", *flags.split(), "--trainer.max_epochs", "1", "--out", str(out)])
     assert {"train/kl", "train/cross_entropy", "val/kl"} <= set(
         (out / "metrics.csv").read_text().split("\n")[0].split(",")
     )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from lightning_lora import InstructionDataModule, LoRAModule, commands
 from lightning_lora.callbacks import AdapterExport, TaskMetrics
-from lightning_lora.commands._run_export import failure_of
+from lightning_lora.commands._run_export import failure_of, is_clearly_worse
 from lightning_lora.errors import DivergedError, UserError
 from tests import exports, runs, tiny
 from tests.data.samples import turns, write_jsonl
@@ -60,6 +60,21 @@ def test_from_python_a_loss_that_stays_nan_fails_too(base, chats_file):
 def test_what_counts_as_a_failure(losses, skipped, expected):
     failure = failure_of({step: {"val/loss": loss} for step, loss in enumerate(losses)}, 2, skipped)
     assert expected in failure if expected else failure is None
+
+
+@pytest.mark.parametrize(
+    ("before", "best", "last", "expected"),
+    [
+        (1.21, 0.97, 1.03, True),  # a quarter of the gain is lost
+        (5.0, 1.0, 1.15, True),
+        (5.0, 1.0, 1.05, False),
+        (5.4, 0.027, 0.031, False),
+        (NAN, 1.0, 1.15, True),
+        (2.0, NAN, 1.0, False),
+    ],
+)
+def test_what_counts_as_clearly_worse(before, best, last, expected):
+    assert is_clearly_worse(before, best, last) == expected
 
 
 @pytest.fixture

@@ -89,6 +89,7 @@ class Distillation(Objective):
     """It is no `nn.Module`, so the teacher stays out of checkpoints, exports and the optimizer."""
 
     settings = ("distill_weight", "temperature", "hidden_weight", "attention_weight")
+    is_supervised = True
     takes_own_loss = True
     leading_metrics = CrossEntropy.leading_metrics
 

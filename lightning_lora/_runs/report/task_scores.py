@@ -67,6 +67,7 @@ def _evaluations(folder: RunFolder, exported: int | None, *, with_answers: bool)
             "headings": headings,
             "rows": rows,
             "warning": " ".join(filter(None, warnings)),
+            "remarks": formatting.remarks(result if with_answers else result | {"label_errors": None}),
             "wrong_title": f"{title}: {formatting.wrong_title(result)}",
             "wrong": [[formatting.shortened(text, _LONGEST_TEXT) for text in texts] for texts in wrong],
         }

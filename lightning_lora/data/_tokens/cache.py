@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -39,6 +40,7 @@ _ENTRY = np.dtype(
         ("number", "<i8"),  # the row's line or position in its source
         ("prompt", "<u8"),  # a hash; examples that share it stay on one side of the split
         ("content", "<u8"),  # a hash of the whole row
+        ("answer", "<u4"),  # a hash of the tokens with loss
     ]
 )
 _ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("extras_start", "<i8"), ("extras_length", "<i4")])
@@ -105,7 +107,7 @@ class StoreWriter(ExitStack):
 
     def add(self, rows: Sequence[Example], extras: Sequence[Json], origin: tuple[int, ...], mark: bytes) -> None:
         """One example. `origin` is its row, source, number, prompt and content. `mark` goes into the digest."""
-        supervised = 0
+        supervised = answer = 0
         for row, own in zip(rows, extras, strict=True):
             coded = row.coded()
             text = json.dumps(own).encode() + b"\n" if own else b""
@@ -115,10 +117,12 @@ class StoreWriter(ExitStack):
             self._rows.write(np.array((self.tokens, len(coded), self._extras_size, len(text)), _ROW).tobytes())
             self.tokens += len(coded)
             self._extras_size += len(text)
-            supervised += int(np.count_nonzero(coded >= 0))
+            learned = coded[coded >= 0]
+            supervised += len(learned)
+            answer = zlib.crc32(learned.data, answer)
         self._digest.update(mark)
         lengths = [len(row.ids) for row in rows]
-        entry = self._row_count, len(rows), sum(lengths), max(lengths), supervised, *origin
+        entry = self._row_count, len(rows), sum(lengths), max(lengths), supervised, *origin, answer
         self._index.write(np.array(entry, _ENTRY).tobytes())
         self._row_count += len(rows)
 
