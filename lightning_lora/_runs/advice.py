@@ -1,5 +1,6 @@
 """What a finished run's own figures suggest, and the command to run next."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,8 @@ from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
 _RISE = 1.02  # times the lowest validation loss
-NEGLIGIBLE_LOSS = 0.01  # as a loss, or as a change in one
+_LEARNED = 0.01  # a loss that leaves nothing to gain
+_NEGLIGIBLE_SHARE = 0.01  # of what training has gained
 _FEWEST_ROWS = 5  # of validation, for its loss to be a reason for advice
 _LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
 _LATE_FALL = 0.1  # of the loss at the halfway point
@@ -49,11 +51,18 @@ def next_command(folder: RunFolder, summary: Json) -> str:
     return f"Next, check whether its answers are right:\n  {command('evaluate', *names, **rows)}"
 
 
+def negligible_rise(before: float, best: float) -> float:
+    """In the validation loss. Once a task is learned, one doubtful row can double what little is left of it."""
+    gain = before - best if before > best else 0.0
+    return max(_LEARNED, _NEGLIGIBLE_SHARE * gain)
+
+
 def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
     if not validation:
         return None
     best, last = min(validation, key=validation.__getitem__), max(validation)
-    if validation[last] - validation[best] <= max(NEGLIGIBLE_LOSS, (_RISE - 1) * abs(validation[best])):
+    noise = negligible_rise(validation.get(0, math.nan), validation[best])
+    if validation[last] - validation[best] <= max(noise, (_RISE - 1) * abs(validation[best])):
         return None
     change = f"from {validation[best]:.4f} to {validation[last]:.4f}"
     if best == 0:
@@ -72,11 +81,7 @@ def _is_falling(losses: dict[int, float]) -> bool:
     first, *_, last = losses.values()
     halfway = losses[max((step for step in losses if 2 * step <= max(losses)), default=min(losses))]
     late = halfway - last
-    return (
-        late > 0
-        and last > NEGLIGIBLE_LOSS
-        and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
-    )
+    return late > 0 and last > _LEARNED and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
 
 
 def _by_thirds(losses: dict[int, float]) -> dict[int, float]:

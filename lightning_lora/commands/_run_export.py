@@ -8,7 +8,7 @@ from lightning import Trainer
 
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step, replace_adapter
-from lightning_lora._runs.advice import NEGLIGIBLE_LOSS
+from lightning_lora._runs.advice import negligible_rise
 from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.lightning_internals import callbacks_of
@@ -97,7 +97,7 @@ def is_clearly_worse(before: float, best: float, last: float) -> bool:
     allowed = _CLEARLY_WORSE * abs(best)
     if before > best:
         allowed = min(allowed, _GAIN_LOST * (before - best))
-    return last - best > max(allowed, NEGLIGIBLE_LOSS)
+    return last - best > max(allowed, negligible_rise(before, best))
 
 
 def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:

@@ -38,7 +38,7 @@ def run(folder, losses, *, column="val/loss", every=5, max_steps=-1, best_step=N
         ([4, 1, 1.2, 1.3], {"best_step": 5}, "to 1.3000. That step's adapter was exported. Lower"),
         ([1, 3, 2], {}, "risen since the start, from 1.0000 to 2.0000. Lower --model.lr."),
         ([1, 3, 2], {"data": {"val_examples": 1}}, None),
-        ([4, 0.027, 0.03, 0.031], {}, None),
+        ([4, 0.022, 0.03, 0.036], {}, None),
         (["nan"], {}, None),
     ],
 )

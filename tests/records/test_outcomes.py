@@ -68,7 +68,7 @@ def test_what_counts_as_a_failure(losses, skipped, expected):
         (1.21, 0.97, 1.03, True),  # a quarter of the gain is lost
         (5.0, 1.0, 1.15, True),
         (5.0, 1.0, 1.05, False),
-        (5.4, 0.027, 0.031, False),
+        (3.8, 0.022, 0.036, False),
         (NAN, 1.0, 1.15, True),
         (2.0, NAN, 1.0, False),
     ],
