@@ -51,9 +51,9 @@ def tickets(_: Path) -> Task:
     return Task(read("tickets.jsonl"), read("tickets_test.jsonl"), True, (3, 10, 20))
 
 
-def banking(folder: Path, intents: int, rows: int) -> Task:
+def banking(folder: Path, intents: int, rows: int, seed: int = 0) -> Task:
     train, test = (_pairs(folder / f"banking77_{split}.csv", "text", "category") for split in ("train", "test"))
-    draw = random.Random(0)
+    draw = random.Random(seed)
     chosen = draw.sample(sorted({row["completion"] for row in train}), intents)
 
     def sample(source: list[Row], each: int) -> list[Row]:
@@ -97,7 +97,9 @@ def _train(task: Task, model: str, out: Path, lr: float | None, epochs: int | No
     run = lightning_lora.fit(model, task.train, out=out, resume=True, lr=lr, trainer={"max_epochs": epochs}, **_QUIET)
     with run:
         if task.has_labels:
-            score = run.evaluate(data=task.test, compare=False, max_new_tokens=24)["tuned"]["exact_match"]
+            score = run.evaluate(data=task.test, compare=False, constrain=False, max_new_tokens=24)["tuned"][
+                "exact_match"
+            ]
         else:
             score = _test_loss(task, LoRAModule(adapter=run))
     with (out / "metrics.csv").open(encoding="utf-8", newline="") as lines:

@@ -18,6 +18,7 @@ from lightning_lora._evaluation.cases import (
     TURNS,
     Case,
     explain_left_out,
+    has_form,
     make_cases,
     read_exchanges,
     reference_length,
@@ -142,7 +143,9 @@ class TaskMetrics(Callback):
         if not cases:
             explain_left_out(left_out, f"TaskMetrics: {selection.sources.name}", has_cases=False)
         monitors = _monitors(trainer) if trainer.state.fn == "fit" else []
-        scorer = Scorer(cases, [*self._choices, *filter(None, (choice_for_logged(name) for name, _ in monitors))])
+        choices = [*self._choices, *filter(None, (choice_for_logged(name) for name, _ in monitors))]
+        form = summary.answers
+        scorer = Scorer(cases, choices, has_labels=bool(form and form.labels and has_form(cases, form)))
         for name, callback in monitors:
             measure = scorer.measures.get(name.removeprefix("val/"))
             if measure and not measure.is_error and getattr(callback, "mode", None) == "min":

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lightning_lora._api.fit import fit as fit
     from lightning_lora._api.run import Run as Run
     from lightning_lora._api.run import load as load
+    from lightning_lora._api.sweep import sweep as sweep
     from lightning_lora._export.from_checkpoint import PeftAdapterBundle as PeftAdapterBundle
     from lightning_lora._models.load import load_base as load_base
     from lightning_lora._objectives.custom import Scores as Scores
@@ -29,6 +30,7 @@ _HOMES = {
     "load": "_api.run",
     "load_base": "_models.load",
     "lora_state_dict": "_adapters.parts",
+    "sweep": "_api.sweep",
 }
 __all__ = list(_HOMES)
 

@@ -74,31 +74,45 @@ def fit(
         arguments: Those of the two modules. Any other setting of a config file goes by its name there, as in
             export={"monitor": "val/loss"}.
     """
-    if not isinstance(base, str | os.PathLike | nn.Module | None):
-        raise UserError(f"fit takes the model first and the data second, not a {type(base).__name__}.", setting="base")
+    arguments |= named(base, train)
     folder = RunFolder(out)
     folder.check_free(resuming=resume)
-    arguments |= {name: value for name, value in {"base": base, "train": train}.items() if value is not None}
     stored = read_config(folder) if resume else {}
-    classes = {"model": _class_for("model", model_class, stored), "data": _class_for("data", data_class, stored)}
     with quiet_libraries():
-        settings = _settings(folder, trainer, arguments, classes, stored)
-        with _seeded(settings.config["seed_everything"]), _interruptible(), _explaining_lines(folder):
+        settings = settings_of(folder, trainer, arguments, {"model": model_class, "data": data_class}, stored)
+        with training(settings, folder):
             fit_and_report(settings, folder, resume=resume)
+    return run_in(folder, settings)
+
+
+def named(base: object, train: object) -> Arguments:
+    if not isinstance(base, str | os.PathLike | nn.Module | None):
+        raise UserError(f"fit takes the model first and the data second, not a {type(base).__name__}.", setting="base")
+    return {name: value for name, value in {"base": base, "train": train}.items() if value is not None}
+
+
+@contextmanager
+def training(settings: RunSettings, folder: RunFolder) -> Iterator[None]:
+    with _seeded(settings.config["seed_everything"]), _interruptible(), _explaining_lines(folder):
+        yield
+
+
+def run_in(folder: RunFolder, settings: RunSettings) -> Run:
     trust = {name: settings.model.get(name, False) for name in ("trust_remote_code", "allow_pickle")}
     run = Run(str(folder.path), **trust)
     release_memory()
     return run
 
 
-def _settings(
+def settings_of(
     folder: RunFolder,
     trainer: Trainer | Mapping[str, object] | None,
     arguments: Arguments,
-    classes: Mapping[str, type],
+    given_classes: Mapping[str, type | None],
     stored: Json,
 ) -> RunSettings:
     """Each setting is as given, or else as `stored`, or else its default."""
+    classes = {section: _class_for(section, kind, stored) for section, kind in given_classes.items()}
     others = {name: stored.get(name, default) for name, default in _UNSECTIONED.items()}
     for name in others.keys() & arguments.keys():
         if name != "optimizer" or isinstance(arguments[name], Mapping):  # as a name, it is the module's

@@ -27,7 +27,7 @@ def as_files(given: object, split: str, folder: RunFolder, max_rows: int | None)
     for index, (item, entry) in enumerate(zip(items, entries, strict=True)):
         if not isinstance(entry.path, str | os.PathLike):
             file = folder.given_rows / (f"{split}-{entry.name}.jsonl" if is_listing else f"{split}.jsonl")
-            _write(entry, split, file, has_begun=exists(folder.config))
+            _write(entry, split, file, has_begun=exists(folder.config) or exists(folder.sweep))
             items[index] = {**item, "path": str(file)} if isinstance(item, Mapping) else str(file)
     return items if is_listing else items[0]
 

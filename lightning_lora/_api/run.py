@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from lightning_lora import commands
 from lightning_lora._chat.conversation import is_one_prompt
 from lightning_lora._display.console import answering_progress
-from lightning_lora._display.tables import Answer, Answers, Checks, Result, ScoreTable
+from lightning_lora._display.tables import Answer, Answers, Checks, Result, ScoreTable, Suspects
 from lightning_lora._export.gguf.locate import is_gguf
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system.files import exists, is_url
@@ -58,6 +58,11 @@ class Run(NameWithWeights):
             raise UserError("evaluate takes its rows as data=.", setting="data")
         with answering_progress() as on_progress:
             return ScoreTable(self._call(commands.evaluate, *others, **{"on_progress": on_progress} | options))
+
+    def audit(self, **options: Any) -> Suspects:
+        """The training rows that are most likely wrong."""
+        with answering_progress() as on_progress:
+            return Suspects(self._call(commands.audit, **{"on_progress": on_progress} | options))
 
     def export(self, out: Name, **options: Any) -> Result:
         return Result(self._call(commands.export, out, **options))

@@ -31,10 +31,10 @@ class Prompter:
     ) -> None:
         self.format = format or PromptFormat()
         self.on_bytes = tokenizer is None
-        self._tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
+        self.tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
         self.raw = (self.format.is_text if raw is None else raw) or not self._can_chat
-        self.stops = {*self.format.stop_token_ids, self._tokenizer.eos_token_id} - {None}
+        self.stops = {*self.format.stop_token_ids, self.tokenizer.eos_token_id} - {None}
 
     def encode(self, conversation: Conversation) -> list[int]:
         """The tokens of its prompt, up to where the answer begins."""
@@ -46,8 +46,8 @@ class Prompter:
         if not isinstance(prompt, str) or system or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
-        ids, bos = self._ids(prompt), self._tokenizer.bos_token_id
-        adds_bos = self._tokenizer.encode("a")[:1] == [bos]
+        ids, bos = self._ids(prompt), self.tokenizer.bos_token_id
+        adds_bos = self.tokenizer.encode("a")[:1] == [bos]
         return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
@@ -55,7 +55,7 @@ class Prompter:
         if self.on_bytes:
             return bytes(min(token, 0xFF) for token in ids).decode(errors="replace")
         context = list(after[-4:]) if self.raw else []
-        before, whole = decode(self._tokenizer, context), decode(self._tokenizer, [*context, *ids])
+        before, whole = decode(self.tokenizer, context), decode(self.tokenizer, [*context, *ids])
         return whole.removeprefix(before) if whole.startswith(before) else self.decode(ids)
 
     def before_stop(self, ids: Iterable[int]) -> list[int]:
@@ -81,6 +81,11 @@ class Prompter:
         for opening in openings:
             answer = answer.rpartition(opening)[2]
         return answer.strip().removesuffix(closing).strip()
+
+    @property
+    def may_think(self) -> bool:
+        has_tag = not self.raw and OPENING in self.renderer.template.text
+        return has_tag and self.format.chat_template_kwargs.get("enable_thinking") is not False
 
     def is_still_thinking(self, text: str) -> bool:
         """Whether a text that was cut off has not reached its answer."""
@@ -117,7 +122,7 @@ class Prompter:
             text.encode()
         except UnicodeError:
             raise UserError("The prompt holds bytes that are not UTF-8.") from None
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _render(self, messages: list[Message], tools: Sequence[object] | None, arguments: Json | None) -> str:
         schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
@@ -128,7 +133,7 @@ class Prompter:
 
     @cached_property
     def renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer, self.format.day, self.format.chat_template_kwargs)
+        return ChatRenderer(self.tokenizer, self.format.day, self.format.chat_template_kwargs)
 
 
 def _messages(prompt: Prompt, system: str | None, trained: PromptFormat) -> list[Message]:

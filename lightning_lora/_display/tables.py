@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any, Self
 
+from lightning_lora._display.audit_text import audit_text, audit_title, conflict_lines
 from lightning_lora._display.console import table_text
 from lightning_lora._evaluation import formatting
 from lightning_lora._system.types import Json
@@ -38,6 +39,18 @@ class ScoreTable(Result):
         return "".join(map(_scores_of, self["runs"]))
 
 
+class Suspects(Result):
+    def __str__(self) -> str:
+        return escape_controls(audit_text(self))
+
+    def _repr_html_(self) -> str:
+        titles = {"reference": "In the data", "answer": "The model", "neighbours_answer": "Similar rows"}
+        keys = [key for key in titles if key in self["suspects"][0]]
+        rows = [(row["place"], formatting.last_turn(row["prompt"]), *map(row.get, keys)) for row in self["suspects"]]
+        suspects = _table(["Row", "Prompt", *(titles[key] for key in keys)], rows, audit_title(self))
+        return suspects + _table([], [[line.strip()] for line in conflict_lines(self)])
+
+
 class Answer(str):
     """`row` is what `commands.generate` gives, with `finished` and any `base_answer`."""
 
@@ -48,6 +61,11 @@ class Answer(str):
         answer = cls(row["answer"])
         answer.row = row
         return answer
+
+    @property
+    def confidence(self) -> float | None:
+        """Of a constrained answer."""
+        return self.row.get("confidence")
 
     def _repr_html_(self) -> str:
         return _answers_table([self.row])
@@ -63,9 +81,11 @@ class Answers(list[Answer]):
 
 
 def _answers_table(rows: Sequence[Json]) -> str:
-    titles = {"reference": "Reference", "base_answer": "Base", "answer": "Answer"}
+    titles = {"reference": "Reference", "base_answer": "Base", "answer": "Answer", "confidence": "Confidence"}
     keys = [key for key in titles if any(key in row for row in rows)]
-    cells = [[formatting.last_turn(row["prompt"]), *(row.get(key, "") for key in keys)] for row in rows[:_MOST_ROWS]]
+    cells = [
+        [formatting.last_turn(row["prompt"]), *(_shown(row.get(key, "")) for key in keys)] for row in rows[:_MOST_ROWS]
+    ]
     notes = [f"The first {_MOST_ROWS} of {len(rows):,} answers."] * (len(rows) > _MOST_ROWS)
     if cut := sum(not row["finished"] for row in rows):
         notes.append(f"{cut:,} cut short by max_new_tokens.")
@@ -80,6 +100,8 @@ def _scores_of(run: Json) -> str:
     headings, scores = formatting.score_table(run)
     html = _table(["", *headings], [(name, *cells) for name, cells in scores.items()], _scores_title(run))
     html += _table([], [[line] for line in formatting.remarks(run)])
+    if coverage := formatting.coverage_table(run):
+        html += _table(["From a confidence of", *coverage[0]], [(name, *cells) for name, cells in coverage[1].items()])
     if not run["wrong"]:
         return html
     wrong = [

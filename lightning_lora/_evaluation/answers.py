@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 from lightning_lora._export.peft_config import CONFIG_FILE, WEIGHTS_FILE
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
-from lightning_lora._generation.complete import Completion
+from lightning_lora._generation.complete import Completion, Prompts
+from lightning_lora._generation.completer import Completer
 from lightning_lora._generation.continuous import Limits
+from lightning_lora._generation.request import Sampling
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.identity import weights_digest
 from lightning_lora._system.files import AnyPath, check_writable, exists, read_json, sha256, write_json, write_text
@@ -19,7 +21,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _PROMPT_TOKENS_PER_ROW = 256
-_PREFIXES = ("", "base_")
+PREFIXES = {"tuned": "", "base": "base_", "prompted": "prompted_", "constrained": "constrained_"}  # in a row
 
 
 def longest_first(prompts: Mapping[int, Sequence[int]]) -> list[int]:
@@ -105,14 +107,41 @@ class AnswerFile:
     def _save(self) -> None:
         if self._unsaved:
             began = time.monotonic()
-            write_json(self._partial, {"answers": {key: [one.text, one.finished] for key, one in self.known.items()}})
+            write_json(self._partial, {"answers": {key: _stored(one) for key, one in self.known.items()}})
             self._unsaved = False
             self._save_at = began + 50 * (time.monotonic() - began)  # it is written whole, so a long one less often
 
     def _read_finished(self) -> None:
         for row in map(json.loads, self.path.read_bytes().splitlines()):
-            for prefix in _PREFIXES if "base_answer" in row else _PREFIXES[:1]:
-                self.known[row[f"{prefix}key"]] = Completion(row[f"{prefix}answer"], row[f"{prefix}finished"])
+            for prefix in (prefix for prefix in PREFIXES.values() if not prefix or f"{prefix}answer" in row):
+                answer = row[f"{prefix}answer"], row[f"{prefix}finished"], row.get(f"{prefix}confidence")
+                self.known[row[f"{prefix}key"]] = _completion(*answer)
 
     def _read_partial(self) -> None:
-        self.known |= {key: Completion(*answer) for key, answer in dict(read_json(self._partial)["answers"]).items()}
+        self.known |= {key: _completion(*answer) for key, answer in dict(read_json(self._partial)["answers"]).items()}
+
+
+class KeptAnswers:
+    """To prompts beside those that are scored. They are kept in the results, for the next evaluation to reuse."""
+
+    def __init__(self, stored: Json | None) -> None:
+        self._known = {key: _completion(*answer) for key, answer in (stored or {}).items()}
+        self.used: Json = {}
+
+    def answer(
+        self, completer: Completer, settings: object, prompts: Prompts, sampling: Sampling, batch_size: int
+    ) -> list[Completion]:
+        keys = [answer_key(settings, prompt) for prompt in prompts]
+        if missing := {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._known}:
+            answers = completer.complete(list(missing.values()), sampling, limits=batch_limits(batch_size))
+            self._known |= zip(missing, answers, strict=True)
+        self.used |= {key: _stored(self._known[key]) for key in keys}
+        return [self._known[key] for key in keys]
+
+
+def _stored(answer: Completion) -> list[object]:
+    return [answer.text, answer.finished, answer.confidence]
+
+
+def _completion(text: str, finished: bool, confidence: float | None = None) -> Completion:
+    return Completion(text, finished, confidence=confidence)

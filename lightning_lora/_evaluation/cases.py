@@ -11,7 +11,9 @@ from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._evaluation.parsing import parse_json
 from lightning_lora._evaluation.tool_calls import json_calls
+from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
@@ -104,7 +106,7 @@ def make_cases(
     """`positions` is the longest row that the model is made for."""
     cases: dict[tuple[int, ...], Case] = {}
     for exchange in exchanges:
-        case = _make_case(exchange, prompter)
+        case = make_case(exchange, prompter)
         if positions is not None and len(case.ids) >= positions:
             left_out["too_long"] += 1
         elif (first := cases.setdefault(tuple(case.ids), case)) is not case:
@@ -115,7 +117,7 @@ def make_cases(
     return list(cases.values())
 
 
-def _make_case(exchange: Exchange, prompter: Prompter) -> Case:
+def make_case(exchange: Exchange, prompter: Prompter) -> Case:
     content, origin = exchange.content, (exchange.position, exchange.place, exchange.id)
     if isinstance(content, Tokens):
         start = exchange.position[2]
@@ -145,6 +147,20 @@ def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> N
         notice(f"{name}: {reason}")
 
 
+def has_form(cases: Sequence[Case], form: AnswerForm) -> bool:
+    """Whether most references are among its labels, or are JSON with its keys."""
+    labels = {label.text for label in form.labels}
+    keys = (form.schema or {}).get("properties", {}).keys()
+
+    def fits(reference: str) -> bool:
+        if form.schema is None:
+            return reference in labels
+        value = parse_json(reference, fenced=True)
+        return value is not None and (not keys or (isinstance(value, dict) and not keys.isdisjoint(value)))
+
+    return 2 * sum(any(map(fits, case.references)) for case in cases) >= len(cases)
+
+
 def reference_length(cases: Sequence[Case]) -> int:
     """Tokens enough for any answer in the style of the references."""
     return max(32, 3 * max(case.answer_tokens for case in cases) // 2 + 16)
@@ -152,9 +168,7 @@ def reference_length(cases: Sequence[Case]) -> int:
 
 def fair_length(cases: Sequence[Case], prompter: Prompter) -> int:
     """Enough also for a model that has not learned that style, and explains or thinks before it answers."""
-    may_think = not prompter.raw and "<think>" in prompter.renderer.template.text
-    is_thinking = may_think and prompter.format.chat_template_kwargs.get("enable_thinking") is not False
-    return max(reference_length(cases), _THINKING_LENGTH if is_thinking else _FREE_LENGTH)
+    return max(reference_length(cases), _THINKING_LENGTH if prompter.may_think else _FREE_LENGTH)
 
 
 def _exchanges(row: SelectedRow) -> Iterator[Exchange]:

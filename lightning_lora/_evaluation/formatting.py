@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from lightning_lora._evaluation.coverage import FEWEST_ROWS
 from lightning_lora._evaluation.names import is_share
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
+
+_KEPT_SHARE = 0.8  # of an earlier task's score. A few rows make no loss certain, so one below this is enough
 
 
 def score_text(name: str, value: float) -> str:
@@ -20,12 +24,28 @@ def difference_text(name: str, difference: float, interval: Sequence[float] | No
 
 def score_table(result: Json) -> tuple[list[str], dict[str, list[str]]]:
     """The headings, and for each metric its cells. `result` is one model's, from `evaluate`."""
-    tuned, base = result["tuned"], result["base"]
-    if base is None:
-        return ["Score", "Rows"], {
-            name: [score_text(name, value), _rows(result, name)] for name, value in tuned.items()
-        }
-    return comparison_table(result, base, result["intervals"], ("Base", "Tuned"))
+    prompted, constrained = (result.get(name) and result[name]["scores"] for name in ("prompted", "constrained"))
+    columns = {"Base": result["base"], "Prompted base": prompted, "Tuned": result["tuned"], "Constrained": constrained}
+    columns = {heading: scores for heading, scores in columns.items() if scores}
+    headings = ["Score"] if len(columns) == 1 else list(columns)
+    rows = {}
+    for name, value in result["tuned"].items():
+        rows[name] = [score_text(name, scores[name]) if name in scores else "" for scores in columns.values()]
+        if result["base"]:
+            rows[name].append(difference_text(name, value - result["base"][name], result["intervals"][name]))
+        rows[name].append(_rows(result, name))
+    if result["base"]:
+        headings.append("Difference (95% interval)" if len(columns) == 2 else "Tuned - base (95% interval)")
+    return [*headings, "Rows"], rows
+
+
+def coverage_table(result: Json) -> tuple[list[str], dict[str, list[str]]] | None:
+    """None where a threshold would change nothing."""
+    curve = (result.get("constrained") or {}).get("coverage")
+    if not curve or len(curve) == 1 or curve[0]["accuracy"] in (0, 1):
+        return None
+    rows = {f"{kept['threshold']:.4f}": [f"{kept['coverage']:.1%}", f"{kept['accuracy']:.1%}"] for kept in curve}
+    return ["Answered", "Right"], rows
 
 
 def comparison_table(
@@ -54,7 +74,58 @@ def leak_warning(result: Json) -> str:
 
 def remarks(result: Json) -> list[str]:
     """What goes below the table of scores."""
-    return [*_label_lines(result), *_general_lines(result)]
+    return [
+        *_prompted_lines(result),
+        *_label_lines(result),
+        *_threshold_lines(result),
+        *_general_lines(result),
+        *_earlier_lines(result),
+    ]
+
+
+def _prompted_lines(result: Json) -> list[str]:
+    if not (prompted := result.get("prompted")):
+        return []
+    told = "schema" if "json_valid" in prompted["scores"] else "labels"
+    shown = f" and shown {prompted['examples']} training examples" if prompted["examples"] else ""
+    return [f"The prompted base is told the {told}{shown}."]
+
+
+def _threshold_lines(result: Json) -> list[str]:
+    found = result.get("constrained") or {}
+    if "threshold" not in found:
+        return []
+    wanted, rows = f"{100 * found['wanted_accuracy']:g}% accuracy", found["validation_rows"]
+    if rows < FEWEST_ROWS:
+        return [f"No threshold for {wanted} is chosen: that takes {FEWEST_ROWS} validation rows, and there are {rows}."]
+    if found["threshold"] is None:
+        return [f"No confidence gives {wanted} on {FEWEST_ROWS} or more of the {rows:,} validation rows."]
+
+    def outcome(kept: Json) -> str:
+        right = "" if kept["accuracy"] is None else f", and {kept['accuracy']:.1%} of those are right"
+        return f"{kept['coverage']:.1%} are answered{right}"
+
+    line = f"For {wanted}, keep the constrained answers with a confidence of at least {found['threshold']:.4f}. "
+    line += f"Of the {rows:,} validation rows that chose it, {outcome(found['on_validation'])}."
+    if found["on_these_rows"] is None:
+        return [f"{line} Confirm that on other rows."]
+    return [f"{line} Of these rows, {outcome(found['on_these_rows'])}."]
+
+
+def _earlier_lines(result: Json) -> list[str]:
+    lines = []
+    for task in result.get("earlier_tasks", ()):
+        name = task["metric"]
+        change = difference_text(name, task["tuned"] - task["before"], task["interval"])
+        lines.append(
+            f"The earlier task of {task['model']}, on {rows_text(task)}: {name} was "
+            f"{score_text(name, task['before'])}, and is now {score_text(name, task['tuned'])}, {change}."
+        )
+        if task["interval"][1] < 0 or task["tuned"] < _KEPT_SHARE * task["before"]:
+            files = [one for train in task["train"] for one in (train if isinstance(train, list) else [train])]
+            how = f", with {setting('data.train', files)}" if all(isinstance(one, str) for one in files) else ""
+            lines.append(f"To keep that task, train again with its rows mixed in{how}.")
+    return lines
 
 
 def _label_lines(result: Json) -> list[str]:
@@ -63,7 +134,7 @@ def _label_lines(result: Json) -> list[str]:
     worst = [f"{one['label']} ({one['right']:,} of {one['rows']:,} right)" for one in errors["worst"]]
     confusions = [f"{one['reference']} as {one['answer']} ({one['rows']:,})" for one in errors["confusions"]]
     lines = {
-        f"{errors['no_label']:,} of {errors['rows']:,} answers are none of these rows' labels.": errors["no_label"],
+        f"{errors['no_label']:,} of {errors['rows']:,} answers are no label at all.": errors["no_label"],
         f"Worst labels: {', '.join(worst)}.": worst,
         f"Most often mistaken: {', '.join(confusions)}.": confusions,
     }

@@ -1,5 +1,7 @@
 """The names of the built-in metrics."""
 
+from collections.abc import Collection
+
 ALWAYS = ("exact_match", "stopped")
 NAMES = (
     *ALWAYS,
@@ -8,6 +10,14 @@ NAMES = (
 )
 FIELD_PREFIX = "field/"
 RANKING = ("preference_accuracy", "preference_accuracy_per_token")  # only `evaluate` has these, for preference pairs
+_LEADING = (RANKING[0], "tool_arguments", "json_match", "final_number", "rouge_l")
+
+
+def lead_metric(names: Collection[str]) -> str:
+    """The one that says best whether the task is done. Labels have `macro_f1`, and are led by their accuracy."""
+    if "macro_f1" in names:
+        return "exact_match"
+    return next((name for name in _LEADING if name in names), "exact_match")
 
 
 def is_share(name: str) -> bool:

@@ -1,18 +1,24 @@
 """One model's evaluation as JSON-ready data: a row for each answer, and a summary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from lightning_lora._chat.prompter import Prompter
+from lightning_lora._evaluation.answers import PREFIXES, answer_key
 from lightning_lora._evaluation.cases import Case, were_trained
 from lightning_lora._evaluation.label_errors import label_errors
 from lightning_lora._evaluation.metrics import Reply
+from lightning_lora._evaluation.names import lead_metric
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.scoring import Scorer, Scores
 from lightning_lora._generation.complete import Completion
+from lightning_lora._inference.model import answer_fields
 from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.types import Json
+
+Side = Literal["tuned", "base", "prompted", "constrained"]
 
 _WRONG_LISTED = 20
 _LABELS_IN_A_TABLE = 100
@@ -47,11 +53,12 @@ class Answered:
         found = self.ranking.intervals(other.ranking) if self.ranking and other.ranking else {}
         return found | {name: ends and list(ends) for name, ends in self.scores.intervals(other.scores).items()}
 
+    def is_right(self, index: int) -> bool:
+        return self.scores.verdict(index)[1] == 1
+
     def row(self, index: int) -> Json:
-        text, finished = self.completions[index].text, self.completions[index].finished
-        right = self.scores.verdict(index)[1] == 1
-        scores = self.scores.by_row[index]
-        return {"answer": text, "finished": finished, "right": right, "scores": scores, "key": self.keys[index]}
+        judged = {"right": self.is_right(index), "scores": self.scores.by_row[index], "key": self.keys[index]}
+        return answer_fields(self.completions[index]) | judged
 
 
 def replies_of(completions: Sequence[Completion], prompter: Prompter) -> list[Reply]:
@@ -68,10 +75,14 @@ def replies_of(completions: Sequence[Completion], prompter: Prompter) -> list[Re
 @dataclass
 class Results:
     cases: Sequence[Case]
-    tuned: Answered
-    base: Answered | None
+    sides: Mapping[Side, Answered]
     trained_prompts: PromptSet | None  # None where they are not known
     seen_left_out: int  # prompts that are no cases, since they were trained on
+    trained_labels: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.tuned = self.sides["tuned"]
+        self.base = self.sides.get("base")
 
     @cached_property
     def rows(self) -> list[Json]:
@@ -81,9 +92,9 @@ class Results:
             row: Json = {"place": case.place} | ({} if case.id is None else {"id": str(case.id)})
             row |= {"prompt": case.prompt, "references": case.references}
             row["in_training"] = None if self.trained_prompts is None else is_seen[index]
-            row |= {"judged_by": self.tuned.scores.verdict(index)[0], **self.tuned.row(index)}
-            if self.base is not None:
-                row |= {f"base_{name}": value for name, value in self.base.row(index).items()}
+            row["judged_by"] = self.tuned.scores.verdict(index)[0]
+            for side, answered in self.sides.items():
+                row |= {PREFIXES[side] + name: value for name, value in answered.row(index).items()}
             rows.append(row)
         return rows
 
@@ -91,7 +102,8 @@ class Results:
         tuned, base = self.tuned.scores, self.base and self.base.scores
         wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
         labels = tuned.scorer.labels
-        errors = labels and label_errors(labels.names, tuned.statistics["macro_f1"])
+        errors = labels and self._label_errors(labels.names)
+        prompted, constrained = self.sides.get("prompted"), self.sides.get("constrained")
         if labels is not None and len(labels.names) > _LABELS_IN_A_TABLE:
             labels = None
         seen_scored = sum(bool(row["in_training"]) for row in self.rows)
@@ -101,7 +113,11 @@ class Results:
             "references": sum(len(case.references) for case in self.cases),
             "in_training": self.seen_left_out + seen_scored if is_checked else None,
             "includes_seen": bool(seen_scored),
+            "rows_digest": answer_key([[case.key.plain, case.references] for case in self.cases], []),
+            "lead": lead_metric(self.tuned.values),
             "tuned": self.tuned.values,
+            "prompted": prompted and {"scores": prompted.values, "intervals": self.tuned.intervals(prompted)},
+            "constrained": constrained and {"scores": constrained.values},
             "base": self.base and self.base.values,
             "intervals": self.base and self.tuned.intervals(self.base),
             "metric_rows": self.tuned.metric_rows,
@@ -112,6 +128,16 @@ class Results:
             "wrong_where_base_is_right": base and sum(self.rows[index]["base_right"] for index in wrong),
             "wrong_answers": [self.rows[index] for index in wrong[:_WRONG_LISTED]],
         }
+
+    def _label_errors(self, of_rows: Sequence[str]) -> Json:
+        """An answer may be a label of training that none of these rows has."""
+        scores = self.tuned.scores
+        names = [*of_rows, *sorted({*self.trained_labels} - {*of_rows})]
+        indices = {name: index for index, name in enumerate(names)}
+        rows = zip(scores.scorer.measures["macro_f1"].rows, scores.statistics["macro_f1"], strict=True)
+        return label_errors(
+            names, [(indices.get(scores.replies[row].text, len(names)), true) for row, (_, true) in rows]
+        )
 
     def _worst_first(self, index: int) -> tuple[bool, float]:
         """Those that the base got right come first, and then the lowest scores."""

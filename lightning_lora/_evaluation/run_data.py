@@ -1,6 +1,7 @@
 """Finding the rows that a finished run trained on and held out, and reading other files as it read its own."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -8,8 +9,12 @@ from itertools import islice
 
 from lightning_lora._chat.prompt_format import PromptFormat, SourceFormat
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._evaluation.cases import Case, has_form, make_cases, read_exchanges, sample, seen_positions
+from lightning_lora._evaluation.names import RANKING
 from lightning_lora._export.saved import SavedModel
-from lightning_lora._stored.adapter_record import DataSummary, PreferenceKind
+from lightning_lora._hub.source import max_positions
+from lightning_lora._inference.model import InferenceModel
+from lightning_lora._stored.adapter_record import AnswerForm, DataSummary, PreferenceKind
 from lightning_lora._stored.run_record import PromptSet, RowSettings, RunRecord
 from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
@@ -28,14 +33,15 @@ from lightning_lora.errors import UserError
 
 Shape = tuple[Columns | None, str | None]  # the columns and the system prompt
 _ROWS_TRIED = 20
-_MAX_STAGES = 20
+_MOST_VALIDATION_ROWS = 500
+MAX_STAGES = 20
 _NOT_ARGUMENTS = ("val", "test", "in_memory", "takes_first_rows")
 _NO_RECORD = "It does not say where its data is."
 
 
 class RunData:
     def __init__(self, saved: SavedModel) -> None:
-        self._saved = saved
+        self.saved = saved
         self._run = saved.run or RunRecord()
         self._summary = saved.record.data or DataSummary()
         self.prompt = saved.record.prompt
@@ -49,24 +55,84 @@ class RunData:
     def preference(self) -> PreferenceKind | None:
         return self._summary.preference
 
+    @cached_property
+    def answer_form(self) -> AnswerForm | None:
+        """A run of format 1 has not stored it, so its data is read again."""
+        if self._summary.answers is None and self._summary.digest is None:
+            with suppress(UserError):
+                return self.corpus.answer_form
+        return self._summary.answers
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.answer_form and self.answer_form.labels)
+
+    def form_for(self, cases: Sequence[Case]) -> AnswerForm | None:
+        """The form of its answers, if these rows have it too."""
+        return self.answer_form if self.answer_form and has_form(cases, self.answer_form) else None
+
+    def is_own_task(self, cases: Sequence[Case], lead: str) -> bool | None:
+        """Whether these rows, which the metric `lead` judges, are like those of training. None if nothing tells."""
+        if self.answer_form is not None:
+            return has_form(cases, self.answer_form)
+        validation = self.saved.record.training.validation
+        is_unlike = validation is not None and validation.task and lead not in validation.task and lead not in RANKING
+        return False if is_unlike else None
+
+    def validation_cases(self, model: InferenceModel) -> list[Case]:
+        """Without the prompts that were trained on. Empty if the rows cannot be found."""
+        try:
+            exchanges = read_exchanges(self.held_out(may_test=False)[1], "auto", Counter())
+            seen = seen_positions(exchanges, self.trained_prompts or PromptSet())
+            unseen = sample(
+                [exchange for exchange in exchanges if exchange.position not in seen], _MOST_VALIDATION_ROWS
+            )
+            return make_cases(unseen, model.prompter, max_positions(model.skeleton.config), Counter())
+        except UserError:
+            return []
+
+    @property
+    def train(self) -> object:
+        """As the data module took it. None where that is not known."""
+        return self._run.rows and self._run.rows.train
+
+    @cached_property
+    def earlier(self) -> "RunData | None":
+        """The stage that this one went on from. Raises UserError if that is gone."""
+        name = self._run.earlier_adapter
+        return RunData(SavedModel(name, None, None, trust=self.saved.source.trust_remote_code)) if name else None
+
+    def has_prompts_of(self, other: "RunData") -> bool:
+        return self._summary.digest is not None and self._summary.digest == other._summary.digest
+
+    def training(self, *, with_held_out: bool = False) -> Selection:
+        """`with_held_out` adds the validation rows that were split from it."""
+        try:
+            selection = Selection.of(self.corpus, "train")
+        except UserError as error:
+            raise UserError(f"Cannot find the training rows of {self.saved.name}. {error}") from error
+        assert selection is not None
+        return replace(selection, rows=None) if with_held_out else selection
+
     def has_rows_of(self, other: "RunData") -> bool:
         return (self._run.rows, self._run.split, self.prompt) == (other._run.rows, other._run.split, other.prompt)
 
-    def held_out(self) -> tuple[str, Selection]:
+    def held_out(self, *, may_test: bool = True) -> tuple[str, Selection]:
         """The split's name and its rows: the test rows, or else the validation rows."""
         if (rows := self._run.rows) is None:
-            raise UserError(f"{self._saved.name} does not say where its data is. {_give_data()}")
-        if not (self._run.split.test_examples or self._run.split.val_examples):
-            raise UserError(f"{self._saved.name} was trained with no test or validation rows. {_give_data()}")
-        split, name = ("test", "test") if self._run.split.test_examples else ("val", "validation")
+            raise UserError(f"{self.saved.name} does not say where its data is. {_give_data()}")
+        has_test = may_test and self._run.split.test_examples
+        if not (has_test or self._run.split.val_examples):
+            raise UserError(f"{self.saved.name} was trained with no test or validation rows. {_give_data()}")
+        split, name = ("test", "test") if has_test else ("val", "validation")
         try:
             _refuse_in_memory(rows, split)
             if getattr(rows, split) is not None:
                 return name, self._given_rows(rows, split)
-            if (selection := Selection.of(self._corpus, split)) is None:
+            if (selection := Selection.of(self.corpus, split)) is None:
                 raise UserError(f"Its {name} files are gone.")
         except UserError as error:
-            raise UserError(f"Cannot find the {name} rows of {self._saved.name}. {error} {_give_data()}") from error
+            raise UserError(f"Cannot find the {name} rows of {self.saved.name}. {error} {_give_data()}") from error
         return name, selection
 
     @cached_property
@@ -75,19 +141,18 @@ class RunData:
         try:
             return self.find_trained_prompts()
         except UserError as error:
-            if self.prompt is not None or self._saved.is_adapter:
-                notice(f"The prompts are not checked against those that {self._saved.name} was trained on. {error}")
+            if self.prompt is not None or self.saved.is_adapter:
+                notice(f"The prompts are not checked against those that {self.saved.name} was trained on. {error}")
         return None
 
-    def find_trained_prompts(self, stages: int = _MAX_STAGES) -> PromptSet:
+    def find_trained_prompts(self, stages: int = MAX_STAGES) -> PromptSet:
         """Raises UserError with the reason, if those of the last stage are unknown."""
         if self._run.trained_prompts is not None:
             return self._run.trained_prompts
-        prompts = self._corpus.trained_prompts
-        if self._run.earlier_adapter and stages:
-            with suppress(UserError):
-                earlier = RunData(SavedModel(self._run.earlier_adapter, None, None, trust=False))
-                prompts |= earlier.find_trained_prompts(stages - 1)
+        prompts = self.corpus.trained_prompts
+        with suppress(UserError):
+            if stages and self.earlier is not None:
+                prompts |= self.earlier.find_trained_prompts(stages - 1)
         return prompts
 
     def _given_rows(self, rows: RowSettings, split: str) -> Selection:
@@ -97,7 +162,7 @@ class RunData:
         return Selection(find_sources({split: entries}, rows.encoding)[split], None, rows.on_bad_row == "skip")
 
     @cached_property
-    def _corpus(self) -> Corpus:
+    def corpus(self) -> Corpus:
         """The split is drawn again, and must come out as it did."""
         if (rows := self._run.rows) is None:
             raise UserError(_NO_RECORD)
@@ -108,10 +173,10 @@ class RunData:
         has_own_val = rows.val is not None or "val" in rows.in_memory
         if has_own_val:
             settings["val_fraction"] = 0
-        data = InstructionDataModule(tokenizer=self._saved.tokenizer, **settings)
+        data = InstructionDataModule(tokenizer=self.saved.tokenizer, **settings)
         then = self._run.split
         with suppress(UserError):
-            corpus = corpus_as_of(data, self._saved.data_records)
+            corpus = corpus_as_of(data, self.saved.data_records)
             now = replace(corpus.split, test_examples=then.test_examples, digest=then.digest and corpus.split.digest)
             if (replace(now, val_examples=then.val_examples) if has_own_val else now) == then:
                 return corpus

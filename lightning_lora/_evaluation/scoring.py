@@ -61,12 +61,13 @@ def _read_name(name: str) -> MetricChoice:
 
 
 class Scorer:
-    def __init__(self, cases: Sequence[Case], choices: Sequence[MetricChoice]) -> None:
+    def __init__(self, cases: Sequence[Case], choices: Sequence[MetricChoice], *, has_labels: bool = False) -> None:
+        """`has_labels` is what training's answers say. A few rows of many labels do not show it."""
         self.targets = builtin.make_targets(cases)
         self.labels: Labels | None = None
         if unread := sum(target.has_call and not target.calls for target in self.targets):
             notice(f"{unread:,} tool calls have a form that is unknown here, so only exact_match scores them.")
-        self._has_labels = self._are_labels([target for target in self.targets if target.is_text])
+        self._has_labels = has_labels or self._are_labels([target for target in self.targets if target.is_text])
         automatic = self._automatic() if "auto" in choices else []
         named = [choice for choice in choices if isinstance(choice, str) and choice != "auto"]
         self.measures: dict[str, AnyMeasure] = {}
@@ -89,7 +90,7 @@ class Scorer:
             name: [measure.statistic(replies[row], self.targets[row]) for row in measure.rows]
             for name, measure in self.measures.items()
         }
-        return Scores(self, statistics)
+        return Scores(self, replies, statistics)
 
     def _automatic(self) -> list[str]:
         def is_common(rows: Sequence[object]) -> bool:
@@ -156,6 +157,7 @@ class Scores:
     """Of one model's answers."""
 
     scorer: Scorer
+    replies: Sequence[Reply]
     statistics: dict[str, list[Any]]  # by metric, one for each of its rows
 
     @cached_property

@@ -17,6 +17,8 @@ def own_contents(record: AdapterRecord, base: str | None = None) -> list[str]:
         found.append(f"the template arguments {quote_names(list(prompt.chat_template_kwargs))}")
     if columns := sorted({name for source in prompt.sources for name in named_columns(source.columns)}):
         found.append(f"how prompts and answers are built from the columns {quote_names(columns)}")
+    if form := record.data and record.data.answers:
+        found.append("the list of labels" if form.labels else "the answers' JSON schema, with its keys and choices")
     if base and os.path.isabs(base):
         found.append("the path of the base's folder, which PEFT reads")
     return found

@@ -22,6 +22,11 @@ class Row:
     index: int = 0  # in its batch
     extras: Mapping[str, object] = field(default_factory=dict)  # an array has a value for each of the labels
 
+    @classmethod
+    def of(cls, prompt: Sequence[int], answer: Sequence[int], index: int = 0) -> "Row":
+        """With the loss on the answer."""
+        return cls(np.array([*prompt, *answer]), np.array([*[IGNORE_INDEX] * len(prompt), *answer]), index=index)
+
     @cached_property
     def supervised(self) -> np.ndarray:
         """The positions whose next token has a loss."""

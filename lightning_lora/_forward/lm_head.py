@@ -1,6 +1,7 @@
 """The LM head apart from the model, so that it can be applied to a few positions at a time."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -63,11 +64,11 @@ def identify_head(layer: nn.Linear, config: PreTrainedConfig, raw: Tensor, logit
 
 
 class HeadPatch(PassPatch):
-    """Keeps the head's input for the chunked loss, and lets the head itself see one position only."""
+    """Keeps the head's input for the chunked loss, and gives the model stand-in logits for one position."""
 
     def patched(self, this_pass: Pass, /, hidden: Tensor) -> Tensor:
         if this_pass.head is not self.module:
             return self.stock(hidden)
         if this_pass.head_input is None:
             this_pass.head_input = hidden
-        return self.stock(hidden[:, :1].detach())
+        return hidden.new_zeros(len(hidden), 1, len(cast(Tensor, self.module.weight)))

@@ -10,6 +10,7 @@ from transformers.generation import BaseStreamer
 
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._generation.continuous import Limits, decode_continuously, shared_prefix
+from lightning_lora._generation.guided import Grammar
 from lightning_lora._generation.layers import decoding_layers
 from lightning_lora._generation.padded import decode_padded, padded_batches
 from lightning_lora._generation.request import OnAnswer, Request, Sampling, answer_budget, generate_arguments
@@ -29,6 +30,7 @@ class Completion:
     finished: bool  # by a stop token, not by the length limit
     tokens: Sequence[int] = ()  # with the stop token. An answer that was read from a file has none
     log_probs: Sequence[float] | None = None  # of those, at temperature 1, where they were asked for
+    confidence: float | None = None  # of a constrained answer
 
 
 OnCompletion = Callable[[int, Completion], object]  # gets the prompt's index
@@ -42,6 +44,7 @@ def complete(
     *,
     limits: Limits | None = None,
     copy_weights: bool = True,
+    grammar: Grammar | None = None,
     on_text: OnText | None = None,
     on_completion: OnCompletion | None = None,
 ) -> list[Completion]:
@@ -50,6 +53,7 @@ def complete(
     Args:
         limits: Default: all prompts in one batch.
         copy_weights: Whether to keep a float copy of NF4 and DoRA weights meanwhile, if memory allows.
+        grammar: What the answers must follow. They are then greedy.
         on_text: Gets a single prompt's answer piece by piece.
         on_completion: Gets each answer once it is ready, in any order.
     """
@@ -62,12 +66,15 @@ def complete(
         Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), (seed + number) % 2**63)
         for number, ids in enumerate(prompts)
     ]
+    guides = {} if grammar is None else {request.number: grammar.guide() for request in requests}
+    requests = [request._replace(guide=guides.get(request.number)) for request in requests]
     completions: dict[int, Completion] = {}
 
     def finish(request: Request, tokens: list[int]) -> None:
         end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
         text = prompter.decode(tokens[:end], after=request.ids)
-        completions[request.number] = Completion(text, end < len(tokens), tokens[: end + 1])
+        confidence = guides[request.number].confidence if guides else None
+        completions[request.number] = Completion(text, end < len(tokens), tokens[: end + 1], confidence=confidence)
         if on_completion is not None:
             on_completion(request.number, completions[request.number])
 

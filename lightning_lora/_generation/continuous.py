@@ -38,6 +38,8 @@ class _AnsweringSequence(TokenSequence):
         self.request = request
         self.history = torch.tensor([request.ids], device=device)  # the ids, for the processors
         self.processors = _logits_processors(model, self.history, arguments | {"max_new_tokens": request.budget})
+        if request.guide is not None:
+            self.processors.append(request.guide)
         self.generator = torch.Generator(device).manual_seed(request.seed) if arguments["do_sample"] else None
 
     @property

@@ -1,9 +1,9 @@
 """Answering in left-padded batches, with transformers' own `generate`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from transformers import PreTrainedModel
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 from transformers.generation import BaseStreamer
 
 from lightning_lora._generation.continuous import Limits
@@ -34,6 +34,8 @@ def decode_padded(
     """The new tokens of each row. The batch takes the seed and the budget of its first."""
     device = device_of(model)
     inputs = padded_inputs([request.ids for request in batch], arguments["pad_token_id"], device)
+    if any(request.guide for request in batch):
+        arguments = arguments | {"logits_processor": LogitsProcessorList([_EachRow(batch)])}
     with quietly():
         seed_device(device, batch[0].seed)
         output = model.generate(  # type: ignore[operator]
@@ -45,6 +47,15 @@ def decode_padded(
             **ModelTraits(model).extra_outputs_off,
         )
     return output[:, inputs["input_ids"].shape[1] :].tolist()
+
+
+class _EachRow(LogitsProcessor):
+    def __init__(self, batch: Sequence[Request]) -> None:
+        self._guides: list[Callable[..., torch.Tensor] | None] = [request.guide for request in batch]
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rows = zip(self._guides, input_ids.split(1), scores.split(1), strict=True)
+        return torch.cat([own if guide is None else guide(ids, own) for guide, ids, own in rows])
 
 
 def padded_inputs(prompts: Sequence[list[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:

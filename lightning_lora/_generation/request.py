@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from transformers import PreTrainedModel
+from transformers import LogitsProcessor, PreTrainedModel
 
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.structure import embedding_rows
@@ -49,6 +49,7 @@ class Request(NamedTuple):
     ids: list[int]
     budget: int  # the most tokens in its answer
     seed: int
+    guide: LogitsProcessor | None = None  # it comes after the others
 
 
 OnAnswer = Callable[[Request, list[int]], object]  # gets the new tokens, which may go on after a stop token

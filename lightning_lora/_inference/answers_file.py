@@ -12,7 +12,8 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _OWN_FIELDS = {"prompt", "answer", "finished"}
-_OTHER_FIELDS = {"base_answer", "base_finished", "id", "reference"}
+_OTHER_FIELDS = {"confidence", "base_answer", "base_finished", "base_confidence", "id", "reference"}
+_OF_AN_ANSWER = ("answer", "finished", "confidence")
 _KEY = "key"  # in a row of the partial file: of the model, the settings and the prompt
 
 
@@ -41,7 +42,7 @@ class AnswersFile:
         for row, key in zip(self._kept, keys, strict=False):
             if row[_KEY] != key:
                 break
-            answers.append({name: value for name, value in row.items() if name.endswith(("answer", "finished"))})
+            answers.append({name: value for name, value in row.items() if name.endswith(_OF_AN_ANSWER)})
         if answers:
             notice(f"{len(answers):,} of the {len(keys):,} answers are taken from {self._partial}.")
         return answers

@@ -101,7 +101,12 @@ class InferenceModel:
         self.base: Completer = LocalCompleter(partial(self.in_use, as_base=True), self.prompter)
 
     def answer(self, prompt: list[int], sampling: Sampling, on_text: OnText | None = None) -> Json:
-        (tuned,) = complete(self.model, self.prompter, [prompt], sampling, on_text=on_text)
+        if isinstance(self.tuned, LocalCompleter):
+            (tuned,) = complete(self.model, self.prompter, [prompt], sampling, on_text=on_text)
+        else:
+            (tuned,) = self.tuned.complete([prompt], sampling)
+            if on_text is not None:
+                on_text(tuned.text)
         return answer_row(tuned, self.base.complete([prompt], sampling)[0] if self.compares else None)
 
     @contextmanager
@@ -156,8 +161,13 @@ class InferenceModel:
 
 
 def answer_row(tuned: Completion, base: Completion | None) -> Json:
-    row: Json = {"answer": tuned.text, "finished": tuned.finished}
-    return row if base is None else row | {"base_answer": base.text, "base_finished": base.finished}
+    row = answer_fields(tuned)
+    return row if base is None else row | answer_fields(base, "base_")
+
+
+def answer_fields(completion: Completion, prefix: str = "") -> Json:
+    fields = {"answer": completion.text, "finished": completion.finished, "confidence": completion.confidence}
+    return {prefix + name: value for name, value in fields.items() if value is not None}
 
 
 def _usable_device(device: str) -> torch.device:

@@ -1,5 +1,6 @@
 """Answers from a GGUF file, through llama.cpp's server."""
 
+import copy
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
@@ -38,8 +39,15 @@ class ServedCompleter:
         model = GGUFFile(located.base_file) if located.base_file and self._file.is_adapter else self._file
         check_origin(self._file, model, saved)
         self._model_path = model.path
+        self._grammar = ""
         self._device_flags = ["--device", "none"] if device == "cpu" else []
         self.identity: list[object] = [sha256(path) for path in dict.fromkeys([located.path, self._model_path])]
+
+    def following(self, grammar: str) -> "ServedCompleter":
+        """The same, with answers that follow a GBNF grammar."""
+        constrained = copy.copy(self)
+        constrained._grammar = grammar
+        return constrained
 
     def complete(
         self,
@@ -77,7 +85,7 @@ class ServedCompleter:
     def _answer(self, server: Server, ids: list[int], budget: int, *, with_log_probs: bool) -> Completion:
         penalty = {"repeat_penalty": self._prompting.repeat_penalty, "repeat_last_n": len(ids) + budget}
         try:
-            answer = server.complete(ids, budget, n_probs=int(with_log_probs), **penalty)
+            answer = server.complete(ids, budget, n_probs=int(with_log_probs), grammar=self._grammar, **penalty)
         except ServerError as error:
             if _NOT_TEXT not in str(error):
                 raise

@@ -45,6 +45,9 @@ class RunFolder:
         self.evaluations = self.path / "evaluation"
         self.given_rows = self.path / "given-rows"  # those that `fit` was given in memory
         self.report = self.path / "report.html"
+        self.sweep = self.path / "sweep.json"  # this and the next two only where the run is a sweep's best
+        self.trials = self.path / "trials"
+        self.comparison = self.path / "comparison.html"
 
     @classmethod
     def around(cls, path: PathOrUrl) -> "RunFolder | None":
@@ -69,13 +72,14 @@ class RunFolder:
             self.check_free(resuming=resuming)
             yield
 
-    def check_free(self, *, resuming: bool) -> None:
+    def check_free(self, *, resuming: bool, can_resume: bool = True) -> None:
         ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
-        ours += [self.samples, self.report, self.best, self.last, self.record]
+        ours += [self.samples, self.report, self.best, self.last, self.record, self.sweep]
+        ours += [] if can_resume else [self.comparison, *self.trials.glob("[0-9]*")]
         taken = [path.name for path in ours if exists(path)]
         another = f"Choose another {setting('out')}"
         if taken and not (resuming and self.config.name in taken):
-            way_out = "" if resuming else f", or add {setting('resume', True)} to continue"
+            way_out = "" if resuming or not can_resume else f", or add {setting('resume', True)} to continue"
             raise UserError(f"{self.path} already holds {', '.join(taken)}. {another}{way_out}.", setting="out")
         if not taken and self._holds_model():
             raise UserError(

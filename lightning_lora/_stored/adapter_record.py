@@ -3,6 +3,8 @@
 It is uploaded with the weights, so it names no file of the user's. What only the owner needs is in a RunRecord.
 """
 
+import hashlib
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -10,6 +12,7 @@ from typing import Literal
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora._system.files import write_json
+from lightning_lora._system.types import Json
 
 RECORD_FILE = "lightning_lora.json"
 DtypeName = Literal["float32", "bfloat16", "float16"]
@@ -25,6 +28,26 @@ class WeightsDigest:
 
 
 @dataclass(frozen=True)
+class Label:
+    text: str
+    tokens: list[int]  # as they were learned, with the stop token
+
+
+@dataclass(frozen=True)
+class AnswerForm:
+    """What the answers of training have in common: they are one of `labels`, or JSON that follows `schema`."""
+
+    labels: list[Label] = field(default_factory=list)
+    schema: Json | None = None
+    opening: str = ""  # before the answer itself, such as a Markdown fence or an empty block of reasoning
+    closing: str = ""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
 class DataSummary:
     examples: int | None = None  # that were trained on
     preference: PreferenceKind | None = None
@@ -33,6 +56,7 @@ class DataSummary:
     train_on: str | None = None
     longest: int = 0  # tokens in an example
     digest: str | None = None  # of the set of prompts, by which a second run of the same job is known
+    answers: AnswerForm | None = None
 
 
 @dataclass(frozen=True)

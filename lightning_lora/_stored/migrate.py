@@ -42,7 +42,7 @@ _UNHASHED_1 = {
     **{"model.simpo_gamma": 0.5, "model.desirable_weight": 1, "model.undesirable_weight": 1},
 }
 _TEACHER_KEYS_1 = ("distill_weight", "temperature", "hidden_weight", "attention_weight")
-_DATA_SETTINGS_1 = {"the entries' settings": "[]", "the objective's kind of data": "supervised"}
+_DATA_SETTINGS_1 = {"max_train_rows": None, "the entries' settings": "[]", "the objective's kind of data": "supervised"}
 _SUMMARY_KEYS_1 = ("preference", "max_length", "train_on", "longest")
 _SPLIT_KEYS_1 = ("train_examples", "val_examples", "test_examples", "tokens", "supervised_tokens")
 

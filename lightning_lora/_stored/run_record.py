@@ -63,6 +63,7 @@ class RowSettings:
     columns: Json | None = None
     system: str | None = None
     max_rows: int | None = None
+    max_train_rows: int | None = None
     takes_first_rows: bool = False  # `max_rows` were not drawn from all of an entry
     on_bad_row: Literal["error", "skip"] = "error"
     encoding: str | None = None

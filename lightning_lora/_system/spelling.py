@@ -7,7 +7,7 @@ from types import EllipsisType
 
 Value = str | bool | float | Mapping[str, object] | Sequence[object] | None
 
-_METHODS_OF_A_RUN = ("evaluate", "export", "generate", "merge", "report", "verify")
+_METHODS_OF_A_RUN = ("audit", "evaluate", "export", "generate", "merge", "report", "verify")
 
 
 class Spelling:

@@ -41,12 +41,15 @@ def _print_results(runs: Sequence[Json]) -> None:
         say(table_text(*formatting.score_table(run)))
         if warning := formatting.leak_warning(run):
             say(f"{warning}\n", "yellow")
-        if cut := [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]:
+        cut = [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]
+        if cut and not (run["label_errors"] and "max_new_tokens" not in run["options"]):  # a label is never that long
             limit = f"{run['max_new_tokens']:,} tokens"
             say(f"Some answers of {' and of '.join(cut)} were cut at {limit}. See --max_new_tokens.\n")
         for line in formatting.remarks(run):
             say(f"{line}\n")
         if len(runs) == 1:
+            if coverage := formatting.coverage_table(run):
+                say(table_text(*coverage, "From a confidence of"))
             _print_confusion(run["confusion"])
             _print_wrong(run)
     for run in runs[1:]:
@@ -60,7 +63,7 @@ def _print_confusion(confusion: Json | None) -> None:
         return
     labels, counts = confusion["labels"], confusion["tuned"]
     if len(labels) > _MAX_LABELS_SHOWN:
-        say(f"The confusion matrix has {len(labels)} labels. --json prints it.\n")
+        say(f"The confusion matrix has {len(labels)} labels. The report draws it, and --json prints it.\n")
         return
     rows = {label: [f"{count:,}" for count in row] for label, row in zip(labels, counts, strict=True)}
     say(table_text([*(label[:14] for label in labels), "(other)"], rows, "Reference \\ answer"))

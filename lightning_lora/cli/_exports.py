@@ -58,6 +58,8 @@ def _print_gguf(result: Json, source: str) -> None:
     say("Serve it:")
     for command in result["serve"]:
         say(f"  {command}")
+    if result["serve_constrained"]:
+        say(f"Or so that every answer has the form of training:\n  {result['serve_constrained']}")
 
 
 def run_merge(args: list[str]) -> None:

@@ -24,7 +24,7 @@ def run_fit(args: list[str]) -> None:
         cli = _parse_fit(Given.read(args))
         if not cli.config.out:
             raise UserError("fit needs --out, a folder for the adapter and the run's records.")
-        fit_and_report(cli.settings(), RunFolder(cli.config.out), resume=cli.config.resume, extra=[_TuneAllocator()])
+        fit_and_report(cli.settings(), RunFolder(cli.config.out), resume=cli.config.resume, extra=[TuneAllocator()])
 
 
 def run_validate(args: list[str]) -> None:
@@ -78,7 +78,7 @@ def _drop_repeated_items(cli: RunCLI, saved: Given, typed: Given) -> None:
                 cli.config[key] = now[: len(before)]
 
 
-class _TuneAllocator(Callback):
+class TuneAllocator(Callback):
     """Save memory while the weights load, and then time."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -54,6 +54,9 @@ def finish_answer(row: Json) -> None:
         console.print(table)
     else:
         say(f"Base:\n{row['base_answer']}\n\nTuned:\n{row['answer']}")
+    if "confidence" in row:
+        of_base = f"; the base's is {row['base_confidence']:.4f}" if "base_confidence" in row else ""
+        say(f"(Confidence {row['confidence']:.4f}{of_base})", "dim", stderr=True)
     if not (row["finished"] and row.get("base_finished", True)):
         whose = "The base's answer" if row["finished"] else "The answer"
         say(f"({whose} was cut short. See --max_new_tokens.)", "dim", stderr=True)

@@ -14,12 +14,14 @@ from lightning_lora.errors import UserError
 
 COMMANDS = {
     "fit": "Train an adapter.",
+    "sweep": "Train with several learning rates or other settings, and keep the best run.",
     "validate": "Measure the loss of a model or an adapter on some data.",
     "test": "Measure the loss of a model or an adapter on the test data.",
     "preview": "Show which tokens a model would learn from some data.",
     "plan": "Predict a run's memory, and the settings that make it fit.",
     "inspect": "Describe a model or an adapter from its safetensors headers.",
     "evaluate": "Score a tuned model's answers to held-out prompts, beside its base's.",
+    "audit": "List the training rows that are most likely wrong.",
     "generate": "Answer prompts with an adapter or a model. With no prompt, chat.",
     "export": "Write a run or a checkpoint as a PEFT folder, or as GGUF for llama.cpp and Ollama.",
     "merge": "Merge an adapter into its base, as a plain transformers model.",
@@ -56,6 +58,7 @@ FLAGS = {
     "trainer.max_steps": "Stop after this many optimizer steps",
     "trainer.accumulate_grad_batches": "Batches in an optimizer step (default: 1)",
     "trainer.devices": "How many devices to use (default: auto)",
+    "grid": "Values to try, as in model.rank=8,16; without it, five rates",
     "memory_gb": "Plan for this much memory, not what is free now",
     "examples": "How many examples to show (default: 3)",
     "lr_scheduler_interval": "When --lr_scheduler steps: step or epoch. Default: epoch",
@@ -73,6 +76,10 @@ SHORT_HELP = {
         model.activation_checkpointing model.adapter
         data.train data.val data.columns data.batch_size data.max_length out resume
         trainer.max_epochs trainer.max_steps trainer.accumulate_grad_batches trainer.devices""",
+    ),
+    "sweep": (
+        "--data.train chats.jsonl --out runs/mine --grid model.lr=5e-4,1e-3 model.rank=8,16",
+        "model.quantize model.dtype model.lr data.train data.val data.columns out grid resume trainer.max_epochs",
     ),
     "validate": (
         "--model.adapter runs/mine --data.val val.jsonl",

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["evaluate", "export", "generate", "inspect", "merge", "plan", "preview", "report", "verify"]
+__all__ = ["audit", "evaluate", "export", "generate", "inspect", "merge", "plan", "preview", "report", "verify"]
 
 
 def __getattr__(name: str) -> Any:

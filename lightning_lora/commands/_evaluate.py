@@ -21,6 +21,8 @@ def evaluate(
     out: Name | None = None,
     compare: bool = True,
     general: bool = True,
+    constrain: bool = True,
+    wanted_accuracy: float = 0.95,
     batch_size: int = 32,
     max_new_tokens: int | None = None,
     run: Name | None = None,
@@ -49,9 +51,11 @@ def evaluate(
         min: The lowest score that passes, by metric. Below it, `passed` is false and the exit status is 1.
         out: A JSONL file for the answers. Default: one in the run's evaluation folder.
         compare: Score the base too.
-        general: Also compare the model with its base on 30 general questions.
+        general: Also compare the model with its base on 30 general questions, and score any earlier stage's task.
+        constrain: For labels and JSON, also score the answers that generate's `constrain` gives.
+        wanted_accuracy: Find the confidence from which constrained answers are right this often.
         batch_size: The most prompts that are answered together.
-        max_new_tokens: The most tokens in an answer. Default: 512, or more for long references.
+        max_new_tokens: The most tokens in an answer. Default: 512; fewer for labels, more for long references.
         run: The run that a GGUF file was made from. Default: the `adapter` folder beside the file.
         base: The base model's folder or hub id, if not the one that the adapter names.
         revision: The branch, tag or commit of a run on the hub.
@@ -74,6 +78,8 @@ def evaluate(
         minimums=dict(min or {}),
         compare=compare,
         general=general,
+        constrain=constrain,
+        wanted_accuracy=wanted_accuracy,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
         gguf_run=run,

@@ -20,7 +20,7 @@ def export(
     """Write the export, whole or not at all. Returns `out`, `format`, `step`, `layers` and `includes`, for JSON.
 
     For GGUF it also returns `file`, `bytes`, `quantize`, `base`, `trained_on_nf4`, `modelfile`, and in `serve` the
-    commands that serve it.
+    commands that serve it. For labels or JSON, `serve_constrained` holds the answers to the file `grammar`.
 
     Args:
         source: A checkpoint, or a run's folder. A run that has no adapter yet gives that of its last checkpoint.

@@ -1,13 +1,16 @@
 """What the export command does: find the adapter, and write it in one of the formats."""
 
 import os
+from dataclasses import replace
 
+from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.contents import own_contents
 from lightning_lora._export.gguf import folder as gguf_folder
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.saved import refuse_failed_run
 from lightning_lora._runs.folder import RunFolder
+from lightning_lora._stored.adapter_record import DataSummary
 from lightning_lora._system.files import check_writable, exists, new_folder, refuse_unless_empty, to_path
 from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
@@ -40,7 +43,9 @@ def write_export(source: Name, out: Name, format: str, quantize: str | None, ope
         if saved.is_adapter:
             saved.check_base()
         write = gguf_folder.write_model if format == "gguf" else gguf_folder.write_adapter
-        return result | write(saved, target, storage)
+        form = RunData(saved).answer_form
+        with_form = replace(saved.record, data=replace(saved.record.data or DataSummary(), answers=form))
+        return result | {"includes": own_contents(with_form)} | write(saved, target, storage, form)
     if opening.base is not None and not saved.is_checkpoint:
         raise UserError(f"{saved.name} is an adapter already, and is copied as it is. Leave {setting('base')} out.")
     layers = len(Bundle.load(saved.folder))

@@ -46,7 +46,7 @@ _VALIDATIONS_PER_RUN = 4
 def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, extra: Sequence[Callback] = ()) -> None:
     """Train into `folder`. Rank 0 then prints the results, with any advice."""
     setup = PrintSetup(has_length=settings.config["trainer"]["max_epochs"] is not None)
-    outcome = _fit(settings, folder, resume, [setup, *extra, StepProgressBar()])
+    outcome = fit_into(settings, folder, resume, [setup, *extra, StepProgressBar()])
     if outcome is None:
         return
     if outcome == "finished already":
@@ -60,7 +60,7 @@ def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, ex
     print_results(folder, summary)
 
 
-def _fit(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
+def fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
     """Rank 0 gets "trained" or "finished already"."""
     config = config_text(settings.config)
     has_checkpoint = resume and exists(folder.last_checkpoint)
@@ -125,6 +125,7 @@ def _fit(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence
 
 def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback], checkpoint: Checkpoint) -> Trainer:
     folder, arguments = record.folder, trainer_arguments(settings)
+    samples = callbacks.SampleGenerations(str(folder.path), **settings.callbacks["samples"])
     chosen = [
         ChosenEpochs(engine_of(record.module), arguments, checkpoint),
         callbacks.LossScaling(**settings.callbacks["loss_scaling"]),
@@ -132,7 +133,7 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
         *_task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass),
         record.export,  # before the samples, which matter less
         record.profiler,
-        callbacks.SampleGenerations(str(folder.path), **settings.callbacks["samples"]),
+        *([samples] if settings.answers_by_default else []),
         record,
         *extra,
     ]
@@ -141,7 +142,7 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
         chosen.append(callbacks.GracefulCheckpoint(dirpath, resume_hint=hint, **settings.callbacks["checkpoint"]))
 
     automatic = arguments["val_check_interval"] is None and arguments["check_val_every_n_epoch"] == 1
-    chosen.append(ValidationSchedule(record.data, automatic=automatic))
+    chosen.append(ValidationSchedule(record.data, automatic=automatic, count=settings.validations))
     if automatic:
         arguments |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
     if arguments["num_sanity_val_steps"] is None:
@@ -166,7 +167,8 @@ def _task_metrics(settings: RunSettings, own: Sequence[Callback], *, by_default:
         )
     if given:
         return [] if given.get("max_rows") == 0 else [callbacks.TaskMetrics(**given)]
-    return [DefaultTaskMetrics()] if by_default and not has_own else []
+    is_wanted = settings.answers_by_default or monitor not in (None, "val/loss")
+    return [DefaultTaskMetrics()] if by_default and is_wanted and not has_own else []
 
 
 def _schedule(settings: RunSettings) -> callbacks.WarmupCosine:
@@ -201,8 +203,10 @@ class _DefaultSchedule(callbacks.WarmupCosine):
 class ValidationSchedule(Callback):
     """Validates after the last step. If `automatic`, also after each quarter of the run, or each epoch if sooner."""
 
-    def __init__(self, data: InstructionDataModule, *, automatic: bool) -> None:
+    def __init__(self, data: InstructionDataModule, *, automatic: bool, count: int | None = None) -> None:
+        """With `count`, an automatic schedule has that many, evenly spaced."""
         self.data = data
+        self.count = count
         self.automatic = automatic
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -226,6 +230,8 @@ class ValidationSchedule(Callback):
             window = trainer.accumulate_grad_batches
             steps_per_epoch = trainer.num_training_batches / window
             steps = min(trainer.estimated_stepping_batches / _VALIDATIONS_PER_RUN, steps_per_epoch)
+            if self.count is not None:
+                steps = trainer.estimated_stepping_batches / self.count
             validate_every(trainer, math.ceil(steps) * window)
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:

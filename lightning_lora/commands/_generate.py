@@ -18,6 +18,7 @@ def generate(
     batch_size: int = 8,
     system: str | None = None,
     compare: bool = False,
+    constrain: bool = False,
     raw: bool | None = None,
     max_new_tokens: int = 256,
     temperature: float | None = None,
@@ -47,6 +48,7 @@ def generate(
         batch_size: Prompts that are answered together.
         system: A system prompt, or "" for none. Default: as in training.
         compare: Give the base model's answer too.
+        constrain: Answer only with one of the run's labels, or with JSON of its schema, and give a `confidence`.
         raw: Use no chat template. Default: as trained.
         max_new_tokens: The most tokens in an answer.
         temperature: Sample at this temperature. Default: greedy decoding.
@@ -78,6 +80,7 @@ def generate(
         sampling=Sampling(max_new_tokens, temperature, top_k, top_p, seed),
         system=system,
         compare=compare,
+        constrain=constrain,
         raw=raw,
     )
     return generation.answer(Questions(prompt, prompts, column, encoding), out, batch_size, on_text, on_row)

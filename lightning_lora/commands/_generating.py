@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._evaluation.answers import answer_key, model_identities
+from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.complete import Completion, OnText, Prompts
 from lightning_lora._generation.continuous import Limits
@@ -17,9 +18,11 @@ from lightning_lora._generation.request import Sampling, answer_budget
 from lightning_lora._inference.answers_file import AnswersFile
 from lightning_lora._inference.model import InferenceModel, Loading, answer_row
 from lightning_lora._inference.prompts_file import PromptRow, given_prompts, read_prompts
+from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._system.files import to_path
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
+from lightning_lora.commands._constrained import constrained, has_room
 from lightning_lora.commands._opening import open_saved, weights_kept_by
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import UserError
@@ -61,7 +64,16 @@ class Generation:
     sampling: Sampling
     system: str | None
     compare: bool
+    constrain: bool
     raw: bool | None
+
+    def __post_init__(self) -> None:
+        if self.constrain and (self.raw or self.sampling.arguments()["do_sample"]):
+            raise UserError(
+                f"{setting('constrain')} gives the likeliest answer to a prompt as in training, so it does not go with "
+                f"{setting('raw') if self.raw else 'sampling'}.",
+                setting="constrain",
+            )
 
     def answer(
         self,
@@ -74,8 +86,8 @@ class Generation:
         target = None if out is None else _output_file(out, given.file)
         saved = open_saved(self.model, self.opening)
         questions = given.read(saved.record.prompt or PromptFormat())
-        loaded = self.prepare(saved)
-        encoded = [self._encode(loaded, question) for question in questions]  # before the weights load
+        loaded, form = self.prepare(saved)
+        encoded = [self.encode(loaded, form, question) for question in questions]  # before the weights load
         rows: list[Json] = []
 
         def add_row(answer: Json) -> None:
@@ -87,7 +99,7 @@ class Generation:
                 on_row(rows[-1], len(questions))
 
         with nullcontext() if target is None else target.writing():
-            for answer in () if target is None else target.resume(_keys(saved, loaded, self.sampling, encoded)):
+            for answer in () if target is None else target.resume(self._keys(saved, loaded, encoded)):
                 add_row(answer)
             if given.one is not None and not rows:
                 add_row(loaded.answer(encoded[0], self.sampling, on_text))
@@ -98,31 +110,45 @@ class Generation:
                 _answer_in_order(loaded, prompts, self._sampling_from(start), Limits(batch_size), add_row)
         return rows
 
-    def prepare(self, saved: SavedModel) -> InferenceModel:
+    def prepare(self, saved: SavedModel) -> tuple[InferenceModel, AnswerForm | None]:
+        """The model, and the form that its answers are held to."""
         kept = weights_kept_by(self.model)
-        return InferenceModel(saved, self.loading, compare=self.compare, raw=self.raw, kept=kept)
+        loaded = InferenceModel(saved, self.loading, compare=self.compare, raw=self.raw, kept=kept)
+        if not self.constrain:
+            return loaded, None
+        if (form := RunData(saved).answer_form) is None:
+            raise UserError(
+                f"{setting('constrain')} needs a run whose training answers were a closed set of labels, or JSON. "
+                f"Those of {saved.name} were neither, or are not known.",
+                setting="constrain",
+            )
+        loaded.tuned = constrained(loaded, form)
+        loaded.base = constrained(loaded, form, as_base=True)
+        return loaded, form
 
     def _sampling_from(self, start: int) -> Sampling:
         seed = self.sampling.seed
         return self.sampling if seed is None else replace(self.sampling, seed=(seed + start) % 2**63)
 
-    def _encode(self, loaded: InferenceModel, row: PromptRow) -> list[int]:
+    def encode(self, loaded: InferenceModel, form: AnswerForm | None, row: PromptRow) -> list[int]:
         conversation = row.conversation if self.system is None else replace(row.conversation, system=self.system)
         try:
             ids = loaded.prompter.encode(conversation)
             answer_budget(loaded.skeleton, ids, self.sampling.max_new_tokens)  # raises if the prompt does not fit
+            if form is not None and not has_room(loaded, form, ids):
+                raise UserError(f"The prompt has {len(ids):,} tokens, which leaves the model no room for an answer.")
         except UserError as error:
             if not row.place:
                 raise
             raise UserError(f"{row.place}: {error}") from None
         return ids
 
-
-def _keys(saved: SavedModel, loaded: InferenceModel, sampling: Sampling, prompts: Prompts) -> list[str]:
-    """Each differs between any two requests that may be answered differently."""
-    identities = list(model_identities(saved, with_base=loaded.compares).values())
-    settings = [identities, loaded.arithmetic, astuple(sampling), sorted(loaded.prompter.stops)]
-    return [answer_key(settings, prompt) for prompt in prompts]
+    def _keys(self, saved: SavedModel, loaded: InferenceModel, prompts: Prompts) -> list[str]:
+        """Each differs between any two requests that may be answered differently."""
+        identities = list(model_identities(saved, with_base=loaded.compares).values())
+        settings = [identities, loaded.arithmetic, astuple(self.sampling), sorted(loaded.prompter.stops)]
+        settings += ["constrained"] * self.constrain
+        return [answer_key(settings, prompt) for prompt in prompts]
 
 
 def _answer_in_order(
@@ -156,7 +182,7 @@ class Dialogue:
     def __init__(self, generation: Generation) -> None:
         self.history: list[dict[str, str]] = []
         self._generation = generation
-        self._model = generation.prepare(open_saved(generation.model, generation.opening))
+        self._model, self._form = generation.prepare(open_saved(generation.model, generation.opening))
 
     @classmethod
     def of(cls, options: Json) -> "Dialogue":
@@ -172,7 +198,9 @@ class Dialogue:
     def answer(self, message: str, on_text: OnText | None) -> Json:
         turns = [*self.history, {"role": "user", "content": message}]
         prompter = self._model.prompter
-        ids = prompter.encode(Conversation(message if prompter.raw else turns, system=self._generation.system))
+        question = PromptRow(Conversation(message if prompter.raw else turns))
+        ids = self._generation.encode(self._model, self._form, question)
         row = self._model.answer(ids, self._generation.sampling, on_text)
-        self.history = [*turns, {"role": "assistant", "content": row["answer"]}]
+        if self._form is None:  # a label is given to each message on its own
+            self.history = [*turns, {"role": "assistant", "content": row["answer"]}]
         return row

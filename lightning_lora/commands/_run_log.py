@@ -22,6 +22,7 @@ from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.callbacks._task_metrics import current_scores
 from lightning_lora.commands._run_export import RunExport
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import corpus_of
 from lightning_lora.errors import DivergedError
 from lightning_lora.module import LoRAModule
 
@@ -147,6 +148,7 @@ class RunLog(Callback):
             # A run that resumes at its last step measures neither its path nor its profile.
             "execution": execution if execution["attention"] else earlier.get("execution", execution),
             "data": self.data.describe(),
+            "validation_digest": corpus_of(self.data).validation_digest,
             "profile": profile if profile["steps"] else earlier.get("profile", profile),
         }
         self.metrics.write()

@@ -77,6 +77,8 @@ class RunSettings(ModuleSettings):
     config: Json  # the same as plain values, for config.yaml
     ckpt_path: str | None = None
     optimization: Optimization = field(default_factory=Optimization)
+    validations: int | None = None  # in the whole run, where the user sets no interval
+    answers_by_default: bool = True  # whether to generate samples, and task metrics that nothing monitors
 
 
 def defaults_of(kind: type) -> Arguments:

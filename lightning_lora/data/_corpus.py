@@ -5,16 +5,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_lora._chat.prompt_format import PromptFormat
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._context import DESIRABLE
-from lightning_lora._stored.adapter_record import DataSummary
+from lightning_lora._stored.adapter_record import AnswerForm, DataSummary
 from lightning_lora._stored.run_record import (
     DataRecords,
     EarlierStage,
@@ -25,6 +26,7 @@ from lightning_lora._stored.run_record import (
     Split,
 )
 from lightning_lora._system.types import Json
+from lightning_lora.data._answer_form import answer_form
 from lightning_lora.data._labels import labels_of
 from lightning_lora.data._prompt_format import prompt_format
 from lightning_lora.data._split import Mix
@@ -72,6 +74,15 @@ class Corpus:
         return not self.settings.preference and labels_of(next(iter(self.parts.values())).store) is not None
 
     @cached_property
+    def answer_form(self) -> AnswerForm | None:
+        if self.settings.preference or self.settings.train_on == "all":
+            return None
+        prompter = Prompter(None if self.on_bytes else self.renderer.encoder.tokenizer, self.prompt_format)
+        prompter.renderer = self.renderer
+        prompter.raw = self.prompt_format.is_text  # the template may not be the tokenizer's own
+        return answer_form(next(iter(self.parts.values())), prompter)
+
+    @cached_property
     def trained_prompts(self) -> PromptSet:
         if not self.train:
             return PromptSet()
@@ -86,6 +97,11 @@ class Corpus:
         return Split(**counts, **tokens, digest=_prompts_digest(self.train) if self.train else None)
 
     @cached_property
+    def validation_digest(self) -> str | None:
+        """Of its rows' content, whatever the model."""
+        return hashlib.sha256(np.unique(self.val.column("content")).tobytes()).hexdigest()[:16] if self.val else None
+
+    @cached_property
     def _summary(self) -> DataSummary:
         whole = next(iter(self.parts.values())).store
         return DataSummary(
@@ -96,6 +112,7 @@ class Corpus:
             train_on=self.settings.train_on,
             longest=self.describe()["longest"],
             digest=_prompts_digest(whole),
+            answers=self.answer_form,
         )
 
     def records(self, history: History) -> DataRecords:
@@ -107,7 +124,10 @@ class Corpus:
             earlier=self.earlier,
             earlier_adapter=history.adapter,
         )
-        return DataRecords(self.prompt_format, self._summary, run)
+        summary = self._summary
+        if self.settings.preference and (before := history.started_from.summary):  # it goes on with the same task
+            summary = replace(summary, answers=before.answers)
+        return DataRecords(self.prompt_format, summary, run)
 
     def seen_examples(self, examples: Store, earlier: PromptSet) -> np.ndarray:
         """A mask of those whose row has only prompts that are trained on, in this run or in an `earlier` one."""

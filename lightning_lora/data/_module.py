@@ -45,11 +45,11 @@ from lightning_lora.data._readers.entries import (
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._readers.streams import Stream
 from lightning_lora.data._resume import DataState, check_resume, fixed_settings, tokens_digest
-from lightning_lora.data._split import Examples, HoldOut
+from lightning_lora.data._split import Examples, HoldOut, some_rows
 from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
 from lightning_lora.data._tokens.cache import Store, reader_digest
-from lightning_lora.errors import UserError, check_choice
+from lightning_lora.errors import UserError, check_choice, check_number
 
 _Batch = TypeVar("_Batch")
 _LONGEST_ROW = 2**17  # tokens, for a model that states no limit of its own
@@ -78,6 +78,7 @@ class InstructionDataModule(LightningDataModule):
         columns: ColumnsArgument | None = None,
         system: str | None = None,
         max_rows: int | None = None,
+        max_train_rows: int | None = None,
         train_on: TrainOn = "assistant",
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -105,6 +106,7 @@ class InstructionDataModule(LightningDataModule):
                 template such as "Subject: {subject}", and the response a mapping, which is learned as JSON.
             system: A system prompt for every row that has none. Default: the starting adapter's; "" for none.
             max_rows: Draw only this many rows from each entry of `train`. A hub dataset is then streamed.
+            max_train_rows: Train on only this many of the rows that are left once the validation rows are held out.
             train_on: Where the loss is: on every assistant turn, on the last one, or on all tokens.
             chat_template: A Jinja file, "plain", "chatml" or a template's name. Default: the model's own.
             chat_template_kwargs: Variables for the chat template, as in {"enable_thinking": false}.
@@ -122,6 +124,7 @@ class InstructionDataModule(LightningDataModule):
         self.chat_template_kwargs = chat_template_kwargs
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
         self.system, self.max_rows, self.group_by_prompt = system, max_rows, group_by_prompt
+        self.max_train_rows = max_train_rows
         self._streams: dict[int, Stream] = {}
         self._loaded: DataState | None = None  # a checkpoint's, which decides how the rows are prompted
         self._check_arguments()
@@ -185,6 +188,8 @@ class InstructionDataModule(LightningDataModule):
         train, val = (parts[name].store if name in parts else None for name in ("train", "val"))
         if train and not val:
             train, val = train.split(self._held_out(parts["train"], earlier, bool(settings.preference)))
+        if train and self.max_train_rows:
+            train = some_rows(train, self.max_train_rows, self.seed)
         # Test data may change without a run becoming another one, so it is a part only where there is no other.
         test = parts.pop("test", None) if len(parts) > 1 else parts.get("test")
         return Corpus(renderer, on_bytes, settings, parts, train, val, test, self._row_settings(), earlier)
@@ -313,7 +318,7 @@ class InstructionDataModule(LightningDataModule):
         if "val" not in corpus.parts:
             settings |= {"val_fraction": self._val_fraction, "max_val_rows": self.max_val_rows}
         settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
-        settings |= {"system": self.system, "max_rows": self.max_rows}
+        settings |= {"system": self.system, "max_rows": self.max_rows, "max_train_rows": self.max_train_rows}
         return DataState(
             date=self._date.isoformat(),
             settings=json.loads(json.dumps(settings)),  # plain types only
@@ -342,6 +347,8 @@ class InstructionDataModule(LightningDataModule):
         check_choice("shuffle", self.shuffle, (True, False))
         check_choice("group_by_prompt", self.group_by_prompt, (True, False))
         check_settings(self.columns, self.system, self.max_rows)
+        if self.max_train_rows is not None:
+            check_number("max_train_rows", self.max_train_rows, at_least=1, whole=True)
         if not isinstance(self.chat_template, str | None):
             raise UserError(f"chat_template must be a name or a file, not {type(self.chat_template).__name__}.")
         try:

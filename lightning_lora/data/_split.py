@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lightning_lora.data._tokens.cache import Store
+
 _USUAL_SHARE = 0.05
 _ENOUGH_ROWS = 50  # to tell a run's steps apart
 _SHARE_FOR_ENOUGH = 0.1  # the most that is held out to get them
@@ -104,3 +106,10 @@ def _in_proportion(labels: np.ndarray) -> np.ndarray:
     ranks = np.empty(len(labels))
     ranks[np.argsort(kinds, kind="stable")] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
     return np.argsort(ranks / counts[kinds] + (counts[kinds] < _ROWS_TO_SPARE_ONE), kind="stable")
+
+
+def some_rows(examples: Store, count: int, seed: int) -> Store:
+    """The examples of `count` rows. A larger count only adds to them."""
+    rows = examples.column("row")
+    chosen = np.random.default_rng([seed, 2]).permutation(np.unique(rows))[:count]
+    return examples.split(np.isin(rows, chosen))[1]

@@ -20,14 +20,17 @@ from lightning_lora._export.gguf.programs import find_program, quantize_file
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.saved import ADAPTER_FOLDER, SavedModel
-from lightning_lora._stored.adapter_record import DataSummary
+from lightning_lora._generation.grammar import grammar_of
+from lightning_lora._stored.adapter_record import AnswerForm, DataSummary
 from lightning_lora._system import shell
-from lightning_lora._system.files import AnyPath, new_folder
+from lightning_lora._system.files import AnyPath, new_folder, write_json, write_text
 from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_choice
 
+GRAMMAR_FILE = "answers.gbnf"
+SCHEMA_FILE = "answers.schema.json"
 _FLOATS = ("f32", "f16", "bf16")
 _WRITTEN_HERE = (*_FLOATS, "q8_0", "q4_0")
 _K_QUANTS = ("q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k")
@@ -43,7 +46,7 @@ def choose_storage(quantize: str | None, *, is_adapter: bool) -> str:
     return storage
 
 
-def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
+def write_model(saved: SavedModel, target: AnyPath, storage: str, form: AnswerForm | None) -> Json:
     """The merged model, a Modelfile, and the adapter that `verify` and `evaluate` compare them with."""
     weights, prompting = Weights(saved), Prompting(saved)
     kind = F16 if storage in _K_QUANTS else GGMLQuantizationType[storage.upper()]
@@ -69,11 +72,12 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str) -> Json:
             (scratch / MODELFILE).write_text(for_ollama, encoding="utf-8", newline="")
         size = written.stat().st_size
         _keep_adapter(saved, scratch)
+        _write_constraint(form, scratch)
     facts = {"modelfile": for_ollama and str(target / MODELFILE), "serve": serve}
-    return _describe(weights, file, size, storage) | facts
+    return _describe(weights, file, size, storage) | facts | _constrained(form, serve[0], target)
 
 
-def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
+def write_adapter(saved: SavedModel, target: AnyPath, storage: str, form: AnswerForm | None) -> Json:
     weights, prompting, kind = Weights(saved), Prompting(saved), GGMLQuantizationType[storage.upper()]
     contents = adapter_contents(weights, kind)
     if weights.rounds_to_nf4:
@@ -88,9 +92,25 @@ def write_adapter(saved: SavedModel, target: AnyPath, storage: str) -> Json:
         write_template(scratch, prompting)
         size = (scratch / file.name).stat().st_size
         _keep_adapter(saved, scratch)
+        _write_constraint(form, scratch)
     flags = adapter_flags("BASE.gguf", file, target / TEMPLATE_FILE, prompting)
     serve = shell.command("llama-server", *flags, "--jinja", "--ctx-size", context)
-    return _describe(weights, file, size, storage) | {"modelfile": None, "serve": [serve]}
+    facts = {"modelfile": None, "serve": [serve]}
+    return _describe(weights, file, size, storage) | facts | _constrained(form, serve, target)
+
+
+def _write_constraint(form: AnswerForm | None, folder: Path) -> None:
+    if form is not None:
+        write_text(folder / GRAMMAR_FILE, grammar_of(form))
+    if form is not None and form.schema is not None:
+        write_json(folder / SCHEMA_FILE, form.schema)
+
+
+def _constrained(form: AnswerForm | None, serve: str, target: AnyPath) -> Json:
+    if form is None:
+        return {"grammar": None, "serve_constrained": None}
+    file = target / GRAMMAR_FILE
+    return {"grammar": str(file), "serve_constrained": f"{serve} {shell.command('--grammar-file', file)}"}
 
 
 def _describe(weights: Weights, file: AnyPath, size: int, storage: str) -> Json:

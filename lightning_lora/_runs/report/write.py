@@ -11,6 +11,7 @@ import yaml
 
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.charts import charts, colour, columns, metric_title
+from lightning_lora._runs.report.ranking import ranked
 from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.redaction import HIDDEN, is_secret, without_secrets
@@ -37,6 +38,7 @@ class _Run:
     profile: Json
     samples: list[Json]
     task_columns: list[str]  # of metrics.csv
+    summary: Json
     scores: list[Json]  # the tables of task metrics
     tables: dict[str, dict[str, str]]  # by their ids in the page
 
@@ -53,7 +55,9 @@ def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
     tables["differences"] = {name: values for name, values in tables["settings"].items() if len(set(values)) > 1}
     task_columns = [column for run in runs for column in run.task_columns]
     drawn = charts([run.metrics for run in runs], [run.profile for run in runs], task_columns)
-    page = _PAGE.render(title=", ".join(names), runs=runs, charts=drawn, prompts=_prompts(runs), **tables)
+    ranking = ranked([run.summary for run in runs], [run.scores for run in runs], tables["differences"])
+    shown = {"runs": runs, "ranking": ranking, "charts": drawn, "prompts": _prompts(runs)}
+    page = _PAGE.render(title=", ".join(names) if len(runs) < 4 else f"{len(runs)} runs", **shown, **tables)
     with atomic_file(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
@@ -91,7 +95,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         scores = task_tables(folder, summary, metrics, with_answers=bool(samples))
         tables = {"results": _results(summary, metrics, task_columns), "data": data, "settings": settings}
         tables["profile"] = _phases(profile)
-        return _Run(name, own_colour, metrics, profile, samples, task_columns, scores, tables)
+        return _Run(name, own_colour, metrics, profile, samples, task_columns, summary, scores, tables)
     except UserError:
         raise
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:

@@ -176,7 +176,8 @@ class Store:
 
     def split(self, mask: np.ndarray) -> tuple["Store", "Store"]:
         """The examples where `mask` is false, and those where it is true."""
-        return Store(self.folder, np.flatnonzero(~mask)), Store(self.folder, np.flatnonzero(mask))
+        own = np.arange(len(self)) if self._chosen is None else self._chosen
+        return Store(self.folder, own[~mask]), Store(self.folder, own[mask])
 
     def token_counts(self, size: int) -> np.ndarray:
         """(3, size): how often each id occurs, is followed by another, and has loss, in the whole cache entry."""
