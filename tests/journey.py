@@ -48,6 +48,13 @@ def journey():
     assert status("export", "my run", "--format", "gguf", "--out", "gguf") == 0
     assert [status("verify", folder) for folder in ("my run", "merged", "exported")] == [0, 0, 0]
 
+    rows = [{"prompt": f"Ticket {n}", "completion": json.dumps({"urgent": n % 2 == 0})} for n in range(20)]
+    Path("tickets.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--model.base", "base", "--data.train", "tickets.jsonl", "--trainer.max_steps", "5", "--out", "best"]
+    assert status("sweep", *flags, "--grid", "lr=1e-3,1e-2", "--trainer.accelerator", "cpu") == 0
+    assert status("generate", "best", "--prompt", "Ticket 99", "--constrain") == 0
+    assert status("audit", "best", "--top", "2") == 0
+
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -8,7 +8,7 @@ import jsonschema
 import peft
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 import lightning_lora
 from lightning_lora import commands
@@ -217,3 +217,23 @@ def test_llama_server_keeps_to_the_exported_grammar(rows, tmp_path):
                 jsonschema.validate(json.loads(answer), json.loads((tmp_path / "gguf/answers.schema.json").read_text()))
     served = commands.evaluate(result["file"], compare=False, max_new_tokens=100)
     assert served["constrained"]["scores"]["stopped"] == 1 and "threshold" not in served["constrained"]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "thinking"])
+@pytest.mark.parametrize("answers", [['{"é": "a"}', '{"é": "b"}'], ["yes", "no"]], ids=["json", "labels"])
+def test_what_is_learned_is_admitted_with_each_kind_of_tokenizer(kind, answers, tmp_path):
+    options = {"trainer": {"max_steps": 60}, "train_on_bytes": kind == "bytes", "val_fraction": 0}
+    if kind == "sentencepiece":
+        turn = "'[I] ' + m.content + ' [/I]' if m.role == 'user' else ' ' + m.content + eos_token"
+        template = "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+        tokens = models.sentencepiece_tokenizer(LlamaTokenizer, [], template)
+    else:
+        tokens = models.byte_level("qwen2", ["<|im_start|>", "<|im_end|>"], chat_template=models.template("qwen3"))
+        tokens.add_tokens(["<think>", "</think>"])
+    tiny.model(vocab_size=len(tokens), eos_token_id=tokens.eos_token_id).save_pretrained(tmp_path / "base")
+    if kind != "bytes":
+        tokens.save_pretrained(tmp_path / "base")
+    rows = [{"prompt": f"{n} {'ab'[n % 2]}", "completion": answers[n % 2]} for n in range(16)]
+    run = lightning_lora.fit(tmp_path / "base", rows, out=tmp_path / "run", **options, **QUIET)
+    found = run.generate(["2 a", "3 b"], constrain=True)
+    assert found == answers and all(0 < answer.confidence < 1 for answer in found)

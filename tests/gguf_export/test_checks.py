@@ -302,3 +302,13 @@ def test_a_request_gets_the_date_and_the_shared_system_prompt_of_training(name, 
     with serving(["--model", str(file)], context=256) as server:
         assert tokens.bos_token + server.render(question) == expected
     assert commands.verify(file)["passed"] and "Name the capital." in (file.parent / "Modelfile").read_text()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its stand-in for the server is a shell script")
+def test_a_server_that_exits_before_it_has_logged_the_cause_is_asked_again(tmp_path, monkeypatch):
+    program = tmp_path / "llama-server"
+    program.write_text('#!/bin/sh\n[ -e "$0.ran" ] && echo "error: missing tensor"\ntouch "$0.ran"\nexit 1\n')
+    program.chmod(0o755)
+    monkeypatch.setattr(server, "find_server", lambda: str(program))
+    with pytest.raises(server.ServerError, match="missing tensor"), serving([], context=8):
+        pass

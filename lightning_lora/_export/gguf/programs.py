@@ -31,6 +31,12 @@ def quantize_file(program: str, source: Path, target: Path, kind: str) -> None:
 
 def last_words(log: bytes) -> str:
     """A program's first errors or, if it named none, its last lines."""
-    lines = [line.strip() for line in log.decode(errors="replace").splitlines() if line.strip()]
-    errors = [line for line in lines if any(word in line.lower() for word in ("error", "failed"))]
-    return " ".join(errors[:_LINES_SHOWN] or lines[-_LINES_SHOWN:])[:600] or "it printed nothing"
+    return " ".join(error_lines(log)[:_LINES_SHOWN] or _lines(log)[-_LINES_SHOWN:])[:600] or "it printed nothing"
+
+
+def error_lines(log: bytes) -> list[str]:
+    return [line for line in _lines(log) if any(word in line.lower() for word in ("error", "failed"))]
+
+
+def _lines(log: bytes) -> list[str]:
+    return [line.strip() for line in log.decode(errors="replace").splitlines() if line.strip()]

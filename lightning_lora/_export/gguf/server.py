@@ -18,12 +18,13 @@ import urllib3
 from torch import Tensor
 
 from lightning_lora._export.gguf import watchdog
-from lightning_lora._export.gguf.programs import find_server, last_words
+from lightning_lora._export.gguf.programs import error_lines, find_server, last_words
 from lightning_lora._system.types import Json
 
 # By default its cache and its attention round to 16 bits, which would hide a small fault.
 EXACT = ("--device", "none", "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 _HOST = "127.0.0.1"
+_STARTS = 4
 _CANDIDATES = 256  # the likeliest tokens that it is asked for
 
 
@@ -33,7 +34,25 @@ class ServerError(OSError):
 
 @contextmanager
 def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["Server"]:
-    """Each of the `slots` holds `context` tokens."""
+    """Each of the `slots` holds `context` tokens.
+
+    A server that fails may exit before it has written its log. It is then started again, to learn the cause.
+    """
+    for _ in range(_STARTS):
+        with _started(flags, context, slots) as (process, server):
+            while not (is_ready := server.is_ready()) and process.poll() is None:
+                time.sleep(0.02)
+            if is_ready:
+                yield server
+                return
+            log = server.log()
+        if error_lines(log) or process.returncode != 1:
+            break
+    raise ServerError(f"llama-server cannot load it: {last_words(log)}")
+
+
+@contextmanager
+def _started(flags: Sequence[str], context: int, slots: int) -> Iterator[tuple[subprocess.Popen[bytes], "Server"]]:
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
     command = [
@@ -62,12 +81,7 @@ def serving(flags: Sequence[str], *, context: int, slots: int = 1) -> Iterator["
         # urllib3 reads no proxy variables, and threads may share its pool.
         urllib3.HTTPConnectionPool(_HOST, port, maxsize=slots, headers=headers, retries=False) as pool,
     ):
-        server = Server(pool, log)
-        while not server.is_ready():
-            if process.poll() is not None:
-                raise ServerError(f"llama-server cannot load it: {server.last_words()}")
-            time.sleep(0.02)
-        yield server
+        yield process, Server(pool, log)
 
 
 class Server:
@@ -81,9 +95,9 @@ class Server:
         except urllib3.exceptions.HTTPError:
             return False
 
-    def last_words(self) -> str:
+    def log(self) -> bytes:
         self._log.seek(0)
-        return last_words(self._log.read())
+        return self._log.read()
 
     def tokenize(self, text: str) -> list[int]:
         """As it does a prompt: with any BOS that the file asks for."""
@@ -128,7 +142,7 @@ class Server:
         try:
             response = self._pool.request("POST", path, json=body)
         except urllib3.exceptions.HTTPError as error:
-            raise ServerError(f"llama-server has stopped: {self.last_words()}") from error
+            raise ServerError(f"llama-server has stopped: {last_words(self.log())}") from error
         if response.status != HTTPStatus.OK:
             reason = " ".join(response.data.decode(errors="replace").split())
             raise ServerError(f"llama-server refuses {path}: {reason[:300]}")
