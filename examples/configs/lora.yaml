@@ -4,9 +4,5 @@ model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct
   rank: 16
   alpha: 32
-  lr: 1.0e-3
 data:
   train: examples/data/tickets.jsonl
-  val_fraction: 0.1
-trainer:
-  max_epochs: 3

@@ -6,7 +6,6 @@ model:
   quantize: nf4
   rank: 16
   alpha: 32
-  lr: 2.0e-4
 data:
   batch_size: 16
   max_length: 4096
@@ -15,4 +14,3 @@ export:
 trainer:
   accelerator: gpu
   devices: 1
-  max_epochs: 1

@@ -5,9 +5,5 @@ model:
   quantize: nf4
   rank: 16
   alpha: 32
-  lr: 1.0e-3
 data:
   train: examples/data/tickets.jsonl
-  val_fraction: 0.1
-trainer:
-  max_epochs: 3
