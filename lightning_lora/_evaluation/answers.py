@@ -107,7 +107,7 @@ class AnswerFile:
     def _save(self) -> None:
         if self._unsaved:
             began = time.monotonic()
-            write_json(self._partial, {"answers": {key: _stored(one) for key, one in self.known.items()}})
+            write_json(self._partial, {"answers": stored_answers(self.known)})
             self._unsaved = False
             self._save_at = began + 50 * (time.monotonic() - began)  # it is written whole, so a long one less often
 
@@ -118,14 +118,14 @@ class AnswerFile:
                 self.known[row[f"{prefix}key"]] = _completion(*answer)
 
     def _read_partial(self) -> None:
-        self.known |= {key: _completion(*answer) for key, answer in dict(read_json(self._partial)["answers"]).items()}
+        self.known |= read_answers(dict(read_json(self._partial)["answers"]))
 
 
 class KeptAnswers:
     """To prompts beside those that are scored. They are kept in the results, for the next evaluation to reuse."""
 
     def __init__(self, stored: Json | None) -> None:
-        self._known = {key: _completion(*answer) for key, answer in (stored or {}).items()}
+        self._known = read_answers(stored)
         self.used: Json = {}
 
     def answer(
@@ -135,12 +135,16 @@ class KeptAnswers:
         if missing := {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in self._known}:
             answers = completer.complete(list(missing.values()), sampling, limits=batch_limits(batch_size))
             self._known |= zip(missing, answers, strict=True)
-        self.used |= {key: _stored(self._known[key]) for key in keys}
+        self.used |= stored_answers({key: self._known[key] for key in keys})
         return [self._known[key] for key in keys]
 
 
-def _stored(answer: Completion) -> list[object]:
-    return [answer.text, answer.finished, answer.confidence]
+def stored_answers(answers: Mapping[str, Completion]) -> Json:
+    return {key: [one.text, one.finished, one.confidence] for key, one in answers.items()}
+
+
+def read_answers(stored: Json | None) -> dict[str, Completion]:
+    return {key: _completion(*answer) for key, answer in (stored or {}).items()}
 
 
 def _completion(text: str, finished: bool, confidence: float | None = None) -> Completion:

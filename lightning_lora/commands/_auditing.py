@@ -15,6 +15,7 @@ from lightning_lora._evaluation.conflicts import conflicts
 from lightning_lora._evaluation.neighbours import neighbours_of
 from lightning_lora._evaluation.results import replies_of
 from lightning_lora._evaluation.run_data import RunData
+from lightning_lora._export.from_checkpoint import is_checkpoint
 from lightning_lora._forward.batch import IGNORE_INDEX, Row
 from lightning_lora._generation.kv_cache import common_length
 from lightning_lora._generation.request import Sampling
@@ -42,6 +43,11 @@ class _Answer:
 class Audit:
     def __init__(self, run: Name, opening: Opening, loading: Loading) -> None:
         self._name = os.fspath(run)
+        if os.path.isfile(run) and not is_checkpoint(self._name):
+            raise UserError(
+                "audit judges rows with a model that was trained on them. "
+                f"Run fit on {self._name} first, and give audit that run's folder."
+            )
         saved = open_saved(run, opening)
         data = RunData(saved)
         if data.preference or (data.prompt and data.prompt.is_text):

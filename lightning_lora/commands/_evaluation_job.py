@@ -1,10 +1,19 @@
 """One model's part of an evaluation: what it and its base are asked, and what comes of their answers."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
-from lightning_lora._evaluation.answers import AnswerFile, answer_key, batch_limits, longest_first
+from lightning_lora._evaluation.answers import (
+    AnswerFile,
+    answer_key,
+    batch_limits,
+    longest_first,
+    read_answers,
+    stored_answers,
+)
 from lightning_lora._evaluation.cases import Case, reference_length
 from lightning_lora._evaluation.earlier import EarlierTask
 from lightning_lora._evaluation.general import GeneralCheck
@@ -14,7 +23,7 @@ from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.results import Answered, Results, Side
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import Scorer
-from lightning_lora._evaluation.threshold import ThresholdSearch
+from lightning_lora._evaluation.threshold import threshold_summary
 from lightning_lora._export.card_results import measured
 from lightning_lora._export.gguf.locate import Located
 from lightning_lora._export.model_card import add_results
@@ -36,6 +45,14 @@ from lightning_lora.commands._constrained import constrained, has_room
 from lightning_lora.errors import UserError
 
 _TOLERANCE = 1e-3  # of a confidence. Among many labels, it saves most of the time
+_MANY_ANSWERS = 500
+_WORDS = {
+    "tuned": "prompts by the model",
+    "constrained": "under its constraint",
+    "validation": "validation prompts for a threshold",
+    "base": "by the base",
+    "prompted": "by the prompted base",
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +96,6 @@ class Job:
     destination: Destination | None  # None if the user has named the file
     options: dict[str, str]  # those that were given, and change the result
     general: GeneralCheck | None = None
-    threshold: ThresholdSearch | None = None
     earlier_tasks: list[EarlierTask] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -92,7 +108,9 @@ class Job:
         self.last_results = {} if self.destination is None else self.destination.read_results()
         self.rankings: dict[bool, Ranking] = {}  # by whether it is the base's
         self.prompted_examples = 0
-        self.asks: dict[Side, _Ask] = {}
+        self.asks: dict[Side | Literal["validation"], _Ask] = {}
+        self._wanted_accuracy: float | None = None
+        self._validation: list[Case] | None = None  # None where the cases are those rows themselves
         prompts = [case.ids for case in self.cases]
         self._ask("tuned", self.model.tuned, prompts, self.sampling)
         if self.model.compares:
@@ -112,15 +130,18 @@ class Job:
             return
         completer = constrained(self.model, form, tolerance=_TOLERANCE)
         self._ask("constrained", completer, prompts, self.sampling, form)
-        if self.subject.gguf is None:  # llama-server gives no confidence
-            rows = None if are_validation_rows else self.subject.data.validation_cases(self.model)
-            rows = rows and [case for case in rows if has_room(self.model, form, case.ids)]
-            settings = self._settings(self.sampling, form, as_base=False)
-            self.threshold = ThresholdSearch(wanted_accuracy, rows, completer, self.sampling, settings)
+        if self.subject.gguf is not None:  # llama-server gives no confidence
+            return
+        self._wanted_accuracy = wanted_accuracy
+        if not are_validation_rows:
+            rows = self.subject.data.validation_cases(self.model)
+            self._validation = [case for case in rows if has_room(self.model, form, case.ids)]
+            self._ask("validation", completer, [case.ids for case in self._validation], self.sampling, form)
+            self.file.known |= read_answers((self.last_results.get("constrained") or {}).get("validation_answers"))
 
     def _ask(
         self,
-        side: Side,
+        side: Side | Literal["validation"],
         completer: Completer,
         prompts: Prompts,
         sampling: Sampling,
@@ -161,18 +182,12 @@ class Job:
             self._rank_pairs(as_base=as_base)
             if self.general is not None:
                 self.general.ask(batch_size, as_base=as_base)
-            if not as_base:
-                self._ask_other_rows(batch_size)
+            for task in () if as_base else self.earlier_tasks:
+                task.ask_this_model(batch_size)
             if as_base or not (self.saved.is_adapter and self.model.compares):
                 self.model.unload()
         for task in self.earlier_tasks:
             task.ask_earlier_model(batch_size)
-
-    def _ask_other_rows(self, batch_size: int) -> None:
-        if self.threshold is not None:
-            self.threshold.ask(batch_size, self.last_results.get("constrained"))
-        for task in self.earlier_tasks:
-            task.ask_this_model(batch_size)
 
     def _answer_missing(
         self, ask: _Ask, known: dict[str, Completion], batch_size: int, report: Callable[[], None]
@@ -200,10 +215,7 @@ class Job:
             self.rankings[as_base] = Ranking.of(self.pairs, log_probs)
 
     def results(self, seen_left_out: int, form: AnswerForm | None) -> Results:
-        sides = {
-            side: Answered.of(ask.keys, [self.file.known[key] for key in ask.keys], self.scorer, self.model.prompter)
-            for side, ask in self.asks.items()
-        }
+        sides = {side: self._answered(ask, self.scorer) for side, ask in self.asks.items() if side != "validation"}
         for as_base, ranking in self.rankings.items():
             sides["base" if as_base else "tuned"].ranking = ranking
         labels = [] if form is None else [label.text for label in form.labels]
@@ -223,9 +235,19 @@ class Job:
         }
         if summary["prompted"]:
             summary["prompted"]["examples"] = self.prompted_examples
-        if self.threshold is not None:
-            summary["constrained"] |= self.threshold.summary(results.sides["constrained"], self.model.prompter)
+        if self._wanted_accuracy is not None:
+            summary["constrained"] |= self._threshold(self._wanted_accuracy, results.sides["constrained"])
         return summary
+
+    def _threshold(self, wanted_accuracy: float, scored: Answered) -> Json:
+        if not self._validation:
+            return threshold_summary(wanted_accuracy, scored, scored if self._validation is None else None)
+        validation = self._answered(self.asks["validation"], Scorer(self._validation, ["auto"]))
+        kept = stored_answers(dict(zip(validation.keys, validation.completions, strict=True)))
+        return threshold_summary(wanted_accuracy, scored, validation) | {"validation_answers": kept}
+
+    def _answered(self, ask: _Ask, scorer: Scorer) -> Answered:
+        return Answered.of(ask.keys, [self.file.known[key] for key in ask.keys], scorer, self.model.prompter)
 
     def publish(self, summary: Json) -> None:
         """Beside the answers, in the run's report and, with the default options, in the model card."""
@@ -251,6 +273,13 @@ def answer_all(jobs: Sequence[Job], batch_size: int, on_progress: Callable[[int,
     wanted = {key for job in jobs for ask in job.asks.values() for key in ask.keys}
     if done := len(wanted & known.keys()):
         notice(f"{done:,} of the {len(wanted):,} answers are taken from an earlier evaluation of the same weights.")
+    elif len(wanted) >= _MANY_ANSWERS:
+        counts = Counter[str](side for job in jobs for side, ask in job.asks.items() for _ in ask.keys)
+        notice(
+            "To be answered: "
+            + ", ".join(f"{counts[side]:,} {words}" for side, words in _WORDS.items() if counts[side])
+            + "."
+        )
 
     def report() -> None:
         if on_progress is not None:

@@ -28,6 +28,7 @@ from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import UserError
 
 _BATCHES_IN_A_TURN = 8
+_SAMPLES = ("temperature", "top_k", "top_p")
 _Group = TypeVar("_Group", Opening, Loading, Sampling, "Generation")
 
 
@@ -69,9 +70,10 @@ class Generation:
 
     def __post_init__(self) -> None:
         if self.constrain and (self.raw or self.sampling.arguments()["do_sample"]):
+            sampling = " and ".join(setting(name) for name in _SAMPLES if getattr(self.sampling, name) is not None)
             raise UserError(
                 f"{setting('constrain')} gives the likeliest answer to a prompt as in training, so it does not go with "
-                f"{setting('raw') if self.raw else 'sampling'}.",
+                + (f"{setting('raw')}." if self.raw else f"sampling. Leave {sampling} out."),
                 setting="constrain",
             )
 

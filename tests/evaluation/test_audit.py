@@ -71,5 +71,7 @@ def test_runs_without_answers_are_refused(base_folder, tmp_path):
     run = lightning_lora.fit(base_folder, tiny.preferences(8), objective="dpo", out=tmp_path, trainer={"max_steps": 1})
     with pytest.raises(UserError, match="trained on preferences"):
         run.audit()
+    with pytest.raises(UserError, match="Run fit on"):
+        commands.audit(tmp_path / "given-rows" / "train.jsonl")
     with pytest.raises(UserError, match="Cannot find the training rows"):
         commands.audit(base_folder)
