@@ -35,7 +35,7 @@ def score_table(result: Json) -> tuple[list[str], dict[str, list[str]]]:
             rows[name].append(difference_text(name, value - result["base"][name], result["intervals"][name]))
         rows[name].append(_rows(result, name))
     if result["base"]:
-        headings.append("Difference (95% interval)" if len(columns) == 2 else "Tuned - base (95% interval)")
+        headings.append("Difference (95% interval)")
     return [*headings, "Rows"], rows
 
 
@@ -88,7 +88,7 @@ def _prompted_lines(result: Json) -> list[str]:
         return []
     told = "schema" if "json_valid" in prompted["scores"] else "labels"
     shown = f" and shown {prompted['examples']} training examples" if prompted["examples"] else ""
-    return [f"The prompted base is told the {told}{shown}."]
+    return [f"The prompted base is told the {told}{shown}. The difference is that of tuned and base."]
 
 
 def _threshold_lines(result: Json) -> list[str]:

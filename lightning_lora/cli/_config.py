@@ -24,6 +24,7 @@ _STOCK: dict[str, type] = {"model": LoRAModule, "data": InstructionDataModule}
 _OWN_FLAGS: dict[str, Arguments] = {
     **{flag: {"type": str | None} for flag in ("out", "ckpt_path")},
     **{flag: {"action": "store_true"} for flag in ("resume", "json")},
+    "grid": {"nargs": "+", "metavar": "NAME=A,B"},  # for the help. The command takes its words out before parsing
     "examples": {"type": int, "default": 3},
     "memory_gb": {"type": float | None},
     "lr_scheduler_interval": {"type": Literal["step", "epoch"] | None},

@@ -27,7 +27,7 @@ def run_sweep(args: list[str]) -> None:
         if out and "--resume" in others and (stored := stored_sweep(RunFolder(out))):
             given = Given.read(["--config", json.dumps(stored["config"])]) + given
             grid = grid or stored["grid"]
-        cli = RunCLI("sweep", given, "resume")
+        cli = RunCLI("sweep", given, "resume", "grid")
         if not cli.config.out:
             raise UserError("sweep needs --out, a folder for its trials and for the best of them.")
         Sweep(cli.settings(), RunFolder(cli.config.out), grid).run([TuneAllocator()])

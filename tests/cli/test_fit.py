@@ -44,7 +44,7 @@ def failure(capsys, *args):
     with pytest.raises(SystemExit) as stop:
         main(list(map(str, args)))
     message = capsys.readouterr().err
-    assert stop.value.code == 2 and len(message.splitlines()) < 14
+    assert stop.value.code == 2 and len(message.splitlines()) < 16
     return message
 
 

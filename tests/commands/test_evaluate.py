@@ -160,14 +160,14 @@ def test_an_interrupted_evaluation_goes_on_and_other_weights_start_over(run):
     assert not Path("cut.jsonl").exists()
     seen, note = progress()
     assert evaluate(run, out="cut.jsonl", batch_size=1, on_progress=note)["tuned"] == whole["tuned"]
-    assert seen == [5, 6, 7, 8] and lines("cut.jsonl") == lines("whole.jsonl")
+    assert seen == list(range(5, 17)) and lines("cut.jsonl") == lines("whole.jsonl")
     assert sorted(file.name for file in Path().glob("*.jsonl*")) == ["cut.jsonl", "whole.jsonl"]
     assert not (run / "evaluation").exists()
 
     exports.edit_json(run / "adapter/adapter_config.json", lora_alpha=1)
     seen, note = progress()
     assert evaluate(run, out="cut.jsonl", on_progress=note)["tuned"]["exact_match"] == 0
-    assert seen == [4, 8]  # only the base's answers are kept
+    assert seen == [8, 12, 16]  # only the answers of the base, prompted or not, are kept
 
 
 def test_rows_of_a_file_are_shaped_as_in_training_unless_told_otherwise(run):

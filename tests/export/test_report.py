@@ -1,5 +1,6 @@
 """The report, in a real browser."""
 
+import csv
 import json
 import shutil
 
@@ -33,12 +34,14 @@ def browser():
         launched.close()
 
 
-def opened(browser, file):
+def opened(browser, file, unfolded=True):
     page, requests, complaints = browser.new_page(offline=True), [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: complaints.append(message.text))
     page.goto(file.as_uri())
     assert len(requests) == 1 and not complaints
+    if unfolded:
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
     return page
 
 
@@ -58,6 +61,21 @@ def test_fit_leaves_a_report_that_shows_the_run_offline(run, browser):
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert verify(run)["passed"]
+
+
+def test_the_profile_and_the_settings_are_folded_and_several_runs_are_one_ranked_table(run, browser, tmp_path):
+    page = opened(browser, run / "report.html", unfolded=False)
+    assert [page.is_visible(f"#{name}") for name in ("task", "profile", "settings")] == [True, False, False]
+    better = shutil.copytree(run, tmp_path / "better")
+    with (better / "metrics.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    rows[-1]["val/exact_match"] = rows[-1]["val/rouge_l"] = "0.5"
+    with (better / "metrics.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[-1], *(row.values() for row in rows)])
+    page = opened(browser, report(run, better, out=tmp_path / "both.html"), unfolded=False)
+    ranked = [line.split("\t")[:3] for line in page.inner_text("#ranking").splitlines()[1:]]
+    assert [row[:2] for row in ranked] == [["1", "better"], ["2", "first"]] and ranked[0][2] == "50.0%"
+    assert not page.is_visible("#task")
 
 
 def test_users_text_stays_text(run, browser, tmp_path):

@@ -256,7 +256,7 @@ def test_the_command_line_from_a_run_to_a_checked_file(base_folder, tmp_path, ca
     data = ["--data.train", tiny.write_chats(tmp_path / "chats.jsonl", 40), "--trainer.max_steps", 2]
     exports.cli(capsys, "fit", "--model.base", base_folder, "--model.lr", 0.01, *data, "--out", "My Run")
     printed = exports.cli(capsys, "export", "My Run", "--format", "gguf", "--quantize", "q8_0", "--out", "a b").out
-    assert printed.splitlines()[-3:] == [
+    assert printed.splitlines()[-5:-2] == [
         "  llama-server --model 'a b/my-run-q8_0.gguf' --jinja --ctx-size 2048",
         "  ollama create my-run:q8_0 -f 'a b/Modelfile'",
         "  ollama run my-run:q8_0",
