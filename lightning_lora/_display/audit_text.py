@@ -12,11 +12,9 @@ _ANSWERS_SHOWN = 5
 
 
 def audit_title(result: Json) -> str:
-    why = "similar rows have other labels" if result["ranked_by"] == "neighbours" else "their loss is the highest"
-    count = len(result["suspects"])
-    return (
-        f"{result['model']}: the {count:,} of {plural(result['answers'], 'answer')} most likely to be wrong, as {why}"
-    )
+    by = "how seldom similar rows have their answer" if result["ranked_by"] == "neighbours" else "their loss"
+    count = f"{len(result['suspects']):,} of {plural(result['answers'], 'answer')}"
+    return f"{result['model']}: the {count} that are most doubtful, by {by}. In clean data, these are right too."
 
 
 def audit_text(result: Json) -> str:

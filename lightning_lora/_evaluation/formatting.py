@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_lora._evaluation.coverage import FEWEST_ROWS
-from lightning_lora._evaluation.names import is_share
+from lightning_lora._evaluation.names import is_share, lead_metric
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 
@@ -86,9 +86,12 @@ def remarks(result: Json) -> list[str]:
 def _prompted_lines(result: Json) -> list[str]:
     if not (prompted := result.get("prompted")):
         return []
+    name = lead_metric(prompted["scores"])
+    change = difference_text(name, result["tuned"][name] - prompted["scores"][name], prompted["intervals"][name])
+    gain = f" Against the prompted base, {name} is {change}."
     told = "schema" if "json_valid" in prompted["scores"] else "labels"
     shown = f" and shown {prompted['examples']} training examples" if prompted["examples"] else ""
-    return [f"The prompted base is told the {told}{shown}. The difference is that of tuned and base."]
+    return [f"The prompted base is told the {told}{shown}. The difference is that of tuned and base.{gain}"]
 
 
 def _threshold_lines(result: Json) -> list[str]:
@@ -97,7 +100,7 @@ def _threshold_lines(result: Json) -> list[str]:
         return []
     wanted, rows = f"{100 * found['wanted_accuracy']:g}% accuracy", found["validation_rows"]
     if rows < FEWEST_ROWS:
-        return [f"No threshold for {wanted} is chosen: that takes {FEWEST_ROWS} validation rows, and there are {rows}."]
+        return [f"No threshold for {wanted} is chosen on {rows} validation rows. Train with {FEWEST_ROWS} or more."]
     if found["threshold"] is None:
         return [f"No confidence gives {wanted} on {FEWEST_ROWS} or more of the {rows:,} validation rows."]
 
@@ -109,7 +112,7 @@ def _threshold_lines(result: Json) -> list[str]:
     line += f"Of the {rows:,} validation rows that chose it, {outcome(found['on_validation'])}."
     if found["on_these_rows"] is None:
         return [f"{line} Confirm that on other rows."]
-    return [f"{line} Of these rows, {outcome(found['on_these_rows'])}."]
+    return [f"{line} Of the rows scored above, {outcome(found['on_these_rows'])}."]
 
 
 def _earlier_lines(result: Json) -> list[str]:

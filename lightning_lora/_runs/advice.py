@@ -16,6 +16,7 @@ _FEW_UPDATES = 100
 _RISE = 1.02  # times the lowest validation loss
 _LEARNED = 0.01  # a loss that leaves nothing to gain
 _NEGLIGIBLE_SHARE = 0.01  # of what training has gained
+_SHARE_OF_A_ROW = 0.2  # of one row's part of that gain
 _FEWEST_ROWS = 5  # of validation, for its loss to be a reason for advice
 _LATE_SHARE = 0.15  # of the whole fall, in the second half of the run
 _LATE_FALL = 0.1  # of the loss at the halfway point
@@ -30,7 +31,7 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     updates = summary["steps"] - summary["skipped_steps"]
     is_too_small = 0 < summary["data"]["val_examples"] < _FEWEST_ROWS
     validation = {} if is_too_small else losses("val/loss")
-    if rise := _rise(folder, validation, summary["best_step"], length):
+    if rise := _rise(folder, validation, summary, length):
         yield rise
     elif updates < _FEW_UPDATES and _is_falling(
         validation if len(validation) > 1 else _by_thirds(losses("train/loss"))
@@ -51,17 +52,22 @@ def next_command(folder: RunFolder, summary: Json) -> str:
     return f"Next, check whether its answers are right:\n  {command('evaluate', *names, **rows)}"
 
 
-def negligible_rise(before: float, best: float) -> float:
-    """In the validation loss. Once a task is learned, one doubtful row can double what little is left of it."""
+def negligible_rise(before: float, best: float, rows: int = 0) -> float:
+    """In the validation loss. Once a task is learned, one doubtful row can double what little is left of it.
+
+    `rows` is the number of validation rows, or 0 if that is unknown.
+    """
+    share = max(_NEGLIGIBLE_SHARE, _SHARE_OF_A_ROW / rows if rows else 0)
     gain = before - best if before > best else 0.0
-    return max(_LEARNED, _NEGLIGIBLE_SHARE * gain)
+    return max(_LEARNED, share * gain)
 
 
-def _rise(folder: RunFolder, validation: dict[int, float], exported_step: int | None, length: str) -> str | None:
+def _rise(folder: RunFolder, validation: dict[int, float], summary: Json, length: str) -> str | None:
+    exported_step = summary["best_step"]
     if not validation:
         return None
     best, last = min(validation, key=validation.__getitem__), max(validation)
-    noise = negligible_rise(validation.get(0, math.nan), validation[best])
+    noise = negligible_rise(validation.get(0, math.nan), validation[best], summary["data"]["val_examples"])
     if validation[last] - validation[best] <= max(noise, (_RISE - 1) * abs(validation[best])):
         return None
     change = f"from {validation[best]:.4f} to {validation[last]:.4f}"

@@ -39,6 +39,8 @@ def _print_results(runs: Sequence[Json]) -> None:
     for run in runs:
         say(f"{run['model']}, on {formatting.rows_text(run)} of {run['data']}\n", "bold")
         say(table_text(*formatting.score_table(run)))
+        if coverage := formatting.coverage_table(run):
+            say(table_text(*coverage, "Constrained, from a confidence of"))
         if warning := formatting.leak_warning(run):
             say(f"{warning}\n", "yellow")
         cut = [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]
@@ -48,8 +50,6 @@ def _print_results(runs: Sequence[Json]) -> None:
         for line in formatting.remarks(run):
             say(f"{line}\n")
         if len(runs) == 1:
-            if coverage := formatting.coverage_table(run):
-                say(table_text(*coverage, "From a confidence of"))
             _print_confusion(run["confusion"])
             _print_wrong(run)
     for run in runs[1:]:

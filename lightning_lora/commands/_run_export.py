@@ -71,13 +71,13 @@ class RunExport(AdapterExport):
         if best >= before:
             _remove(self._folder.best)
 
-    def settle(self, last_step: int) -> int | None:
+    def settle(self, last_step: int, validation_rows: int) -> int | None:
         """On rank 0, once the last step is validated. Returns the exported step, if it was chosen as the best."""
         if self.monitor is not None:
             return self.best_step
         best_step = exported_step(self._folder.best)
         before, best, last = (_loss_at(self._metrics.rows, step) for step in (0, best_step, last_step))
-        if not is_clearly_worse(before, best, last):
+        if not is_clearly_worse(before, best, last, validation_rows):
             _remove(self._folder.last)  # of a time when the run was shorter
             return None
         replace_adapter(self.dirpath, self._folder.last)
@@ -92,12 +92,12 @@ class RunExport(AdapterExport):
         return any(own in (path, *path.parents) for own in (self._folder.adapter, self._folder.best))
 
 
-def is_clearly_worse(before: float, best: float, last: float) -> bool:
+def is_clearly_worse(before: float, best: float, last: float, rows: int = 0) -> bool:
     """Whether the last step's validation loss is, against the best one's. Any that is unknown is NaN."""
     allowed = _CLEARLY_WORSE * abs(best)
     if before > best:
         allowed = min(allowed, _GAIN_LOST * (before - best))
-    return last - best > max(allowed, negligible_rise(before, best))
+    return last - best > max(allowed, negligible_rise(before, best, rows))
 
 
 def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:

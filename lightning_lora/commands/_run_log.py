@@ -91,7 +91,8 @@ class RunLog(Callback):
     def finish(self, trainer: Trainer) -> None:
         """Once the last step is validated."""
         if trainer.is_global_zero:
-            self._write_summary(trainer, finished=True, best_step=self.export.settle(trainer.global_step))
+            best_step = self.export.settle(trainer.global_step, self.data.describe()["val_examples"])
+            self._write_summary(trainer, finished=True, best_step=best_step)
 
     def fail(self, trainer: Trainer, failure: DivergedError) -> None:
         self._write_summary(trainer, finished=False, failure=str(failure))

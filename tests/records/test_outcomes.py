@@ -197,3 +197,7 @@ def test_a_run_does_not_move_into_a_models_folder(fit, tmp_path):
     with pytest.raises(SystemExit):
         fit("merged")
     assert sorted((tmp_path / "merged").iterdir()) == before
+
+
+def test_one_doubtful_row_among_few_does_not_undo_the_later_steps():
+    assert not is_clearly_worse(3.84, 0.029, 0.093, rows=6) and is_clearly_worse(3.84, 0.029, 0.093, rows=50)

@@ -30,6 +30,7 @@ from lightning_lora.commands._sweep.trial import score_of, train_to
 from lightning_lora.errors import DivergedError, UserError
 
 _SECONDS_BETWEEN_LOOKS = 2
+_ENOUGH_ROWS = 20
 _STUDY_FILE = "optuna.log"
 _ONE_DEVICE = ("auto", 1, "1")
 
@@ -151,6 +152,11 @@ class Sweep:
             commands.report(*(str(run.path) for run in self._runs), out=str(self._folder.comparison))
             write_json(self._folder.sweep, stored | {"metric": self._metric, "trials": trials})
         say(f"Trial {best} is the best, and is now the run in {self._folder.path}.")
+        if 0 < (rows := self._folder.read_summary()["data"]["val_examples"]) < _ENOUGH_ROWS:
+            say(
+                f"{plural(rows, 'validation row')} can mislead. To be surer, give more with {setting('data.val')}.",
+                "yellow",
+            )
         say(f"All trials: {self._folder.comparison}")
         print_results(self._folder, self._folder.read_summary())
 
