@@ -199,7 +199,8 @@ def test_going_on_from_an_adapter_scores_its_task_too(label_run, tmp_path):
 @pytest.mark.slow
 @models.needs_llama_cpp
 @pytest.mark.parametrize("rows", [labelled(range(8)), extracted(range(30))], ids=["labels", "json"])
-def test_llama_server_keeps_to_the_exported_grammar(rows, tmp_path):
+def test_llama_server_keeps_to_the_exported_grammar(rows, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a GGUF file's scores are written there
     tokens = models.byte_level("llama-bpe", ["<|im_start|>", "<|im_end|>"], chat_template=models.template("qwen2_5"))
     tiny.model(vocab_size=len(tokens)).save_pretrained(tmp_path / "base")
     tokens.save_pretrained(tmp_path / "base")
