@@ -3,10 +3,11 @@
     python benchmarks/decoding.py instruction-data.json
 
 The file is a JSON list of rows with `instruction`, `input` and `output`. The adapter has rank 16 on all linear layers,
-with small random weights. Two things are timed, in turns, on the CPU:
+with small random weights. Three things are timed, in turns, on the CPU:
 
 - One prompt, whose answer has a fixed length. The rate is that of the whole call where the model is loaded already,
   and that from the first token to the last for `commands.generate`, which loads it.
+- Eight samples for each of 16 prompts, against one batch of PEFT's unmerged model.
 - Many prompts after one system prompt of examples. The commands' time includes loading, and stock's does not.
 """
 
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -27,12 +29,16 @@ import transformers
 from transformers.generation import BaseStreamer
 
 from lightning_lora import LoRAModule, commands
+from lightning_lora._chat.prompter import Prompter
+from lightning_lora._generation.complete import complete
+from lightning_lora._generation.request import Sampling
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora.cli._failures import reporting_failures
 from lightning_lora.errors import UserError, check_number
 
 STORY = "Write a long story about a lighthouse keeper."
+_SAMPLES = 8
 Chat = list[dict[str, str]]
 
 
@@ -164,6 +170,45 @@ def time_many_prompts(stock: Stock, adapter: Path, rows: list[dict[str, str]], o
         print(f"| {name} | {spread([one[column].seconds for one in rounds])} | {ratio:.2f} | {equal} |")
 
 
+def time_samples(stock: Stock, adapter: Path, rows: list[dict[str, str]], options: argparse.Namespace) -> None:
+    """The two draw other tokens, so each is credited with those of its own answers."""
+    chats = [[{"role": "user", "content": question(row)}] for row in rows[: options.groups]]
+    inputs = stock.tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    prompts = [ids[mask.bool()].tolist() for ids, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
+    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    unmerged = peft.PeftModel.from_pretrained(base, adapter)
+    module = LoRAModule(options.model, adapter=adapter, dtype=options.dtype).cpu()
+    stop = stock.tokenizer.eos_token_id
+
+    def by_peft(length: int, seed: int) -> list[int]:
+        torch.manual_seed(seed)
+        sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": _SAMPLES, "pad_token_id": stop}
+        output = unmerged.generate(**inputs, max_new_tokens=length, **sampling)[:, inputs.input_ids.shape[1] :]
+        return ((output != stop).sum(1) + 1).clamp_max(length).tolist()
+
+    def by_ours(length: int, seed: int) -> list[int]:
+        each = [ids for ids in prompts for _ in range(_SAMPLES)]
+        sampling = Sampling(length, temperature=1, seed=seed * len(each))
+        found = complete(module.model, Prompter(module.tokenizer), each, sampling, with_log_probs=True)
+        return [len(one.tokens) for one in found]
+
+    contenders = {"stock, with PEFT": by_peft, "lightning-lora, with log-probabilities": by_ours}
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    lengths: list[int] = []
+    for sample in contenders.values():
+        sample(1, 0)
+    for seed, (name, sample) in product(range(options.repeats), contenders.items()):
+        start = time.perf_counter()
+        counts = sample(options.sample_tokens, seed)
+        rates[name].append(sum(counts) / (time.perf_counter() - start))
+        lengths += counts
+    print(f"\nThe samples have {min(lengths)} to {max(lengths)} tokens, with a median of {median(lengths):g}.")
+    print(f"\n| {_SAMPLES} samples of {len(chats)} prompts | Tokens/s (range) | Times stock |\n|---|---|---|")
+    for name, own in rates.items():
+        ratio = median(rate / peer for rate, peer in zip(own, rates["stock, with PEFT"], strict=True))
+        print(f"| {name} | {spread(own)} | {ratio:.2f} |", flush=True)
+
+
 def question(row: Mapping[str, str]) -> str:
     return f"{row['instruction']}\n{row['input']}".strip()
 
@@ -184,10 +229,13 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
-    parser.add_argument("--only", choices=("one", "many"), help="Time only one prompt, or only many.")
+    parts = ("one", "samples", "many")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="What to time. Default: all.")
     counts = {
         "tokens": (48, "The length of the answer to one prompt."),
-        "repeats": (3, "Rounds with one prompt."),
+        "repeats": (3, "Rounds with one prompt, and of samples."),
+        "groups": (16, "How many prompts are sampled from."),
+        "sample_tokens": (64, "The most tokens in a sample."),
         "prompts": (200, "How many prompts share the system prompt."),
         "examples": (10, "Rows in the system prompt."),
         "max_new_tokens": (48, "The most tokens in the answers to those."),
@@ -206,9 +254,11 @@ def main(args: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         adapter = Path(folder) / "adapter"
         stock = Stock(options.model, options.dtype, adapter)
-        if options.only != "many":
+        if "one" in options.only:
             time_one_prompt(stock, adapter, options)
-        if options.only != "one":
+        if "samples" in options.only:
+            time_samples(stock, adapter, rows, options)
+        if "many" in options.only:
             time_many_prompts(stock, adapter, rows, options)
 
 

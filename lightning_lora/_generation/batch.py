@@ -1,14 +1,15 @@
 """The sequences that are being decoded together, and the forward pass that gives each its next token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lightning_lora._generation.attention import DecodeStep, Prefill, current_step
-from lightning_lora._generation.kv_cache import KVCache, common_length
+from lightning_lora._generation.attention import DecodeStep, Lanes, current_step
+from lightning_lora._generation.kv_cache import KVCache, on_device
+from lightning_lora._generation.seating import Prefill, Seating
 from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
 
@@ -18,71 +19,112 @@ class TokenSequence:
     ids: list[int]  # the prompt, and the answer so far
 
 
-class RunningBatch:
-    """The model must have `DECODING_ATTENTION`. Every sequence must begin with `prefix`, and be longer than it."""
+@dataclass(eq=False)
+class _Group:
+    """The samples of one prompt."""
 
-    def __init__(self, model: PreTrainedModel, prefix: Sequence[int] = ()) -> None:
-        self.sequences: list[TokenSequence] = []  # by slot
-        self.cache = KVCache()
+    prompt: list[int]  # after the prefix, and without its last token
+    members: list[TokenSequence] = field(default_factory=list)
+
+
+class RunningBatch:
+    """The model must have `DECODING_ATTENTION`. Every sequence must begin with `prefix`, and be longer than it.
+
+    With a `group_size` above 1, up to so many sequences with the same prompt read one copy of it.
+    """
+
+    def __init__(self, model: PreTrainedModel, prefix: Sequence[int] = (), group_size: int = 1) -> None:
         self._model = model
         self._device = device_of(model)
         self._extra_outputs_off = ModelTraits(model).extra_outputs_off
-        self._prompts: dict[int, list[int]] = {}  # by slot, the tokens that another sequence can copy from it
+        # Attention to shared tokens is in float32. A CPU would take longer to widen the cache than to read it.
+        is_wide = self._device.type == "cpu" and (bool(prefix) or group_size > 1)
+        self.cache = KVCache(torch.float32 if is_wide else None)
+        self._rows = Seating[TokenSequence](self.cache.rows)
+        self._groups = Seating[_Group](self.cache.groups)
+        self._group_size = 1
         if prefix:
             self.step([], [TokenSequence(list(prefix))])
-            self.cache.share_first_slot(len(prefix))
-            self.sequences = []
-            self._prompts = {}
+            self.cache.share_first_row(len(prefix))
+            self._rows = Seating(self.cache.rows)
+        self._group_size = group_size
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return self._rows.holders
 
     def step(self, staying: Sequence[TokenSequence], joining: Sequence[TokenSequence]) -> Tensor:
-        """The logits of each one's next token, in the new order of `sequences`. Append it to one that is to stay."""
+        """The logits of each one's next token, in the new order of `sequences`, and then those of any filler rows.
+
+        Append the token to a sequence that is to stay.
+        """
         shared = self.cache.prefix_length
-        prefills = self._assign_slots(staying, joining)
-        newest = [len(sequence.ids) - 1 - shared for sequence in self.sequences]
-        self.cache.reserve(len(self.sequences), max(newest) + 1)
+        taken = self._rows.change(staying, joining)
+        if self._group_size > 1:
+            prefills = self._regroup(staying, joining)
+        else:
+            prefills = [self._rows.prefill(slot, self.sequences[slot].ids[shared:-1]) for slot in taken]
+        in_group = {member: len(group.prompt) for group in self._groups.holders for member in group.members}
+        starts = [shared + in_group.get(sequence, 0) for sequence in self.sequences]
+        newest = [len(sequence.ids) - 1 - start for sequence, start in zip(self.sequences, starts, strict=True)]
+        self.cache.rows.reserve(len(newest), max(newest) + 1)
+        if self._group_size > 1:  # otherwise a prefill does it
+            self.cache.rows.clear(taken)
 
-        ids: list[int] = []
-        indices: list[int] = []
-        for slot, _, start, end in prefills:
-            ids += self._prompts[slot][start:end]
-            indices += range(start, end)
-        ids += [sequence.ids[-1] for sequence in self.sequences]
-        inputs = torch.tensor([ids, indices + newest], device=self._device)  # (2, tokens)
+        fillers = self.cache.rows.count - len(newest)
+        last_ids = [sequence.ids[-1] for sequence in self.sequences]
+        by_row = [last_ids + last_ids[:1] * fillers, starts + [shared] * fillers, newest + [0] * fillers]
+        ids, row_starts, row_newest = on_device(by_row, self._device)
+        step = DecodeStep(self.cache, prefills, row_starts, row_newest, self._lanes())
+        positions = step.positions
+        if new_ids := [token for prefill in prefills for token in prefill.ids[prefill.start :]]:
+            places = [shared + index for prefill in prefills for index in range(prefill.start, len(prefill.ids))]
+            ids, positions = torch.cat([on_device([new_ids, places], self._device), torch.stack([ids, positions])], 1)
+        return self._logits(step, ids[None], positions[None])
 
-        token = current_step.set(DecodeStep(self.cache, prefills, inputs[1, -len(newest) :], max(newest) + 1))
+    def _logits(self, step: DecodeStep, ids: Tensor, positions: Tensor) -> Tensor:
+        rows = self.cache.rows.count
+        token = current_step.set(step)
         try:
             output = self._model(
-                input_ids=inputs[:1],
-                position_ids=inputs[1:] + shared,
-                attention_mask=torch.ones_like(inputs[:1]),  # or transformers would look for packed rows in it
+                input_ids=ids,
+                position_ids=positions,
+                attention_mask=torch.ones_like(ids),  # or transformers would look for packed rows in it
                 use_cache=False,
-                logits_to_keep=len(newest),
+                logits_to_keep=rows,
                 return_dict=True,
                 **self._extra_outputs_off,
             )
         finally:
             current_step.reset(token)
-        return output.logits[0, -len(newest) :].float()
+        return output.logits[0, -rows:].float()
 
-    def _assign_slots(self, staying: Sequence[TokenSequence], joining: Sequence[TokenSequence]) -> list[Prefill]:
-        """The sequences fill the first slots, without a gap."""
-        count = len(staying) + len(joining)
-        by_slot = {slot: sequence for slot, sequence in enumerate(self.sequences) if sequence in staying}
-        free = (slot for slot in range(count) if slot not in by_slot)
-        for source in [slot for slot in by_slot if slot >= count]:
-            target = next(free)
-            self.cache.move(source, target)
-            by_slot[target] = by_slot.pop(source)
-            self._prompts[target] = self._prompts[source]
-        self._prompts = {slot: prompt for slot, prompt in self._prompts.items() if slot < count}
-
-        prefills = []
-        for sequence, slot in zip(joining, free, strict=True):
+    def _regroup(self, staying: Sequence[TokenSequence], joining: Sequence[TokenSequence]) -> list[Prefill]:
+        stays = set(staying)
+        old = self._groups.holders
+        for group in old:
+            group.members = [member for member in group.members if member in stays]
+        new: list[_Group] = []
+        for sequence in joining:
             prompt = sequence.ids[self.cache.prefix_length : -1]
-            matches = ((common_length(prompt, other), source) for source, other in self._prompts.items())
-            copied, source = max(matches, default=(0, slot))
-            prefills.append(Prefill(slot, source, copied, len(prompt)))
-            by_slot[slot] = sequence
-            self._prompts[slot] = prompt
-        self.sequences = [by_slot[slot] for slot in range(count)]
-        return prefills
+            fitting = (one for one in (*old, *new) if len(one.members) < self._group_size and one.prompt == prompt)
+            if (found := next(fitting, None)) is None:
+                found = _Group(prompt)
+                new.append(found)
+            found.members.append(sequence)
+        taken = self._groups.change([group for group in old if group.members], new)
+        groups = self._groups.holders
+        self.cache.groups.reserve(len(groups), max(len(group.prompt) for group in groups))
+        return [self._groups.prefill(slot, groups[slot].prompt) for slot in taken]
+
+    def _lanes(self) -> Lanes | None:
+        if self._group_size == 1:
+            return None
+        slot_of = {sequence: slot for slot, sequence in enumerate(self.sequences)}
+        rows = [[0] * self._group_size for _ in range(self.cache.groups.count)]
+        places = [(0, 0)] * self.cache.rows.count
+        for number, group in enumerate(self._groups.holders):
+            for lane, member in enumerate(group.members):
+                rows[number][lane] = slot_of[member]
+                places[slot_of[member]] = number, lane
+        return Lanes(on_device(rows, self._device), *on_device(places, self._device).T)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -47,8 +47,11 @@ def complete(
     grammar: Grammar | None = None,
     on_text: OnText | None = None,
     on_completion: OnCompletion | None = None,
+    with_log_probs: bool = False,
 ) -> list[Completion]:
     """The answers, in the order of the prompts.
+
+    For several samples of a prompt, give it several times in a row. It is then computed and stored once.
 
     Args:
         limits: Default: all prompts in one batch.
@@ -70,30 +73,39 @@ def complete(
     requests = [request._replace(guide=guides.get(request.number)) for request in requests]
     completions: dict[int, Completion] = {}
 
-    def finish(request: Request, tokens: list[int]) -> None:
+    def finish(request: Request, tokens: list[int], log_probs: list[float] | None) -> None:
         end = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
         text = prompter.decode(tokens[:end], after=request.ids)
         confidence = guides[request.number].confidence if guides else None
-        completions[request.number] = Completion(text, end < len(tokens), tokens[: end + 1], confidence=confidence)
+        completions[request.number] = Completion(text, end < len(tokens), tokens[: end + 1], log_probs, confidence)
         if on_completion is not None:
             on_completion(request.number, completions[request.number])
 
     with decoding_layers(model, copy_weights=copy_weights):
         if len(requests) == 1:
             streamer = on_text and _Streamer(prompter, prompts[0], stops, on_text)
-            finish(requests[0], decode_padded(model, requests, arguments, streamer)[0])
+            finish(requests[0], decode_padded(model, requests, arguments, streamer)[0], None)
         else:
-            _decode_many(model, requests, arguments, limits or Limits(len(requests)), finish)
+            _decode_many(model, requests, arguments, limits or Limits(len(requests)), finish, with_log_probs)
+        for number, found in completions.items():
+            if with_log_probs and found.log_probs is None:
+                completions[number] = replace(found, log_probs=_log_probs(model, prompts[number], found.tokens))
     return [completions[number] for number in range(len(prompts))]
 
 
 def _decode_many(
-    model: PreTrainedModel, requests: Sequence[Request], arguments: Json, limits: Limits, on_answer: OnAnswer
+    model: PreTrainedModel,
+    requests: Sequence[Request],
+    arguments: Json,
+    limits: Limits,
+    on_answer: OnAnswer,
+    with_log_probs: bool,
 ) -> None:
     rescaled_past = ModelTraits(model).longrope_limit  # dynamic RoPE's is the model's positions, where no answer goes
     short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
     if limits.continuous and len(short) > 1 and (room := _room_in_cache(model, short)):
-        decode_continuously(model, short, arguments, limits._replace(cached_tokens=room), on_answer)
+        within_room = limits._replace(cached_tokens=room)
+        decode_continuously(model, short, arguments, within_room, on_answer, with_log_probs=with_log_probs)
         requests = [request for request in requests if len(request.ids) + request.budget > rescaled_past]
     longest = max((len(request.ids) + request.budget for request in requests), default=0)
     if min(limits.rows, len(requests)) > 1 and not may_pad(model, longest):
@@ -101,7 +113,14 @@ def _decode_many(
     for group in _groups_to_pad(requests, rescaled_past):
         for batch in padded_batches(group, limits):
             for request, tokens in zip(batch, decode_padded(model, batch, arguments), strict=True):
-                on_answer(request, tokens)
+                on_answer(request, tokens, None)
+
+
+def _log_probs(model: PreTrainedModel, prompt: list[int], answer: Sequence[int]) -> list[float]:
+    """For an answer from transformers' `generate`, which could only keep all of its logits."""
+    ids = torch.tensor([*prompt, *answer], device=device_of(model))
+    logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0, len(prompt) - 1 :]
+    return logits.float().log_softmax(-1).gather(-1, ids[len(prompt) :, None]).flatten().tolist()
 
 
 def _room_in_cache(model: PreTrainedModel, requests: Sequence[Request]) -> int:
@@ -111,7 +130,7 @@ def _room_in_cache(model: PreTrainedModel, requests: Sequence[Request]) -> int:
     """
     if (token_bytes := cache_bytes_per_token(model)) is None:
         return 0
-    room = free_memory(device_of(model)) // 2 // token_bytes
+    room = free_memory(device_of(model)) // 3 // token_bytes  # rounded up, the cache takes about half at most
     if max(len(request.ids) for request in requests) >= room:
         return 0
     return room - len(shared_prefix([request.ids for request in requests]))

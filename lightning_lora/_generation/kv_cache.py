@@ -1,11 +1,14 @@
-"""The keys and values of a batch whose rows come and go: a slot for each row, and their shared prefix once."""
+"""The keys and values of a batch whose rows come and go. What several rows share is stored once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-_SPARE_TOKENS = 64  # so that a slot does not grow at every step
+_TOKEN_STEP = 16  # attention reads a multiple of so many
+_CAPACITY_STEP = 64  # so that a slot seldom grows
 
 
 class KeysValues(NamedTuple):
@@ -13,49 +16,92 @@ class KeysValues(NamedTuple):
     values: Tensor
 
 
-class KVCache:
-    """A slot holds what follows the prefix, from index 0 on. Layers are numbered in the order in which they attend."""
+class Slots:
+    """Each holds a run of tokens, from index 0 on. Layers are numbered in the order in which they attend."""
 
     def __init__(self) -> None:
-        self.prefix_length = 0
-        self.prefixes: list[KeysValues] = []  # for each layer, (kv_heads, prefix_length, d_head)
-        self._layers: list[KeysValues] = []  # (slots, kv_heads, capacity, d_head)
-        self._slots = self._capacity = 0
+        self.layers: list[KeysValues] = []  # (slots, kv_heads, capacity, d_head)
+        self.count = 0  # of the slots that a step reads
+        self.width = 0  # and of their tokens
+        self._slots = 0
+        self._capacity = 0
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(stored[0, :, 0].nbytes for layer in self._layers for stored in layer)
+        return sum(stored[0, :, 0].nbytes for layer in self.layers for stored in layer)
 
     def layer(self, number: int, new: KeysValues) -> KeysValues:
-        """Its slots. They are made on first use, like the `new` keys and values."""
-        if number == len(self._layers):
-            self._layers.append(KeysValues(*map(self._zeros_like, new)))
-        return self._layers[number]
+        """It is made on first use, like the `new` keys and values."""
+        if number == len(self.layers):
+            self.layers.append(KeysValues(*map(self._zeros_like, new)))
+        return self.layers[number]
+
+    def in_use(self, number: int) -> KeysValues:
+        """The part of a layer that a step reads."""
+        return KeysValues(*(stored[: self.count, :, : self.width] for stored in self.layers[number]))
 
     def reserve(self, slots: int, tokens: int) -> None:
-        """Make room. What lies outside these slots and tokens may be dropped."""
-        if slots <= self._slots and tokens <= self._capacity:
+        """Make room for a step. What lies outside these slots and tokens may be dropped."""
+        self.count = rounded_up(slots)
+        self.width = rounded_tokens(tokens)
+        if self.count <= self._slots and self.width <= self._capacity:
             return
         kept = slice(min(slots, self._slots)), slice(None), slice(min(tokens, self._capacity))
-        self._slots, self._capacity = slots, tokens + _SPARE_TOKENS
-        for number, old in enumerate(self._layers):  # one at a time, so that the cache never exists twice
-            self._layers[number] = KeysValues(*map(self._zeros_like, old))
-            for stored, before in zip(self._layers[number], old, strict=True):
+        self._slots = self.count
+        self._capacity = rounded_up(self.width, _CAPACITY_STEP)
+        for number, old in enumerate(self.layers):  # one at a time, so that the cache never exists twice
+            self.layers[number] = KeysValues(*map(self._zeros_like, old))
+            for stored, before in zip(self.layers[number], old, strict=True):
                 stored[kept] = before[kept]
 
     def move(self, source: int, target: int) -> None:
-        for layer in self._layers:
+        for layer in self.layers:
             for stored in layer:
                 stored[target] = stored[source]
 
-    def share_first_slot(self, length: int) -> None:
-        """Its tokens become the prefix of all rows, and the slots start empty."""
-        self.prefix_length = length
-        self.prefixes = [KeysValues(*(stored[0, :, :length] for stored in layer)) for layer in self._layers]
-        self._layers, self._slots, self._capacity = [], 0, 0
+    def clear(self, slots: Sequence[int]) -> None:
+        """No mask would hide an overflow of the row that was there before."""
+        if not (slots and self.layers):
+            return
+        index = on_device(slots, self.layers[0].keys.device)
+        for layer in self.layers:
+            for stored in layer:
+                stored.index_fill_(0, index, 0)
 
     def _zeros_like(self, tensor: Tensor) -> Tensor:
         return tensor.new_zeros(self._slots, tensor.shape[-3], self._capacity, tensor.shape[-1])
+
+
+@dataclass
+class KVCache:
+    """A row's tokens are the prefix, then those of its group if it has one, and then its own."""
+
+    dtype: torch.dtype | None = None  # default: that of the model's values
+    prefix_length: int = 0
+    prefixes: list[KeysValues] = field(default_factory=list)  # for each layer, (kv_heads, prefix_length, d_head)
+    groups: Slots = field(default_factory=Slots)
+    rows: Slots = field(default_factory=Slots)
+
+    def share_first_row(self, length: int) -> None:
+        """Its tokens become the prefix of all rows, and the slots start empty."""
+        self.prefix_length = length
+        self.prefixes = [KeysValues(*(stored[0, :, :length] for stored in layer)) for layer in self.rows.layers]
+        self.rows = Slots()
+
+
+def rounded_up(count: int, least_step: int = 1) -> int:
+    """To one of four sizes in each doubling. A device prepares for each new shape, so steps should have few."""
+    step = max(least_step, 1 << max(0, count.bit_length() - 3))
+    return max(1, -(-count // step)) * step
+
+
+def rounded_tokens(count: int) -> int:
+    return rounded_up(count, _TOKEN_STEP)
+
+
+def on_device(values: Sequence[object], device: torch.device) -> Tensor:
+    """A plain copy to a GPU would wait for the work that is queued there."""
+    return torch.tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

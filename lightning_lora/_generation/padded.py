@@ -7,7 +7,9 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 from transformers.generation import BaseStreamer
 
 from lightning_lora._generation.continuous import Limits
-from lightning_lora._generation.request import Request
+from lightning_lora._generation.request import Request, as_greedy
+from lightning_lora._generation.sampler import PaddedSampler
+from lightning_lora._generation.support import decodes_as_usual, padded_inputs
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
@@ -31,12 +33,15 @@ def padded_batches(requests: Sequence[Request], limits: Limits) -> Iterator[list
 def decode_padded(
     model: PreTrainedModel, batch: Sequence[Request], arguments: Json, streamer: BaseStreamer | None = None
 ) -> list[list[int]]:
-    """The new tokens of each row. The batch takes the seed and the budget of its first."""
+    """The new tokens of each row. The batch takes the budget of its first, and its seed if the model samples itself."""
     device = device_of(model)
     inputs = padded_inputs([request.ids for request in batch], arguments["pad_token_id"], device)
     if any(request.guide for request in batch):
         arguments = arguments | {"logits_processor": LogitsProcessorList([_EachRow(batch)])}
     with quietly():
+        if arguments["do_sample"] and decodes_as_usual(model):
+            sampler = PaddedSampler(model, batch, arguments)
+            arguments = as_greedy(arguments) | {"logits_processor": LogitsProcessorList([sampler])}
         seed_device(device, batch[0].seed)
         output = model.generate(  # type: ignore[operator]
             **inputs,
@@ -56,11 +61,3 @@ class _EachRow(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         rows = zip(self._guides, input_ids.split(1), scores.split(1), strict=True)
         return torch.cat([own if guide is None else guide(ids, own) for guide, ids, own in rows])
-
-
-def padded_inputs(prompts: Sequence[list[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:
-    width = max(map(len, prompts))
-    return {
-        "input_ids": torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device),
-        "attention_mask": torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
-    }

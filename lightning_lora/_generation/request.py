@@ -52,13 +52,19 @@ class Request(NamedTuple):
     guide: LogitsProcessor | None = None  # it comes after the others
 
 
-OnAnswer = Callable[[Request, list[int]], object]  # gets the new tokens, which may go on after a stop token
+# Gets the new tokens, which may go on after a stop token, and their log-probabilities where those are known.
+OnAnswer = Callable[[Request, list[int], list[float] | None], object]
 
 
 def generate_arguments(sampling: Sampling, stops: set[int]) -> Json:
     """For transformers' `generate`. The model's generation config supplies the rest."""
     ends = {"eos_token_id": sorted(stops) or None, "pad_token_id": min(stops, default=0)}
     return _ONE_ANSWER | sampling.arguments() | ends
+
+
+def as_greedy(arguments: Json) -> Json:
+    kept = {name: value for name, value in arguments.items() if name not in ("temperature", "top_k", "top_p")}
+    return kept | {"do_sample": False}
 
 
 def answer_budget(model: PreTrainedModel, ids: Sequence[int], wanted: int) -> int:

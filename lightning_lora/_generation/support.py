@@ -10,7 +10,6 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from lightning_lora._generation.attention import DECODING_ATTENTION
 from lightning_lora._generation.batch import RunningBatch, TokenSequence
-from lightning_lora._generation.padded import padded_inputs
 from lightning_lora._generation.request import Sampling, generate_arguments
 from lightning_lora._models.attention_interface import attention_set
 from lightning_lora._models.sharding import is_sharded
@@ -22,6 +21,7 @@ from lightning_lora._system.logging import notice, quietly
 # Settings of a generation config that do more than process one row's logits.
 _OTHER_DECODING = {"guidance_scale", "max_time", "stop_strings", "token_healing", "prefill_chunk_size", "use_mtp"}
 _OTHER_DECODING |= {"prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha", "dola_layers"}
+_OTHER_DECODING |= {"watermarking_config"}
 
 # Each model is tried once.
 _cache_bytes = WeakKeyDictionary[nn.Module, int | None]()
@@ -30,7 +30,7 @@ _ignores_padding = WeakKeyDictionary[nn.Module, bool]()
 
 def cache_bytes_per_token(model: PreTrainedModel) -> int | None:
     """In continuous batching, or None if the model cannot use that. Call it in eval mode."""
-    if not (_decodes_as_usual(model) and _attends_as_usual(model)):
+    if not (decodes_as_usual(model) and _attends_as_usual(model)):
         return None
     if model not in _cache_bytes:
         _cache_bytes[model] = _try_continuous(model)
@@ -39,7 +39,7 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int | None:
 
 def may_pad(model: PreTrainedModel, length: int) -> bool:
     """False if padding to this length is known to change answers, as it does RWKV's. Call it in eval mode."""
-    if not _decodes_as_usual(model):
+    if not decodes_as_usual(model):
         return True
     if length >= ModelTraits(model).temperature_limit:
         return False  # a query's index counts the padding
@@ -48,7 +48,7 @@ def may_pad(model: PreTrainedModel, length: int) -> bool:
     return _ignores_padding[model]
 
 
-def _decodes_as_usual(model: PreTrainedModel) -> bool:
+def decodes_as_usual(model: PreTrainedModel) -> bool:
     if not isinstance(model, PreTrainedModel) or is_sharded(model):
         return False
     if getattr(model.generate, "__func__", None) is not GenerationMixin.generate:
@@ -95,6 +95,14 @@ def _try_padding(model: PreTrainedModel) -> bool:
     return False
 
 
+def padded_inputs(prompts: Sequence[list[int]], pad: int, device: torch.device) -> dict[str, Tensor]:
+    width = max(map(len, prompts))
+    return {
+        "input_ids": torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device),
+        "attention_mask": torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
+    }
+
+
 def _trial_prompts(model: PreTrainedModel) -> tuple[list[int], list[int]]:
     """They begin with the same two tokens, and the second is longer."""
     ids = trial_tokens(model, 13).tolist()
@@ -109,7 +117,7 @@ def _continuous_steps(model: PreTrainedModel, ids: list[int], other: list[int], 
         first = batch.step([], [TokenSequence(other), sequence])[1]
         sequence.ids.append(first_token)
         second = batch.step([sequence], [])[0]
-    return torch.stack([first, second]), batch.cache.bytes_per_token
+    return torch.stack([first, second]), batch.cache.rows.bytes_per_token
 
 
 def _stock_steps(model: PreTrainedModel, prompts: Sequence[list[int]]) -> tuple[int, Tensor]:

@@ -104,14 +104,14 @@ def test_the_generation_config_applies_to_each_row_as_if_alone(settings):
     assert ours(model, prompts()) == [alone(model, ids) for ids in prompts()] != plain
 
 
-def test_a_sampled_row_has_its_own_seed_at_any_batch_size():
-    model, given, expected = tiny.model(), prompts() + prompts()[:1], []
-    for index, ids in enumerate(given):
-        torch.manual_seed(5 + index)
-        expected.append(alone(model, ids, do_sample=True, temperature=0.8, top_k=0, top_p=0.9))
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_sampled_row_has_its_own_seed_at_any_batch_size(name):
+    model, given = tiny.model(name), prompts() + prompts()[:1]
+    options = {"temperature": 0.8, "top_p": 0.9}
     state = torch.get_rng_state()
+    expected = [ours(model, [ids], seed=5 + index, **options)[0] for index, ids in enumerate(given)]
     for rows in (2, 8):
-        assert ours(model, given, rows=rows, temperature=0.8, top_p=0.9, seed=5) == expected
+        assert ours(model, given, rows=rows, seed=5, **options) == expected
     assert expected[0] != expected[-1] and torch.equal(state, torch.get_rng_state())
 
 
@@ -150,7 +150,7 @@ def test_fewer_rows_run_together_where_memory_is_short(monkeypatch):
     model = tiny.model()
     expected, shapes = ours(model, prompts()), watch_inputs(model)
     token_bytes = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, d_head, float32
-    monkeypatch.setattr("lightning_lora._generation.complete.free_memory", lambda _: 2 * 60 * token_bytes)
+    monkeypatch.setattr("lightning_lora._generation.complete.free_memory", lambda _: 3 * 60 * token_bytes)
     assert ours(model, prompts()) == expected
     assert len(shapes) == 1 + sum(len(tokens) + finished for tokens, finished in expected)  # one row at a time
 
