@@ -26,12 +26,22 @@ class DecodingLinear:
         self.blocks = row_blocks(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.blocks is None and self.update is not None and x.is_cpu and x.numel() == x.shape[-1]:
+            return self._one_token(x, self.update)
         flat = x.reshape(-1, x.shape[-1])  # (tokens, d_in)
         if self.blocks is not None and 0 < flat.shape[0] <= _MOST_TOKENS_IN_BLOCKS:
             out = self._in_blocks(flat, self.blocks)
         else:
             out = self._whole(flat)
         return out.view(*x.shape[:-1], out.shape[-1])
+
+    def _one_token(self, x: Tensor, update: LowRank) -> Tensor:
+        """Here the number of operations decides the time."""
+        a, b, scale = update
+        vector = x.flatten()
+        out = torch.mv(self.weight, vector) if self.bias is None else F.linear(vector, self.weight, self.bias)
+        out = out.type_as(a).addmv_(b, torch.mv(a, vector.type_as(a)), alpha=scale)
+        return out.type_as(x).view(*x.shape[:-1], -1)
 
     def _in_blocks(self, x: Tensor, blocks: Tensor) -> Tensor:
         columns = x.T
