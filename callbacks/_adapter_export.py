@@ -24,6 +24,7 @@ from lightning_lora._models.base import weights_on_disk
 from lightning_lora._models.structure import adapter_layers
 from lightning_lora._stored.adapter_record import AdapterRecord, Validation
 from lightning_lora._stored.run_record import DataRecords, History
+from lightning_lora._system.activity import activity
 from lightning_lora._system.files import AnyPath, check_writable, recover_folder, to_path
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of, phase
 from lightning_lora._system.logging import notice
@@ -92,6 +93,7 @@ class AdapterExport(Callback):
             self._history = History()
             self._history.begin_fit(trainer)
 
+    @activity("Checking that PEFT will load the adapter and its tokenizer")
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = _find_model(pl_module, self.model_attr)
         if isinstance(pl_module, ModuleWithContext):

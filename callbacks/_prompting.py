@@ -32,7 +32,7 @@ def data_records(trainer: Trainer) -> DataRecords:
 
 def prompter_of(trainer: Trainer, callback: str) -> Prompter:
     if isinstance(data := datamodule_of(trainer), InstructionDataModule):
-        return Prompter(data.export_tokenizer(), corpus_of(data).prompt_format)
+        return Prompter(corpus_of(data).tokenizer_view(), corpus_of(data).prompt_format)
     context = context_of(trainer.lightning_module)
     if context.tokenizer is None and not context.train_on_bytes:
         raise UserError(f"{callback} needs the module to have a `tokenizer`.")

@@ -19,6 +19,7 @@ from lightning_lora._generation.complete import complete
 from lightning_lora._generation.request import Sampling
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._runs.folder import SAMPLES_FILE
+from lightning_lora._system.activity import activity
 from lightning_lora._system.files import check_writable, exists, read_json, to_path, write_json
 from lightning_lora._system.lightning_internals import datamodule_of, phase
 from lightning_lora._system.logging import notice
@@ -98,14 +99,14 @@ class SampleGenerations(Callback):
         self._trained = True
         self._restore(trainer.global_step)
         if trainer.global_step == 0:
-            self._sample(trainer)
+            self._sample(trainer, trainer.global_step)
 
     def on_validation_epoch_end(self, trainer: Trainer, *_: object) -> None:
         if self.each_validation and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._sample(trainer)
+            self._sample(trainer, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, *_: object) -> None:
-        self._sample(trainer)
+        self._sample(trainer, trainer.global_step)
 
     def on_fit_end(self, trainer: Trainer, *_: object) -> None:
         # A run that resumes at its last step never starts training, and may lack its final answers.
@@ -113,7 +114,7 @@ class SampleGenerations(Callback):
             self._restore(trainer.global_step)
             answered = any(sample["step"] == trainer.global_step for sample in self.samples)
             if not trainer.strategy.broadcast(answered):
-                self._sample(trainer)
+                self._sample(trainer, trainer.global_step)
 
     def _restore(self, step: int) -> None:
         """From the file, so that a checkpoint holds none of the data."""
@@ -126,13 +127,13 @@ class SampleGenerations(Callback):
                 self.samples = []
                 notice(f"{file} is damaged, so the answers from before step {step} are left out.")
 
-    def _sample(self, trainer: Trainer) -> None:
-        step, model = trainer.global_step, cast(PreTrainedModel, trainer.lightning_module.model)
+    def _sample(self, trainer: Trainer, step: int) -> None:
+        model = cast(PreTrainedModel, trainer.lightning_module.model)
         if step == self._sampled_step or not self._questions or not (trainer.is_global_zero or is_sharded(model)):
             return
         self._sampled_step = step
         try:
-            with phase(trainer, "validation"):
+            with phase(trainer, "validation"), activity("Writing sample answers"):
                 prompts = [question.ids for question in self._questions]
                 # The run's memory was planned without a float copy of an NF4 base.
                 answers = complete(model, self._prompter, prompts, self._sampling, copy_weights=False)
@@ -142,10 +143,11 @@ class SampleGenerations(Callback):
                 {"step": step, "prompt": q.prompt, "answer": a.text, "finished": a.finished, "reference": q.reference}
                 for q, a in zip(self._questions, answers, strict=True)
             ]
-            self.samples = [sample for sample in self.samples if sample["step"] != step] + new
+            others = [sample for sample in self.samples if sample["step"] != step]
+            self.samples = sorted(others + new, key=lambda sample: sample["step"])
             if self.dirpath is not None:
                 write_json(self.dirpath / SAMPLES_FILE, {"samples": self.samples})
-            _log(trainer, new, may_upload=bool(self.prompts) or self.upload_rows)
+            _log(trainer, step, new, may_upload=bool(self.prompts) or self.upload_rows)
         except Exception as error:  # the run matters more than its samples
             notice(f"No sample answers at step {step}: {error if isinstance(error, UserError) else repr(error)}")
 
@@ -170,13 +172,13 @@ def _questions(examples: Examples, prompter: Prompter) -> Iterator[_Question]:
             yield _Question(prompt, prompter.decode(prompt), prompter.decode(answer, after=prompt))
 
 
-def _log(trainer: Trainer, samples: list[Json], *, may_upload: bool) -> None:
+def _log(trainer: Trainer, step: int, samples: list[Json], *, may_upload: bool) -> None:
     rows = [[sample["prompt"], sample["answer"]] for sample in samples]
     for logger in trainer.loggers:
         if not (may_upload or isinstance(logger, TensorBoardLogger)):
             continue
         if hasattr(logger, "log_text"):  # Weights & Biases
-            logger.log_text(key="samples", columns=["prompt", "answer"], data=rows, step=trainer.global_step)
+            logger.log_text(key="samples", columns=["prompt", "answer"], data=rows, step=step)
         elif add_text := getattr(getattr(logger, "experiment", None), "add_text", None):  # TensorBoard
             for number, row in enumerate(rows, 1):  # Markdown leaves indented text as it is
-                add_text(f"samples/{number}", textwrap.indent("\n".join(row), "    "), trainer.global_step)
+                add_text(f"samples/{number}", textwrap.indent("\n".join(row), "    "), step)

@@ -1,7 +1,7 @@
 """Scoring generated answers as the model trains."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite
@@ -36,6 +36,7 @@ from lightning_lora._hub.source import max_positions
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._stored.adapter_record import DataSummary, Validation
 from lightning_lora._stored.run_record import DataRecords
+from lightning_lora._system.activity import activity
 from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
@@ -112,13 +113,8 @@ class TaskMetrics(Callback):
         self.on_validation_batch_start(trainer)  # a rank may have had no batch
         if self._task is None or self._answers is None:
             return
-        ranks = [self._answers] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(ranks, self._answers)
-        answers = {index: answer for rank in ranks for index, answer in rank.items()}
-        if len(answers) == len(self._task.cases):
-            replies = replies_of([answers[index] for index in sorted(answers)], self._task.prompter)
-            self._log(trainer, self._task.scorer.score(replies).values, len(answers))
+        if (values := _scores(trainer, self._task, self._answers)) is not None:
+            self._log(trainer, values, len(self._task.cases))
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -171,11 +167,18 @@ class TaskMetrics(Callback):
         size = self._batch_size or _batch_size_for(pass_tokens, task)
         limits = Limits(size, continuous=pass_tokens is None)
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
-        for indices in every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]:
-            prompts = [task.cases[index].ids for index in indices]
-            # The run's memory was planned without a float copy of an NF4 base.
-            completions = complete(model, task.prompter, prompts, task.sampling, limits=limits, copy_weights=False)
-            answers.update(zip(indices, completions, strict=True))
+        own = every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]
+        with activity("Answering for the task metrics") as advance:
+
+            def keep(indices: Sequence[int], number: int, completion: Completion) -> None:
+                answers[indices[number]] = completion
+                advance(len(answers), sum(map(len, own)))
+
+            for indices in own:
+                prompts = [task.cases[index].ids for index in indices]
+                # The run's memory was planned without a float copy of an NF4 base.
+                answer = partial(complete, limits=limits, copy_weights=False, on_completion=partial(keep, indices))
+                answer(model, task.prompter, prompts, task.sampling)
         return answers
 
     def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:
@@ -192,6 +195,17 @@ class DefaultTaskMetrics(TaskMetrics):
 
     def on_train_start(self, trainer: Trainer, *_: object) -> None:
         """A run need not validate."""
+
+    def score_unlogged(self, trainer: Trainer) -> dict[str, float]:
+        """Of the model as it is now. Every rank must call this, once the others have logged their validation."""
+        if self._task is None:
+            return {}
+        values = _scores(trainer, self._task, self._answer(trainer, self._task)) or {}
+        return values if self._has_the_names(trainer, values) else {}
+
+    def _has_the_names(self, trainer: Trainer, values: dict[str, float]) -> bool:
+        """Unless a callback of the user's logs one of them."""
+        return bool(self.history) or not any(f"val/{name}" in trainer.callback_metrics for name in values)
 
     def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
         is_monitored = any(choice_for_logged(name) for name, _ in _monitors(trainer))
@@ -221,10 +235,21 @@ class DefaultTaskMetrics(TaskMetrics):
             return {}
 
     def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:
-        if self.history or not any(f"val/{name}" in trainer.callback_metrics for name in values):
+        if self._has_the_names(trainer, values):
             super()._log(trainer, values, rows)
-        else:  # a callback of the user's logs such a name
+        else:
             self._task = None
+
+
+def _scores(trainer: Trainer, task: _Task, own: dict[int, Completion]) -> dict[str, float] | None:
+    """Of all ranks' answers, or None if some are missing."""
+    ranks = [own] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(ranks, own)
+    answers = {index: answer for rank in ranks for index, answer in rank.items()}
+    if len(answers) < len(task.cases):
+        return None
+    return task.scorer.score(replies_of([answers[index] for index in sorted(answers)], task.prompter)).values
 
 
 def _check_lowest_is_meant(name: str, callback: Callback) -> None:

@@ -12,6 +12,7 @@ from lightning_lora._display.console import answering_progress
 from lightning_lora._display.tables import Answer, Answers, Checks, Result, ScoreTable, Suspects
 from lightning_lora._export.gguf.locate import is_gguf
 from lightning_lora._runs.folder import RunFolder
+from lightning_lora._system.activity import showing_activities
 from lightning_lora._system.files import exists, is_url
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora.commands._opening import NameWithWeights, open_saved
@@ -56,12 +57,12 @@ class Run(NameWithWeights):
         """Scores beside the base's, and beside those of any `others`."""
         if not all(isinstance(other, str | os.PathLike) for other in others):
             raise UserError("evaluate takes its rows as data=.", setting="data")
-        with answering_progress() as on_progress:
+        with showing_activities(), answering_progress() as on_progress:
             return ScoreTable(self._call(commands.evaluate, *others, **{"on_progress": on_progress} | options))
 
     def audit(self, **options: Any) -> Suspects:
         """The training rows that are most likely wrong."""
-        with answering_progress() as on_progress:
+        with showing_activities(), answering_progress() as on_progress:
             return Suspects(self._call(commands.audit, **{"on_progress": on_progress} | options))
 
     def export(self, out: Name, **options: Any) -> Result:

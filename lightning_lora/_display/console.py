@@ -1,17 +1,16 @@
 """Printing results. A user's text never acts as markup or terminal codes."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.text import Text
 
+from lightning_lora._system.activity import activity
 from lightning_lora.errors import escape_controls
-
-_SECONDS_BETWEEN_LINES = 15
 
 
 def say(text: str, style: str = "", *, stderr: bool = False, console: Console | None = None) -> None:
@@ -54,15 +53,12 @@ def plural(count: int, noun: str) -> str:
 @contextmanager
 def answering_progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and otherwise a line now and then."""
-    next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-    with progress_bar() as bar:
+    with progress_bar() as bar, ExitStack() as started:
         task = bar.add_task("Answering", total=None)
+        advance = cache(lambda: started.enter_context(activity("Answering", has_bar=not bar.disable)))
 
         def show(done: int, total: int) -> None:
-            nonlocal next_line_at
             bar.update(task, completed=done, total=total)
-            if bar.disable and time.monotonic() >= next_line_at:
-                next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-                say(f"{done:,}/{total:,} answers", stderr=True)
+            advance()(done, total)
 
         yield show

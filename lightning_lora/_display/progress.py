@@ -3,17 +3,18 @@
 import math
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, SupportsFloat
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import TQDMProgressBar
 
 from lightning_lora._context import planned_steps
+from lightning_lora._system.activity import SECONDS_BETWEEN_LINES, Advance, activity, time_left
 from lightning_lora._system.types import Json
 from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import current_scores, overall_scores
-
-_SECONDS_BETWEEN_LINES = 15
 
 
 class StepProgressBar(TQDMProgressBar):
@@ -24,6 +25,9 @@ class StepProgressBar(TQDMProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._next_line_at = -math.inf
+        self._began = 0.0
+        self._validating = ExitStack()
+        self._advance: Advance | None = None
         if not (sys.stdout and sys.stdout.isatty()):
             self.disable()
 
@@ -35,6 +39,7 @@ class StepProgressBar(TQDMProgressBar):
         bar, total = self.train_progress_bar, planned_steps(trainer)
         bar.total = total if total < math.inf else None
         bar.n = bar.initial = trainer.global_step
+        self._began = time.monotonic()
         if trainer.global_step:
             self._print_line(f"Resuming from step {trainer.global_step}.")
 
@@ -47,22 +52,48 @@ class StepProgressBar(TQDMProgressBar):
         if self.is_enabled:
             bar.set_postfix(metrics)
         elif time.monotonic() >= self._next_line_at or bar.n == bar.total:
-            self._next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
             figures = f"  loss {metrics['loss']}  {metrics['speed']}" if metrics else ""
+            if bar.total and bar.n < bar.total:
+                figures += f"  {time_left(time.monotonic() - self._began, bar.n - bar.initial, bar.total - bar.n)}"
             self._print_line(f"step {bar.n}/{bar.total or math.inf}{figures}")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
+        self._advance = self._validating.enter_context(activity("Validating", has_bar=self.is_enabled))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        super().on_validation_batch_end(trainer, pl_module, outputs, batch, batch_idx, dataloader_idx)
+        if self._advance is not None:
+            self._advance(batch_idx + 1, self.total_val_batches_current_dataloader)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        logged = trainer.callback_metrics
-        titles = {f"val/{name}": title for name, title in engine_of(pl_module).objective.leading_metrics.items()}
-        figures = [f"{title} {logged[name]:.4f}" for name, title in titles.items() if name in logged]
-        if trainer.state.fn == "fit" and figures:
-            self._print_line("  ".join([f"step {trainer.global_step}", *figures]))
-            scores = overall_scores(current_scores(trainer) or {"metrics": {}})
-            if line := "  ".join(f"{name} {value:.4f}" for name, value in scores.items()):
-                self._print_line(f"step {trainer.global_step}  {line}")
+        self._validating.close()
+        if trainer.state.fn == "fit":
+            scores = current_scores(trainer) or {"metrics": {}}
+            self.print_validation(trainer.global_step, trainer.callback_metrics, scores["metrics"])
+
+    def print_validation(self, step: int, logged: Mapping[str, SupportsFloat], scores: Mapping[str, float]) -> None:
+        leading = engine_of(self.trainer.lightning_module).objective.leading_metrics
+        titles = {f"val/{name}": title for name, title in leading.items()}
+        figures = [f"{title} {float(logged[name]):.4f}" for name, title in titles.items() if name in logged]
+        if not figures:
+            return
+        self._print_line("  ".join([f"step {step}", *figures]))
+        if line := "  ".join(f"{name} {value:.4f}" for name, value in overall_scores({"metrics": scores}).items()):
+            self._print_line(f"step {step}  {line}")
 
     def on_exception(self, *_: object) -> None:
+        self._validating.close()
         with suppress(TypeError):  # there is no bar yet
             self.train_progress_bar.close()
 

@@ -30,12 +30,14 @@ from lightning_lora._models.structure import blocks, device_of, output_head, tex
 from lightning_lora._models.traits import ModelTraits, find_mixers
 from lightning_lora._models.trial import Failure, agree, attempt, has_exact_float32, trial_tokens
 from lightning_lora._models.visiting import block_by_block, moved
+from lightning_lora._system.activity import activity
 from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
 _LENGTH = 6
 
 
+@activity("Checking the model's fast path")
 def select_path(model: PreTrainedModel, device: torch.device | None = None) -> Runner:
     """Installs the attention function and the patches that the path needs.
 

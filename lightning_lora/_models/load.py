@@ -19,6 +19,7 @@ from lightning_lora._models.hybrid_kernels import choose_kernels_for
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
+from lightning_lora._system.activity import activity
 from lightning_lora._system.devices import best_dtype, choose_device, parse_dtype
 from lightning_lora._system.heap import READ_AHEAD, MappedFiles
 from lightning_lora._system.logging import quietly
@@ -45,6 +46,7 @@ def load_base(
     return model
 
 
+@activity("Loading the weights")
 def load_weights(
     source: ModelSource,
     quantize: str | None,

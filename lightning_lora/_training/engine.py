@@ -223,7 +223,7 @@ class Engine(Context, ShardsLate):
 
     @torch.compiler.disable
     def training_loss(self, inputs: Mapping[str, object]) -> Tensor:
-        step, trainer, batch = self.step(), self.trainer, self._read(inputs)
+        step, trainer, batch = self.step(), self.trainer, self.read(inputs)
         if trainer is None or not trainer.training or not torch.is_grad_enabled():
             return step.loss(batch)
         restore_ratios(trainer)  # the learning rate finder runs without any callback of ours
@@ -236,10 +236,10 @@ class Engine(Context, ShardsLate):
 
     @torch.compiler.disable
     def validation_loss(self, inputs: Mapping[str, object]) -> Tensor:
-        totals = self.evaluation.add_batch(self.step(), self._read(inputs))
+        totals = self.evaluation.add_batch(self.step(), self.read(inputs))
         return totals.sums["loss"] / max(1, totals.units)
 
-    def _read(self, inputs: Mapping[str, object]) -> Batch:
+    def read(self, inputs: Mapping[str, object]) -> Batch:
         return Batch(inputs, self.objective.needs.row_extras, self.objective.needs.token_columns)
 
     def refuse_while_disabled(self, action: str) -> None:

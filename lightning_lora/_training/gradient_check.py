@@ -29,6 +29,7 @@ from lightning_lora._models.structure import adapter_layers, device_of, leaf
 from lightning_lora._models.trial import Failure, attempt, trial_tokens
 from lightning_lora._models.visiting import moved
 from lightning_lora._objectives.chunked import token_scores
+from lightning_lora._system.activity import activity
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora.errors import UserError
@@ -41,6 +42,7 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 0.05, 0.25  # a GPU may multiply float32 as 
 _NEGLIGIBLE = 0.02  # of the largest gradient of its kind
 
 
+@activity("Checking the gradients")
 def check_gradients(model: nn.Module, runner: Runner, device: torch.device) -> None:
     """Raises UserError if they differ. The model is left as it was, also if it is not yet on `device`."""
     first, skipped = _first_of_each_kind(runner.blocks)

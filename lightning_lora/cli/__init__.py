@@ -1,12 +1,16 @@
 """The command line. It parses, prints and sets up its own process, and leaves the work to `commands`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from lightning_lora._system.activity import IMPORTING, activity, showing_activities
 from lightning_lora._system.spelling import spelled_as
+from lightning_lora.cli._early import check_flags
 from lightning_lora.cli._failures import fail, reporting_failures
-from lightning_lora.cli._parser import COMMANDS, SHORT_HELP, short_help
+from lightning_lora.cli._given import Given
+from lightning_lora.cli._parser import COMMANDS, OWN_FLAGS, SHORT_HELP, short_help
 from lightning_lora.cli._process import exiting_on_signals
 from lightning_lora.cli._spelling import Flags
 
@@ -32,6 +36,21 @@ def main(args: Sequence[str] | None = None) -> None:
         print(short_help(command))
         sys.exit(0)
     else:
-        with spelled_as(Flags(command)), reporting_failures(command), exiting_on_signals():
-            module = import_module(f"{__name__}._{_MODULES.get(command, command)}")
-            getattr(module, f"run_{command}")(rest)
+        is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
+        with (
+            spelled_as(Flags(command)),
+            reporting_failures(command),
+            exiting_on_signals(),
+            showing_activities(is_first_rank),
+        ):
+            _run(command, rest)
+
+
+def _run(command: str, args: list[str]) -> None:
+    given = None
+    if command in OWN_FLAGS:
+        given = Given.read(args, with_grid=command == "sweep")  # only once, as a config may be a pipe
+        check_flags(command, given)
+    with activity(IMPORTING):
+        module = import_module(f"{__name__}._{_MODULES.get(command, command)}")
+    getattr(module, f"run_{command}")(args if given is None else given)

@@ -1,6 +1,6 @@
 """The LightningCLI behind fit, validate, test, preview and plan, which take the same flags."""
 
-from typing import Any, Literal, NoReturn, get_type_hints
+from typing import Any, Literal, NoReturn
 
 import torch
 import yaml
@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from lightning_lora._system.imports import import_object
 from lightning_lora._system.types import Json
-from lightning_lora.cli._given import Given, is_class_path
-from lightning_lora.cli._mistakes import unknown_flag, wrong_value
-from lightning_lora.cli._parser import COMMANDS, FLAGS, Parser
+from lightning_lora.cli._early import stored_flags
+from lightning_lora.cli._given import SECTIONS, Given, is_class_path
+from lightning_lora.cli._mistakes import first_unknown_flag, wrong_value
+from lightning_lora.cli._parser import COMMANDS, FLAGS, OWN_FLAGS, Parser
 from lightning_lora.commands._optimization import Optimization
 from lightning_lora.commands._run_settings import CALLBACKS, NOT_SETTINGS, RUN_DEFAULTS, Arguments, RunSettings
 from lightning_lora.data import InstructionDataModule
@@ -21,7 +22,7 @@ from lightning_lora.errors import UserError
 from lightning_lora.module import LoRAModule
 
 _STOCK: dict[str, type] = {"model": LoRAModule, "data": InstructionDataModule}
-_OWN_FLAGS: dict[str, Arguments] = {
+_PARSED_AS: dict[str, Arguments] = {
     **{flag: {"type": str | None} for flag in ("out", "ckpt_path")},
     **{flag: {"action": "store_true"} for flag in ("resume", "json")},
     "grid": {"nargs": "+", "metavar": "NAME=A,B"},  # for the help. The command takes its words out before parsing
@@ -38,7 +39,6 @@ _AS_FLAGS: dict[str, Arguments] = {
     "task.data": {"type": str | None, "help": FLAGS["task.data"]},
 }
 _MODE = "yaml_but_for_texts"
-_WITH_ANY_KEYS = ("optimizer", "lr_scheduler", "print_config", "print_shtab")
 
 
 class _ConfigParser(Parser, LightningArgumentParser):
@@ -64,15 +64,8 @@ class _ConfigParser(Parser, LightningArgumentParser):
     def _mistake(self) -> str | None:
         if not self.classes:  # it is the parser of a nested class
             return None
-        known = {*self.flag_names(), *_WITH_ANY_KEYS}
-        for key in self.given.values:
-            parts = key.split(".")
-            has_flag = ".".join(parts[:2]) in known or parts[0] in (*_WITH_ANY_KEYS, *_OWN_FLAGS.keys() & known)
-            if not has_flag:
-                return unknown_flag(key, known)
-        stock = self.classes | _STOCK
-        hints = {f"{section}.{name}": hint for section in stock for name, hint in _hints(stock[section]).items()}
-        return wrong_value(self.given.values, hints)
+        known = self.flag_names() - set(SECTIONS)
+        return first_unknown_flag(self.given.values, known) or wrong_value(self.given.values, stored_flags().takes)
 
 
 class RunCLI(LightningCLI):
@@ -80,8 +73,8 @@ class RunCLI(LightningCLI):
 
     parser: _ConfigParser
 
-    def __init__(self, command: str, given: Given, *own_flags: str) -> None:
-        self._own_flags = own_flags
+    def __init__(self, command: str, given: Given) -> None:
+        self._own_flags = OWN_FLAGS[command]
         self._shows_help = "--help-all" in given.args
         self.given = given
         self._classes = _STOCK | {section: _import(section, path) for section, path in given.class_paths.items()}
@@ -108,7 +101,7 @@ class RunCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for flag in ("help-all", "out", "ckpt_path", *self._own_flags):
-            parser.add_argument(f"--{flag}", help=FLAGS[flag].partition(" (")[0], **_OWN_FLAGS[flag])
+            parser.add_argument(f"--{flag}", help=FLAGS[flag].partition(" (")[0], **_PARSED_AS[flag])
         for section, callback in CALLBACKS.items():
             replaced = {key.removeprefix(f"{section}.") for key in _AS_FLAGS}
             skipped = replaced | NOT_SETTINGS.get(section, set())
@@ -118,7 +111,7 @@ class RunCLI(LightningCLI):
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
         interval = "lr_scheduler_interval"
-        parser.add_argument(f"--{interval}", help=FLAGS[interval], **_OWN_FLAGS[interval])
+        parser.add_argument(f"--{interval}", help=FLAGS[interval], **_PARSED_AS[interval])
         for section, defaults in RUN_DEFAULTS.items():
             parser.set_defaults({f"{section}.{name}": value for name, value in defaults.items()})
 
@@ -169,10 +162,6 @@ def _keep_as_text(texts: set[str]) -> None:
     """The parser reads every value as YAML, to which `# Rules` is nothing and `Subject: {subject}` a mapping."""
     load = get_loader("yaml")
     set_loader(_MODE, lambda text: text if text in texts else load(text), exceptions=(yaml.YAMLError,))
-
-
-def _hints(kind: type) -> dict[str, object]:
-    return get_type_hints(vars(kind)["__init__"]) if "__init__" in vars(kind) else {}
 
 
 def _own_error(error: BaseException) -> BaseException:

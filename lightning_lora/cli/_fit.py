@@ -19,25 +19,25 @@ from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError
 
 
-def run_fit(args: list[str]) -> None:
+def run_fit(given: Given) -> None:
     with ignoring_closed_output(), quiet_libraries():
-        cli = _parse_fit(Given.read(args))
+        cli = _parse_fit(given)
         if not cli.config.out:
             raise UserError("fit needs --out, a folder for the adapter and the run's records.")
         fit_and_report(cli.settings(), RunFolder(cli.config.out), resume=cli.config.resume, extra=[TuneAllocator()])
 
 
-def run_validate(args: list[str]) -> None:
-    _run_measuring("validate", args)
+def run_validate(given: Given) -> None:
+    _run_measuring("validate", given)
 
 
-def run_test(args: list[str]) -> None:
-    _run_measuring("test", args)
+def run_test(given: Given) -> None:
+    _run_measuring("test", given)
 
 
-def _run_measuring(command: str, args: list[str]) -> None:
+def _run_measuring(command: str, given: Given) -> None:
     with quiet_libraries():
-        cli = RunCLI(command, Given.read(args), "json")
+        cli = RunCLI(command, given)
         metrics = measure(command, cli.settings())
     if metrics and cli.config.json:
         print(json.dumps(metrics))
@@ -54,12 +54,12 @@ def _parse_fit(typed: Given) -> RunCLI:
     resumes = "--resume" in typed.args or str(typed.values.get("resume")).lower() in ("true", "yes", "on")
     if out and resumes and exists(RunFolder(out).config):
         saved = Given.read(["--config", str(RunFolder(out).config)])
-        cli = RunCLI("fit", saved + typed, "resume")
+        cli = RunCLI("fit", saved + typed)
         _drop_repeated_items(cli, saved, typed)
     elif out and resumes and not (typed.class_paths or any(key.startswith("model.") for key in typed.values)):
         raise UserError(f"{out} holds no run to resume. Check --out, or add the run's flags to start it.")
     else:
-        cli = RunCLI("fit", typed, "resume")
+        cli = RunCLI("fit", typed)
     for key in ("trainer.callbacks", "trainer.logger"):
         if isinstance(items := cli.config[key], list):
             cli.config[key] = [item for index, item in enumerate(items) if item not in items[:index]]

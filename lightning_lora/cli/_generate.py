@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from lightning_lora import commands
-from lightning_lora._display.console import plural, printable, progress_bar, say
+from lightning_lora._display.console import answering_progress, plural, printable, say
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
 from lightning_lora.cli._signatures import parser_for
@@ -63,9 +64,9 @@ def finish_answer(row: Json) -> None:
 
 
 def _answer_to_file(options: Json) -> None:
-    with progress_bar() as progress:
-        task = progress.add_task("Answering", total=None)
-        rows = commands.generate(**options, on_row=lambda _, total: progress.update(task, total=total, advance=1))
+    done = count(1)
+    with answering_progress() as on_progress:
+        rows = commands.generate(**options, on_row=lambda _, total: on_progress(next(done), total))
     cut = sum(not row["finished"] for row in rows)
     note = f"; {cut:,} cut short, see --max_new_tokens" if cut else ""
     say(f"{options['out']}: {plural(len(rows), 'answer')}{note}.", stderr=True)

@@ -39,10 +39,14 @@ class Given:
     class_paths: dict[str, str] = field(default_factory=dict)  # by section
     values: dict[str, str | None] = field(default_factory=dict)  # each setting's last, where that is a single word
     texts: set[str] = field(default_factory=set)  # the values that the parser must not read as YAML
+    grid: list[str] | None = None  # the words after each --grid, which the parser does not get
+    has_merges: bool = False  # whether a config has YAML's `<<`, whose settings are not among the `values`
 
     @classmethod
-    def read(cls, args: list[str]) -> "Given":
+    def read(cls, args: list[str], *, with_grid: bool = False) -> "Given":
         given = cls()
+        if with_grid:
+            given.grid, args = _split_grid(args)
         for flag, value in _flags(args):
             given._add_flag(flag, value)
         return given
@@ -53,6 +57,8 @@ class Given:
             class_paths=self.class_paths | later.class_paths,
             values=self.values | later.values,
             texts=self.texts | later.texts,
+            grid=later.grid,
+            has_merges=self.has_merges or later.has_merges,
         )
 
     def _add_flag(self, flag: str, value: str | None) -> None:
@@ -105,6 +111,7 @@ class Given:
 
     def _setting(self, prefix: str, name: yaml.Node, node: yaml.Node) -> tuple[yaml.Node, yaml.Node]:
         key = f"{prefix}{name.value}".removesuffix("+")
+        self.has_merges |= name.value == "<<"
         if name.value != "<<":
             self.values[key] = node.value if isinstance(node, yaml.ScalarNode) and not _is_null(node) else None
         if key in (*_TEXTS, *_LISTS) and (text := self.values[key]) is not None:
@@ -139,6 +146,20 @@ class Given:
 
 def is_class_path(text: str) -> bool:
     return "." in text and bool(_CLASS_PATH.fullmatch(text))
+
+
+def _split_grid(args: list[str]) -> tuple[list[str] | None, list[str]]:
+    """The words after each --grid, if there is one, and all the others."""
+    words, others, is_grid = [], [], False
+    for arg in args:
+        flag, _, value = arg.partition("=")
+        if arg.startswith("--"):
+            is_grid = flag == "--grid"
+        if not is_grid:
+            others.append(arg)
+        elif word := value if flag == "--grid" else arg:
+            words.append(word)
+    return None if others == args else words, others
 
 
 def _flags(args: list[str]) -> Iterator[tuple[str, str | None]]:

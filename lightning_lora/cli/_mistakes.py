@@ -1,11 +1,21 @@
 """Saying in plain words which of the given settings the parser cannot take."""
 
 import difflib
-from collections.abc import Collection, Mapping
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
-_WORDS = {bool: ["true", "false"], int: ["a whole number"], float: ["a number"], str: ["text"], NoneType: ["null"]}
+import yaml
+
+_WITH_ANY_KEYS = ("optimizer", "lr_scheduler", "print_config", "print_shtab")
+_KINDS = {type(None): {"null"}, bool: {"true"}, int: {"a number", "a whole number"}, float: {"a number"}}
+
+
+def first_unknown_flag(keys: Iterable[str], known: Collection[str]) -> str | None:
+    for key in keys:
+        parts = key.split(".")
+        if not (".".join(parts[:2]) in known or parts[0] in known or parts[0] in _WITH_ANY_KEYS):
+            return unknown_flag(key, known)
+    return None
 
 
 def unknown_flag(key: str, known: Collection[str]) -> str:
@@ -16,29 +26,22 @@ def unknown_flag(key: str, known: Collection[str]) -> str:
     return f"There is no setting --{key}.{suggestion}"
 
 
-def wrong_value(values: Mapping[str, str | None], hints: Mapping[str, Any]) -> str | None:
-    """For a setting that takes one of several simple types. The parser would list Python's name for each."""
-    from pydantic import TypeAdapter, ValidationError  # slow to import
-
+def wrong_value(values: Mapping[str, str | None], takes: Mapping[str, Sequence[str]]) -> str | None:
+    """`takes` has what each setting of simple types takes, in words. The parser would list Python's name for each."""
     for key, text in values.items():
-        words = _in_words(hints.get(key))
-        if text in (None, "null") or len(words) < 2:
-            continue
-        try:
-            TypeAdapter(hints[key]).validate_python(text)
-        except ValidationError:
-            return f"--{key} takes {', '.join(words[:-1])} or {words[-1]}, not {text}."
+        words = takes.get(key)
+        if words and text is not None and "text" not in words and _readings(text).isdisjoint([*words, "null"]):
+            listed = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+            return f"--{key} takes {listed}, not {text}."
     return None
 
 
-def _in_words(hint: object) -> list[str]:
-    """Empty unless each of its types is simple."""
-    words: list[str] = []
-    for kind in get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]:
-        if get_origin(kind) is Literal:
-            words += get_args(kind)
-        elif isinstance(kind, type) and kind in _WORDS:
-            words += _WORDS[kind]
-        else:
-            return []
-    return words
+def _readings(text: str) -> set[str]:
+    """All that the parser might take it for."""
+    found = {text}
+    with suppress(ValueError):
+        found |= {"a number", "a whole number"} if float(text).is_integer() else {"a number"}
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        value = yaml.safe_load(text)
+        found |= _KINDS.get(type(value), set())
+    return found

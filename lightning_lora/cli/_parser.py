@@ -68,6 +68,16 @@ FLAGS = {
     "help-all": "List every flag",
 }
 
+# The commands that take a run's flags, and those that each adds.
+OWN_FLAGS = {
+    "fit": ("resume",),
+    "sweep": ("resume", "grid"),
+    "validate": ("json",),
+    "test": ("json",),
+    "preview": ("json", "examples"),
+    "plan": ("json", "memory_gb"),
+}
+
 # For each command: the rest of its example, and its usual flags.
 SHORT_HELP = {
     "fit": (

@@ -22,9 +22,9 @@ _BAR_WIDTH = 40
 _LABELS_AT_EACH_END = 10
 
 
-def run_preview(args: list[str]) -> None:
+def run_preview(given: Given) -> None:
     with quiet_libraries():
-        cli = RunCLI("preview", Given.read(args), "json", "examples")
+        cli = RunCLI("preview", given)
         result = Preview.of(cli.settings())
     print_preview(result, as_json=cli.config.json, examples=cli.config.examples)
 
@@ -97,9 +97,9 @@ def _print_example(result: Preview, example: PreviewExample, kind: str, console:
     console.print(text, soft_wrap=True)
 
 
-def run_plan(args: list[str]) -> None:
+def run_plan(given: Given) -> None:
     with quiet_libraries():
-        cli = RunCLI("plan", Given.read(args), "json", "memory_gb")
+        cli = RunCLI("plan", given)
         settings = cli.settings()
         trainer = make_trainer(settings, trainer_arguments(settings) | {"logger": False, "callbacks": []})
         memory = None if cli.config.memory_gb is None else int(cli.config.memory_gb * 1e9)

@@ -18,35 +18,23 @@ from lightning_lora.errors import UserError
 _EXAMPLE = "--grid model.lr=5e-4,1e-3 model.rank=8,16"
 
 
-def run_sweep(args: list[str]) -> None:
-    words, others = _grid_words(args)
-    grid = {name: values for word in words for name, values in _read(word).items()}
+def run_sweep(given: Given) -> None:
+    grid = {name: values for word in _grid_words(given) for name, values in _read(word).items()}
     with ignoring_closed_output(), quiet_libraries():
-        given = Given.read(others)
         out = given.values.get("out")
-        if out and "--resume" in others and (stored := stored_sweep(RunFolder(out))):
+        if out and "--resume" in given.args and (stored := stored_sweep(RunFolder(out))):
             given = Given.read(["--config", json.dumps(stored["config"])]) + given
             grid = grid or stored["grid"]
-        cli = RunCLI("sweep", given, "resume", "grid")
+        cli = RunCLI("sweep", given)
         if not cli.config.out:
             raise UserError("sweep needs --out, a folder for its trials and for the best of them.")
         Sweep(cli.settings(), RunFolder(cli.config.out), grid).run([TuneAllocator()])
 
 
-def _grid_words(args: list[str]) -> tuple[list[str], list[str]]:
-    """Those after each --grid, and all the others."""
-    words, others, is_grid = [], [], False
-    for arg in args:
-        flag, _, value = arg.partition("=")
-        if arg.startswith("--"):
-            is_grid = flag == "--grid"
-        if not is_grid:
-            others.append(arg)
-        elif word := value if flag == "--grid" else arg:
-            words.append(word)
-    if "--grid" in args and not words:
+def _grid_words(given: Given) -> list[str]:
+    if given.grid == []:
         raise UserError(f"--grid needs settings and their values, as in {_EXAMPLE}.")
-    return words, others
+    return given.grid or []
 
 
 def _read(word: str) -> Json:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import check_number
@@ -34,8 +35,9 @@ def audit(
     """
     check_number("top", top, at_least=1, whole=True)
 
-    from lightning_lora._inference.model import Loading
-    from lightning_lora.commands._auditing import Audit
+    with activity(IMPORTING):
+        from lightning_lora._inference.model import Loading
+        from lightning_lora.commands._auditing import Audit
 
     opening = Opening(base, None, trust_remote_code, allow_pickle)
     return Audit(run, opening, Loading(quantize, dtype, device)).result(top, on_progress)

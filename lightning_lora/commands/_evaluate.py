@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Metrics, Name, Opening, Rows
 
@@ -66,9 +67,10 @@ def evaluate(
         allow_pickle: Load a base that has only pytorch_model.bin.
         on_progress: Gets the number of answers so far, and their total.
     """
-    from lightning_lora._evaluation.rows import RowRequest
-    from lightning_lora._inference.model import Loading
-    from lightning_lora.commands._evaluating import Evaluation
+    with activity(IMPORTING):
+        from lightning_lora._evaluation.rows import RowRequest
+        from lightning_lora._inference.model import Loading
+        from lightning_lora.commands._evaluating import Evaluation
 
     evaluation = Evaluation(
         rows=RowRequest(data, columns, system, encoding, on_bad_row, max_rows, turns, include_seen),

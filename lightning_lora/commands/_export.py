@@ -1,5 +1,6 @@
 """The export command: a PEFT folder or a GGUF file, from a checkpoint or a run."""
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Name, Opening
@@ -41,6 +42,7 @@ def export(
             setting="quantize",
         )
 
-    from lightning_lora.commands._exporting import write_export
+    with activity(IMPORTING):
+        from lightning_lora.commands._exporting import write_export
 
     return write_export(source, out, format, quantize, Opening(base, revision, trust_remote_code, allow_pickle))

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
@@ -22,6 +22,7 @@ from lightning_lora._profiling.report import table
 from lightning_lora._runs.config_file import arguments_in, config_text, has_finished_with, read_config
 from lightning_lora._runs.folder import MetricsFile, RunFolder
 from lightning_lora._stored.checkpoint import open_checkpoint
+from lightning_lora._system.activity import activity, showing_activities
 from lightning_lora._system.checkpoint_io import KEY
 from lightning_lora._system.files import AnyPath, exists
 from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
@@ -30,6 +31,7 @@ from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
+from lightning_lora.commands._baseline import Baseline, SamplesWithBaseline, starts_as_its_base
 from lightning_lora.commands._choices import ChosenEpochs, choose_rate
 from lightning_lora.commands._run_export import RunExport
 from lightning_lora.commands._run_log import RunLog
@@ -46,7 +48,8 @@ _VALIDATIONS_PER_RUN = 4
 def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, extra: Sequence[Callback] = ()) -> None:
     """Train into `folder`. Rank 0 then prints the results, with any advice."""
     setup = PrintSetup(has_length=settings.config["trainer"]["max_epochs"] is not None)
-    outcome = fit_into(settings, folder, resume, [setup, *extra, StepProgressBar()])
+    with showing_progress(settings):
+        outcome = fit_into(settings, folder, resume, [setup, *extra, StepProgressBar()])
     if outcome is None:
         return
     if outcome == "finished already":
@@ -58,6 +61,11 @@ def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, ex
     if outcome == "trained" and settings.callbacks["profile"]["report_interval"]:
         say(f"\n{table(summary['profile'])}")
     print_results(folder, summary)
+
+
+def showing_progress(settings: RunSettings) -> AbstractContextManager[None]:
+    is_wanted = settings.config["trainer"]["enable_progress_bar"] is not False
+    return showing_activities(is_wanted and getattr(rank_zero_only, "rank", 0) == 0)
 
 
 def fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
@@ -85,11 +93,12 @@ def fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequ
 
     if has_checkpoint and settings.has_subclass:
         _report_own_changes(read_config(folder), settings.config)
-    module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
-    if settings.optimization:
-        settings.optimization.apply_to(engine_of(module))
-    if not checkpoint:
-        choose_rate(engine_of(module))
+    with activity("Reading the model's config"):
+        module = settings.model_class(**_pinned(settings.model, saved.get(KEY), folder))
+        if settings.optimization:
+            settings.optimization.apply_to(engine_of(module))
+        if not checkpoint:
+            choose_rate(engine_of(module))
     data = settings.data_class(**settings.data)
     profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
     record = RunLog(folder, config, module, data, profiler, export, metrics)
@@ -125,12 +134,17 @@ def fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequ
 
 def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callback], checkpoint: Checkpoint) -> Trainer:
     folder, arguments = record.folder, trainer_arguments(settings)
-    samples = callbacks.SampleGenerations(str(folder.path), **settings.callbacks["samples"])
+    engine = engine_of(record.module)
+    tasks = _task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass)
+    trains_first = starts_as_its_base(engine) and _may_validate_later(settings, arguments, tasks)
+    sampler = SamplesWithBaseline if trains_first else callbacks.SampleGenerations
+    samples = sampler(str(folder.path), **settings.callbacks["samples"])
     chosen = [
-        ChosenEpochs(engine_of(record.module), arguments, checkpoint),
+        ChosenEpochs(engine, arguments, checkpoint),
         callbacks.LossScaling(**settings.callbacks["loss_scaling"]),
         _schedule(settings),
-        *_task_metrics(settings, arguments["callbacks"], by_default=not settings.has_subclass),
+        *tasks,
+        Baseline(engine, record, is_due=trains_first),
         record.export,  # before the samples, which matter less
         record.profiler,
         *([samples] if settings.answers_by_default else []),
@@ -146,10 +160,17 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
     if automatic:
         arguments |= {"val_check_interval": 1, "check_val_every_n_epoch": None}
     if arguments["num_sanity_val_steps"] is None:
-        arguments["num_sanity_val_steps"] = -1  # a whole validation before training
+        arguments["num_sanity_val_steps"] = 0 if trains_first else -1  # -1 is a whole validation
     arguments["default_root_dir"] = arguments["default_root_dir"] or str(folder.path)
     arguments["logger"] = [*arguments["logger"], record.metrics]
     return make_trainer(settings, arguments, chosen)
+
+
+def _may_validate_later(settings: RunSettings, arguments: Arguments, tasks: Sequence[Callback]) -> bool:
+    """A user's own step or metric runs before training, where a mistake in it costs nothing."""
+    kinds = [type(one) for one in (*tasks, *arguments["callbacks"]) if isinstance(one, callbacks.TaskMetrics)]
+    has_own = settings.has_subclass or set(kinds) - {DefaultTaskMetrics} or settings.callbacks["export"]["monitor"]
+    return arguments["num_sanity_val_steps"] is None and not has_own
 
 
 def _task_metrics(settings: RunSettings, own: Sequence[Callback], *, by_default: bool) -> list[Callback]:
@@ -296,6 +317,7 @@ def _resume_command(folder: RunFolder) -> str:
 
 
 @rank_zero_only
+@activity("Writing the report")
 def _write_report(folder: RunFolder) -> None:
     try:
         commands.report(str(folder.path))

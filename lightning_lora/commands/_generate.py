@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Name, Opening, Prompt, Rows
 from lightning_lora.errors import UserError, check_number
@@ -69,9 +70,10 @@ def generate(
         raise UserError("Give either one prompt, or prompts.")
     check_number("batch_size", batch_size, at_least=1, whole=True)
 
-    from lightning_lora._generation.request import Sampling
-    from lightning_lora._inference.model import Loading
-    from lightning_lora.commands._generating import Generation, Questions
+    with activity(IMPORTING):
+        from lightning_lora._generation.request import Sampling
+        from lightning_lora._inference.model import Loading
+        from lightning_lora.commands._generating import Generation, Questions
 
     generation = Generation(
         model=model,

@@ -1,5 +1,6 @@
 """The merge command: an adapter merged into its base, as a plain transformers model."""
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import check_choice, check_number
@@ -34,7 +35,8 @@ def merge(
     check_choice("into", into, ("auto", "dequantized", "original"))
     check_number("shard_mb", shard_mb, above=0)
 
-    from lightning_lora.commands._merging import write_merged
+    with activity(IMPORTING):
+        from lightning_lora.commands._merging import write_merged
 
     opening = Opening(base, revision, trust_remote_code)
     return write_merged(adapter, out, opening, into=into, dtype=dtype, shard_mb=shard_mb, max_rounding=MAX_ROUNDING)

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora.commands._options import Name
 from lightning_lora.errors import UserError
 
@@ -17,9 +18,10 @@ def report(*runs: Name, out: Name | None = None) -> os.PathLike[str]:
     if not runs:
         raise UserError("report needs the folder of a run.")
 
-    from lightning_lora._runs.folder import RunFolder
-    from lightning_lora._runs.report.write import write_report
-    from lightning_lora._system.files import check_writable, to_path
+    with activity(IMPORTING):
+        from lightning_lora._runs.folder import RunFolder
+        from lightning_lora._runs.report.write import write_report
+        from lightning_lora._system.files import check_writable, to_path
 
     folders = [RunFolder(os.fspath(run) if isinstance(run, os.PathLike) else run) for run in runs]
     default = folders[0].report if len(folders) == 1 else Path("comparison.html")

@@ -1,6 +1,7 @@
 """Writing a run's config.yaml, run.json, metrics.csv and summary.json."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isfinite
 
@@ -77,6 +78,11 @@ class RunLog(Callback):
             self._state["task"] = {"rows": latest["rows"], "metrics": list(latest["metrics"])}
         self.metrics.add(trainer.global_step, metrics)
         self._write_summary(trainer, finished=False)
+
+    def add_before(self, metrics: Mapping[str, float]) -> None:
+        """Those of the untrained model, where they are measured later."""
+        self._state["val_loss_before"] = metrics.get("val/loss")
+        self.metrics.add(0, metrics)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint) -> None:
         for key in (self.module.CHECKPOINT_HYPER_PARAMS_KEY, self.data.CHECKPOINT_HYPER_PARAMS_KEY):

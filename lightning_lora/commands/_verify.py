@@ -1,5 +1,6 @@
 """The verify command: whether an export is the model that was trained."""
 
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import check_number
@@ -33,6 +34,7 @@ def verify(
     if tolerance is not None:
         check_number("tolerance", tolerance, above=0)
 
-    from lightning_lora.commands._verifying import run_checks
+    with activity(IMPORTING):
+        from lightning_lora.commands._verifying import run_checks
 
     return run_checks(export, tolerance, run, Opening(base, revision, trust_remote_code, allow_pickle))

@@ -1,5 +1,6 @@
 """A run's training and validation examples: their split, summary, records and warnings."""
 
+import copy
 import hashlib
 import json
 import re
@@ -10,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
@@ -114,6 +116,14 @@ class Corpus:
             digest=_prompts_digest(whole),
             answers=self.answer_form,
         )
+
+    def tokenizer_view(self) -> PreTrainedTokenizerBase | None:
+        """With the chat template of training. It shares the original's vocabulary, so it must not be changed."""
+        if self.on_bytes:
+            return None
+        tokenizer = copy.copy(self.renderer.encoder.tokenizer)
+        tokenizer.chat_template = self.renderer.template.source
+        return tokenizer
 
     def records(self, history: History) -> DataRecords:
         run = RunRecord(

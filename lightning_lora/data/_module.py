@@ -284,12 +284,7 @@ class InstructionDataModule(LightningDataModule):
 
     def export_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """A copy of the tokenizer with the chat template that was trained with; None when training on bytes."""
-        corpus = self._ready()
-        if corpus.on_bytes:
-            return None
-        tokenizer = copy.deepcopy(corpus.renderer.encoder.tokenizer)
-        tokenizer.chat_template = corpus.renderer.template.source
-        return tokenizer
+        return copy.deepcopy(self._ready().tokenizer_view())
 
     def state_dict(self) -> Checkpoint:
         return asdict(self._state())

@@ -20,6 +20,7 @@ from lightning_lora._chat.tokenizer import common_length
 from lightning_lora._chat.values import BadRowError, UndecidedError, text_of
 from lightning_lora._context import DESIRABLE, ExampleNeeds
 from lightning_lora._stored.adapter_record import PreferenceKind
+from lightning_lora._system.activity import activity
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._draw import drawn_rows
@@ -97,11 +98,15 @@ class Builder:
     def build(self, folder: Path) -> None:
         console = Console(stderr=True)
         progress = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-        with StoreWriter(folder) as writer, progress:
-            task = progress.add_task("Preparing the data", total=len(self._sources.found))
+        name = "Preparing the data"
+        total = len(self._sources.found)
+        with StoreWriter(folder) as writer, progress, activity(name, has_bar=console.is_terminal) as advance:
+            task = progress.add_task(name, total=total)
             for batch in _batches(self._rendered_rows()):
                 self._write(batch, writer)
-                progress.update(task, completed=sum(source.progress for source in self._sources.found))
+                done = sum(source.progress for source in self._sources.found)
+                progress.update(task, completed=done)
+                advance(done, total)
             if not writer.tokens:
                 raise self._no_examples_error()
             writer.finish(self._report)
