@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+TINY_GEMMA = "a random Gemma 3"
 CHECKPOINTED = "--model.activation_checkpointing true"
 # Each case is a model, a row length (None uses --data as it is) and extra flags.
 CASES: dict[str, tuple[str, int | None, str]] = {
@@ -24,6 +25,7 @@ CASES: dict[str, tuple[str, int | None, str]] = {
     "135M-8000-tokens-checkpointed": (SMALL, 8000, CHECKPOINTED),
     "135M-taught-by-360M": (SMALL, None, f"--model.teacher {LARGER} --data.batch_size 2"),
     "360M-nf4": (LARGER, None, "--model.quantize nf4 --data.batch_size 2"),
+    "gemma3-20000-tokens": (TINY_GEMMA, 20000, "--model.dtype bfloat16 --model.activation_checkpointing false"),
     "distilgpt2": ("distilbert/distilgpt2", None, ""),
 }
 
@@ -41,8 +43,22 @@ def long_rows(path: Path, length: int) -> Path:
     return path
 
 
+def tiny_gemma(folder: Path) -> str:
+    """Four narrow layers with a sliding window, whose memory is nearly all activations."""
+    import transformers  # slow to import
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": len(tokenizer)}
+    attention = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "sliding_window": 512}
+    transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**sizes, **attention)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def measure(case: str, data: Path, folder: Path) -> tuple[int, int]:
     model, length, own = CASES[case]
+    if model == TINY_GEMMA:
+        model = tiny_gemma(folder / "base")
     flags = ["--model.base", model, "--data.val_fraction", "0", *own.split()]
     flags += ["--trainer.max_steps", "3" if length is None or length < 4000 else "1"]
     if length is None:

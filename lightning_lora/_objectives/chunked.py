@@ -11,9 +11,11 @@ from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.lm_head import LMHead, scale_and_cap_
 from lightning_lora._memory.estimate import chunk_positions
 from lightning_lora._system.devices import matmul_dtype
+from lightning_lora._system.heap import HEAP
 from lightning_lora._system.types import AutogradContext
 
 _FP16_SCALE = 1024.0  # keeps small probabilities from underflowing on their way back through an fp16 head
+_FEW_CHUNKS = 4
 
 Values = dict[str, Tensor]  # each (positions,), "loss" among them
 # Takes a chunk's positions, its fp32 logits, and whether to overwrite those with the gradient of the loss.
@@ -162,6 +164,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad[chunk], found = source.backward_(grad_logits)
                 columns += [] if found is None else [found]
             del grad_logits
+            if states.is_cpu and len(values) > _FEW_CHUNKS:  # or each chunk's logits may take new memory
+                HEAP.trim_if_grown()
         others.update({name: torch.cat([chunk[name] for chunk in values]) for name in values[0]})
         ctx.save_for_backward(grad, *((torch.cat(columns), states) if columns else ()))
         ctx.factor, ctx.dtype = source.scale / source.gradient_scale, states.dtype

@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 
 from lightning_lora import LoRAModule
 from lightning_lora._forward.kernels import tiling
+from lightning_lora._system.heap import HEAP
 from lightning_lora.errors import UserError
 from tests import judge, tiny
 from tests.model.test_parity import check_one_step
@@ -68,6 +69,28 @@ def test_no_tensor_and_no_peak_grows_faster_than_the_length(name):
     short, long = (memory_of(module, tiny.rows([length])) for length in (1025, 3073))
     assert long.largest <= 3.1 * short.largest and long.largest != 3072**2
     assert long.peak < 3.2 * short.peak and long.kept < 3.2 * short.kept
+
+
+def test_the_windows_of_a_row_share_one_gradient_of_its_keys():
+    def whole_row_gradients(length):
+        loss = LoRAModule(tiny.model("mistral")).training_step(tiny.padded(tiny.rows([length])))
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return sum(event.name == "aten::slice_backward" for event in profile.events())
+
+    assert whole_row_gradients(3073) == whole_row_gradients(1025)
+
+
+@pytest.mark.parametrize(("length", "least", "most"), [(500, 0, 0), (4200, 2 * 2 + 12, 2 * 2 + 17)])
+def test_only_a_long_pass_gives_back_the_heaps_gaps(length, least, most, monkeypatch):
+    """In both directions of each block, and after the chunks of logits."""
+    module, trims = LoRAModule(tiny.model("mistral"), activation_checkpointing=False), []
+    module.training_step(tiny.padded(tiny.rows([9])))
+    monkeypatch.setattr("lightning_lora._objectives.chunked.chunk_positions", lambda *_: 256)
+    monkeypatch.setattr(HEAP, "trim_if_grown", lambda: trims.append(1))
+    ids = torch.arange(length) % 200
+    module.training_step(tiny.padded([(ids, ids)])).backward()
+    assert least <= len(trims) <= most
 
 
 def test_a_shared_prefix_keeps_its_keys_and_values_once():

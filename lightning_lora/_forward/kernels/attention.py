@@ -18,11 +18,13 @@ from lightning_lora._forward.kernels.saving import SavedTensors
 from lightning_lora._forward.packing import Packing, gather_tokens
 from lightning_lora._models.attention_interface import OWN_MASK, refuse_unknown
 from lightning_lora._models.trial import Unsupported
+from lightning_lora._system.heap import HEAP
 from lightning_lora._system.transformers_internals import eager_attention
 
 NAME = "lightning_lora"  # outside a packed pass, it is transformers' SDPA attention
 EAGER_NAME = "lightning_lora_eager"  # for a model that has no such form: there it is the model's own
 _LARGE_OUTPUT = 2**16  # values
+_LONG_PASS = 4096  # tokens. The gaps between such tensors cost more than the page faults of giving them back
 _FEW_SHARED = 1 / 8  # of a pass's tokens
 
 
@@ -73,6 +75,8 @@ def _attention(
     log = _current_log()
     if log.inputs is not None:
         log.inputs.append(AttentionInputs(query, key, attention_mask, scaling, softcap, sink_scores))
+    if query.is_cpu and query.shape[2] > _LONG_PASS:
+        _give_back_gaps(query)
     dtype, d_value = query.dtype, value.shape[-1]
     if query.is_cpu and dtype != torch.float32:  # faster than bf16 even where the CPU has instructions for it
         query, key, value = query.float(), key.float(), value.float()
@@ -82,6 +86,13 @@ def _attention(
     query, key, value = sinks.widen(query, key, value, sink_scores, scaling)
     output = _attend_packed(query, key, value, attention_mask, Options(dropout, scaling, None, sink=True))
     return output[..., :d_value].to(dtype).contiguous(), None
+
+
+def _give_back_gaps(query: Tensor) -> None:
+    """Once in each block, in the backward pass too."""
+    HEAP.trim_if_grown()
+    if query.requires_grad:
+        query.register_hook(lambda _: HEAP.trim_if_grown())  # type: ignore[no-untyped-call]
 
 
 def _attention_or_eager(module: nn.Module, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:

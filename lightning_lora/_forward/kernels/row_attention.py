@@ -1,6 +1,7 @@
 """Attention on one row at a time, through SDPA or, with a soft cap, through plain products."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from lightning_lora._forward.kernels import sinks
 from lightning_lora._forward.kernels.masks import QUERY_BLOCK, RowMask
 from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._system.heap import HEAP
+from lightning_lora._system.types import AutogradContext
 
 
 class Options(NamedTuple):
@@ -57,18 +59,18 @@ def _attend_row(
         if start == 1 or query.shape[2] > max(start, QUERY_BLOCK):  # a few idle queries cost less than explicit masks
             yield attend(F.pad(query, (0, 0, start, 0)), key, value, None, options)[:, :, start:]
             return
-    for block in query.split(QUERY_BLOCK, dim=2) if query.shape[2] > QUERY_BLOCK else [query]:
-        end = start + block.shape[2]
+    blocks = query.split(QUERY_BLOCK, dim=2) if query.shape[2] > QUERY_BLOCK else [query]
+    edges = list(pairwise(accumulate((block.shape[2] for block in blocks), initial=start)))
+    spans = [slice(0 if is_causal else mask.first_key(start), end) for start, end in edges]
+    for block, (start, end), *seen in zip(blocks, edges, _spans(key, spans), _spans(value, spans), strict=True):
         if is_causal:
-            given = block, *_keys(key, value, 0, end), mask.causal_bias(block.shape[2], end, block)
+            given = block, *seen, mask.causal_bias(block.shape[2], end, block)
         else:
-            seen = _keys(key, value, mask.first_key(start), end)
             given = block, *(sinks.prepend(*seen) if options.sink else seen), mask.bias(start, end, block, options.sink)
         if recompute and torch.is_grad_enabled():  # kept for every layer, they would grow with the length squared
             yield recomputed(_attend_block, *given, options)
         else:
             yield attend(*given, options)
-        start = end
 
 
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
@@ -77,8 +79,27 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, optio
     return attend(query, key, value, mask, options)
 
 
-def _keys(key: Tensor, value: Tensor, first: int, end: int) -> tuple[Tensor, Tensor]:
-    return (key, value) if end - first == key.shape[2] else (key[:, :, first:end], value[:, :, first:end])
+def _spans(x: Tensor, spans: Sequence[slice]) -> Sequence[Tensor]:
+    """Those of a causal mask all begin at 0. To hold their gradients together would take quadratic memory."""
+    if len(spans) > 1 and spans[-1].start and x.requires_grad:
+        return _Windows.apply(x, spans)
+    return [x if span.stop - span.start == x.shape[2] else x[:, :, span] for span in spans]
+
+
+class _Windows(torch.autograd.Function):
+    """Overlapping slices of the tokens. Autograd would give each slice a gradient as long as the whole row."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, x: Tensor, spans: Sequence[slice]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.spans = x.shape, spans
+        return tuple(x[:, :, span] for span in spans)
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *grads: Tensor) -> tuple[Tensor, None]:
+        whole = grads[0].new_zeros(ctx.shape)
+        for span, grad in zip(ctx.spans, grads, strict=True):
+            whole[:, :, span] += grad
+        return whole, None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
