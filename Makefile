@@ -48,7 +48,7 @@ constraints:
 	mv build/constraints.txt constraints.txt
 	rm -rf build/constraints
 
-bench: $(VENV)/.bench $(VENV)/litgpt/.ready
+bench: $(VENV)/.bench $(VENV)/litgpt/.ready $(VENV)/unsloth/.ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # It installs nothing, so that it can use the torch that came with the GPU machine.
@@ -68,4 +68,9 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.package
 $(VENV)/litgpt/.ready: | $(VENV)/.package
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH) litgpt==0.5.13 "bitsandbytes<0.50" "tokenizers<1"
+	touch $@
+
+# Unsloth needs an older TRL, and its other requirements would bring a GPU's packages.
+$(VENV)/unsloth/.ready: | $(VENV)/.package
+	$(BIN)/pip install -q --no-deps --target $(@D) unsloth==2026.10.9 unsloth_zoo==2026.12.13 trl==1.20.0
 	touch $@

@@ -1,12 +1,14 @@
 """One benchmark run. LitGPT's environment imports this too, so it may use only the standard library."""
 
 import json
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NotRequired, Self, TypedDict
 
 RANK, ALPHA, LR, ROWS_A_STEP, CLIP, NO_LOSS = 16, 32, 2e-4, 8, 1.0, -100
+UNSLOTH = Path(sys.prefix, "unsloth")  # where `make bench` installs it, with the TRL that it needs
 
 Settings = dict[str, object]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import nn
 
-from benchmarks.speed.job import Job, Measurement, Settings
+from benchmarks.speed.job import UNSLOTH, Job, Measurement, Settings
 from benchmarks.speed.models import skeleton
 from benchmarks.speed.process import Child, offline_on_one_device
 from benchmarks.speed.roster import CONTENDERS
@@ -87,6 +87,8 @@ class Launcher:
             if nf4 and self.device != "cuda":
                 raise Unsupported("LitGPT supports NF4 only on CUDA")
             python, model = self.litgpt_python, self._litgpt_checkpoint(until)
+        if CONTENDERS[name].module == "unsloth_lora" and not UNSLOTH.exists():
+            raise Unsupported("Unsloth is not installed. Use `make bench`")
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             variables = {"LIGHTNING_LORA_CACHE": f"{folder}/cache"}
             variables |= _KEEP_FREED_MEMORY if settings.pop("keep_freed_memory", False) else {}

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.speed.job import UNSLOTH
 from lightning_lora._system.devices import dtype_name
 
 _PACKAGES = {"lightning-lora", "torch", "lightning", "transformers", "peft", "trl", "bitsandbytes", "litgpt"}
-_PACKAGES |= {"flash-attn", "flash-attn-3", "kernels", "liger-kernel", "triton"}
+_PACKAGES |= {"flash-attn", "flash-attn-3", "kernels", "liger-kernel", "triton", "unsloth", "unsloth-zoo"}
 
 
 def describe_machine(device: torch.device, dtype: torch.dtype, litgpt_python: Path) -> dict[str, object]:
@@ -20,6 +21,7 @@ def describe_machine(device: torch.device, dtype: torch.dtype, litgpt_python: Pa
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(dtype),
         "versions": _versions(),
+        "unsloth_versions": _versions(path=[str(UNSLOTH)]),
         "litgpt_versions": _versions(path=litgpt_folders),
     }
 

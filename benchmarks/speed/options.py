@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         choices=list(CONTENDERS),
-        help="Default: all but ours-python, ours-dora and trl-lean; trl-padded only on a GPU.",
+        help="Default: all but ours-python, ours-dora, trl-lean and the compiled ones; trl-padded only on a GPU.",
     )
     add(
         "--models",

@@ -65,7 +65,19 @@ CONTENDERS = {
         by_default_on_cpu=False,
     ),
     "trl-lean": Contender("trl_peft", {"activation_checkpointing": False, "micro_batch": 1}, by_default=False),
+    "unsloth": Contender("unsloth_lora", tuned=True, cpu_settings={"keep_freed_memory": True}),
+    "unsloth-compiled": Contender(
+        "unsloth_lora", {"compile": True}, tuned=True, cpu_settings={"keep_freed_memory": True}, by_default=False
+    ),
     "litgpt": Contender("litgpt_lora", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN),
+    "peft-compiled": Contender(
+        "peft_lightning",
+        {"torch_compile": True},
+        tuned=True,
+        cpu_settings={"keep_freed_memory": True},
+        cuda_settings=_NO_CUDNN,
+        by_default=False,
+    ),
     "peft-lightning": Contender(
         "peft_lightning", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN
     ),

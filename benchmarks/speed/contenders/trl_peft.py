@@ -9,7 +9,7 @@ import sys
 
 import datasets
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.speed.contenders.attention import quickest_attention
@@ -22,7 +22,8 @@ _FIELDS = {field.name for field in dataclasses.fields(SFTConfig)}
 _CHECKPOINTING = "activation_checkpointing" if "activation_checkpointing" in _FIELDS else "gradient_checkpointing"
 
 
-def train(job: Job) -> None:
+def train(job: Job, adapted: torch.nn.Module | None = None, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    """`adapted` is a model that has its adapters already."""
     settings = dict(job.settings)
     micro_batch = settings.pop("micro_batch", ROWS_A_STEP)
     torch.backends.cuda.enable_cudnn_sdp(settings.pop("cudnn_attention", torch.backends.cuda.cudnn_sdp_enabled()))
@@ -35,7 +36,7 @@ def train(job: Job) -> None:
     if attention != "sdpa":  # leaving the default lets a model without SDPA fall back to eager
         loading["attn_implementation"] = attention
     arguments = {
-        "model_init_kwargs": loading,
+        "model_init_kwargs": loading if adapted is None else None,
         "use_cpu": job.device == "cpu",
         "bf16": job.dtype == "bfloat16",
         "fp16": job.dtype == "float16",
@@ -56,7 +57,8 @@ def train(job: Job) -> None:
         trainer = DPOTrainer(job.model, args=config, train_dataset=_as_texts(job), peft_config=lora_config(job))
     else:
         rows, config = datasets.Dataset.from_list(job.examples["train"]), SFTConfig(job.scratch, **arguments | settings)
-        trainer = SFTTrainer(job.model, config, train_dataset=rows, peft_config=lora_config(job))
+        model, lora = (job.model, lora_config(job)) if adapted is None else (adapted, None)
+        trainer = SFTTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer, peft_config=lora)
     meter = Meter(job)
     meter.model = trainer.model
     meter.used = _settings_in_force(trainer) | {"attention": attention, "attention_passed_over": passed_over}
