@@ -92,7 +92,7 @@ def _give_back_gaps(query: Tensor) -> None:
     """Once in each block, in the backward pass too."""
     HEAP.trim_if_grown()
     if query.requires_grad:
-        query.register_hook(lambda _: HEAP.trim_if_grown())  # type: ignore[no-untyped-call]
+        query.register_hook(lambda _: HEAP.trim_if_grown())
 
 
 def _attention_or_eager(module: nn.Module, *args: object, **kwargs: object) -> tuple[Tensor, Tensor | None]:

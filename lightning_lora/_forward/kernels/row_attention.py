@@ -62,7 +62,8 @@ def _attend_row(
     blocks = query.split(QUERY_BLOCK, dim=2) if query.shape[2] > QUERY_BLOCK else [query]
     edges = list(pairwise(accumulate((block.shape[2] for block in blocks), initial=start)))
     spans = [slice(0 if is_causal else mask.first_key(start), end) for start, end in edges]
-    for block, (start, end), *seen in zip(blocks, edges, _spans(key, spans), _spans(value, spans), strict=True):
+    parts = zip(_spans(key, spans), _spans(value, spans), strict=True)
+    for block, (start, end), seen in zip(blocks, edges, parts, strict=True):
         if is_causal:
             given = block, *seen, mask.causal_bias(block.shape[2], end, block)
         else:
