@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from lightning_lora._system import activity
 from tests import tiny
 from tests.hub import serving
 
@@ -21,6 +22,14 @@ def pytest_collection_finish():
 def _token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTNING_LORA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _same_output_on_a_slow_machine():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(activity, "_SECONDS_UNNAMED", 3600)
+        patch.setattr(activity, "_SECONDS_TO_FIRST_LINE", 3600)
         yield
 
 

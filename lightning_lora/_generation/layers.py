@@ -45,7 +45,8 @@ def decoding_layers(model: nn.Module, *, copy_weights: bool) -> Iterator[None]:
             for layer, linear in _faster_layers(model, copy_weights):
                 undo.enter_context(_DecodingPatch(layer, linear))
         # It saves a tenth of a small model's step. But DDP could not update a buffer that was replaced meanwhile.
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if device_of(model).type == "cpu" and not is_distributed:
             undo.enter_context(torch.inference_mode())
         yield
 

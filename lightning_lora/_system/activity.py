@@ -12,6 +12,7 @@ from tqdm import tqdm
 IMPORTING = "Importing PyTorch, Lightning and transformers"
 SECONDS_BETWEEN_LINES = 15
 _SECONDS_UNNAMED = 1.5
+_SECONDS_TO_FIRST_LINE = 5
 
 Advance = Callable[[float, float], None]  # gets how much is done, and of how much
 
@@ -51,7 +52,7 @@ def time_left(seconds: float, done: float, to_do: float) -> str:
 class _Progress:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES / 3
+        self._next_line_at = time.monotonic() + _SECONDS_TO_FIRST_LINE
         self._first: tuple[float, float] | None = None  # the time before it may have gone into other work
 
     def advance(self, done: float, total: float) -> None:

@@ -31,5 +31,5 @@ def test_the_notebook_runs_from_a_csv_file_to_a_scored_gguf_file(tmp_path):
     assert "is verified" in checks and ".gguf" in served and "exact_match" in served
     printed = "".join(output.get("text", "") for output in outputs)
     assert "Validation loss" in printed and "llama-server" in printed
-    assert "Answering" not in printed
+    assert "━" not in printed  # a terminal's progress bar
     assert not re.findall(".*(?:Tip|trust_remote_code|kernels|Warning).*", printed)

@@ -32,7 +32,7 @@ def test_only_slow_work_is_named_and_only_if_asked(monkeypatch):
 def test_long_work_shows_the_time_left_now_and_then(monkeypatch, capsys):
     clock = [0]
     monkeypatch.setattr(activities, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(activities, "_SECONDS_UNNAMED", 600)
+    monkeypatch.setattr(activities, "_SECONDS_TO_FIRST_LINE", 5)
     with showing_activities(), activity("Answering") as advance:
         for done in range(1, 21):
             clock[0] = 2 * done

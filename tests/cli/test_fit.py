@@ -178,7 +178,7 @@ def in_own_process(args, number, step):
 
 def test_after_kill_9_the_run_resumes_from_its_last_save(flags, unbroken_run, tmp_path):
     killed = in_own_process(long_run(flags, tmp_path / "run"), signal.SIGKILL, 4)
-    assert (killed.returncode, killed.stderr) == (-9, "")
+    assert killed.returncode == -9 and all(line.endswith(("...", " left")) for line in killed.stderr.splitlines())
     main([*long_run(flags, tmp_path / "run"), "--resume"])
     assert_same_run(tmp_path / "run", unbroken_run)
 

@@ -117,7 +117,8 @@ def test_a_closed_stdout_and_an_ascii_locale_lose_nothing(command, tmp_path):
     args = [sys.executable, "-m", "lightning_lora", *command, "--config", tmp_path / "run.yaml"]
     ended = subprocess.run(args, cwd=ROOT, env=env, stdout=writer, stderr=subprocess.PIPE, timeout=300)
     os.close(writer)
-    assert (ended.returncode, ended.stderr) == (0, b"") and summary(tmp_path)["finished"]
+    assert ended.returncode == 0 and summary(tmp_path)["finished"]
+    assert all(line.endswith((b"...", b" left")) for line in ended.stderr.splitlines())
     assert json.loads((tmp_path / "run/samples.json").read_text())["samples"][0]["prompt"] == "Grüße 東京"
 
 

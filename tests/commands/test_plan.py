@@ -164,7 +164,7 @@ def test_running_out_of_gpu_memory_ends_with_advice(monkeypatch, capsys):
 
     monkeypatch.setattr(_fit, "run_fit", starve)
     with pytest.raises(SystemExit) as stop:
-        main(["fit"])
+        main(["fit", "--model.base", "b", "--data.train", "t", "--out", "o"])
     assert stop.value.code == 1 and "--model.activation_checkpointing true" in capsys.readouterr().err
 
 

@@ -115,7 +115,7 @@ class Steps(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         name = func.overloadpacket.__name__
-        waits = name in ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select")
+        waits = name in ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "masked_select", "item")
         self.steps[-1].append(("wait" if waits else name, getattr(result, "shape", ())))
         return result
 
@@ -143,8 +143,8 @@ def test_steps_have_few_shapes(monkeypatch):
     rows = {8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, *range(1, 8)}
     assert len({len(one.tokens) for one in found}) > 30
     assert {shape[1] for shape in shapes[1:]} <= rows
-    key_counts = {shape[-1] for step in seen.steps[2:] for name, shape in step if name == "_softmax"}
-    assert key_counts - {tiny.VOCABULARY} == {32 + 16, 32 + 32, 32 + 48, 32 + 64} | key_counts & {16 + 48, 16 + 64}
+    key_counts = {shape[-1] for step in seen.steps[2:] for name, shape in step if name.endswith("softmax")}
+    assert key_counts - {tiny.VOCABULARY} == {48, 64, 80, 96}  # the longest prompt's 32, and an answer's
 
 
 @pytest.mark.parametrize("count", [1, 2])
