@@ -86,8 +86,10 @@ def _is_falling(losses: dict[int, float]) -> bool:
         return False
     first, *_, last = losses.values()
     halfway = losses[max((step for step in losses if 2 * step <= max(losses)), default=min(losses))]
+    if last <= _LEARNED or last > min(losses.values()):
+        return False
     late = halfway - last
-    return late > 0 and last > _LEARNED and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
+    return late > 0 and (late >= _LATE_SHARE * (first - last) or late >= _LATE_FALL * abs(halfway))
 
 
 def _by_thirds(losses: dict[int, float]) -> dict[int, float]:

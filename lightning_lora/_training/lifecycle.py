@@ -37,6 +37,7 @@ class Lifecycle(internals.LeadingCallback):
         self._engine = engine
         self._while_training = ExitStack()
         self._step_lr: float | None = None  # from an optimizer step until its batch ends
+        self._paused_at: float | None = None
         self._answers: list[Answers] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -84,6 +85,7 @@ class Lifecycle(internals.LeadingCallback):
         engine = self._engine
         engine.state.begin_training(trainer)
         engine.accumulator = Accumulator()
+        self._paused_at = None
         engine.optimizer.check_used_by(trainer)
         engine.explain_lr()
         allow_kernel_warnings(engine.model)
@@ -91,6 +93,9 @@ class Lifecycle(internals.LeadingCallback):
             self._while_training.enter_context(trainer.strategy.block_backward_sync())  # we sum over the ranks
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        if self._paused_at is not None:  # a validation is no training time, and neither is what is saved after it
+            self._engine.accumulator.began += time.perf_counter() - self._paused_at
+            self._paused_at = None
         self._engine.accumulator.begin_batch(batch_idx, trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -144,8 +149,8 @@ class Lifecycle(internals.LeadingCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now the task metrics are known too."""
         engine = self._engine
-        engine.accumulator.began += time.perf_counter() - engine.evaluation.began  # it is no training time
         if _validates_training(trainer):
+            self._paused_at = engine.evaluation.began
             engine.training = replace(engine.training, validation=latest_validation(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

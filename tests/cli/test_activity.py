@@ -2,12 +2,14 @@
 
 import json
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 from lightning import Callback
 
 import lightning_lora
+from lightning_lora._runs.advice import advice
 from lightning_lora._runs.folder import RunFolder
 from lightning_lora._system import activity as activities
 from lightning_lora._system.activity import activity, showing_activities
@@ -92,3 +94,22 @@ def test_a_run_from_an_adapter_validates_that_first(base_folder, tmp_path):
     watch = Watch()
     fit(base_folder, tmp_path / "second", watch, adapter=tmp_path / "first")
     assert watch.validated[0] == 0
+
+
+def test_what_follows_a_validation_is_no_training_time(base_folder, tmp_path, monkeypatch):
+    class Slow(Callback):
+        def on_validation_end(self, *_):
+            lost.append(1e6)
+
+    lost, now = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(lost))
+    fit(base_folder, tmp_path, Slow())
+    summary = RunFolder(tmp_path).read_summary()
+    assert lost and summary["tokens"] / summary["tokens_per_second"] < 1e6
+
+
+@pytest.mark.parametrize(("last", "is_advised"), [(0.0358, False), (0.02, True)])
+def test_a_loss_that_has_turned_is_not_said_to_be_falling(last, is_advised, tmp_path):
+    metrics = {step: {"val/loss": loss} for step, loss in {0: 3.83, 30: 0.09, 54: 0.0225, 60: last}.items()}
+    summary = {"steps": 60, "skipped_steps": 0, "best_step": None, "data": {"val_examples": 6}}
+    assert any("still falling" in line for line in advice(RunFolder(tmp_path), summary, metrics)) == is_advised
