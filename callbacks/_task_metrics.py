@@ -168,17 +168,17 @@ class TaskMetrics(Callback):
         limits = Limits(size, continuous=pass_tokens is None)
         every = list(batches({index: case.ids for index, case in enumerate(task.cases)}, size))
         own = every if is_sharded(model) else every[trainer.global_rank :: trainer.world_size]
+        total = sum(map(len, own))
+        # The run's memory was planned without a float copy of an NF4 base.
+        answer = partial(complete, model, task.prompter, sampling=task.sampling, limits=limits, copy_weights=False)
         with activity("Answering for the task metrics") as advance:
 
             def keep(indices: Sequence[int], number: int, completion: Completion) -> None:
                 answers[indices[number]] = completion
-                advance(len(answers), sum(map(len, own)))
+                advance(len(answers), total)
 
             for indices in own:
-                prompts = [task.cases[index].ids for index in indices]
-                # The run's memory was planned without a float copy of an NF4 base.
-                answer = partial(complete, limits=limits, copy_weights=False, on_completion=partial(keep, indices))
-                answer(model, task.prompter, prompts, task.sampling)
+                answer([task.cases[index].ids for index in indices], on_completion=partial(keep, indices))
         return answers
 
     def _log(self, trainer: Trainer, values: dict[str, float], rows: int) -> None:

@@ -1,6 +1,6 @@
 """The contenders and their settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 from benchmarks.speed.job import ROWS_A_STEP, Settings
@@ -42,6 +42,9 @@ class Contender:
         return {**self.settings, **self.cpu_settings, "micro_batch": max(fitting, default=1)}
 
 
+_UNSLOTH = Contender("unsloth_lora", tuned=True, cpu_settings={"keep_freed_memory": True})
+_PEFT = Contender("peft_lightning", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN)
+
 CONTENDERS = {
     "ours": Contender("ours"),
     "ours-python": Contender("ours", {"through": "python"}, by_default=False),
@@ -65,22 +68,11 @@ CONTENDERS = {
         by_default_on_cpu=False,
     ),
     "trl-lean": Contender("trl_peft", {"activation_checkpointing": False, "micro_batch": 1}, by_default=False),
-    "unsloth": Contender("unsloth_lora", tuned=True, cpu_settings={"keep_freed_memory": True}),
-    "unsloth-compiled": Contender(
-        "unsloth_lora", {"compile": True}, tuned=True, cpu_settings={"keep_freed_memory": True}, by_default=False
-    ),
+    "unsloth": _UNSLOTH,
+    "unsloth-compiled": replace(_UNSLOTH, settings={"compile": True}, by_default=False),
     "litgpt": Contender("litgpt_lora", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN),
-    "peft-compiled": Contender(
-        "peft_lightning",
-        {"torch_compile": True},
-        tuned=True,
-        cpu_settings={"keep_freed_memory": True},
-        cuda_settings=_NO_CUDNN,
-        by_default=False,
-    ),
-    "peft-lightning": Contender(
-        "peft_lightning", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN
-    ),
+    "peft-compiled": replace(_PEFT, settings={"torch_compile": True}, by_default=False),
+    "peft-lightning": _PEFT,
 }
 
 

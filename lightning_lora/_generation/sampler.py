@@ -14,6 +14,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 from lightning_lora._generation.batch import TokenSequence
 from lightning_lora._generation.kv_cache import on_device, rounded_tokens
 from lightning_lora._generation.request import Request, as_greedy
+from lightning_lora._generation.support import padded_inputs
 from lightning_lora._models.structure import device_of
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
@@ -103,7 +104,7 @@ class Sampler:
             scores = _row_by_row([sequence.request.guide for sequence in sequences], sequences, scores)
         if not self._arguments["do_sample"]:
             return scores.argmax(-1)
-        positions = [len(sequence.log_probs) for sequence in sequences]
+        positions = [len(sequence.answer) for sequence in sequences]
         return draw(scores, [sequence.request.seed for sequence in sequences], positions)
 
     def _ids(self, sequences: Sequence[Answering], scores: Tensor) -> Tensor:
@@ -154,6 +155,5 @@ def _processors(model: PreTrainedModel, request: Request, arguments: Json) -> Lo
     def in_place_of_decoding(*_: object, logits_processor: LogitsProcessorList, **__: object) -> LogitsProcessorList:
         return logits_processor
 
-    prompt = on_device([request.ids], device_of(model))
-    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), "max_new_tokens": request.budget}
+    inputs = {**padded_inputs([request.ids], 0, device_of(model)), "max_new_tokens": request.budget}
     return model.generate(**inputs, **arguments, custom_generate=in_place_of_decoding)  # type: ignore[operator]

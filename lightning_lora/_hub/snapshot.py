@@ -22,7 +22,7 @@ from huggingface_hub import utils as hub_utils
 from lightning_lora._system.activity import activity
 from lightning_lora._system.files import write_text
 from lightning_lora._system.warn import warn
-from lightning_lora.errors import MissingFileError, UserError, escape_controls
+from lightning_lora.errors import MissingFileError, UserError
 
 _TIMEOUT = 20  # seconds
 _RETRIES = 4  # after 1, 2, 4 and 8 seconds, unless the hub names a time
@@ -178,7 +178,7 @@ def _model_info(name: str, revision: str | None, *, waits_for_connection: bool) 
 )
 def _download(name: str, file: str, revision: str | None) -> Path:
     """The hub's client waits out rate limits and lost connections, but not a server's error for a file's content."""
-    with activity(escape_controls(f"Downloading {file}")):
+    with activity(f"Downloading {file}"):
         return Path(hub.hf_hub_download(name, file, revision=revision))
 
 

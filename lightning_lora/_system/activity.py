@@ -9,6 +9,8 @@ from contextvars import ContextVar
 
 from tqdm import tqdm
 
+from lightning_lora.errors import escape_controls
+
 IMPORTING = "Importing PyTorch, Lightning and transformers"
 SECONDS_BETWEEN_LINES = 15
 _SECONDS_UNNAMED = 1.5
@@ -67,4 +69,4 @@ class _Progress:
 def _write(line: str) -> None:
     if sys.stderr is not None:
         with suppress(OSError):  # a closed pipe must not end the work
-            tqdm.write(line, sys.stderr)
+            tqdm.write(escape_controls(line), sys.stderr)
