@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_lora._forward.batch import to_device
 
 _TOKEN_STEP = 16  # attention reads a multiple of so many
 _CAPACITY_STEP = 64  # so that a slot seldom grows
@@ -100,8 +103,7 @@ def rounded_tokens(count: int) -> int:
 
 
 def on_device(values: Sequence[object], device: torch.device) -> Tensor:
-    """A plain copy to a GPU would wait for the work that is queued there."""
-    return torch.tensor(values).to(device, non_blocking=device.type == "cuda")
+    return to_device(np.array(values, dtype=np.int64), device)
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
+from lightning_lora._forward.batch import to_device
 from lightning_lora._generation.batch import TokenSequence
 from lightning_lora._generation.kv_cache import on_device, rounded_tokens
 from lightning_lora._generation.request import Request, as_greedy
@@ -46,7 +47,7 @@ def draw(scores: Tensor, seeds: Sequence[int], positions: Sequence[int]) -> Tens
     times = np.ones((rows, 2, side), dtype=np.float32)
     for row, key in enumerate(zip(positions, seeds, strict=True)):
         times[row] = np.random.default_rng(key).standard_exponential((2, side))
-    noise = torch.from_numpy(times).clamp_min(1e-30).to(scores.device, non_blocking=scores.is_cuda)
+    noise = to_device(times, scores.device).clamp_min(1e-30)
 
     square = F.pad(scores.softmax(-1), (0, side * side - vocabulary)).view(rows, side, side)
     best, line = (square.sum(-1) / noise[:, 0]).max(-1)
