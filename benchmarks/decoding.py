@@ -1,14 +1,17 @@
 """Decoding speed, against stock transformers' `generate` on the merged model.
 
-    python benchmarks/decoding.py instruction-data.json
+    python -m benchmarks.decoding instruction-data.json
 
 The file is a JSON list of rows with `instruction`, `input` and `output`. The adapter has rank 16 on all linear layers,
-with small random weights. Three things are timed, in turns, on the CPU:
+with small random weights. Three things are timed, in turns:
 
 - One prompt, whose answer has a fixed length. The rate is that of the whole call where the model is loaded already,
   and that from the first token to the last for `commands.generate`, which loads it.
 - Eight samples for each of 16 prompts, against one batch of PEFT's unmerged model.
 - Many prompts after one system prompt of examples. The commands' time includes loading, and stock's does not.
+
+A random model, such as `--model random-1b`, downloads nothing. One token in 50 ends its answers. It writes no text, so
+only the first two are timed, as whole calls.
 """
 
 import argparse
@@ -28,6 +31,7 @@ import torch
 import transformers
 from transformers.generation import BaseStreamer
 
+from benchmarks.speed.models import SHAPES, model_folder
 from lightning_lora import LoRAModule, commands
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._generation.complete import complete
@@ -39,6 +43,10 @@ from lightning_lora.errors import UserError, check_number
 
 STORY = "Write a long story about a lighthouse keeper."
 _SAMPLES = 8
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 Chat = list[dict[str, str]]
 
 
@@ -63,10 +71,11 @@ class Clock(BaseStreamer):
 class Stock:
     """The merged model. It saves the adapter that was merged."""
 
-    def __init__(self, base: str, dtype: str, adapter: Path) -> None:
+    def __init__(self, base: str, dtype: str, device: str, adapter: Path) -> None:
         torch.manual_seed(0)
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-        tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype), config)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype, device_map=device)
+        tuned = peft.get_peft_model(model, config)
         for name, parameter in tuned.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.005)
@@ -78,7 +87,7 @@ class Stock:
     def generate(self, chats: list[Chat], **options: object) -> list[str]:
         inputs = self.tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-        )
+        ).to(self.model.device)
         output = self.model.generate(**inputs, do_sample=False, pad_token_id=self.tokenizer.pad_token_id, **options)
         texts = self.tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :])
         return [text.partition(self.tokenizer.eos_token)[0] for text in texts]
@@ -99,14 +108,14 @@ def time_one_prompt(stock: Stock, adapter: Path, options: argparse.Namespace) ->
         return (count - 1) / (clock.times[-1] - clock.times[1])  # the prompt comes first
 
     def command(quantize: str) -> float:
-        clock, loading = Clock(), {"quantize": quantize, "dtype": options.dtype, "device": "cpu"}
+        clock, loading = Clock(), {"quantize": quantize, "dtype": options.dtype, "device": options.device}
         commands.generate(never_stopping, chat, max_new_tokens=count, on_text=clock.put, **loading)
         return (count - 1) / (clock.times[-1] - clock.times[0])
 
     def live(quantize: str | None) -> Callable[[], float]:
-        module = LoRAModule(options.model, adapter=adapter, quantize=quantize, dtype=options.dtype).cpu()
-        module.generate(chat, max_new_tokens=2)  # loads it
+        module = LoRAModule(options.model, adapter=adapter, quantize=quantize, dtype=options.dtype).to(options.device)
         module.model.generation_config.min_new_tokens = count
+        module.generate(chat, max_new_tokens=4)
         return partial(whole_call, partial(module.generate, chat, max_new_tokens=count))
 
     stock.generate([chat], max_new_tokens=2)
@@ -119,6 +128,8 @@ def time_one_prompt(stock: Stock, adapter: Path, options: argparse.Namespace) ->
             "commands.generate, NF4": partial(command, "nf4"),
         },
     }
+    if options.is_random:
+        del tables["first token to last"]
     for span, contenders in tables.items():
         rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(options.repeats)]
         print(f"\n| One prompt, {count} new tokens, {span} | Tokens/s (range) | Times stock |\n|---|---|---|")
@@ -134,7 +145,7 @@ def time_many_prompts(stock: Stock, adapter: Path, rows: list[dict[str, str]], o
     asked = rows[: options.prompts]
     chats = [[system, {"role": "user", "content": question(row)}] for row in asked]
     size, length = options.batch_size, options.max_new_tokens
-    shared = {"max_new_tokens": length, "dtype": options.dtype, "device": "cpu"}
+    shared = {"max_new_tokens": length, "dtype": options.dtype, "device": options.device}
 
     def by_stock() -> list[str]:
         batches = [chats[start : start + size] for start in range(0, len(chats), size)]
@@ -175,16 +186,20 @@ def time_samples(stock: Stock, adapter: Path, rows: list[dict[str, str]], option
     chats = [[{"role": "user", "content": question(row)}] for row in rows[: options.groups]]
     inputs = stock.tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     prompts = [ids[mask.bool()].tolist() for ids, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
-    base = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        options.model, dtype=options.dtype, device_map=options.device
+    )
+    inputs = inputs.to(options.device)
     unmerged = peft.PeftModel.from_pretrained(base, adapter)
-    module = LoRAModule(options.model, adapter=adapter, dtype=options.dtype).cpu()
+    module = LoRAModule(options.model, adapter=adapter, dtype=options.dtype).to(options.device)
     stop = stock.tokenizer.eos_token_id
 
     def by_peft(length: int, seed: int) -> list[int]:
         torch.manual_seed(seed)
         sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": _SAMPLES, "pad_token_id": stop}
         output = unmerged.generate(**inputs, max_new_tokens=length, **sampling)[:, inputs.input_ids.shape[1] :]
-        return ((output != stop).sum(1) + 1).clamp_max(length).tolist()
+        ends = torch.isin(output, torch.tensor(base.generation_config.eos_token_id, device=output.device))
+        return ((ends.cumsum(1) == 0).sum(1) + 1).clamp_max(length).tolist()
 
     def by_ours(length: int, seed: int) -> list[int]:
         each = [ids for ids in prompts for _ in range(_SAMPLES)]
@@ -196,7 +211,7 @@ def time_samples(stock: Stock, adapter: Path, rows: list[dict[str, str]], option
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     lengths: list[int] = []
     for sample in contenders.values():
-        sample(1, 0)
+        sample(4, 0)
     for seed, (name, sample) in product(range(options.repeats), contenders.items()):
         start = time.perf_counter()
         counts = sample(options.sample_tokens, seed)
@@ -207,6 +222,14 @@ def time_samples(stock: Stock, adapter: Path, rows: list[dict[str, str]], option
     for name, own in rates.items():
         ratio = median(rate / peer for rate, peer in zip(own, rates["stock, with PEFT"], strict=True))
         print(f"| {name} | {spread(own)} | {ratio:.2f} |", flush=True)
+
+
+def random_base(name: str, scratch: Path, rows: list[dict[str, str]], device: str) -> str:
+    folder = model_folder(name, scratch, rows, torch.device(device))
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    stops = list(range(1, SHAPES[name][0], 50))
+    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(folder)
+    return str(folder)
 
 
 def question(row: Mapping[str, str]) -> str:
@@ -229,6 +252,7 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parts = ("one", "samples", "many")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="What to time. Default: all.")
     counts = {
@@ -253,12 +277,16 @@ def main(args: list[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         adapter = Path(folder) / "adapter"
-        stock = Stock(options.model, options.dtype, adapter)
+        options.is_random = options.model in SHAPES
+        if options.is_random:
+            options.model = random_base(options.model, Path(folder), rows, options.device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new length
+        stock = Stock(options.model, options.dtype, options.device, adapter)
         if "one" in options.only:
             time_one_prompt(stock, adapter, options)
         if "samples" in options.only:
             time_samples(stock, adapter, rows, options)
-        if "many" in options.only:
+        if "many" in options.only and not options.is_random:
             time_many_prompts(stock, adapter, rows, options)
 
 

@@ -3,19 +3,23 @@
 LIGHTNING_LORA_TEST_ACCELERATOR=cpu runs these tests without one.
 """
 
+import json
 import os
 
 import pytest
 import torch
 import transformers
 
-from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora import InstructionDataModule, LoRAModule, commands, fit
 from lightning_lora._forward.kernels import tiling, varlen
+from lightning_lora._generation import replay
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_weights
 from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
 from lightning_lora.commands import verify
 from tests import judge, runs, tiny
+from tests.generation.test_batching import CONTINUOUS, PADDED, alone, ours, prompts
+from tests.generation.test_sampling import repeated, sample
 from tests.training.test_optimizers import check_eight_bit
 
 ACCELERATOR = os.environ.get("LIGHTNING_LORA_TEST_ACCELERATOR", "cuda")
@@ -148,3 +152,55 @@ def test_an_nf4_run_learns_is_profiled_and_its_export_verifies(optimizer, base_f
     assert watch.validations[-1][1] < watch.validations[0][1]
     assert profiler.report()["phases"]["backward"]["total_seconds"] > 0
     assert verify(tmp_path)["passed"]
+
+
+@pytest.mark.parametrize("name", [*CONTINUOUS.split(), *PADDED.split()])
+def test_answers_are_those_of_stock_transformers_on_the_cpu(name, caplog):
+    model = tiny.model(name, **{"attn_implementation": "eager"} if name == "gemma2" else {})
+    expected = [alone(model, ids, 30) for ids in prompts()]
+    assert ours(model.to(ACCELERATOR), prompts(), 30) == expected
+    assert ours(model, prompts()[:1], 30) == expected[:1]
+    assert "which is slower" not in caplog.text
+
+
+@pytest.mark.parametrize("shared", [0, 40])
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"dtype": "float32"}, 1e-3),
+        ({"dtype": "bfloat16"}, 0.15),
+        ({"dtype": "float16", "dora": True, "train_tokens": [3]}, 0.03),
+        ({"dtype": "bfloat16", "quantize": "nf4"}, 0.15),
+    ],
+    ids=str,
+)
+def test_samples_have_the_log_probabilities_of_a_plain_pass(options, tolerance, shared, base_folder):
+    if "quantize" in options:
+        needs_bitsandbytes()
+    model = LoRAModule(base_folder, **options).to(ACCELERATOR).model.eval()
+    judge.stir(model)
+    given = repeated(prompts(shared, (3, 60, 1, 8)), 8)
+    for ids, found in zip(given, sample(model, given, 80, rows=24), strict=True):
+        with torch.no_grad():
+            logits = model(input_ids=torch.tensor([[*ids, *found.tokens]], device=ACCELERATOR)).logits
+        expected = logits[0, len(ids) - 1 : -1].float().log_softmax(-1)[range(len(found.tokens)), found.tokens]
+        assert found.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
+    assert replay.may_replay(model) == (ACCELERATOR == "cuda")
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_run_at_its_defaults_learns_labels_and_every_command_takes_it(quantize, base_folder, tmp_path):
+    if quantize:
+        needs_bitsandbytes()
+    rows = [{"prompt": f"Ticket {n}: {word}", "completion": word[0]} for n, word in enumerate(["bill", "crash"] * 60)]
+    data, run = tmp_path / "tickets.jsonl", tmp_path / "run"
+    data.write_text("\n".join(map(json.dumps, rows)))
+    fit(base_folder, data, out=run, quantize=quantize, trainer={"accelerator": ACCELERATOR, "devices": 1})
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["finished"] and summary["val_loss"] < 0.7 * summary["val_loss_before"]
+    assert commands.generate(run, "Ticket 7: crash", device=ACCELERATOR)[0]["answer"] == "c"
+    assert commands.generate(run, "Ticket 7: bill", device=ACCELERATOR, constrain=True)[0]["answer"] == "b"
+    commands.evaluate(run, device=ACCELERATOR)
+    commands.audit(run, device=ACCELERATOR)
+    commands.merge(run, out=tmp_path / "merged")
+    assert verify(run)["passed"] and verify(tmp_path / "merged")["passed"]

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu_check import prepare
 from benchmarks.gpu_check.results import Results, Run, Status, Step
-from benchmarks.speed.job import Settings
+from benchmarks.speed.job import UNSLOTH, Settings
 from benchmarks.speed.launch import NoResult
 from benchmarks.speed.process import Child, offline_on_one_device
 from benchmarks.speed.roster import CONTENDERS
@@ -30,7 +30,9 @@ _ORDER = (
     (_SMALL, "ours", False, 8),
     (_LARGE, "ours", True, 8),
     (_LARGE, "ours", False, 8),
+    (_SMALL + _LARGE, "unsloth", False, 8),
     (_SMALL + _LARGE, "trl-best", False, 8),
+    (_LARGE, "unsloth", True, 8),
     (_SMALL, "trl-padded", False, 8),
     (_SMALL, "peft-lightning", False, 8),
     (_LARGE, "trl-best", True, 8),
@@ -43,7 +45,7 @@ _ORDER = (
     (_SMALL, "trl-defaults", False, 8),
     (_SMALL, "litgpt", False, 8),  # it needs a copy of the weights in its own format
 )
-_PACKAGES = {"trl_peft": ["trl", "datasets"]}
+_PACKAGES = {"trl_peft": ["trl", "datasets"], "unsloth_lora": ["datasets"]}
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class Check:
         report.unlink(missing_ok=True)
         testing = [sys.executable, "-m", "pytest", str(options.tests.absolute()), "-v", "--tb=short"]
         testing += ["-p", "no:cacheprovider", f"--basetemp={self._scratch / 'pytest'}", f"--junitxml={report}"]
+        if options.device == "cuda" and find_spec("xdist"):
+            testing += ["-n", "logical", "--maxprocesses", "6"]
         test_variables = self._variables | {"LIGHTNING_LORA_TEST_ACCELERATOR": options.device}
         preparing = prepare.command(self._scratch, runs, options.device, options.steps)
         variables = self._variables | offline_on_one_device(options.device)
@@ -173,6 +177,8 @@ def _agenda(options: Options) -> list[Run]:
         missing = [name for name in needed if find_spec(name) is None]
         if run.contender == "litgpt" and not prepare.LITGPT_PYTHON.exists():
             missing.append("LitGPT")
+        if run.contender == "unsloth" and not UNSLOTH.exists():
+            missing.append("Unsloth")
         if missing:
             run.end(Status.SKIPPED, f"{missing[0]} is not installed")
     return runs

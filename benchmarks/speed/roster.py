@@ -8,13 +8,16 @@ from benchmarks.speed.job import ROWS_A_STEP, Settings
 _CPU_PASS_TOKENS = 480  # per micro-batch; the peers were slower at both 200 and 1,700 tokens
 # cuDNN attention builds a graph for each new shape, which would dominate a short run. Other SDPA backends do not.
 _NO_CUDNN: Settings = {"cudnn_attention": False}
-_TRL_ON_CUDA: Settings = {
+_UNSLOTH_ON_CUDA: Settings = {
     **_NO_CUDNN,
-    "attention": "quickest",
     "pad_to_multiple_of": None,  # TRL rounds lengths up only for cuDNN's sake
-    "use_liger_kernel": find_spec("liger_kernel") is not None,
     "optim": "adamw_torch_fused",
     "logging_nan_inf_filter": False,  # it synchronises with the GPU in every micro-batch
+}
+_TRL_ON_CUDA: Settings = {
+    **_UNSLOTH_ON_CUDA,
+    "attention": "quickest",
+    "use_liger_kernel": find_spec("liger_kernel") is not None,
 }
 
 
@@ -42,7 +45,9 @@ class Contender:
         return {**self.settings, **self.cpu_settings, "micro_batch": max(fitting, default=1)}
 
 
-_UNSLOTH = Contender("unsloth_lora", tuned=True, cpu_settings={"keep_freed_memory": True})
+_UNSLOTH = Contender(
+    "unsloth_lora", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_UNSLOTH_ON_CUDA
+)
 _PEFT = Contender("peft_lightning", tuned=True, cpu_settings={"keep_freed_memory": True}, cuda_settings=_NO_CUDNN)
 
 CONTENDERS = {

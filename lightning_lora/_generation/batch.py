@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from lightning_lora._generation.attention import DecodeStep, Lanes, current_step
-from lightning_lora._generation.kv_cache import KVCache, on_device
+from lightning_lora._generation.kv_cache import KVCache, Slots, SteadySlots, on_device
+from lightning_lora._generation.replay import Replayer, may_replay
 from lightning_lora._generation.seating import Prefill, Seating
 from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
@@ -39,7 +41,9 @@ class RunningBatch:
         self._extra_outputs_off = ModelTraits(model).extra_outputs_off
         # Attention to shared tokens is in float32. A CPU would take longer to widen the cache than to read it.
         is_wide = self._device.type == "cpu" and (bool(prefix) or group_size > 1)
-        self.cache = KVCache(torch.float32 if is_wide else None)
+        slots = SteadySlots if may_replay(model) else Slots
+        self.cache = KVCache(torch.float32 if is_wide else None, slots(), slots())
+        self._replayer = Replayer(model)
         self._rows = Seating[TokenSequence](self.cache.rows)
         self._groups = Seating[_Group](self.cache.groups)
         self._group_size = 1
@@ -47,6 +51,7 @@ class RunningBatch:
             self.step([], [TokenSequence(list(prefix))])
             self.cache.share_first_row(len(prefix))
             self._rows = Seating(self.cache.rows)
+            self._replayer = Replayer(model)
         self._group_size = group_size
 
     @property
@@ -74,8 +79,16 @@ class RunningBatch:
         fillers = self.cache.rows.count - len(newest)
         last_ids = [sequence.ids[-1] for sequence in self.sequences]
         by_row = [last_ids + last_ids[:1] * fillers, starts + [shared] * fillers, newest + [0] * fillers]
-        ids, row_starts, row_newest = on_device(by_row, self._device)
-        step = DecodeStep(self.cache, prefills, row_starts, row_newest, self._lanes())
+        inputs = [on_device(by_row, self._device), *self._lanes()]
+        if prefills:
+            return self._forward(prefills, *inputs)
+        key = self.cache.rows.version, self.cache.groups.version
+        return self._replayer.run(key, partial(self._forward, []), inputs)
+
+    def _forward(self, prefills: list[Prefill], by_row: Tensor, *lanes: Tensor) -> Tensor:
+        shared = self.cache.prefix_length
+        ids, starts, newest = by_row
+        step = DecodeStep(self.cache, prefills, starts, newest, Lanes(lanes[0], *lanes[1].T) if lanes else None)
         positions = step.positions
         if new_ids := [token for prefill in prefills for token in prefill.ids[prefill.start :]]:
             places = [shared + index for prefill in prefills for index in range(prefill.start, len(prefill.ids))]
@@ -117,9 +130,10 @@ class RunningBatch:
         self.cache.groups.reserve(len(groups), max(len(group.prompt) for group in groups))
         return [self._groups.prefill(slot, groups[slot].prompt) for slot in taken]
 
-    def _lanes(self) -> Lanes | None:
+    def _lanes(self) -> list[Tensor]:
+        """The rows of each group, and each row's group and lane."""
         if self._group_size == 1:
-            return None
+            return []
         slot_of = {sequence: slot for slot, sequence in enumerate(self.sequences)}
         rows = [[0] * self._group_size for _ in range(self.cache.groups.count)]
         places = [(0, 0)] * self.cache.rows.count
@@ -127,4 +141,4 @@ class RunningBatch:
             for lane, member in enumerate(group.members):
                 rows[number][lane] = slot_of[member]
                 places[slot_of[member]] = number, lane
-        return Lanes(on_device(rows, self._device), *on_device(places, self._device).T)
+        return [on_device(rows, self._device), on_device(places, self._device)]

@@ -13,6 +13,7 @@ from lightning_lora._generation.continuous import Limits, decode_continuously, s
 from lightning_lora._generation.guided import Grammar
 from lightning_lora._generation.layers import decoding_layers
 from lightning_lora._generation.padded import decode_padded, padded_batches
+from lightning_lora._generation.replay import may_replay
 from lightning_lora._generation.request import OnAnswer, Request, Sampling, answer_budget, generate_arguments
 from lightning_lora._generation.support import cache_bytes_per_token, may_pad
 from lightning_lora._models.structure import device_of, stop_ids
@@ -82,37 +83,41 @@ def complete(
             on_completion(request.number, completions[request.number])
 
     with decoding_layers(model, copy_weights=copy_weights):
-        if len(requests) == 1:
-            streamer = on_text and _Streamer(prompter, prompts[0], stops, on_text)
-            finish(requests[0], decode_padded(model, requests, arguments, streamer)[0], None)
-        else:
-            _decode_many(model, requests, arguments, limits or Limits(len(requests)), finish, with_log_probs)
+        streamer = _Streamer(prompter, prompts[0], stops, on_text) if on_text and len(prompts) == 1 else None
+        _decode(model, requests, arguments, limits or Limits(len(requests)), finish, with_log_probs, streamer)
         for number, found in completions.items():
             if with_log_probs and found.log_probs is None:
                 completions[number] = replace(found, log_probs=_log_probs(model, prompts[number], found.tokens))
     return [completions[number] for number in range(len(prompts))]
 
 
-def _decode_many(
+def _decode(
     model: PreTrainedModel,
     requests: Sequence[Request],
     arguments: Json,
     limits: Limits,
     on_answer: OnAnswer,
     with_log_probs: bool,
+    streamer: "_Streamer | None",
 ) -> None:
     rescaled_past = ModelTraits(model).longrope_limit  # dynamic RoPE's is the model's positions, where no answer goes
     short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
-    if limits.continuous and len(short) > 1 and (room := _room_in_cache(model, short)):
+    fewest = 1 if may_replay(model) else 2  # otherwise transformers is as fast with one prompt
+    if limits.continuous and len(short) >= fewest and (room := _room_in_cache(model, short)):
         within_room = limits._replace(cached_tokens=room)
-        decode_continuously(model, short, arguments, within_room, on_answer, with_log_probs=with_log_probs)
+        on_token = None if streamer is None else streamer.add
+        decode_continuously(
+            model, short, arguments, within_room, on_answer, with_log_probs=with_log_probs, on_token=on_token
+        )
+        if streamer is not None:
+            streamer.end()
         requests = [request for request in requests if len(request.ids) + request.budget > rescaled_past]
     longest = max((len(request.ids) + request.budget for request in requests), default=0)
     if min(limits.rows, len(requests)) > 1 and not may_pad(model, longest):
         limits = Limits(rows=1)
     for group in _groups_to_pad(requests, rescaled_past):
         for batch in padded_batches(group, limits):
-            for request, tokens in zip(batch, decode_padded(model, batch, arguments), strict=True):
+            for request, tokens in zip(batch, decode_padded(model, batch, arguments, streamer), strict=True):
                 on_answer(request, tokens, None)
 
 
@@ -153,18 +158,23 @@ class _Streamer(BaseStreamer):
 
     def __init__(self, prompter: Prompter, prompt: list[int], stops: set[int], send: OnText) -> None:
         self._prompter, self._prompt, self._stops, self._send = prompter, prompt, stops, send
-        self._tokens: list[int] | None = None
+        self._tokens: list[int] = []
+        self._has_seen_prompt = False
         self._sent = 0
 
     def put(self, value: torch.Tensor) -> None:
-        if self._tokens is None:  # the prompt comes first
-            self._tokens = []
-            return
-        self._tokens += [token for token in value.flatten().tolist() if token not in self._stops]
-        self._send_new(self._prompter.decode(self._tokens, self._prompt).rstrip("\ufffd"))
+        if self._has_seen_prompt:
+            for token in value.flatten().tolist():
+                self.add(token)
+        self._has_seen_prompt = True
+
+    def add(self, token: int) -> None:
+        if token not in self._stops:
+            self._tokens.append(token)
+            self._send_new(self._prompter.decode(self._tokens, self._prompt).rstrip("\ufffd"))
 
     def end(self) -> None:
-        self._send_new(self._prompter.decode(self._tokens or [], self._prompt))
+        self._send_new(self._prompter.decode(self._tokens, self._prompt))
 
     def _send_new(self, text: str) -> None:
         if len(text) > self._sent:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from lightning_lora._generation.attention import DECODING_ATTENTION
 from lightning_lora._generation.batch import RunningBatch
 from lightning_lora._generation.kv_cache import common_length
+from lightning_lora._generation.replay import may_replay
 from lightning_lora._generation.request import OnAnswer, Request
 from lightning_lora._generation.sampler import Answering, Sampler
 from lightning_lora._models.attention_interface import attention_set
@@ -18,6 +19,7 @@ from lightning_lora._system.logging import quietly
 from lightning_lora._system.types import Json
 
 _MIN_PREFIX = 32  # a shorter one is cheaper to copy to each row than to attend to apart
+_FULL_ENOUGH = 0.75
 _PREFILL_TOKENS = 1024  # no more prompts join in one step than have this many, which bounds the activations
 
 
@@ -38,26 +40,32 @@ def decode_continuously(
     on_answer: OnAnswer,
     *,
     with_log_probs: bool = False,
+    on_token: Callable[[int], object] | None = None,
 ) -> None:
     """They join in the order of `requests`. Each has the logits that `generate(**arguments)` would give it alone."""
     stops = set(arguments["eos_token_id"] or ())
     waiting = deque(requests)
     prompts = [request.ids for request in requests]
-    prefix = shared_prefix(prompts)
+    prefix = shared_prefix(prompts) if len(prompts) > 1 else []
     size = _group_size(prompts, limits.rows)
     staying: list[Answering] = []
+    joining: list[Request] = []
     with attention_set(model, DECODING_ATTENTION):
         with quietly():
             sampler = Sampler(model, requests[0], arguments, with_log_probs=with_log_probs)
             batch = RunningBatch(model, prefix, size)
         while staying or waiting:
             with quietly():
-                joining = _take_joining(waiting, [sequence.request for sequence in staying], len(prefix), limits)
+                # A step that takes in a prompt is no replay, so there prompts wait and join together.
+                if joining or not may_replay(model) or len(staying) <= _FULL_ENOUGH * limits.rows:
+                    joining = _take_joining(waiting, [sequence.request for sequence in staying], len(prefix), limits)
                 logits = batch.step(staying, [sampler.start(request) for request in joining])
                 sequences = cast(list[Answering], batch.sequences)
                 sampler.extend(sequences, logits)
             staying = []
             for sequence in sequences:
+                if on_token is not None:
+                    on_token(sequence.ids[-1])
                 if sequence.ids[-1] in stops or len(sequence.answer) == sequence.request.budget:
                     on_answer(sequence.request, sequence.answer, sequence.log_probs if with_log_probs else None)
                 else:

@@ -12,6 +12,7 @@ from lightning_lora._forward.batch import to_device
 
 _TOKEN_STEP = 16  # attention reads a multiple of so many
 _CAPACITY_STEP = 64  # so that a slot seldom grows
+_FEW_SLOTS = 16  # a GPU takes as long for these as for one
 
 
 class KeysValues(NamedTuple):
@@ -26,6 +27,7 @@ class Slots:
         self.layers: list[KeysValues] = []  # (slots, kv_heads, capacity, d_head)
         self.count = 0  # of the slots that a step reads
         self.width = 0  # and of their tokens
+        self.version = 0  # of the storage
         self._slots = 0
         self._capacity = 0
 
@@ -47,11 +49,14 @@ class Slots:
         """Make room for a step. What lies outside these slots and tokens may be dropped."""
         self.count = rounded_up(slots)
         self.width = rounded_tokens(tokens)
-        if self.count <= self._slots and self.width <= self._capacity:
-            return
-        kept = slice(min(slots, self._slots)), slice(None), slice(min(tokens, self._capacity))
-        self._slots = self.count
-        self._capacity = rounded_up(self.width, _CAPACITY_STEP)
+        if self.count > self._slots or self.width > self._capacity:
+            self._resize(self.count, rounded_up(self.width, _CAPACITY_STEP), slots, tokens)
+
+    def _resize(self, slots: int, capacity: int, kept_slots: int, kept_tokens: int) -> None:
+        kept = slice(min(kept_slots, self._slots)), slice(None), slice(min(kept_tokens, self._capacity))
+        self._slots = slots
+        self._capacity = capacity
+        self.version += 1
         for number, old in enumerate(self.layers):  # one at a time, so that the cache never exists twice
             self.layers[number] = KeysValues(*map(self._zeros_like, old))
             for stored, before in zip(self.layers[number], old, strict=True):
@@ -75,21 +80,32 @@ class Slots:
         return tensor.new_zeros(self._slots, tensor.shape[-3], self._capacity, tensor.shape[-1])
 
 
+class SteadySlots(Slots):
+    """A step reads all of the storage, so that its shapes change only with `version`."""
+
+    def reserve(self, slots: int, tokens: int) -> None:
+        is_mostly_empty = self._slots > max(_FEW_SLOTS, 4 * slots)
+        if slots > self._slots or tokens > self._capacity or is_mostly_empty:
+            self._resize(rounded_up(slots), rounded_up(tokens, _CAPACITY_STEP), slots, tokens)
+        self.count = self._slots
+        self.width = self._capacity
+
+
 @dataclass
 class KVCache:
     """A row's tokens are the prefix, then those of its group if it has one, and then its own."""
 
     dtype: torch.dtype | None = None  # default: that of the model's values
-    prefix_length: int = 0
-    prefixes: list[KeysValues] = field(default_factory=list)  # for each layer, (kv_heads, prefix_length, d_head)
     groups: Slots = field(default_factory=Slots)
     rows: Slots = field(default_factory=Slots)
+    prefix_length: int = 0
+    prefixes: list[KeysValues] = field(default_factory=list)  # for each layer, (kv_heads, prefix_length, d_head)
 
     def share_first_row(self, length: int) -> None:
         """Its tokens become the prefix of all rows, and the slots start empty."""
         self.prefix_length = length
         self.prefixes = [KeysValues(*(stored[0, :, :length] for stored in layer)) for layer in self.rows.layers]
-        self.rows = Slots()
+        self.rows = type(self.rows)()
 
 
 def rounded_up(count: int, least_step: int = 1) -> int:

@@ -24,7 +24,7 @@ from lightning_lora._generation.complete import complete
 from lightning_lora._generation.request import Sampling
 from lightning_lora.callbacks import WarmupCosine
 
-_DECODED_TOKENS = 32
+_DECODED_TOKENS = 64
 
 
 class Observer(Callback):
@@ -94,16 +94,14 @@ def train_from_python(job: Job, job_file: str) -> None:
 
 
 def decoding_rate(job: Job, rows: int) -> float:
-    """Of the trained model, with the prompts' own time. Each token has a shape that the first call did not."""
+    """Of the trained model, with the prompts' own time."""
     module = import_module(__spec__.name).Observer.trained[-1]  # the command line has imported this file by that name
     prompts = [example["input_ids"][:64] for example in job.examples["train"][:rows]]
     answer = partial(complete, module.model, Prompter(module.tokenizer), prompts, copy_weights=False)
-    module.model.generation_config.min_new_tokens = 2
-    answer(Sampling(2))
-    module.model.generation_config.min_new_tokens = _DECODED_TOKENS
+    answer(Sampling(4))
     began = time.perf_counter()
-    answer(Sampling(_DECODED_TOKENS))
-    return len(prompts) * _DECODED_TOKENS / (time.perf_counter() - began)
+    tokens = sum(len(one.tokens) for one in answer(Sampling(_DECODED_TOKENS)))
+    return tokens / (time.perf_counter() - began)
 
 
 def train(job_file: str) -> None:
