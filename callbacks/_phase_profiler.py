@@ -26,7 +26,7 @@ class PhaseProfiler(Callback):
     Args:
         dirpath: A folder for `profile.json` and `trace.json`. Default: write nothing.
         report_interval: Print a table every this many steps; 0 for never.
-        layers: Whether to time each layer too.
+        layers: Whether to time each layer too. Default: yes, except on CUDA, where that rules out CUDA graphs.
         clock: Gives the time in seconds. Default: the host's clock, or CUDA events.
     """
 
@@ -35,7 +35,7 @@ class PhaseProfiler(Callback):
         dirpath: str | Path | None = None,
         *,
         report_interval: int = 50,
-        layers: bool = True,
+        layers: bool | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
         check_number("report_interval", report_interval, at_least=0, whole=True)
@@ -75,7 +75,8 @@ class PhaseProfiler(Callback):
         self._timeline = Timeline(CudaClock(self._device) if uses_events else HostClock(self._clock))
         self._listener = PhaseListener(self._timeline, profiler_of(trainer))
         set_profiler(trainer, self._listener)
-        layers = blocks(pl_module) if self.layers else {}
+        times_layers = self._device.type != "cuda" if self.layers is None else self.layers
+        layers = blocks(pl_module) if times_layers else {}
         self._hooks = {name: watch_layer(name, layer, self._timeline) for name, layer in layers.items()}
         self._tokens = self._step_tokens = 0
         self._last_step = trainer.global_step

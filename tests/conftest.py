@@ -1,11 +1,12 @@
 import gc
 import os
+from functools import partial
 
 import pytest
 import torch
 
 from lightning_lora._system import activity
-from tests import tiny
+from tests import stand_in_graphs, tiny
 from tests.hub import serving
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -43,6 +44,12 @@ def hub(tmp_path_factory, monkeypatch):
     """An empty hub on 127.0.0.1, in place of the real one."""
     with serving(tmp_path_factory.mktemp("hf_home"), monkeypatch) as served:
         yield served
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Call it to let the CPU stand in for a GPU with CUDA graphs. It returns the counts of recordings and replays."""
+    return partial(stand_in_graphs.turn_on, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,14 @@
 LIGHTNING_LORA_TEST_ACCELERATOR=cpu runs these tests without one.
 """
 
+import gc
 import json
 import os
 
 import pytest
 import torch
 import transformers
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_lora import InstructionDataModule, LoRAModule, commands, fit
 from lightning_lora._forward.kernels import tiling, varlen
@@ -20,6 +22,7 @@ from lightning_lora.commands import verify
 from tests import judge, runs, tiny
 from tests.generation.test_batching import CONTINUOUS, PADDED, alone, ours, prompts
 from tests.generation.test_sampling import repeated, sample
+from tests.model.test_replay import CHANGES, TwoPasses, check_change, check_run, maker
 from tests.training.test_optimizers import check_eight_bit
 
 ACCELERATOR = os.environ.get("LIGHTNING_LORA_TEST_ACCELERATOR", "cuda")
@@ -32,6 +35,9 @@ def needs_bitsandbytes():
 
 def has_varlen():
     return ACCELERATOR == "cuda" and torch.cuda.get_device_capability()[0] >= 8 and torch.__version__ >= (2, 11)
+
+
+needs_graphs = pytest.mark.skipif(not (torch.cuda.is_available() and has_varlen()), reason="needs an Ampere GPU")
 
 
 def step(module, rows):
@@ -204,3 +210,64 @@ def test_a_run_at_its_defaults_learns_labels_and_every_command_takes_it(quantize
     commands.audit(run, device=ACCELERATOR)
     commands.merge(run, out=tmp_path / "merged")
     assert verify(run)["passed"] and verify(tmp_path / "merged")["passed"]
+
+
+@needs_graphs
+@pytest.mark.parametrize("prefix", [0, 12])
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("llama", {"dtype": "float16"}, 0.02),
+        ("qwen3", {"dtype": "bfloat16", "compile_kernels": True}, 0.1),
+        ("mistral", {"dtype": "float16", "quantize": "nf4"}, 0.1),
+        ("gpt2", {"dtype": "float16"}, 0.02),
+        ("qwen2", {"dtype": "float16", "dora": True, "train_tokens": [3, 256]}, 0.02),
+        ("llama", {"dtype": "float16", "kind": TwoPasses}, 0.02),
+        ("llama", {"dtype": "float16", "micro_batch_tokens": 100}, 0.02),
+    ],
+    ids=str,
+)
+def test_replayed_passes_equal_plain_ones_on_the_cpu(name, options, tolerance, prefix):
+    if "quantize" in options:
+        needs_bitsandbytes()
+    assert check_run(maker(name, **options), prefix=prefix, tolerance=tolerance, accelerator="cuda") >= 5
+
+
+@needs_graphs
+@pytest.mark.parametrize(
+    "trainer", [{"strategy": "ddp", "use_distributed_sampler": False}, {"precision": "bf16-mixed"}], ids=str
+)
+def test_passes_are_replayed_under_ddp_and_autocast(trainer):
+    assert check_run(maker(dtype="bfloat16"), tolerance=0.1, accelerator="cuda", **trainer) == 5
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+@needs_graphs
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_the_model_reaches_its_graphs(change):
+    check_change(change, 0.1, "float16", accelerator="cuda")
+
+
+@needs_graphs
+@pytest.mark.parametrize("options", [{"dropout": 0.1}, {"dtype": "float32"}], ids=str)
+def test_training_goes_on_where_nothing_can_be_replayed(options):
+    module, watch = maker(**{"dtype": "bfloat16"} | options)(), runs.Watch()
+    runs.trainer(watch, max_epochs=6, accelerator="cuda").fit(module, runs.loader(tiny.padded(tiny.rows())))
+    assert watch.series("train/loss")[-1] < watch.series("train/loss")[0]
+    assert module.execution_path()["replayed_passes"] == 0
+
+
+@needs_graphs
+def test_graphs_of_training_and_of_decoding_take_turns_and_give_their_memory_back():
+    def sample_between_steps(trainer, module, *_):
+        sample(module.model, prompts(), 12)
+
+    reserved = []
+    for _ in range(3):
+        sampling = LambdaCallback(on_train_batch_end=sample_between_steps)
+        assert check_run(maker(dtype="float16"), sampling, tolerance=0.02, accelerator="cuda") == 5
+        gc.collect()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[2] <= reserved[1]

@@ -26,6 +26,7 @@ class Measurement(TypedDict):
     step_seconds: list[float]
     first_step_seconds: float
     peak_memory_bytes: int  # up to the last step
+    peak_reserved_bytes: int  # on CUDA, with what torch's allocator and the CUDA graphs keep
     val_loss: float | None  # None in a repeat, which would find the same
     trainable_parameters: int
     used: Settings  # the settings that the contender actually used

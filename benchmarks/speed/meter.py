@@ -61,6 +61,7 @@ class Meter:
             "step_seconds": [end - start for start, end in pairwise(walls)],
             "first_step_seconds": self._first_step_seconds,
             "peak_memory_bytes": peak,
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved() if self._device.type == "cuda" else peak,
             "val_loss": validation_loss(self.model, val, self._device) if self._job.validates else None,
             "trainable_parameters": sum(p.numel() for p in self.model.parameters() if p.requires_grad),
             "used": self.used | {"fused_optimizer": bool(optimizer.defaults.get("fused"))},

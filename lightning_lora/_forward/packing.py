@@ -1,6 +1,7 @@
 """Sequence packing: the rows of a pass end to end, with each shared prefix once."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,28 @@ from lightning_lora._forward.batch import IGNORE_INDEX, Row, to_device
 from lightning_lora._system.types import AutogradContext
 
 
+class Spans(NamedTuple):
+    """Where each row's queries and keys end, and the most that any row has of each."""
+
+    query_ends: Tensor
+    key_ends: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Spans":
+        query_ends, key_ends = (to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in (queries, keys))
+        return cls(query_ends, key_ends, max(queries), max(keys))
+
+
 class Packing:
     """A row adds only the tokens after the prefix that it shares with the row before it.
 
     With the rows sorted, every distinct prefix then appears once, be it a system prompt common to all or the early
     turns of one conversation.
     """
+
+    is_fixed = False
 
     def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool, multiple: int = 1) -> None:
         """Rows with no loss fill the sequence up to a `multiple` of tokens."""
@@ -35,11 +52,17 @@ class Packing:
         def send(parts: list[np.ndarray]) -> Tensor:
             return to_device(np.concatenate(parts), device)
 
-        self.input_ids = send([row.ids[prefix:] for row, prefix in zip(rows, self.shared, strict=True)])[None]
-        self.position_ids = send([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])[None]
+        self.ids = np.concatenate([row.ids[prefix:] for row, prefix in zip(rows, self.shared, strict=True)])
+        self.positions = np.concatenate([np.arange(*span) for span in zip(self.shared, self.lengths, strict=True)])
+        self.input_ids = to_device(self.ids, device)[None]
+        self.position_ids = to_device(self.positions, device)[None]
         self.supervised = send([places[row.supervised] for row, places in zip(rows, self.places, strict=True)])
         self.whole_rows = send(self.places) if any(self.shared) else None  # gathers each row's keys and values
         self._batches: dict[float, Batches] = {}
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans.of(self.own, self.lengths, self.input_ids.device)
 
     def batches(self, max_padding: float) -> "Batches":
         """`max_padding` limits a batch's tokens, over those of its rows."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.kernels.tiling import TiledMLP
 from lightning_lora._forward.lm_head import LMHead
 from lightning_lora._forward.microbatches import Layout
-from lightning_lora._forward.packing import Packing, gather_tokens
+from lightning_lora._forward.packing import Packing, gather_tokens, shared_prefixes
+from lightning_lora._forward.replay import PassReplayer
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_weight
+from lightning_lora._system import cuda_graphs
 from lightning_lora._system.attention_backends import without_cudnn_attention
 from lightning_lora._system.buffers import Buffers
 from lightning_lora._system.devices import compiles_each_shape, matmul_dtype
@@ -29,6 +32,10 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _TOKEN_MULTIPLE = 32  # token counts are rounded up to this where each new shape is compiled
+_WORTH_SHARING_ON_CUDA = 0.02  # of a pass's tokens. Gathering each row's keys takes about as much time
+
+
+Listen = Callable[[AttentionLog], Callable[[int, object], None]]  # returns what to call after each block
 
 
 @dataclass
@@ -74,6 +81,7 @@ class Runner:
     tiled: bool = False
     offloading: bool = False
     compiler: Compiler = EAGER
+    replayer: PassReplayer | None = None
     buffers: Buffers = field(default_factory=Buffers)
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
@@ -91,22 +99,53 @@ class Runner:
         `router_losses` receives the model's auxiliary loss times the rows' tokens, once for each call of the model.
         """
         device = device_of(model)
+        tokens = sum(len(row.ids) for row in rows)
         if len(rows) > 1 and (self.layout == "rows" or any(len(row.ids) > self.alone_above for row in rows)):
             if is_sharded(model):  # all ranks must call the model equally often
                 raise UserError("This model takes one row at a time, so under FSDP2 it cannot take groups of rows.")
             return torch.cat([self.run(model, [row], share=False, router_losses=router_losses) for row in rows])
 
         if self.layout != "packed":
-            packing, (input_ids, mask, supervised) = None, _pad(rows, device)
+            input_ids, mask, supervised = _pad(rows, device)
             inputs = {"input_ids": input_ids, "attention_mask": mask}
+            listen = None if capture is None else partial(capture.listen, supervised)
+            states = self._states(model, inputs, None, listen, router_losses)
         else:
             rounds = compiles_each_shape(device, matmul_dtype(embedding_weight(model)))
             may_fill = router_losses is None  # the routers' loss would count the filler rows
+            if share and device.type == "cuda":
+                share = sum(shared_prefixes(rows, share=True)) >= _WORTH_SHARING_ON_CUDA * tokens
             packing = Packing(rows, device, share=share, multiple=_TOKEN_MULTIPLE if rounds and may_fill else 1)
             supervised = packing.supervised
-            inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
-            inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
+            if self.replayer is not None and torch.is_grad_enabled() and capture is None and router_losses is None:
+                states = self.replayer.run(model, packing, partial(self._packed_states, model))
+            else:
+                listen = None if capture is None else partial(capture.listen, supervised)
+                states = self._packed_states(model, packing, listen, router_losses)
+        if router_losses is not None:
+            router_losses[-1] = router_losses[-1] * tokens
+        return gather_tokens(states, 0, supervised)
 
+    def _packed_states(
+        self,
+        model: nn.Module,
+        packing: Packing,
+        listen: Listen | None = None,
+        router_losses: list[Tensor] | None = None,
+    ) -> Tensor:
+        inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
+        inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
+        return self._states(model, inputs, packing, listen, router_losses)
+
+    def _states(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        packing: Packing | None,
+        listen: Listen | None,
+        router_losses: list[Tensor] | None,
+    ) -> Tensor:
+        """At every position."""
         for patch in self.patches:
             patch.restore()
         if self.compiler.has_failed:
@@ -116,14 +155,14 @@ class Runner:
         offloading = checkpointing and self.offloading
         log = AttentionLog()
         this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, offloading, log, head)
-        if capture is not None:
-            this_pass.after_block = capture.listen(supervised, log)
-        trains_on_cpu = device.type == "cpu" and torch.is_grad_enabled()
+        if listen is not None:
+            this_pass.after_block = listen(log)
+        trains_on_cpu = inputs["input_ids"].is_cpu and torch.is_grad_enabled()
         with inside(this_pass), without_cudnn_attention(), self.buffers.in_use() if trains_on_cpu else nullcontext():
             output = model(**inputs, use_cache=False, return_dict=True)
 
         if router_losses is not None:
-            router_losses.append(output.aux_loss.float() * sum(len(row.ids) for row in rows))
+            router_losses.append(output.aux_loss.float())
         if packing is not None:
             if self.has_attention and not log.kernels:
                 raise UserError(
@@ -133,7 +172,15 @@ class Runner:
             self.attention_kernels |= log.kernels
             log.inputs = None  # a checkpointed block attends again in the backward pass
         states = output.logits if this_pass.head_input is None else this_pass.head_input
-        return gather_tokens(states.flatten(0, 1), 0, supervised)
+        return states.flatten(0, 1)
+
+    def use_graphs(self, model: nn.Module, wanted: bool) -> None:
+        """Call it once the memory settings are in place."""
+        is_whole = self.layout == "packed" and self.head is not None and not self.has_mixers and not is_sharded(model)
+        has_room = not (self.checkpointing or self.tiled)
+        self.replayer = None
+        if wanted and is_whole and has_room and self.blocks and cuda_graphs.has_graphs(device_of(model)):
+            self.replayer = PassReplayer(_weight_count(self.blocks[-1]))
 
     def use_tiles(self, tiled: bool) -> None:
         """Few runs need them, so the MLPs are patched only now."""
@@ -156,6 +203,7 @@ class Runner:
             "attention": sorted(self.attention_kernels) if self.layout == "packed" else ["transformers"],
             "fused": list(self.fused),
             "chunked_loss": self.head is not None,
+            "replayed_passes": 0 if self.replayer is None else self.replayer.replayed,
             "slower_because": self.slower_because,
         }
 
@@ -190,6 +238,11 @@ class BlockPatch(PassPatch):
         # Not pinned: torch would round each buffer up to a power of two, and keep it after the run.
         with torch.autograd.graph.save_on_cpu() if this_pass.offloading else nullcontext():
             return recomputed(run, *args)
+
+
+def _weight_count(block: nn.Module) -> int:
+    """A byte of NF4 holds two."""
+    return sum(weight.numel() * (2 if weight.dtype == torch.uint8 else 1) for weight in block.parameters())
 
 
 def _pad(rows: Sequence[Row], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from lightning_lora._generation.attention import DecodeStep, Lanes, current_step
 from lightning_lora._generation.kv_cache import KVCache, Slots, SteadySlots, on_device
-from lightning_lora._generation.replay import Replayer, may_replay
+from lightning_lora._generation.replay import Replayer
 from lightning_lora._generation.seating import Prefill, Seating
 from lightning_lora._models.structure import device_of
 from lightning_lora._models.traits import ModelTraits
@@ -41,9 +41,9 @@ class RunningBatch:
         self._extra_outputs_off = ModelTraits(model).extra_outputs_off
         # Attention to shared tokens is in float32. A CPU would take longer to widen the cache than to read it.
         is_wide = self._device.type == "cpu" and (bool(prefix) or group_size > 1)
-        slots = SteadySlots if may_replay(model) else Slots
+        self.replayer = Replayer(model)
+        slots = SteadySlots if self.replayer.is_on else Slots
         self.cache = KVCache(torch.float32 if is_wide else None, slots(), slots())
-        self._replayer = Replayer(model)
         self._rows = Seating[TokenSequence](self.cache.rows)
         self._groups = Seating[_Group](self.cache.groups)
         self._group_size = 1
@@ -51,7 +51,6 @@ class RunningBatch:
             self.step([], [TokenSequence(list(prefix))])
             self.cache.share_first_row(len(prefix))
             self._rows = Seating(self.cache.rows)
-            self._replayer = Replayer(model)
         self._group_size = group_size
 
     @property
@@ -83,7 +82,7 @@ class RunningBatch:
         if prefills:
             return self._forward(prefills, *inputs)
         key = self.cache.rows.version, self.cache.groups.version
-        return self._replayer.run(key, partial(self._forward, []), inputs)
+        return self.replayer.run(key, partial(self._forward, []), inputs)
 
     def _forward(self, prefills: list[Prefill], by_row: Tensor, *lanes: Tensor) -> Tensor:
         shared = self.cache.prefix_length

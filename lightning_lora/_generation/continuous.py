@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from lightning_lora._generation.attention import DECODING_ATTENTION
 from lightning_lora._generation.batch import RunningBatch
 from lightning_lora._generation.kv_cache import common_length
-from lightning_lora._generation.replay import may_replay
 from lightning_lora._generation.request import OnAnswer, Request
 from lightning_lora._generation.sampler import Answering, Sampler
 from lightning_lora._models.attention_interface import attention_set
@@ -57,7 +56,7 @@ def decode_continuously(
         while staying or waiting:
             with quietly():
                 # A step that takes in a prompt is no replay, so there prompts wait and join together.
-                if joining or not may_replay(model) or len(staying) <= _FULL_ENOUGH * limits.rows:
+                if joining or not batch.replayer.is_on or len(staying) <= _FULL_ENOUGH * limits.rows:
                     joining = _take_joining(waiting, [sequence.request for sequence in staying], len(prefix), limits)
                 logits = batch.step(staying, [sampler.start(request) for request in joining])
                 sequences = cast(list[Answering], batch.sequences)

@@ -103,12 +103,11 @@ class Accumulator:
         weight = self._totals.units + self._other_batches * self._batch_divisor
         if not divisor:  # only a subclass's own losses, which keep Lightning's average
             divisor = weight = 1
-        parameters = trained_parameters(module)
         with phase(trainer, "sync" if trainer.world_size > 1 else "unscale_clip"):
             if trainer.world_size > 1:
-                weight = self._average_over_ranks(parameters, divisor, weight)
+                weight = self._average_over_ranks(trained_parameters(module), divisor, weight)
             elif weight not in (0, divisor):
-                for grad in (parameter.grad for parameter in parameters if parameter.grad is not None):
+                for grad in (one.grad for one in trained_parameters(module) if one.grad is not None):
                     grad.mul_(divisor / weight)
             if not weight:
                 module.zero_grad()  # to None, or momentum and weight decay would still move the weights

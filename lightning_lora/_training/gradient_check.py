@@ -82,7 +82,8 @@ def _wrong_gradients(
     head = runner.head if runner.head and runner.head.is_intact else None
     wrong: dict[str, float] = {}
     for checkpointing in (False, True):
-        trial = replace(runner, head=head, checkpointing=checkpointing, compiler=EAGER, attention_kernels=set())
+        trial = replace(runner, head=head, compiler=EAGER, replayer=None, attention_kernels=set())
+        trial.checkpointing = checkpointing
         states = trial.run(model, rows, share=trial.layout == "packed")
         scores = token_scores(states, head, next_tokens(rows, states.device))
         found = _gradients(-scores.log_probs.sum(), trained)

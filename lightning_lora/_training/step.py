@@ -54,6 +54,7 @@ class Step:
         runner.compiler = Compiler(compiler_of(module))
         if not runner.compiler.is_on and config.compiles(model, module.device):
             runner.compiler = Compiler.default()
+        runner.use_graphs(model, config.compile_kernels is not False)
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"

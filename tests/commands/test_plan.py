@@ -169,6 +169,6 @@ def test_running_out_of_gpu_memory_ends_with_advice(monkeypatch, capsys):
 
 
 def test_offloading_saves_nothing_where_the_device_is_the_host(large):
-    options = {"activation_checkpointing": True, "max_length": 8000}
+    options = {"activation_checkpointing": True, "max_length": 8000, "trainer": runs.trainer()}
     offloaded, kept = (plan(large, offload_activations=offloading, **options) for offloading in (True, False))
     assert offloaded["parts"]["activations"] == kept["parts"]["activations"]

@@ -105,6 +105,8 @@ def _attend_packed(query: Tensor, key: Tensor, value: Tensor, mask: RowMask, opt
     """(1, tokens, heads, d_head)"""
     packing = mask.packing
     kernel = _choose_kernel(query, value, mask, options)
+    if packing.is_fixed and kernel != "varlen":
+        raise Unsupported("its attention runs row by row")
     _current_log().kernels.add(kernel)
     if kernel == "sdpa_batched":
         query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
@@ -116,7 +118,7 @@ def _attend_packed(query: Tensor, key: Tensor, value: Tensor, mask: RowMask, opt
             key, value = (saving.copy(partial(_whole_rows, places), x) for x in (key, value))
         if kernel == "varlen":
             query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-            return varlen.attend(query, key, value, mask.spans, options.scaling, mask.window)[None]
+            return varlen.attend(query, key, value, packing.spans, options.scaling, mask.window)[None]
         return saving.join(list(attend_rows(query, key, value, mask, options, recompute=kernel == "blockwise")))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_lora._models.trial import Failure, agree, attempt
 from lightning_lora._system.logging import notice
+from lightning_lora._system.torch_internals import mark_static
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., object])
 Compile: TypeAlias = Callable[[Callable[..., object]], Callable[..., object]]
@@ -44,8 +45,7 @@ class Compiler:
     def _run(self, compile: Compile, kernel: Callable[..., object], *args: object) -> object:
         if kernel not in self._kernels:
             self._kernels[kernel] = compile(kernel)
-        # Detached, a tensor is no view, whose base the compiler would specialise on.
-        args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+        args = tuple(_with_fixed_widths(arg) if isinstance(arg, Tensor) else arg for arg in args)
         form = (kernel, *map(_form, args))
         with torch.no_grad():
             return self._kernels[kernel](*args) if form in self._checked else self._check(kernel, form, args)
@@ -71,6 +71,14 @@ class Compiler:
     def _fail(self, why: str) -> None:
         self.has_failed = True
         notice(f"The elementwise kernels run uncompiled, which is slower, because {why}")
+
+
+def _with_fixed_widths(tensor: Tensor) -> Tensor:
+    """Only the number of tokens changes. A kernel that must divide by its sizes is several times slower."""
+    tensor = tensor.detach()  # so it is no view, whose base the compiler would specialise on
+    if tensor.ndim > 1:
+        mark_static(tensor, [1, 3] if tensor.ndim == 4 else [tensor.ndim - 1])  # with four, the second is the heads
+    return tensor
 
 
 def _form(argument: object) -> object:

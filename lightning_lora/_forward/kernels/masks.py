@@ -1,6 +1,5 @@
 """Which keys of its row a query sees. A sliding window or a chunk is kept as its size, never as a whole mask."""
 
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -8,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionMaskInterface
 
-from lightning_lora._forward.kernels import varlen
 from lightning_lora._forward.packing import Packing
 from lightning_lora._models.attention_interface import OWN_MASK, hidden_keys
 from lightning_lora._models.trial import Unsupported
@@ -57,10 +55,6 @@ class RowMask:
         if not isinstance(index, tuple) or any(part not in (slice(None), slice(0, None)) for part in index):
             raise Unsupported(OWN_MASK)
         return self
-
-    @cached_property
-    def spans(self) -> varlen.Spans:
-        return varlen.Spans.of(self.packing.own, self.packing.lengths, self.packing.input_ids.device)
 
     @property
     def is_only_causal(self) -> bool:

@@ -1,35 +1,20 @@
 """One attention kernel for all the rows of a pass, on CUDA."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_lora._forward.batch import to_device
+from lightning_lora._forward.packing import Spans
 from lightning_lora._models.trial import agree, attempt
 from lightning_lora._system.logging import notice
 
 _QUERIES = [5, 3]  # in each row of the trial
 _KEYS = [5, 9]
-
-
-class Spans(NamedTuple):
-    """Where each row's queries and keys end, and the most that any row has of each."""
-
-    query_ends: Tensor
-    key_ends: Tensor
-    most_queries: int
-    most_keys: int
-
-    @classmethod
-    def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> "Spans":
-        query_ends, key_ends = (to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in (queries, keys))
-        return cls(query_ends, key_ends, max(queries), max(keys))
 
 
 def is_usable(query: Tensor, value: Tensor) -> bool:
@@ -45,10 +30,8 @@ def attend(
     from torch.nn.attention import varlen
 
     options = dict[str, Any](scale=scaling, window_size=(-1 if window is None else window - 1, 0))
-    if (groups := query.shape[1] // key.shape[1]) > 1 and _supports_gqa(varlen.varlen_attn):
+    if query.shape[1] != key.shape[1] and _asks_about_groups(varlen.varlen_attn):
         options["enable_gqa"] = True
-    elif groups > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     return cast(Tensor, varlen.varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *spans, **options))
 
 
@@ -92,5 +75,6 @@ def _plain(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Ten
 
 
 @cache
-def _supports_gqa(kernel: Callable[..., object]) -> bool:
+def _asks_about_groups(kernel: Callable[..., object]) -> bool:
+    """torch 2.11 takes grouped keys without being told."""
     return "enable_gqa" in inspect.signature(kernel).parameters
