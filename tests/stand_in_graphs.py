@@ -52,8 +52,8 @@ def turn_on(monkeypatch, faulty=False):
     counts = Counter()
 
     class Pool:
-        def __init__(self, *_):
-            pass
+        def __init__(self, device):
+            self.reserve = lambda size: None
 
         def record(self, run):
             counts["recorded"] += 1

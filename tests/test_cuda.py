@@ -17,7 +17,7 @@ from lightning_lora._forward.kernels import tiling, varlen
 from lightning_lora._generation import replay
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_weights
-from lightning_lora.callbacks import AdapterExport, LossScaling, PhaseProfiler
+from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler
 from lightning_lora.commands import verify
 from tests import judge, runs, tiny
 from tests.generation.test_batching import CONTINUOUS, PADDED, alone, ours, prompts
@@ -271,3 +271,62 @@ def test_graphs_of_training_and_of_decoding_take_turns_and_give_their_memory_bac
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[2] <= reserved[1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma2",
+        "gemma3_vision",
+        "cohere",
+        "granite",
+        "phi",
+        "phi3_longrope",
+        "gpt_neox",
+        "opt",
+        "bloom",
+        "lfm2",
+        "qwen3_5",
+    ],
+)
+def test_each_step_of_other_architectures_equals_the_cpu(name):
+    check_run(maker(name, dtype="float16"), prefix=12, tolerance=0.1, accelerator=ACCELERATOR)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_each_step_of_a_mixture_of_experts_equals_the_cpu(name):
+    def make(**options):
+        model = tiny.model(name, num_experts_per_tok=4)
+        return LoRAModule(model, targets=["all-linear", "experts"], **{"dtype": "bfloat16"} | options)
+
+    check_run(make, tolerance=0.25, accelerator=ACCELERATOR)
+
+
+@pytest.mark.parametrize("options", [{}, {"hidden_weight": 1.0}], ids=str)
+def test_a_resumed_distillation_follows_the_whole_run_on_the_cpu(options, base_folder, chats_file, tmp_path):
+    teacher = tiny.save_base(tmp_path / "teacher", seed=1)
+
+    def losses(accelerator, dtype, steps, resumed=None):
+        torch.manual_seed(0)
+        module, watch = LoRAModule(base_folder, teacher=teacher, lr=1e-3, dtype=dtype, **options), runs.Watch()
+        trainer = runs.trainer(
+            watch, LossScaling(256), GracefulCheckpoint(tmp_path), accelerator=accelerator, max_steps=steps
+        )
+        trainer.fit(module, InstructionDataModule(chats_file, batch_size=3, val_fraction=0), ckpt_path=resumed)
+        return watch.series("train/loss")
+
+    found = losses(ACCELERATOR, "float16", 4) + losses(ACCELERATOR, "float16", 8, tmp_path / "last.ckpt")
+    (tmp_path / "last.ckpt").unlink()
+    assert found == pytest.approx(losses("cpu", "float32", 8), rel=0.01)
+
+
+def test_fsdp2_on_one_device_equals_peft():
+    module, rows, watch = LoRAModule(tiny.model(), dtype="bfloat16"), tiny.rows(prefix=12), runs.Watch()
+    judge.stir(module.model)
+    twin = judge.peft_twin(tiny.model(), module.model)
+    judge.mean_loss(twin, rows).backward()
+    try:
+        runs.trainer(watch, accelerator=ACCELERATOR, strategy="fsdp2").fit(module, runs.loader(tiny.padded(rows)))
+    finally:
+        torch.distributed.destroy_process_group()
+    judge.assert_same({key: grad.cpu() for key, grad in watch.gradients[0].items()}, judge.gradients(twin), 0.1)

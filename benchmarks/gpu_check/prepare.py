@@ -9,7 +9,7 @@ import shutil
 import string
 import sys
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -100,8 +100,7 @@ def _steps_for(parameters: int, peak_flops_per_second: float) -> int:
 def _workload(rows: list[dict[str, str]], model: Path, steps: int) -> Workload:
     folder = model.with_name("rows")
     workload = make_workload("generated", rows, model, folder, steps=steps, val_rows=4, own_template=False)
-    # Triton compilation and allocator growth last longer than one step.
-    return replace(workload, untimed_steps=max(1, steps // 5))
+    return workload.with_warm_up()
 
 
 def _plan(run: Run, launcher: Launcher, workload: Workload) -> Json:

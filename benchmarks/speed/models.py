@@ -50,7 +50,7 @@ def save_random_config(name: str, folder: Path, rows: Sequence[Mapping[str, obje
         **sizes,
         architectures=["LlamaForCausalLM"],
         dtype="bfloat16",
-        max_position_embeddings=8192,
+        max_position_embeddings=16_384,
         tie_word_embeddings=name != "random-8b",
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

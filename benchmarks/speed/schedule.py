@@ -58,6 +58,8 @@ def _runs(model: str, launcher: Launcher, rows: dict[str, Any], options: Namespa
         )
         for index, name in enumerate(rows)
     ]
+    if launcher.device == "cuda":
+        workloads = [workload.with_warm_up() for workload in workloads]
     flops = {workload.name: model_flops(launcher.model, workload.timed) for workload in workloads}
     contenders = options.contenders or default_contenders(launcher.device)
     for repeat, workload, nf4 in product(range(options.repeats), workloads, options.nf4):

@@ -15,11 +15,11 @@ _HEADER = (
     "|---|---|---|---|---|---|---|"
 )
 _NOTES = """\
-Figures are medians. Throughput leaves out padding tokens and the first step. The time to the first step runs from
-the start of the process to the end of that step. Peak memory is the process's resident set on a CPU, and the
-allocator's peak on a GPU. Every contender is credited with the FLOPs of computing each row separately, so sharing a
-prefix can exceed 100% of peak matmul throughput. LitGPT does not clip gradients, and its loss is the mean of its
-micro-batch means."""
+Figures are medians. Throughput leaves out padding tokens and the first step, or on a GPU the first fifth of the steps.
+The time to the first step runs from the start of the process to the end of that step. Peak memory is the process's
+resident set on a CPU, and the allocator's peak on a GPU. Every contender is credited with the FLOPs of computing each
+row separately, so sharing a prefix can exceed 100% of peak matmul throughput. LitGPT does not clip gradients, and its
+loss is the mean of its micro-batch means."""
 
 
 def render(results: dict[str, Any]) -> str:
@@ -42,7 +42,7 @@ def _finished(entries: dict[str, Runs]) -> dict[str, Runs]:
 
 
 def _middle(runs: Runs, key: str) -> float:
-    return median([run[key] for run in runs if run[key] is not None] or [math.nan])
+    return median([run[key] for run in runs if run.get(key) is not None] or [math.nan])
 
 
 def _row(name: str, attempts: Runs, rate: float) -> str:
@@ -50,12 +50,14 @@ def _row(name: str, attempts: Runs, rate: float) -> str:
     if not runs:
         return f"| {name} | 0 | {attempts[-1]['error'].replace('|', '/')} | | | | |"
     speeds = [run["tokens_per_second"] for run in runs]
+    peak = _middle(runs, "peak_memory_bytes") / 1e9
+    reserved = _middle(runs, "peak_reserved_bytes") / 1e9
     cells = [
         name,
         str(len(runs)) + f" of {len(attempts)}" * (len(runs) < len(attempts)),
         f"{median(speeds):,.0f}" + f" ({min(speeds):,.0f} to {max(speeds):,.0f})" * (len(runs) > 1),
         f"{_middle(runs, 'flops_per_second') / rate:.0%}",
-        f"{_middle(runs, 'peak_memory_bytes') / 1e9:.2f}",
+        f"{peak:.2f}" + f" ({reserved:.2f} reserved)" * (reserved > peak),
         f"{_middle(runs, 'first_step_seconds'):.1f}",
         f"{_middle(runs, 'val_loss'):.4f}",
     ]

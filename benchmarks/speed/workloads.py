@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from lightning_lora.errors import UserError
 
 FILES = {
     "gsm8k": "gsm8k_train_2000.jsonl",
+    "gsm8k-long": "gsm8k_train_2000.jsonl",
     "instructions": "rasbt_instructions.json",
     "tools": "foundry_stock_tools.jsonl",
     "dpo": "rasbt_preferences.json",
     "dpo-long": "rasbt_preferences.json",
     "dpo-longer": "rasbt_preferences.json",
 }
-SUPERVISED = [name for name in FILES if not name.startswith("dpo")]
+SUPERVISED = ["gsm8k", "instructions", "tools"]
+_PROBLEMS_IN_A_LONG_ROW = 26  # about 4,096 tokens
 _WORKED_EXAMPLES = {"dpo-long": 10, "dpo-longer": 35}  # before each prompt
 
 
@@ -32,6 +34,10 @@ class Workload:
     examples_file: Path
     untimed_steps: int = 1
     pairs: bool = False  # each chosen example is followed by its rejected one
+
+    def with_warm_up(self) -> "Workload":
+        """On a GPU, compiling kernels, recording graphs and growing the allocator last longer than one step."""
+        return replace(self, untimed_steps=max(1, self.steps // 5))
 
     @property
     def timed(self) -> list[Example]:
@@ -70,6 +76,8 @@ def make_workload(
         rows = [row for row in rows if "chosen" not in row or row["chosen"] != row.get("rejected")]
     if name in _WORKED_EXAMPLES:
         rows = _with_worked_examples(rows, _WORKED_EXAMPLES[name])
+    if name == "gsm8k-long":
+        rows = _with_more_problems(rows)
     has_tools = any(row.get("tools") or row.get("functions") for row in rows)
     template = None if own_template and not has_tools else "chatml"
     chosen = list(islice(cycle(rows[val_rows:]), steps * ROWS_A_STEP))
@@ -91,6 +99,14 @@ def _with_worked_examples(rows: list[dict[str, Any]], count: int) -> list[dict[s
     for row in rows:
         shown = [f"{one['instruction']} {one['input']}\n{one['output']}" for one in draw.sample(rows, count)]
         made.append(row | {"instruction": "\n\n".join([*shown, row["instruction"]])})
+    return made
+
+
+def _with_more_problems(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    draw, made = random.Random(0), []
+    for row in rows:
+        more = [f"{one['question']}\n{one['answer']}" for one in draw.sample(rows, _PROBLEMS_IN_A_LONG_ROW - 1)]
+        made.append(row | {"answer": "\n\n".join([row["answer"], *more])})
     return made
 
 

@@ -29,18 +29,19 @@ class _Pair(NamedTuple):
 class PassGraphs:
     """All share their memory, so it holds the activations of only the latest forward pass."""
 
-    def __init__(self, model: nn.Module, states: Tensor, reserved_bytes: int) -> None:
+    def __init__(self, model: nn.Module, states: Tensor) -> None:
         """`states` is (the most tokens, hidden). It takes each pass's output, and then its gradient."""
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.pairs: dict[Shape, _Pair] = {}
-        self.states = states
-        self._gradient = states.new_zeros(sum(map(Tensor.numel, self.trained)), dtype=torch.float32)
-        self._pool = cuda_graphs.GraphPool(states.device, reserved_bytes)
+        self._states = states
+        self._gradient = states.new_zeros(sum(map(Tensor.numel, self._trained)), dtype=torch.float32)
+        self._pool = cuda_graphs.GraphPool(states.device)
         self._in_memory: Tensor | None = None  # the numbers of the pass whose activations are
 
-    def record(self, model: nn.Module, run: States, shape: Shape, packing: Packing) -> None:
-        filled = to_device(shape.fill(packing), self.states.device)
-        states = self.states[: shape.tokens]
+    def record(self, model: nn.Module, run: States, shape: Shape, packing: Packing, needed_bytes: int) -> None:
+        self._pool.reserve(needed_bytes)
+        filled = to_device(shape.fill(packing), self._states.device)
+        states = self._states[: shape.tokens]
         outputs: list[Tensor] = []
         is_reached: list[bool] = []
 
@@ -57,31 +58,32 @@ class PassGraphs:
             torch.cat(parts, out=self._gradient[: sum(map(len, parts))])
 
         self._in_memory = None
-        with _with_twins(model, self.trained) as twins:
+        with _with_twins(model, self._trained) as twins:
             self.pairs[shape] = _Pair(filled, self._pool.record(forward), self._pool.record(backward), is_reached)
 
     def run(self, shape: Shape, packing: Packing) -> Tensor:
         """(tokens, hidden), with a gradient."""
-        filled = to_device(shape.fill(packing), self.states.device)
-        return _Replayed.apply(self, shape, filled, sum(packing.own), *self.trained)
+        filled = to_device(shape.fill(packing), self._states.device)
+        return _Replayed.apply(self, shape, filled, sum(packing.own), *self._trained)
 
-    def forward(self, shape: Shape, filled: Tensor) -> None:
+    def forward(self, shape: Shape, filled: Tensor) -> Tensor:
         pair = self.pairs[shape]
         pair.filled.copy_(filled)
         pair.forward()
         self._in_memory = filled
+        return self._states
 
     def backward(self, shape: Shape, filled: Tensor, grad: Tensor) -> list[Tensor | None]:
         if self._in_memory is not filled:  # another pass came between, or this is a second backward pass
             self.forward(shape, filled)
         pair = self.pairs[shape]
-        self.states[: len(grad)] = grad
-        self.states[len(grad) : shape.tokens].zero_()
+        self._states[: len(grad)] = grad
+        self._states[len(grad) : shape.tokens].zero_()
         pair.backward()
         self._in_memory = None
-        sizes = [parameter.numel() * reached for parameter, reached in zip(self.trained, pair.is_reached, strict=True)]
+        sizes = [parameter.numel() * reached for parameter, reached in zip(self._trained, pair.is_reached, strict=True)]
         parts = self._gradient[: sum(sizes)].clone().split_with_sizes(sizes)
-        found = zip(self.trained, parts, pair.is_reached, strict=True)
+        found = zip(self._trained, parts, pair.is_reached, strict=True)
         return [part.view(parameter.shape) if reached else None for parameter, part, reached in found]
 
 
@@ -91,8 +93,7 @@ class _Replayed(torch.autograd.Function):
         ctx: AutogradContext, graphs: PassGraphs, shape: Shape, filled: Tensor, tokens: int, *_trained: Tensor
     ) -> Tensor:
         ctx.graphs, ctx.shape, ctx.filled = graphs, shape, filled
-        graphs.forward(shape, filled)
-        return graphs.states[:tokens].clone()
+        return graphs.forward(shape, filled)[:tokens].clone()
 
     @staticmethod
     @once_differentiable

@@ -25,8 +25,7 @@ _MOST_SHAPES = 48
 _MOST_CHANGES = 4  # of the model. Each discards the graphs
 _SHARE_FOR_GRAPHS = 1 / 3  # of the free memory
 _SHARE_BESIDE_GRAPHS = 1 / 2  # that a plain pass may take
-_HEADROOM = 1.15  # for later passes with more tokens
-_TEMPORARIES = 1.1  # a pass's peak, over what it saves
+_TEMPORARIES = 1.05  # a pass's peak, over what it saves
 _TOLERANCE = 0.1  # a replay runs the same kernels, but some of them add in any order
 
 
@@ -42,7 +41,6 @@ class PassReplayer:
         self._graphs: PassGraphs | None = None
         self._is_known = False
         self._is_checked = False
-        self._shapes: list[Shape] = []  # that were needed so far
         self._free_bytes = 0
         self._token_bytes = 0.0
         self._no_states = torch.empty(0, 0)
@@ -70,6 +68,10 @@ class PassReplayer:
             self.stop()
         return plain(packing)
 
+    @property
+    def _shapes(self) -> list[Shape]:
+        return [] if self._graphs is None else list(self._graphs.pairs)
+
     def _measure(self, model: nn.Module, packing: Packing, plain: States) -> Tensor:
         device = device_of(model)
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
@@ -86,9 +88,8 @@ class PassReplayer:
         return states
 
     def _recorded_shape(self, packing: Packing) -> Shape | None:
-        shapes = () if self._graphs is None else self._graphs.pairs
         most = most_tokens(sum(packing.own))
-        return min((shape for shape in shapes if shape.tokens <= most and shape.holds(packing)), default=None)
+        return min((shape for shape in self._shapes if shape.tokens <= most and shape.holds(packing)), default=None)
 
     def _record(self, model: nn.Module, packing: Packing, plain: States) -> Shape | None:
         """None if this pass is to run plainly."""
@@ -97,7 +98,6 @@ class PassReplayer:
             return None
         if len(self._shapes) >= _MOST_SHAPES:
             return None
-        self._shapes.append(shape)
         works: bool | Failure | None = None
         with suppress(torch.OutOfMemoryError):
             works = attempt(self._add_graph, model, packing, plain, shape)
@@ -115,13 +115,9 @@ class PassReplayer:
         if not self._is_checked:
             fixed = FixedPacking(shape, to_device(shape.fill(packing), self._no_states.device))
             expected = _trial(plain(fixed)[: sum(packing.own)], trained)
-        if self._graphs is None or shape.tokens > len(self._graphs.states):
-            self._graphs = None  # the memory of smaller passes is in pieces that are too small
-            roomy = int(_HEADROOM * shape.tokens)
-            tokens = roomy if self._may_take(roomy) else shape.tokens
-            states = self._no_states.new_empty(tokens, self._no_states.shape[1])
-            self._graphs = PassGraphs(model, states, self._bytes(tokens))
-        self._graphs.record(model, plain, shape, packing)
+        if self._graphs is None:
+            self._graphs = PassGraphs(model, self._no_states.new_empty(self._most_tokens, self._no_states.shape[1]))
+        self._graphs.record(model, plain, shape, packing, self._bytes(shape.tokens))
         if expected is not None:
             found = _trial(self._graphs.run(shape, packing), trained)
             self._is_checked = all(agree(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 
@@ -16,7 +17,7 @@ from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.experts.storage import expert_layers, quantize_experts
-from lightning_lora._models.identity import tensor_digest, weights_digest
+from lightning_lora._models.identity import THREADS, tensor_digest, weights_digest
 from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.nf4.tensor import NF4Tensor
@@ -227,11 +228,14 @@ def _whole_fingerprint(model: nn.Module, added_rows: range) -> dict[str, str] | 
     if is_nf4(model):
         return None
     is_fp16 = base_dtype(model) == torch.float16
-    digests = []
-    for weight in float_weights(model).values():
+
+    def digest(weight: Tensor) -> bytes:
         has_added_rows = added_rows and weight.ndim and len(weight) == added_rows.stop
         values = weight.data[: added_rows.start] if has_added_rows else weight.data
-        digests.append(tensor_digest(values if is_fp16 else values.bfloat16()))
+        return tensor_digest(values if is_fp16 else values.bfloat16())
+
+    with ThreadPoolExecutor(THREADS if base_dtype(model) != torch.float32 else 1) as pool:  # each cast is a copy
+        digests = list(pool.map(digest, float_weights(model).values()))
     kind = "float16 object" if is_fp16 else "object"
     return {"kind": kind, "digest": hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]}
 

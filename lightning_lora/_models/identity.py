@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,7 +18,7 @@ from lightning_lora._system.cache import cache_root, make_cache_folder
 from lightning_lora._system.files import sha256, write_text
 
 _DIGESTS = "weights"  # in the cache
-_THREADS = 4
+THREADS = 8 if (os.cpu_count() or 1) >= 8 else 4
 _VALUES_AT_ONCE = 2**22
 _SETTLED_SECONDS = 2  # a file that is younger may change again without its times changing
 
@@ -72,5 +73,5 @@ def _read_sum(file: Path) -> int:
 
     with safe_open(file, "pt") as opened:
         names = opened.offset_keys()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         return sum(pool.map(read, names))

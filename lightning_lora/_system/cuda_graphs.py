@@ -25,15 +25,19 @@ class GraphPool:
     A pool has a stream to itself: cuBLAS has one workspace for each stream, which torch frees with any graph of it.
     """
 
-    def __init__(self, device: torch.device, reserved_bytes: int = 0) -> None:
-        """Tensors of any size can be cut from the reserved bytes. Other memory serves only the size it was made for."""
+    def __init__(self, device: torch.device) -> None:
         self._device = device
         idle = _idle_streams[device]
         self._stream = idle.pop() if idle else torch.cuda.Stream(device)
         weakref.finalize(self, idle.append, self._stream)
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        if reserved_bytes:
-            self.record(lambda: _reserve(device, reserved_bytes))
+        self._reserved: list[int] = []
+
+    def reserve(self, size: int) -> None:
+        """In all. Tensors of any size can be cut from it, where other memory serves only the size it was made for."""
+        if size > sum(self._reserved):
+            self._reserved.append(size - sum(self._reserved))
+            self.record(lambda: _allocate(self._device, self._reserved))
 
     def record(self, run: Callable[[], object]) -> Replay:
         """No kernel runs yet. A replay reads and writes the memory of the tensors that `run` did."""
@@ -63,11 +67,12 @@ def _refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _reserve(device: torch.device, size: int) -> None:
+def _allocate(device: torch.device, sizes: list[int]) -> None:
     """cuBLAS takes its workspace first. It may outlive the pool, and would keep all of the reserved bytes alive."""
     square = torch.zeros(16, 16, device=device)
     F.linear(square @ square, square, square[0])
-    torch.empty(size, dtype=torch.uint8, device=device)
+    blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]  # all but the last exist
+    blocks.clear()
 
 
 @contextmanager

@@ -87,3 +87,14 @@ def test_a_failure_on_a_gpu_lets_a_checkpointed_pass_end_on_the_kernels_that_it_
         module.zero_grad()
         module.training_step(tiny.padded(tiny.rows())).backward()
         judge.assert_same(judge.gradients(module.model), judge.gradients(twin))
+
+
+def test_passes_of_other_lengths_compile_nothing_more(compile_with):
+    torch.compiler.reset()
+    graphs = []
+    compile_with(partial(torch.compile, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph))
+    module, counts = LoRAModule(tiny.model("qwen3"), compile_kernels=True), []
+    for lengths in [(23, 14), (50, 9, 41), (80, 51)]:
+        module.training_step(tiny.padded(tiny.rows(lengths))).backward()
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0

@@ -18,7 +18,7 @@ from lightning_lora._forward.packing import Packing
 from lightning_lora.callbacks import LossScaling, PhaseProfiler
 from tests import judge, runs, tiny
 
-# The third shares a graph with the second, the fourth outgrows their memory, and the last two go back.
+# The third shares a graph with the second, the fourth needs more memory, and the last two go back.
 LENGTHS = [(23, 5, 14), (30, 9, 41, 7), (12, 50, 3), (140, 90, 60, 33), (8, 40), (130, 100, 70)]
 
 

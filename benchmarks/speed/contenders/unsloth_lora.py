@@ -21,7 +21,7 @@ def train(job: Job) -> None:
 
     longest = max(len(example["input_ids"]) for split in job.examples.values() for example in split)
     loading = {"dtype": getattr(torch, job.dtype), "load_in_4bit": job.nf4, "use_gradient_checkpointing": False}
-    model, tokenizer = fast.from_pretrained(job.model, max_seq_length=8 * longest, **loading)
+    model, tokenizer = fast.from_pretrained(job.model, max_seq_length=job.settings["micro_batch"] * longest, **loading)
     model = fast.get_peft_model(model, r=RANK, lora_alpha=ALPHA, use_gradient_checkpointing=False)
     job.settings["activation_checkpointing"] = False
     trl_peft.train(job, model, tokenizer)

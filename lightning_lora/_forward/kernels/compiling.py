@@ -34,18 +34,19 @@ class Compiler:
     def is_on(self) -> bool:
         return self._compile is not None
 
-    def __call__(self, kernel: _Kernel) -> _Kernel:
+    def __call__(self, kernel: _Kernel, widths: tuple[int, ...] = (-1,)) -> _Kernel:
+        """`widths` are the dimensions that never change. Dividing by a size that may is several times slower."""
         if self._compile is None or self.has_failed:
             return kernel
-        return cast(_Kernel, partial(self._run, self._compile, kernel))
+        return cast(_Kernel, partial(self._run, self._compile, kernel, widths))
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()  # compiled functions cannot be pickled, and each run makes its own
 
-    def _run(self, compile: Compile, kernel: Callable[..., object], *args: object) -> object:
+    def _run(self, compile: Compile, kernel: Callable[..., object], widths: tuple[int, ...], *args: object) -> object:
         if kernel not in self._kernels:
             self._kernels[kernel] = compile(kernel)
-        args = tuple(_with_fixed_widths(arg) if isinstance(arg, Tensor) else arg for arg in args)
+        args = tuple(_with_fixed(widths, arg) if isinstance(arg, Tensor) else arg for arg in args)
         form = (kernel, *map(_form, args))
         with torch.no_grad():
             return self._kernels[kernel](*args) if form in self._checked else self._check(kernel, form, args)
@@ -73,11 +74,10 @@ class Compiler:
         notice(f"The elementwise kernels run uncompiled, which is slower, because {why}")
 
 
-def _with_fixed_widths(tensor: Tensor) -> Tensor:
-    """Only the number of tokens changes. A kernel that must divide by its sizes is several times slower."""
+def _with_fixed(widths: tuple[int, ...], tensor: Tensor) -> Tensor:
     tensor = tensor.detach()  # so it is no view, whose base the compiler would specialise on
     if tensor.ndim > 1:
-        mark_static(tensor, [1, 3] if tensor.ndim == 4 else [tensor.ndim - 1])  # with four, the second is the heads
+        mark_static(tensor, [dim % tensor.ndim for dim in widths])
     return tensor
 
 

@@ -10,6 +10,8 @@ from lightning_lora._forward.kernels.passes import Pass, PassPatch, running
 from lightning_lora._system.transformers_internals import with_rotary
 from lightning_lora._system.types import AutogradContext
 
+_WIDTHS = (1, 3)  # the heads, and their size
+
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler = EAGER) -> tuple[Tensor, Tensor]:
     """On (rows, heads, tokens, d_head), where a dimension pairs with the one half a head away."""
@@ -48,13 +50,13 @@ class _Rotation(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
         ctx.compiler = compiler
-        return compiler(_rotated)(query, key, cos, sin)
+        return compiler(_rotated, _WIDTHS)(query, key, cos, sin)
 
     @staticmethod
     def backward(ctx: AutogradContext, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.compiler.is_on:  # in the projections' layout, which they need anyway; each other would be compiled anew
             grad_query, grad_key = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad_query, grad_key))
-        return *ctx.compiler(_rotated_back)(grad_query, grad_key, *ctx.saved_tensors), None, None, None
+        return *ctx.compiler(_rotated_back, _WIDTHS)(grad_query, grad_key, *ctx.saved_tensors), None, None, None
 
 
 def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
