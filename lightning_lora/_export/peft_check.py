@@ -21,6 +21,7 @@ from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.vocabulary import is_tied, resize_vocabulary, vocabulary_layers
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.logging import notice, quietly
+from lightning_lora._system.verdicts import remembered_fault
 from lightning_lora.errors import UserError
 
 _MAX_LAYERS = 2000  # PEFT's time grows with their square. Only models with unfused experts have more
@@ -103,6 +104,13 @@ def differing_scales(model: nn.Module) -> bool:
 
 
 def _peft_load_error(stock: nn.Module, bundle: Bundle) -> str | None:
+    layers = {path: f"{type(layer).__module__}.{type(layer).__name__}" for path, layer in stock.named_modules()}
+    shapes = {name: list(tensor.shape) for name, tensor in (stock.state_dict() | bundle.peft_state_dict()).items()}
+    facts = [layers, shapes, str(stock.config), bundle.peft_config(), bool(bundle.stored)]
+    return remembered_fault(facts, lambda: _try_peft(stock, bundle))
+
+
+def _try_peft(stock: nn.Module, bundle: Bundle) -> str | None:
     import peft  # slow to import
 
     stored = bundle.peft_state_dict()

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import transformers
@@ -17,9 +18,10 @@ from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._system.files import read_json
+from lightning_lora._system.files import read_json, sha256
 from lightning_lora._system.logging import notice, quietly
 from lightning_lora._system.transformers_internals import is_remote_code
+from lightning_lora._system.verdicts import remembered_fault
 from lightning_lora.errors import UserError
 
 AnyTokenizer = PreTrainedTokenizerBase
@@ -165,18 +167,32 @@ def _extends_vocabulary(tokenizer: Tokenizer, source: ModelSource) -> bool:
 
 
 def _difference_on_loading(tokenizer: Tokenizer, folder: Path, config: PreTrainedConfig | None) -> str | None:
+    compare = partial(_load_and_compare, tokenizer, folder, config)
+    try:
+        if isinstance(tokenizer, PreTrainedTokenizerFast) and type(tokenizer).__module__.startswith("transformers."):
+            return remembered_fault([_describe(tokenizer, folder), str(config)], compare)
+        return compare()
+    except Exception as error:  # whatever it is, the export's users would meet it too
+        return f"it fails ({' '.join(str(error).split())[:200]})"
+
+
+def _describe(tokenizer: PreTrainedTokenizerFast, folder: Path) -> list[object]:
+    """All that `_differences` compares, and the files that it is to be loaded from."""
+    files = {file.name: sha256(file) for file in folder.iterdir() if file.is_file() and file.suffix != ".safetensors"}
+    ids = [_ids(tokenizer, text, special=flag) for text in _sample_texts(tokenizer) for flag in (False, True)]
+    return [files, tokenizer.backend_tokenizer.to_str(), ids, tokenizer.bos_token_id, tokenizer.eos_token_id]
+
+
+def _load_and_compare(tokenizer: Tokenizer, folder: Path, config: PreTrainedConfig | None) -> str | None:
     if config is not None:  # as the folder will give it: transformers goes by the hub id in some
         config = copy.deepcopy(config)
         config.name_or_path = str(folder)
     is_trusted = is_remote_code(type(tokenizer))  # its code is running already
-    try:
-        with quietly():
-            loaded = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=is_trusted, mistral_format=False
-            )
-            return next(_differences(tokenizer, loaded), None)
-    except Exception as error:  # whatever it is, the export's users would meet it too
-        return f"it fails ({' '.join(str(error).split())[:200]})"
+    with quietly():
+        loaded = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=is_trusted, mistral_format=False
+        )
+        return next(_differences(tokenizer, loaded), None)
 
 
 def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
@@ -185,8 +201,7 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
     for name in ("bos_token_id", "eos_token_id"):
         if getattr(loaded, name) != getattr(original, name):
             yield f"it has another {name}"
-    after_added_tokens = [f"{token}a{token} a" for token in list(original.get_added_vocab())[:8]]
-    for text in (*_SAMPLES, *after_added_tokens):
+    for text in _sample_texts(original):
         if any(_ids(loaded, text, special=flag) != _ids(original, text, special=flag) for flag in (False, True)):
             yield f"it tokenizes {text!r} differently"
     if isinstance(original, PreTrainedTokenizerFast) and isinstance(loaded, PreTrainedTokenizerFast):
@@ -195,6 +210,10 @@ def _differences(original: Tokenizer, loaded: Tokenizer) -> Iterator[str]:
             return
         ours, theirs = map(json.loads, texts)
         yield from (f"its tokenizer.json has another {part}" for part in _RULES if ours[part] != theirs[part])
+
+
+def _sample_texts(tokenizer: Tokenizer) -> list[str]:
+    return [*_SAMPLES, *(f"{token}a{token} a" for token in list(tokenizer.get_added_vocab())[:8])]
 
 
 def _ids(tokenizer: Tokenizer, text: str, *, special: bool) -> list[int]:

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import yaml
 from lightning import Callback, LightningModule, Trainer
@@ -48,8 +48,7 @@ _VALIDATIONS_PER_RUN = 4
 def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, extra: Sequence[Callback] = ()) -> None:
     """Train into `folder`. Rank 0 then prints the results, with any advice."""
     setup = PrintSetup(has_length=settings.config["trainer"]["max_epochs"] is not None)
-    with showing_progress(settings):
-        outcome = fit_into(settings, folder, resume, [setup, *extra, StepProgressBar()])
+    outcome = fit_into(settings, folder, resume, [setup, *extra, StepProgressBar()])
     if outcome is None:
         return
     if outcome == "finished already":
@@ -63,13 +62,14 @@ def fit_and_report(settings: RunSettings, folder: RunFolder, *, resume: bool, ex
     print_results(folder, summary)
 
 
-def showing_progress(settings: RunSettings) -> AbstractContextManager[None]:
-    is_wanted = settings.config["trainer"]["enable_progress_bar"] is not False
-    return showing_activities(is_wanted and getattr(rank_zero_only, "rank", 0) == 0)
-
-
 def fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
     """Rank 0 gets "trained" or "finished already"."""
+    shows_progress = settings.config["trainer"]["enable_progress_bar"] is not False
+    with showing_activities(shows_progress and getattr(rank_zero_only, "rank", 0) == 0):
+        return _fit_into(settings, folder, resume, extra)
+
+
+def _fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Sequence[Callback]) -> str | None:
     config = config_text(settings.config)
     has_checkpoint = resume and exists(folder.last_checkpoint)
     start_from = folder.last_checkpoint if has_checkpoint else settings.ckpt_path

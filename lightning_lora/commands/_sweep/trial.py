@@ -14,7 +14,7 @@ from lightning_lora._system.devices import release_memory
 from lightning_lora._system.files import exists
 from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.spelling import setting
-from lightning_lora.commands._fit import fit_into, showing_progress
+from lightning_lora.commands._fit import fit_into
 from lightning_lora.commands._run_settings import RunSettings
 from lightning_lora.commands._sweep.halving import VALIDATIONS
 from lightning_lora.data import InstructionDataModule
@@ -58,7 +58,7 @@ def train_to(stop: int, settings: RunSettings, folder: RunFolder, extra: Sequenc
     if (seed := settings.config["seed_everything"]) is not False:
         seed_everything(None if seed is True else seed, workers=True, verbose=False)
     settings = replace(settings, validations=VALIDATIONS, answers_by_default=stop == VALIDATIONS)
-    with suppress(_PausedError), showing_progress(settings):
+    with suppress(_PausedError):
         pause = _Pause(stop / VALIDATIONS, folder)
         fit_into(settings, folder, exists(folder.config), [pause, *extra, StepProgressBar()])
     release_memory()
