@@ -55,7 +55,7 @@ def turn_on(monkeypatch, faulty=False):
         def __init__(self, device):
             self.reserve = lambda size: None
 
-        def record(self, run):
+        def record(self, run, may_wait=True):
             counts["recorded"] += 1
             with Graph(faulty) as graph:
                 run()

@@ -17,6 +17,7 @@ from lightning_lora._forward.kernels import tiling, varlen
 from lightning_lora._generation import replay
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._models.load import load_weights
+from lightning_lora._system import cuda_graphs
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint, LossScaling, PhaseProfiler
 from lightning_lora.commands import verify
 from tests import judge, runs, tiny
@@ -213,14 +214,14 @@ def test_a_run_at_its_defaults_learns_labels_and_every_command_takes_it(quantize
 
 
 @needs_graphs
-@pytest.mark.parametrize("prefix", [0, 12])
+@pytest.mark.parametrize("prefix", [[0, 0, 40], [12, 12, 12, 0]], ids=str)
 @pytest.mark.parametrize(
     ("name", "options", "tolerance"),
     [
         ("llama", {"dtype": "float16"}, 0.02),
         ("qwen3", {"dtype": "bfloat16", "compile_kernels": True}, 0.1),
         ("mistral", {"dtype": "float16", "quantize": "nf4"}, 0.1),
-        ("gpt2", {"dtype": "float16"}, 0.02),
+        ("gpt2", {"dtype": "float16", "modules_to_save": ["ln_f"]}, 0.02),
         ("qwen2", {"dtype": "float16", "dora": True, "train_tokens": [3, 256]}, 0.02),
         ("llama", {"dtype": "float16", "kind": TwoPasses}, 0.02),
         ("llama", {"dtype": "float16", "micro_batch_tokens": 100}, 0.02),
@@ -262,8 +263,10 @@ def test_training_goes_on_where_nothing_can_be_replayed(options):
 def test_graphs_of_training_and_of_decoding_take_turns_and_give_their_memory_back():
     def sample_between_steps(trainer, module, *_):
         sample(module.model, prompts(), 12)
+        assert (cuda_graphs.bytes_in_pools(torch.device("cuda")) > 0) == (trainer.global_step > 1)
 
     reserved = []
+    gc.collect()
     for _ in range(3):
         sampling = LambdaCallback(on_train_batch_end=sample_between_steps)
         assert check_run(maker(dtype="float16"), sampling, tolerance=0.02, accelerator="cuda") == 5

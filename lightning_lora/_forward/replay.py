@@ -25,12 +25,14 @@ _MOST_SHAPES = 48
 _MOST_CHANGES = 4  # of the model. Each discards the graphs
 _SHARE_FOR_GRAPHS = 1 / 3  # of the free memory
 _SHARE_BESIDE_GRAPHS = 1 / 2  # that a plain pass may take
+_LOSS_BYTES = 2 * 10**9  # for a chunk of logits, a teacher's too
+_COPIES = 5  # of the trained weights: two moments, and the gradients in three places
 _TEMPORARIES = 1.05  # a pass's peak, over what it saves
 _TOLERANCE = 0.1  # a replay runs the same kernels, but some of them add in any order
 
 
 class PassReplayer:
-    """The first pass runs plainly and is measured. The first graph is compared with the plain pass."""
+    """The first pass runs plainly and is measured. The first graph of each kind is compared with the plain pass."""
 
     def __init__(self, block_weights: int) -> None:
         self.replayed = 0
@@ -40,7 +42,7 @@ class PassReplayer:
         self._snapshot: Snapshot | None = None  # of the model when its pass was measured
         self._graphs: PassGraphs | None = None
         self._is_known = False
-        self._is_checked = False
+        self._checked: set[bool] = set()  # passes with shared prefixes, and without. They compile apart
         self._free_bytes = 0
         self._token_bytes = 0.0
         self._no_states = torch.empty(0, 0)
@@ -75,14 +77,14 @@ class PassReplayer:
     def _measure(self, model: nn.Module, packing: Packing, plain: States) -> Tensor:
         device = device_of(model)
         trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-        self._free_bytes = free_memory(device) - 5 * trained  # two moments, and the gradients in three places
+        self._free_bytes = free_memory(device) - _LOSS_BYTES - _COPIES * trained
         generators, allocated = _generators(device), torch.cuda.memory_allocated(device)
         states = plain(packing)
         self._token_bytes = max(0, torch.cuda.memory_allocated(device) - allocated) / len(states)
         self._no_states = states.new_empty(0, states.shape[1])
         self._snapshot = Snapshot(model)
         self._is_known = runs_only_known_code(model)
-        self._is_checked = False
+        self._checked.clear()
         if not all(map(torch.equal, generators, _generators(device))):  # as with dropout
             self.stop()
         return states
@@ -103,8 +105,11 @@ class PassReplayer:
             works = attempt(self._add_graph, model, packing, plain, shape)
         if works is True:
             return shape
-        if works is False:  # a failure is no fault: many models wait for the GPU within a pass
+        if works is False:
             notice("Training runs without CUDA graphs, which can be slower: one changed the gradients in a trial.")
+        elif self.replayed:  # at first it is no fault: many models wait for the GPU within a pass
+            reason = "memory ran out" if works is None else works.reason("one")
+            notice(f"Training goes on without CUDA graphs, which can be slower: {reason}.")
         self.stop()
         return None
 
@@ -112,16 +117,17 @@ class PassReplayer:
         """False if it differs from the plain pass."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         expected = None
-        if not self._is_checked:
+        if (shape.keys > shape.tokens) not in self._checked:
             fixed = FixedPacking(shape, to_device(shape.fill(packing), self._no_states.device))
             expected = _trial(plain(fixed)[: sum(packing.own)], trained)
         if self._graphs is None:
             self._graphs = PassGraphs(model, self._no_states.new_empty(self._most_tokens, self._no_states.shape[1]))
         self._graphs.record(model, plain, shape, packing, self._bytes(shape.tokens))
-        if expected is not None:
-            found = _trial(self._graphs.run(shape, packing), trained)
-            self._is_checked = all(agree(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
-        return self._is_checked
+        if expected is None:
+            return True
+        self._checked.add(shape.keys > shape.tokens)
+        found = _trial(self._graphs.run(shape, packing), trained)
+        return all(agree(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
 
     def _may_take(self, tokens: int) -> bool:
         return tokens <= self._most_tokens and self._bytes(tokens) <= _SHARE_FOR_GRAPHS * self._free_bytes

@@ -117,7 +117,8 @@ class Runner:
                 share = sum(shared_prefixes(rows, share=True)) >= _WORTH_SHARING_ON_CUDA * tokens
             packing = Packing(rows, device, share=share, multiple=_TOKEN_MULTIPLE if rounds and may_fill else 1)
             supervised = packing.supervised
-            if self.replayer is not None and torch.is_grad_enabled() and capture is None and router_losses is None:
+            reads_blocks = capture is not None and bool(capture.hidden_layers or capture.attention_layers)
+            if self.replayer is not None and torch.is_grad_enabled() and not reads_blocks and router_losses is None:
                 states = self.replayer.run(model, packing, partial(self._packed_states, model))
             else:
                 listen = None if capture is None else partial(capture.listen, supervised)
@@ -181,6 +182,12 @@ class Runner:
         self.replayer = None
         if wanted and is_whole and has_room and self.blocks and cuda_graphs.has_graphs(device_of(model)):
             self.replayer = PassReplayer(_weight_count(self.blocks[-1]))
+
+    def release(self) -> None:
+        """The memory that only a fit needs."""
+        self.buffers.release()
+        if self.replayer is not None:
+            self.replayer.stop()
 
     def use_tiles(self, tiled: bool) -> None:
         """Few runs need them, so the MLPs are patched only now."""

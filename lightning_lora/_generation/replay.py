@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from lightning_lora._models.snapshot import runs_only_known_code
-from lightning_lora._models.structure import device_of
+from lightning_lora._models.structure import device_of, embedding_weight
 from lightning_lora._models.trial import Failure, agree, attempt
 from lightning_lora._system import cuda_graphs
 from lightning_lora._system.logging import notice
@@ -15,11 +16,16 @@ Step = Callable[..., Tensor]  # running it twice on the same tensors must do no 
 
 _TOLERANCE = 0.02  # a replay runs the same kernels, but some of them add in any order
 
-_is_exact = WeakKeyDictionary[nn.Module, bool]()  # once a model has been tried
+# For each model and dtype that has been tried.
+_is_exact = WeakKeyDictionary[nn.Module, dict[torch.dtype, bool]]()
 
 
 def may_replay(model: nn.Module) -> bool:
-    return cuda_graphs.has_graphs(device_of(model)) and _is_exact.get(model, True) and runs_only_known_code(model)
+    return cuda_graphs.has_graphs(device_of(model)) and _verdict(model) is not False and runs_only_known_code(model)
+
+
+def _verdict(model: nn.Module) -> bool | None:
+    return _is_exact.get(model, {}).get(embedding_weight(model).dtype)
 
 
 class Replayer:
@@ -40,14 +46,16 @@ class Replayer:
             self._key = key
             self._graph = None
             self._graph = self._record(step, inputs)
-            self.is_on = _is_exact[self._model] = self._graph is not None
+            self.is_on = self._graph is not None
+            _is_exact.setdefault(self._model, {})[embedding_weight(self._model).dtype] = self.is_on
         return step(*inputs) if self._graph is None else self._graph(inputs)
 
     def _record(self, step: Step, inputs: Sequence[Tensor]) -> "_Graph | None":
-        graph = attempt(_Graph, step, inputs)
+        is_new = _verdict(self._model) is None
+        graph = attempt(_Graph, step, inputs, is_new)
         if isinstance(graph, Failure):  # the step reads a result on the host, as a loop over experts does
             return None
-        if self._model in _is_exact:
+        if not is_new:
             return graph
         found, expected = (logits.nan_to_num(0, 0, 0) for logits in (graph(inputs), step(*inputs)))
         if agree(found, expected, _TOLERANCE):
@@ -57,11 +65,11 @@ class Replayer:
 
 
 class _Graph:
-    def __init__(self, step: Step, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, step: Step, inputs: Sequence[Tensor], may_wait: bool) -> None:
         self._inputs = inputs
         outputs: list[Tensor] = []
         self._pool = cuda_graphs.GraphPool(inputs[0].device)
-        self._replay = self._pool.record(lambda: outputs.append(step(*inputs)))
+        self._replay = self._pool.record(lambda: outputs.append(step(*inputs)), may_wait=may_wait)
         (self._output,) = outputs
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:

@@ -6,7 +6,6 @@ from itertools import chain
 
 from torch import nn
 
-from lightning_lora._models.patching import Patch
 from lightning_lora._system.torch_internals import Hooks, global_hooks, hooks_of, members_of
 
 # Their layers and hooks only compute tensors. Anyone else's may count, log, or read a schedule.
@@ -51,8 +50,8 @@ def _hook_tables(modules: list[nn.Module]) -> list[Hooks]:
 
 def _is_known(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
-    while isinstance(forward, Patch):
-        forward = forward.own_forward
+    while _home(forward).startswith("lightning_lora.") and hasattr(forward, "own_forward"):
+        forward = forward.own_forward  # type: ignore[union-attr]
     return forward is None and _home(type(module).forward).startswith(_KNOWN_LAYERS)
 
 

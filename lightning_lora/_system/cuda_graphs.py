@@ -1,11 +1,12 @@
 """Recording a GPU's kernels once, to launch them all in one call."""
 
 import gc
+import threading
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,18 @@ import torch.nn.functional as F
 Replay = Callable[[], None]
 
 _idle_streams = defaultdict[torch.device, list[torch.cuda.Stream]](list)
+_pools = weakref.WeakSet["GraphPool"]()
+_recording = threading.Lock()
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def bytes_in_pools(device: torch.device) -> int:
+    """torch counts them as cached, but only a graph can use them."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return sum(sum(pool.reserved) for pool in _pools if pool.device.index == index)
 
 
 class GraphPool:
@@ -26,29 +35,34 @@ class GraphPool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         idle = _idle_streams[device]
         self._stream = idle.pop() if idle else torch.cuda.Stream(device)
         weakref.finalize(self, idle.append, self._stream)
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._reserved: list[int] = []
+        self.reserved: list[int] = []
+        _pools.add(self)
 
     def reserve(self, size: int) -> None:
         """In all. Tensors of any size can be cut from it, where other memory serves only the size it was made for."""
-        if size > sum(self._reserved):
-            self._reserved.append(size - sum(self._reserved))
-            self.record(lambda: _allocate(self._device, self._reserved))
+        if size > sum(self.reserved):
+            self.reserved.append(size - sum(self.reserved))
+            self.record(lambda: _allocate(self.device, self.reserved))
 
-    def record(self, run: Callable[[], object]) -> Replay:
-        """No kernel runs yet. A replay reads and writes the memory of the tensors that `run` did."""
+    def record(self, run: Callable[[], object], *, may_wait: bool = True) -> Replay:
+        """No kernel runs yet. A replay reads and writes the memory of the tensors that `run` did.
+
+        If it `may_wait` for the GPU, that raises an error. Meanwhile it does so in other threads too.
+        """
         graph = torch.cuda.CUDAGraph()
         pool = self._graphs[0].pool() if self._graphs else None
         with (
-            torch.cuda.device(self._device),
+            _recording,
+            torch.cuda.device(self.device),
             _without_collection(),
             torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             torch.autograd.set_multithreading_enabled(False),
-            _refusing_to_wait(),
+            _refusing_to_wait() if may_wait else nullcontext(),
         ):
             run()
         self._graphs.append(graph)

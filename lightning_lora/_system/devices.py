@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from lightning_lora._system.cuda_graphs import bytes_in_pools
 from lightning_lora.errors import UserError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -104,7 +105,7 @@ def free_memory(device: torch.device) -> int:
     """Bytes that this process can still take on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return torch.cuda.mem_get_info(device)[0] + cached - bytes_in_pools(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     available = psutil.virtual_memory().available

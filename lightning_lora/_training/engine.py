@@ -125,10 +125,7 @@ class Engine(Context, ShardsLate):
             self.history.begin_fit(trainer)
 
     def end_fit(self) -> None:
-        runner = self.load()
-        runner.buffers.release()
-        if runner.replayer is not None:
-            runner.replayer.stop()
+        self.load().release()
         self.trained_with = self.prompting()
         self.trained_steps = self.module.global_step
         self.training = self.training_record()

@@ -160,6 +160,8 @@ class Lifecycle(internals.LeadingCallback):
 
     def on_exception(self, *_: object) -> None:
         self._while_training.close()
+        if (runner := self._engine.builder.runner) is not None:
+            runner.release()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start

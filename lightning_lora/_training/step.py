@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch import Tensor
 
 from lightning_lora._forward.batch import Batch, Row
@@ -19,7 +20,7 @@ from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._objectives.router import RouterLoss
 from lightning_lora._system.devices import forked_generators, seed_device
-from lightning_lora._system.lightning_internals import compiler_of
+from lightning_lora._system.lightning_internals import compiler_of, trainer_of
 from lightning_lora._system.logging import notice
 from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
 from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, savings_of
@@ -54,7 +55,9 @@ class Step:
         runner.compiler = Compiler(compiler_of(module))
         if not runner.compiler.is_on and config.compiles(model, module.device):
             runner.compiler = Compiler.default()
-        runner.use_graphs(model, config.compile_kernels is not False)
+        trainer = trainer_of(module)
+        saves_in_a_thread = trainer is not None and isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
+        runner.use_graphs(model, config.compile_kernels is not False and not saves_in_a_thread)
         splitter = replace(config.splitter(memory, module.device), layout=runner.layout, alone_above=runner.alone_above)
         splitter = objective.restrict(replace(splitter, has_mixers=runner.has_mixers))
         may_share = config.share_prefixes and splitter.layout == "packed"
@@ -79,6 +82,7 @@ class Step:
                 totals = add_sums(totals, sums)
                 with self.forward.phase("backward"):
                     deferred.add(sums["loss"])
+                del sums  # it would keep the memory of CUDA graphs, which a long pass may need
             early_gradient = deferred.as_loss()  # made first, so that backward reaches it after the activations
 
         sums = self._run(batch, last_pass, self.router_loss)

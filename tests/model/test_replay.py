@@ -1,6 +1,8 @@
 """Replayed passes give the gradients of plain ones. test_cuda.py runs these checks on real graphs too."""
 
 import copy
+import weakref
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -37,7 +39,8 @@ class Gradients(runs.Watch):
 
 def check_run(make, *callbacks, prefix=0, tolerance=1e-4, **trainer):
     """Each step against a plain one on the CPU in float32, from the same weights. Returns the passes replayed."""
-    batches = [tiny.padded(tiny.rows(lengths, seed, prefix)) for seed, lengths in enumerate(LENGTHS)]
+    prefixes = cycle(np.atleast_1d(prefix).tolist())
+    batches = [tiny.padded(tiny.rows(lengths, seed, next(prefixes))) for seed, lengths in enumerate(LENGTHS)]
     module, watch = make(), Gradients()
     judge.stir(module.model)
     runs.trainer(watch, LossScaling(256), *callbacks, **trainer).fit(module, runs.loader(*batches))
@@ -67,7 +70,7 @@ class TwoPasses(LoRAModule):
     [
         ("llama", {}),
         ("mistral", {"quantize": "nf4"}),
-        ("gpt2", {}),
+        ("gpt2", {"modules_to_save": ["ln_f"]}),
         ("qwen2", {"dora": True, "train_tokens": [3, 256]}),
     ],
 )
@@ -177,8 +180,43 @@ def test_validation_and_sampling_keep_the_graphs_and_the_module_can_be_copied(gr
 def test_graphs_take_a_third_of_the_memory_and_make_way_for_a_long_pass(graphs, monkeypatch):
     graphs()
     monkeypatch.setattr(replay.PassReplayer, "_bytes", lambda _, tokens: tokens * 10**9)
-    monkeypatch.setattr(replay, "free_memory", lambda _: 600 * 10**9)
+    monkeypatch.setattr(replay, "free_memory", lambda _: 602 * 10**9)
     assert check_run(maker()) == 2  # the fourth has over 300 tokens
+
+
+def test_passes_with_and_without_shared_prefixes_take_turns(graphs):
+    graphs()
+    assert check_run(maker("qwen3"), prefix=[0, 0, 40]) == 5
+
+
+def test_distillation_is_replayed(graphs):
+    graphs()
+    assert check_run(lambda **own: LoRAModule(tiny.model(), teacher=tiny.model(seed=1), **own)) == 5
+
+
+@pytest.mark.parametrize("ending", ["a long pass", "an error"])
+def test_the_graphs_memory_is_free_after(ending, graphs, monkeypatch):
+    graphs()
+    monkeypatch.setattr(replay.PassReplayer, "_bytes", lambda _, tokens: tokens * 10**9)
+    monkeypatch.setattr(replay, "free_memory", lambda _: 602 * 10**9)
+    made, alive, make, embed = [], [], replay.PassGraphs, torch.nn.functional.embedding
+    monkeypatch.setattr(replay, "PassGraphs", lambda *args: made.append(weakref.ref(one := make(*args))) or one)
+
+    def watch_long_pass(ids, *args, **kwargs):
+        if ids.numel() > 400:
+            alive.append(made[0]() is not None)
+        return embed(ids, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", watch_long_pass)
+    module = maker(micro_batch_tokens=256)()
+    batches = runs.loader(*(tiny.padded(tiny.rows(lengths)) for lengths in [(30, 9), (30, 9), (30, 40, 450)]))
+    if ending == "an error":
+        with pytest.raises(ZeroDivisionError):
+            runs.trainer(LambdaCallback(on_train_batch_start=lambda *args: 1 / (2 - args[3]))).fit(module, batches)
+        alive.append(made[0]() is not None)
+    else:
+        runs.trainer().fit(module, batches)
+    assert alive == [False]
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
