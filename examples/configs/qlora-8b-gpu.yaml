@@ -1,4 +1,4 @@
-# QLoRA of an 8B model on one GPU. This config has not been run: CUDA is untested. Check that it fits first:
+# QLoRA of an 8B model on one GPU. This config has not been run with these weights. Check that it fits first:
 #   lightning-lora plan --config examples/configs/qlora-8b-gpu.yaml --data.train chats.jsonl
 #   lightning-lora fit  --config examples/configs/qlora-8b-gpu.yaml --data.train chats.jsonl --out runs/8b
 model:
