@@ -7,10 +7,11 @@ from torch import nn
 
 from lightning_lora._models.experts.storage import expert_layers, other_experts, routers
 from lightning_lora._models.structure import LINEAR_TYPES, leaf, linear_layers, output_head, plain_path, text_decoder
+from lightning_lora._models.vision import vision_parts
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora.errors import UserError
 
-PRESETS = ("all-linear", "attention", "qv", "experts")
+PRESETS = ("all-linear", "attention", "qv", "experts", "vision")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _QUERY_OR_VALUE = {"q_proj", "v_proj", "query", "value", "q", "v", "wq", "wv", "q_lin", "v_lin", "q_b_proj"}
 # Where one matrix makes the values together with the keys or queries, the preset adapts all of it.
@@ -63,13 +64,17 @@ def select_layers(model: nn.Module, targets: str | Sequence[str]) -> list[str]:
     }
     fused = {path: layer for path, layer in (routers(model) | expert_layers(model)).items() if path not in layers}
     chosen: set[str] = set()
-    for name in split_names(targets, "targets"):
+    names, tower = split_names(targets, "targets"), []
+    if "vision" in names and not any(ends_with(path, "vision") for path in layers):
+        tower = _require_any(_vision_layers(model), "vision", layers)
+        names = [name for name in names if name != "vision"] or ["all-linear"]
+    for name in names:
         named = [path for path in layers if ends_with(path, name)]
         named += [path for path in fused if "." in name and ends_with(path, name)]  # a bare down_proj is a linear layer
         if name in PRESETS and (name == targets or not named):  # in a list, a layer may have a preset's name
             named = _preset_layers(model, name, decoder_layers)
         chosen.update(_require_any(named, name, layers))
-    return _require_any([path for path in layers | fused if path in chosen], targets, layers)
+    return tower + _require_any([path for path in layers | fused if path in chosen], targets, layers)
 
 
 def select_modules(model: nn.Module, names: str | Sequence[str]) -> list[str]:
@@ -116,6 +121,15 @@ def _preset_layers(model: nn.Module, preset: str, layers: Collection[str]) -> li
     if preset == "attention":
         return [path for path in paths if _in_attention(model, path)]
     return paths if preset == "all-linear" else [path for path in paths if leaf(path) in _QUERY_OR_VALUE | _FUSED]
+
+
+def _vision_layers(model: nn.Module) -> list[str]:
+    """Those of the tower and the projector. SigLIP's pooling head is never used."""
+    inside = {layer for part in vision_parts(model) for layer in part.modules()}
+    layers = {
+        path: layer for path, layer in model.named_modules() if layer in inside and isinstance(layer, LINEAR_TYPES)
+    }
+    return [path for path in layers if ".head." not in path]
 
 
 def _experts(model: nn.Module, layers: Iterable[str]) -> list[str]:

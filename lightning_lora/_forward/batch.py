@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_lora._models.vision import Image
 from lightning_lora.errors import UserError
 
 IGNORE_INDEX = -100  # the label of a token that has no loss
@@ -21,6 +22,7 @@ class Row:
     group: int | None = None  # the rows of a group, such as a preference pair, run in one pass and in their order
     index: int = 0  # in its batch
     extras: Mapping[str, object] = field(default_factory=dict)  # an array has a value for each of the labels
+    images: Sequence[Image] = ()  # in the order of their placeholders
 
     @classmethod
     def of(cls, prompt: Sequence[int], answer: Sequence[int], index: int = 0) -> "Row":
@@ -31,6 +33,17 @@ class Row:
     def supervised(self) -> np.ndarray:
         """The positions whose next token has a loss."""
         return np.flatnonzero(self.labels[1:] != IGNORE_INDEX)
+
+    @cached_property
+    def content(self) -> np.ndarray:
+        """The ids, with its image's key for each placeholder. Rows are alike only as far as these are."""
+        if not self.images:
+            return self.ids
+        places = np.flatnonzero(self.ids == self.images[0].placeholder)
+        keys = np.repeat([image.key for image in self.images], [image.tokens for image in self.images])
+        content = self.ids.astype(np.int64)
+        content[places] = keys[: len(places)]
+        return content
 
     def trimmed(self) -> "Row":
         """Without the tokens that no supervised position attends to."""

@@ -44,7 +44,7 @@ class Splitter:
         elif self.trim:
             groups = [[row.trimmed() for row in group] for group in groups]
         if share:
-            groups.sort(key=lambda group: group[0].ids.tobytes())  # rows that begin alike become neighbours
+            groups.sort(key=lambda group: group[0].content.tobytes())  # rows that begin alike become neighbours
         return alone + self._fill(groups, share) or [EMPTY_PASS]
 
     def split_whole(self, rows: Sequence[Row]) -> list[list[Row]]:

@@ -34,12 +34,13 @@ class Packing:
     """
 
     is_fixed = False
+    both_ways: frozenset[str] = frozenset()  # the kinds of layer in which an image's tokens see each other
 
     def __init__(self, rows: Sequence[Row], device: torch.device, *, share: bool, multiple: int = 1) -> None:
         """Rows with no loss fill the sequence up to a `multiple` of tokens."""
         shared = shared_prefixes(rows, share=share)
         fillers = _fillers(rows, (sum(shared) - sum(len(row.ids) for row in rows)) % multiple)
-        rows = [*rows, *fillers]
+        self.rows = rows = [*rows, *fillers]
         self.shared = shared + [0] * len(fillers)
         self.lengths = [len(row.ids) for row in rows]
         self.own = [length - shared for length, shared in zip(self.lengths, self.shared, strict=True)]
@@ -112,12 +113,13 @@ def shared_prefixes(rows: Sequence[Row], *, share: bool) -> list[int]:
 def _shared_prefix(before: Row, row: Row) -> int:
     """Leaves the row at least one token of its own."""
     length = min(len(before.ids), len(row.ids) - 1)
-    differing = np.flatnonzero(before.ids[:length] != row.ids[:length])
+    differing = np.flatnonzero(before.content[:length] != row.content[:length])
     return int(differing[0]) if len(differing) else length
 
 
 def _fillers(rows: Sequence[Row], tokens: int) -> list[Row]:
-    longest = max(rows, key=lambda row: len(row.ids)).ids  # the model is known to take that many positions
+    row = max(rows, key=lambda row: len(row.ids))  # the model is known to take that many positions
+    longest = np.maximum(row.content, 0)  # a placeholder would ask for an image
     pieces = [longest[: tokens - start] for start in range(0, tokens, len(longest))]
     return [Row(ids, np.full_like(ids, IGNORE_INDEX)) for ids in pieces]
 

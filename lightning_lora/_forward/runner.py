@@ -1,7 +1,7 @@
 """Running the model on the rows of one pass, up to its LM head, and reading its inner states."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._forward.batch import Row, to_device
+from lightning_lora._forward.image_inputs import ImageFeatures, image_inputs
 from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.passes import Pass, PassPatch, inside
@@ -22,6 +23,7 @@ from lightning_lora._forward.packing import Packing, gather_tokens, shared_prefi
 from lightning_lora._forward.replay import PassReplayer
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import device_of, embedding_weight
+from lightning_lora._models.vision import layers_that_see_both_ways
 from lightning_lora._system import cuda_graphs
 from lightning_lora._system.attention_backends import without_cudnn_attention
 from lightning_lora._system.buffers import Buffers
@@ -82,6 +84,7 @@ class Runner:
     offloading: bool = False
     compiler: Compiler = EAGER
     replayer: PassReplayer | None = None
+    image_features: ImageFeatures = field(default_factory=ImageFeatures)
     buffers: Buffers = field(default_factory=Buffers)
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
@@ -100,6 +103,10 @@ class Runner:
         """
         device = device_of(model)
         tokens = sum(len(row.ids) for row in rows)
+        has_images = any(row.images for row in rows)
+        if has_images and (self.layout != "packed" or is_sharded(model)):
+            why = "it is sharded by FSDP2" if is_sharded(model) else self.slower_because
+            raise UserError(f"This model cannot be trained on images, because {why}.")
         if len(rows) > 1 and (self.layout == "rows" or any(len(row.ids) > self.alone_above for row in rows)):
             if is_sharded(model):  # all ranks must call the model equally often
                 raise UserError("This model takes one row at a time, so under FSDP2 it cannot take groups of rows.")
@@ -118,7 +125,8 @@ class Runner:
             packing = Packing(rows, device, share=share, multiple=_TOKEN_MULTIPLE if rounds and may_fill else 1)
             supervised = packing.supervised
             reads_blocks = capture is not None and bool(capture.hidden_layers or capture.attention_layers)
-            if self.replayer is not None and torch.is_grad_enabled() and not reads_blocks and router_losses is None:
+            is_plain = not (reads_blocks or has_images) and router_losses is None
+            if self.replayer is not None and torch.is_grad_enabled() and is_plain:
                 states = self.replayer.run(model, packing, partial(self._packed_states, model))
             else:
                 listen = None if capture is None else partial(capture.listen, supervised)
@@ -134,14 +142,17 @@ class Runner:
         listen: Listen | None = None,
         router_losses: list[Tensor] | None = None,
     ) -> Tensor:
-        inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
+        inputs: dict[str, object] = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
+        if not packing.is_fixed and any(row.images for row in packing.rows):
+            inputs |= image_inputs(model, packing, self.image_features)
+            packing.both_ways = layers_that_see_both_ways(model)
         inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
         return self._states(model, inputs, packing, listen, router_losses)
 
     def _states(
         self,
         model: nn.Module,
-        inputs: dict[str, Tensor],
+        inputs: Mapping[str, object],
         packing: Packing | None,
         listen: Listen | None,
         router_losses: list[Tensor] | None,
@@ -158,7 +169,7 @@ class Runner:
         this_pass = Pass(packing, self.compiler, checkpointing, self.tiled, offloading, log, head)
         if listen is not None:
             this_pass.after_block = listen(log)
-        trains_on_cpu = inputs["input_ids"].is_cpu and torch.is_grad_enabled()
+        trains_on_cpu = device_of(model).type == "cpu" and torch.is_grad_enabled()
         with inside(this_pass), without_cudnn_attention(), self.buffers.in_use() if trains_on_cpu else nullcontext():
             output = model(**inputs, use_cache=False, return_dict=True)
 
@@ -186,6 +197,7 @@ class Runner:
     def release(self) -> None:
         """The memory that only a fit needs."""
         self.buffers.release()
+        self.image_features.clear()
         if self.replayer is not None:
             self.replayer.stop()
 

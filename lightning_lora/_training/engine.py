@@ -15,6 +15,7 @@ from lightning_lora._context import Context, ModelFacts, context_of
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._export.writer import optimizer_settings
 from lightning_lora._forward.batch import Batch
+from lightning_lora._forward.image_rows import with_images
 from lightning_lora._forward.runner import Runner
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.experts.storage import nf4_experts
@@ -240,7 +241,8 @@ class Engine(Context, ShardsLate):
         return totals.sums["loss"] / max(1, totals.units)
 
     def read(self, inputs: Mapping[str, object]) -> Batch:
-        return Batch(inputs, self.objective.needs.row_extras, self.objective.needs.token_columns)
+        batch = Batch(inputs, self.objective.needs.row_extras, self.objective.needs.token_columns)
+        return with_images(batch, self.model)
 
     def refuse_while_disabled(self, action: str) -> None:
         if not self.is_adapter_on:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
+from lightning_lora._forward.image_rows import OTHER_MEDIA, refuse_media
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.generate import sampling_from
 from lightning_lora._system.types import Json
@@ -29,6 +30,7 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
     """One answer for one prompt, and a list for a batch. `options` are those of `LoRAModule.generate`."""
     sampling = sampling_from(options, "system", "tools", "raw")
     if isinstance(batch, Mapping) and "input_ids" in batch:
+        refuse_media(batch, ("pixel_values", *OTHER_MEDIA), "predict takes only text. Call module.model.generate")
         rows = read_rows(batch)
         prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
     else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from lightning_lora._forward.kernels import padded_attention, sinks, varlen
+from lightning_lora._forward.kernels import image_attention, padded_attention, sinks, varlen
 from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
 from lightning_lora._forward.kernels.masks import RowMask
 from lightning_lora._forward.kernels.passes import running
@@ -119,6 +119,8 @@ def _attend_packed(query: Tensor, key: Tensor, value: Tensor, mask: RowMask, opt
         if kernel == "varlen":
             query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
             return varlen.attend(query, key, value, packing.spans, options.scaling, mask.window)[None]
+        if kernel == "sdpa_images":
+            return saving.join(list(image_attention.attend_rows(query, key, value, mask, options)))
         return saving.join(list(attend_rows(query, key, value, mask, options, recompute=kernel == "blockwise")))
 
 
@@ -142,6 +144,8 @@ def materializes_weights(device: torch.device, *, dropout: bool, softcap: bool) 
 
 def _choose_kernel(query: Tensor, value: Tensor, mask: RowMask, options: Options) -> str:
     dropout, _, softcap, sink = options
+    if mask.is_both_ways:
+        return "sdpa_images"
     is_plain = softcap is None and not dropout and not sink
     if is_plain and mask.chunk is None and mask.allowed is None and varlen.is_usable(query, value):
         return "varlen"

@@ -28,6 +28,8 @@ class RowMask:
         self.window = window  # a query sees this many keys, its own among them
         self.chunk = chunk  # a query sees the keys of its own chunk
         self.allowed = allowed  # (longest, longest), for any other pattern
+        self.is_both_ways = False  # within an image. It then has a mask for each row
+        self.of_rows: list[Tensor] = []
         self._causal: Tensor | None = None
         self._biases: dict[tuple[int, ...], Tensor] = {}
 
@@ -39,9 +41,12 @@ class RowMask:
         limits = {"window": "sliding_window", "chunk": "attention_chunk_size"}
         kinds = [kind for kind, name in limits.items() if size is not None and size == getattr(config, name, None)]
         mask = cls(packing, chunk=size) if kinds == ["chunk"] else cls(packing, window=size)
+        mask.is_both_ways = ("full" if given.get("local_size") is None else "sliding") in packing.both_ways
         # transformers allows the skip only for a mask with no pattern of the model's own laid over it.
         if given.get("allow_is_causal_skip", True) and (size is None or len(kinds) == 1):
             return mask
+        if mask.is_both_ways:
+            raise Unsupported(OWN_MASK)
         blocks = [range(start, min(start + QUERY_BLOCK, longest)) for start in range(0, longest, QUERY_BLOCK)]
         positions = torch.arange(longest, device=packing.input_ids.device)
         differences = [

@@ -245,6 +245,8 @@ class Distillation(Objective):
         return self._loaded
 
     def _refuse_unreadable(self, rows: Sequence[Row]) -> None:
+        if any(row.images for row in rows):
+            raise UserError("A teacher cannot take rows with images. Train on them without one.")
         largest = int(max(max(row.ids.max(), row.labels.max()) for row in rows))
         length = max(len(row.labels) for row in rows)
         if largest >= self._vocabulary:

@@ -91,7 +91,7 @@ class KTO(PreferenceObjective):
 def mismatched(rows: Sequence[Row], limit: int | None) -> list[Row]:
     """Each prompt with the answer of the nearest earlier row that has another prompt. The first wraps around."""
     starts = [int(row.supervised[0]) + 1 for row in rows]
-    prompts = [row.ids[:start].tobytes() for row, start in zip(rows, starts, strict=True)]
+    prompts = [row.content[:start].tobytes() for row, start in zip(rows, starts, strict=True)]
     made = []
     for index, row in enumerate(rows):
         others = (other for other in range(index - 1, index - len(rows), -1) if prompts[other] != prompts[index])
@@ -99,5 +99,5 @@ def mismatched(rows: Sequence[Row], limit: int | None) -> list[Row]:
             start, answer = starts[index], slice(starts[other], None)
             ids = np.concatenate([row.ids[:start], rows[other].ids[answer]])
             labels = np.concatenate([np.full(start, IGNORE_INDEX), rows[other].labels[answer]])
-            made.append(Row(ids[:limit], labels[:limit], index=index))
+            made.append(Row(ids[:limit], labels[:limit], index=index, images=row.images))
     return made

@@ -119,5 +119,5 @@ def _without_empty_adapters(model: nn.Module) -> ExitStack:
 
 def _key(row: Row) -> int:
     row = row.trimmed()
-    digest = hashlib.blake2b(row.ids.tobytes() + row.labels[1:].tobytes(), digest_size=8).digest()
+    digest = hashlib.blake2b(row.content.tobytes() + row.labels[1:].tobytes(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

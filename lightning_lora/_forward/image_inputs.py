@@ -1,0 +1,105 @@
+"""What a packed pass with images gives the model beside its tokens. A frozen tower sees each image once."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from lightning_lora._forward.batch import Row, to_device
+from lightning_lora._forward.packing import Packing
+from lightning_lora._models.modes import evaluating
+from lightning_lora._models.structure import device_of
+from lightning_lora._models.vision import Image, family_of, vision_parts
+from lightning_lora._system.attention_backends import without_cudnn_attention
+from lightning_lora.errors import UserError
+
+CACHE_BYTES = 2 * 10**9  # in host memory
+
+
+class ImageFeatures:
+    """An image's features are (1 + layers, tokens, hidden): Qwen3-VL also adds some after its first layers."""
+
+    def __init__(self) -> None:
+        self._cached = dict[int, Tensor]()
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
+    def clear(self) -> None:
+        self._cached.clear()
+        self._bytes = 0
+
+    def of(self, model: Any, images: Sequence[Image]) -> dict[int, Tensor]:
+        """By their keys."""
+        distinct = {image.key: image for image in images}
+        parts = vision_parts(model)
+        if any(parameter.requires_grad for part in parts for parameter in part.parameters()):
+            self.clear()
+            return {key: _encode(model, image) for key, image in distinct.items()}
+        is_all_known = distinct.keys() <= self._cached.keys()
+        # An ordinary tensor even in inference mode, since a later training pass may take it.
+        with torch.inference_mode(False), nullcontext() if is_all_known else evaluating(model):
+            return {key: self._frozen(model, image) for key, image in distinct.items()}
+
+    def _frozen(self, model: Any, image: Image) -> Tensor:
+        if image.key in self._cached:
+            return self._cached[image.key].to(device_of(model))
+        features = _encode(model, image)
+        # Epochs go through all images, so to drop an old one for a new one would leave none for its next turn.
+        if self._bytes + features.nbytes <= CACHE_BYTES:
+            self._cached[image.key] = features.cpu()
+            self._bytes += features.nbytes
+        return features
+
+
+def image_inputs(model: Any, packing: Packing, features: ImageFeatures) -> dict[str, object]:
+    if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
+        raise UserError(f"To train {type(model).__name__} on images, upgrade transformers to 5.27 or later.")
+    family, rows = family_of(model), packing.rows
+    by_key = features.of(model, [image for row in rows for image in row.images])
+    parts = [_own_features(row, shared, by_key) for row, shared in zip(rows, packing.shared, strict=True) if row.images]
+    first, *deeper = torch.cat(parts, dim=1)
+    inputs: dict[str, object] = {}
+    if len(first):  # or all images come after their rows' last loss
+        pooled = first[None] if family.stacks_features else [first]
+        encoded = ModelOutput(pooler_output=pooled, deepstack_features=[[layer] for layer in deeper])
+        inputs["mm_encoder_outputs"] = {"image": encoded}
+    if family.has_grid_positions:
+        own = [_grid_positions(model, row)[:, shared:] for row, shared in zip(rows, packing.shared, strict=True)]
+        inputs["position_ids"] = to_device(np.concatenate(own, axis=1), device_of(model))[:, None]
+    return inputs
+
+
+def _encode(model: Any, image: Image) -> Tensor:
+    device = device_of(model)
+    inputs = {name: tensor.to(device) for name, tensor in image.inputs.items()}
+    if inputs["pixel_values"].is_floating_point():
+        inputs["pixel_values"] = inputs["pixel_values"].to(model.get_input_embeddings().weight.dtype)
+    with without_cudnn_attention():
+        output = model.base_model.get_image_features(**inputs, return_dict=True)
+    layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    return torch.stack([torch.cat(list(layer)).reshape(image.tokens, -1) for layer in layers])
+
+
+def _own_features(row: Row, shared: int, by_key: dict[int, Tensor]) -> Tensor:
+    """For the placeholders after the row's shared prefix. The row may have been cut before some."""
+    is_image = row.ids == row.images[0].placeholder
+    whole = torch.cat([by_key[image.key] for image in row.images], dim=1)
+    return whole[:, int(is_image[:shared].sum()) : int(is_image.sum())]
+
+
+def _grid_positions(model: Any, row: Row) -> np.ndarray:
+    """(3, tokens). Given any position ids, the model would not compute these."""
+    ids = torch.from_numpy(row.ids)[None]
+    if not row.images:
+        return np.tile(np.arange(len(row.ids)), (3, 1))
+    grids = torch.cat([image.inputs["image_grid_thw"].cpu() for image in row.images])
+    kinds = (ids == row.images[0].placeholder).int()
+    positions, _ = model.base_model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=grids)
+    return positions[:, 0].numpy()

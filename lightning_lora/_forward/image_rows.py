@@ -1,0 +1,64 @@
+"""Giving each row of a batch its images. Nothing that a processor returns is dropped without an error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lightning_lora._forward.batch import IGNORE_INDEX, Batch, Row
+from lightning_lora._models.vision import Image, find_family, split_images
+from lightning_lora.errors import UserError
+
+OTHER_MEDIA = ("pixel_values_videos", "input_features", "input_values", "audio_values", "flattened_patches")
+
+
+def with_images(batch: Batch, model: nn.Module) -> Batch:
+    """A placeholder never has a loss."""
+    inputs: Mapping[str, Any] = batch.inputs
+    refuse_media(inputs, OTHER_MEDIA, "LoRAModule trains on text and images only")
+    if inputs.get("pixel_values") is None:
+        if "lengths" not in inputs and find_family(model) is not None:  # our own loader has checked its rows
+            _refuse_placeholders(batch.all_rows, model.config.image_token_id)  # type: ignore[union-attr, arg-type]
+        return batch
+    waiting = split_images(model, inputs)[::-1]
+    placeholder: int = model.config.image_token_id  # type: ignore[union-attr, assignment]
+    rows = [_with_its_images(row, waiting, placeholder) for row in batch.all_rows]
+    if waiting:
+        raise UserError(
+            "The batch has more images than its rows have placeholders for. Was a row cut, or an image left out of its "
+            "text? Run the processor without truncation, on texts from its chat template."
+        )
+    return batch.with_rows(rows)
+
+
+def refuse_media(inputs: Mapping[str, object], keys: Sequence[str], why: str) -> None:
+    for key in keys:
+        if inputs.get(key) is not None:
+            raise UserError(f"The batch has `{key}`, which would never reach the model: {why}.")
+
+
+def _with_its_images(row: Row, waiting: list[Image], placeholder: int) -> Row:
+    """`waiting` has the next image last."""
+    is_image = row.ids == placeholder
+    count = missing = int(is_image.sum())
+    images = []
+    while missing > 0 and waiting:
+        images.append(waiting.pop())
+        missing -= images[-1].tokens
+    if missing:
+        raise UserError(
+            f"Row {row.index} of the batch has {count} image placeholders, but its images make {count - missing} "
+            "tokens. Run the processor without truncation, and on the whole batch at once."
+        )
+    return replace(row, labels=np.where(is_image, IGNORE_INDEX, row.labels), images=tuple(images))
+
+
+def _refuse_placeholders(rows: Sequence[Row], placeholder: int) -> None:
+    for row in rows:
+        if (row.ids == placeholder).any():
+            raise UserError(
+                f"Row {row.index} of the batch has image placeholders, but the batch has no `pixel_values`. "
+                "Pass on all that the processor returns."
+            )
