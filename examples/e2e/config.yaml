@@ -1,4 +1,4 @@
-# A short run on the E2E data. docs/example.md has the commands and the results.
+# A short run on the E2E data. docs/performance.md has the commands and the results.
 model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32

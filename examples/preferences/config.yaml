@@ -1,4 +1,4 @@
-# Both stages of the example in docs/preferences.md, which has the commands and the results.
+# Both stages of the example in docs/performance.md, which has the commands and the results.
 model:
   base: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32
