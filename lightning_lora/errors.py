@@ -57,7 +57,8 @@ def refuse_changes(saved: Mapping[str, object], now: Mapping[str, object], *, re
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
-        raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(map(str, choices))}.", setting=name)
+        shown = [str(choice) for choice in choices if not (choice is None and "none" in choices)]
+        raise UserError(f"Unknown {name} {value!r}. Use one of: {', '.join(shown)}.", setting=name)
 
 
 def check_number(

@@ -160,7 +160,7 @@ def _content(content: object, where: str) -> tuple[str, str]:
         elif kind in REASONING_FIELDS:
             thought += text_of(part.get(kind, part.get("text")), f"the reasoning in {where}")
         else:
-            raise BadRowError(f"{where} has a part of type {str(kind)[:40]!r}, and only text can be trained on")
+            raise BadRowError(f"{where} has a part of type {str(kind)[:40]!r}, and the data module takes only text")
     return text, thought
 
 

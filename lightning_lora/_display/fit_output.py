@@ -97,4 +97,9 @@ def _task_rows(summary: Json, metrics: Metrics) -> dict[str, str]:
     (table,) = tables
     steps = "" if summary["best_step"] is None else f" ({' -> '.join(table['headings']).lower()})"
     lines = [f"{name} {' -> '.join(values)}" for name, values in table["rows"].items()]
-    return {"Task metrics": f"\n{'':<17}".join([table["title"] + steps, *lines[:_TASK_METRICS_SHOWN]])}
+    lines = lines[:_TASK_METRICS_SHOWN]
+    if any("cut short" in line for line in lines):
+        lines.append("(cut short: the base's answers were longer than training allows them, so they have no score)")
+    if summary["best_step"] and not any("exported" in heading for heading in table["headings"]):
+        lines.append(f"(the adapter is from step {summary['best_step']:,}, which was not scored; evaluate does that)")
+    return {"Task metrics": f"\n{'':<17}".join([table["title"] + steps, *lines])}

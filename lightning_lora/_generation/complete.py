@@ -14,7 +14,14 @@ from lightning_lora._generation.guided import Grammar
 from lightning_lora._generation.layers import decoding_layers
 from lightning_lora._generation.padded import decode_padded, padded_batches
 from lightning_lora._generation.replay import may_replay
-from lightning_lora._generation.request import OnAnswer, Request, Sampling, answer_budget, generate_arguments
+from lightning_lora._generation.request import (
+    OnAnswer,
+    Request,
+    Sampling,
+    answer_budget,
+    generate_arguments,
+    seed_of_prompt,
+)
 from lightning_lora._generation.support import cache_bytes_per_token, may_pad
 from lightning_lora._models.structure import device_of, stop_ids
 from lightning_lora._models.traits import ModelTraits
@@ -67,7 +74,7 @@ def complete(
     arguments = generate_arguments(sampling, stops)
     seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
     requests = [  # with one seed for all, a repeated prompt would repeat its answer
-        Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), (seed + number) % 2**63)
+        Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), seed_of_prompt(seed, number))
         for number, ids in enumerate(prompts)
     ]
     guides = {} if grammar is None else {request.number: grammar.guide() for request in requests}

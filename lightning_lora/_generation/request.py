@@ -12,6 +12,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 _ONE_ANSWER = {"use_cache": True, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_SEED_STRIDE = 0x1E3779B97F4A7C15  # odd, and far from any small multiple of itself
 _MIN_TEMPERATURE = 1e-6  # below this, sampling is greedy anyway, or overflows
 
 
@@ -30,7 +31,7 @@ class Sampling:
         if self.temperature is not None:
             check_number("temperature", self.temperature, at_least=0)
         if self.top_k is not None:
-            check_number("top_k", self.top_k, at_least=1, whole=True)
+            check_number("top_k", self.top_k, at_least=0, whole=True)
         if self.top_p not in (None, 1):
             check_number("top_p", self.top_p, above=0, below=1)
         if self.seed is not None:
@@ -38,10 +39,15 @@ class Sampling:
 
     def arguments(self) -> Json:
         is_greedy = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
-        if is_greedy or (self.temperature, self.top_k, self.top_p) == (None, None, None):
+        if is_greedy or (self.temperature, self.top_k or None, self.top_p) == (None, None, None):
             return {"do_sample": False}
         limits = {"top_k": self.top_k or 0, "top_p": float(self.top_p or 1)}
         return {"do_sample": True, "temperature": float(self.temperature or 1), **limits}
+
+
+def seed_of_prompt(seed: int, index: int) -> int:
+    """With `seed + index`, the next seed would give repeated prompts the same samples again, one row earlier."""
+    return (seed + index * _SEED_STRIDE) % 2**63
 
 
 class Request(NamedTuple):

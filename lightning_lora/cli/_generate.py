@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lightning_lora import commands
 from lightning_lora._display.console import answering_progress, plural, printable, say
+from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
 from lightning_lora.cli._signatures import parser_for
@@ -24,7 +25,8 @@ def run_generate(args: list[str]) -> None:
 
 
 def _generate(options: Json, *, as_json: bool) -> None:
-    from lightning_lora._inference.answers_file import json_line
+    with activity(IMPORTING):
+        from lightning_lora._inference.answers_file import json_line
 
     if options["prompt"] is None and options["prompts"] is None:
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):

@@ -22,6 +22,7 @@ def unknown_flag(key: str, known: Collection[str]) -> str:
     name = key.rpartition(".")[2].replace("-", "_")
     similar = sorted(other for other in known if other.endswith(f".{name}"))
     similar = similar or difflib.get_close_matches(key, known, n=1)
+    similar = similar or sorted(other for other in known if other.endswith(f".max_{name}"))
     suggestion = f"\nDid you mean {' or '.join(f'--{other}' for other in similar)}?" if similar else ""
     return f"There is no setting --{key}.{suggestion}"
 

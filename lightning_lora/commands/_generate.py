@@ -55,7 +55,7 @@ def generate(
         temperature: Sample at this temperature. Default: greedy decoding.
         top_k: Sample from this many of the likeliest tokens.
         top_p: Sample from the likeliest tokens that make up this probability.
-        seed: Makes sampling repeatable.
+        seed: Makes sampling repeatable. For several samples of a prompt, repeat it in consecutive rows.
         base: The base model's folder or hub id, if not the one that the adapter names.
         revision: The branch, tag or commit of a model on the hub.
         quantize: nf4 or none. auto is as trained.

@@ -14,7 +14,7 @@ from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.complete import Completion, OnText, Prompts
 from lightning_lora._generation.continuous import Limits
-from lightning_lora._generation.request import Sampling, answer_budget
+from lightning_lora._generation.request import Sampling, answer_budget, seed_of_prompt
 from lightning_lora._inference.answers_file import AnswersFile
 from lightning_lora._inference.model import InferenceModel, Loading, answer_row
 from lightning_lora._inference.prompts_file import PromptRow, given_prompts, read_prompts
@@ -130,7 +130,7 @@ class Generation:
 
     def _sampling_from(self, start: int) -> Sampling:
         seed = self.sampling.seed
-        return self.sampling if seed is None else replace(self.sampling, seed=(seed + start) % 2**63)
+        return self.sampling if seed is None else replace(self.sampling, seed=seed_of_prompt(seed, start))
 
     def encode(self, loaded: InferenceModel, form: AnswerForm | None, row: PromptRow) -> list[int]:
         conversation = row.conversation if self.system is None else replace(row.conversation, system=self.system)

@@ -8,7 +8,7 @@ import transformers
 
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.continuous import Limits
-from lightning_lora._generation.request import Sampling
+from lightning_lora._generation.request import Sampling, seed_of_prompt
 from tests import tiny
 
 STOPS = set(range(243, 257))  # so many that the answers of a random model are uneven
@@ -109,7 +109,7 @@ def test_a_sampled_row_has_its_own_seed_at_any_batch_size(name):
     model, given = tiny.model(name), prompts() + prompts()[:1]
     options = {"temperature": 0.8, "top_p": 0.9}
     state = torch.get_rng_state()
-    expected = [ours(model, [ids], seed=5 + index, **options)[0] for index, ids in enumerate(given)]
+    expected = [ours(model, [ids], seed=seed_of_prompt(5, index), **options)[0] for index, ids in enumerate(given)]
     for rows in (2, 8):
         assert ours(model, given, rows=rows, seed=5, **options) == expected
     assert expected[0] != expected[-1] and torch.equal(state, torch.get_rng_state())

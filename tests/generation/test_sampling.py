@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_lora._generation import batch
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.continuous import Limits
-from lightning_lora._generation.request import Sampling
+from lightning_lora._generation.request import Sampling, seed_of_prompt
 from lightning_lora._generation.sampler import draw
 from lightning_lora.errors import UserError
 from tests import tiny
@@ -84,9 +84,15 @@ def test_log_probabilities_of_grouped_samples_are_stock_transformers(name, share
 def test_a_sample_in_a_group_is_the_one_that_its_seed_gives_alone(rows, lengths):
     model = tiny.model("mistral", sliding_window=24)
     given = repeated(prompts(0, lengths), 4)[1:]
-    alone = [sample(model, [ids], 30, seed=seed)[0].tokens for seed, ids in enumerate(given)]
+    alone = [sample(model, [ids], 30, seed=seed_of_prompt(0, row))[0].tokens for row, ids in enumerate(given)]
     assert [one.tokens for one in sample(model, given, 30, rows)] == alone
     assert len(set(map(len, alone))) > 1
+
+
+def test_neighbouring_seeds_share_no_sample():
+    model, given = tiny.model(), repeated(prompts(0, (9,)), 8)
+    model.generation_config.min_new_tokens = 8
+    assert len({tuple(one.tokens) for seed in range(4) for one in sample(model, given, seed=seed)}) == 32
 
 
 def test_a_prompt_is_computed_and_stored_once_for_its_samples(monkeypatch):

@@ -30,8 +30,8 @@ def refuse_media(unread: Mapping[str, object]) -> None:
         )
         if not is_absent and (_MEDIA.fullmatch(normalize_name(column)) or _names_media(value)):
             raise BadRowError(
-                f'the row comes with "{column}", and only text can be trained on. If the text makes sense without it, '
-                f"name the text's columns with {setting('data.columns')}"
+                f'the row comes with "{column}", and the data module takes only text. If the text makes sense '
+                f"without it, name the text's columns with {setting('data.columns')}"
             )
 
 
@@ -46,7 +46,7 @@ def refuse_media_as_prompt(row: RowView) -> None:
         name = normalize_name(column)
         if (name == "file_name" or _MEDIA.fullmatch(name)) and _names_media(row.values.get(column)):
             raise BadRowError(
-                f'"{column}" names a file that the model would never see, as only text can be trained on. '
+                f'"{column}" names a file that the model would never see, as the data module takes only text. '
                 f'To learn from the name itself, give the prompt as "{{{column}}}"'
             )
 
