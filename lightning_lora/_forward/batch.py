@@ -45,6 +45,12 @@ class Row:
         content[places] = keys[: len(places)]
         return content
 
+    def images_around(self, position: int) -> tuple[Sequence[Image], Sequence[Image]]:
+        """Those before it, and the rest."""
+        tokens = np.count_nonzero(self.content[:position] < 0)
+        count = int(np.searchsorted(np.cumsum([image.tokens for image in self.images]), tokens, side="right"))
+        return self.images[:count], self.images[count:]
+
     def trimmed(self) -> "Row":
         """Without the tokens that no supervised position attends to."""
         end = self.supervised[-1] + 1

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from lightning_lora._forward.batch import Row, to_device
+from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.packing import Packing
 from lightning_lora._models.modes import evaluating
-from lightning_lora._models.structure import device_of
+from lightning_lora._models.structure import adapter_layers, device_of, saved_modules
 from lightning_lora._models.vision import Image, family_of, vision_parts
 from lightning_lora._system.attention_backends import without_cudnn_attention
 from lightning_lora.errors import UserError
@@ -35,12 +36,13 @@ class ImageFeatures:
         self._cached.clear()
         self._bytes = 0
 
-    def of(self, model: Any, images: Sequence[Image]) -> dict[int, Tensor]:
+    def of(self, model: Any, images: Sequence[Image], *, checkpointing: bool) -> dict[int, Tensor]:
         """By their keys."""
         distinct = {image.key: image for image in images}
-        parts = vision_parts(model)
-        if any(parameter.requires_grad for part in parts for parameter in part.parameters()):
+        if any(map(_may_change, vision_parts(model))):
             self.clear()
+            if checkpointing and torch.is_grad_enabled():
+                return {key: _recomputed(model, image) for key, image in distinct.items()}
             return {key: _encode(model, image) for key, image in distinct.items()}
         is_all_known = distinct.keys() <= self._cached.keys()
         # An ordinary tensor even in inference mode, since a later training pass may take it.
@@ -58,11 +60,11 @@ class ImageFeatures:
         return features
 
 
-def image_inputs(model: Any, packing: Packing, features: ImageFeatures) -> dict[str, object]:
+def image_inputs(model: Any, packing: Packing, features: ImageFeatures, *, checkpointing: bool) -> dict[str, object]:
     if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
         raise UserError(f"To train {type(model).__name__} on images, upgrade transformers to 5.27 or later.")
     family, rows = family_of(model), packing.rows
-    by_key = features.of(model, [image for row in rows for image in row.images])
+    by_key = features.of(model, [image for row in rows for image in row.images], checkpointing=checkpointing)
     parts = [_own_features(row, shared, by_key) for row, shared in zip(rows, packing.shared, strict=True) if row.images]
     first, *deeper = torch.cat(parts, dim=1)
     inputs: dict[str, object] = {}
@@ -76,11 +78,19 @@ def image_inputs(model: Any, packing: Packing, features: ImageFeatures) -> dict[
     return inputs
 
 
+def _may_change(part: nn.Module) -> bool:
+    """An adapter that is frozen can still be turned off, or loaded anew."""
+    return bool(adapter_layers(part) or saved_modules(part)) or any(one.requires_grad for one in part.parameters())
+
+
+def _recomputed(model: Any, image: Image) -> Tensor:
+    """The pixels are an argument, so that the generator of their device is restored for any dropout."""
+    return recomputed(lambda _: _encode(model, image), image.inputs["pixel_values"].to(device_of(model)))
+
+
 def _encode(model: Any, image: Image) -> Tensor:
     device = device_of(model)
     inputs = {name: tensor.to(device) for name, tensor in image.inputs.items()}
-    if inputs["pixel_values"].is_floating_point():
-        inputs["pixel_values"] = inputs["pixel_values"].to(model.get_input_embeddings().weight.dtype)
     with without_cudnn_attention():
         output = model.base_model.get_image_features(**inputs, return_dict=True)
     layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]

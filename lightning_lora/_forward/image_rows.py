@@ -18,9 +18,12 @@ def with_images(batch: Batch, model: nn.Module) -> Batch:
     """A placeholder never has a loss."""
     inputs: Mapping[str, Any] = batch.inputs
     refuse_media(inputs, OTHER_MEDIA, "LoRAModule trains on text and images only")
-    if inputs.get("pixel_values") is None:
-        if "lengths" not in inputs and find_family(model) is not None:  # our own loader has checked its rows
-            _refuse_placeholders(batch.all_rows, model.config.image_token_id)  # type: ignore[union-attr, arg-type]
+    has_pixels = inputs.get("pixel_values") is not None
+    is_ours = "lengths" in inputs and np.ndim(inputs["input_ids"]) == 1  # that loader has checked its rows
+    if find_family(model) is not None and not is_ours:
+        for kind in ("video", "audio") if has_pixels else ("image", "video", "audio"):
+            _refuse_placeholders(batch.all_rows, kind, getattr(model.config, f"{kind}_token_id", None))
+    if not has_pixels:
         return batch
     waiting = split_images(model, inputs)[::-1]
     placeholder: int = model.config.image_token_id  # type: ignore[union-attr, assignment]
@@ -55,10 +58,10 @@ def _with_its_images(row: Row, waiting: list[Image], placeholder: int) -> Row:
     return replace(row, labels=np.where(is_image, IGNORE_INDEX, row.labels), images=tuple(images))
 
 
-def _refuse_placeholders(rows: Sequence[Row], placeholder: int) -> None:
-    for row in rows:
+def _refuse_placeholders(rows: Sequence[Row], kind: str, placeholder: int | None) -> None:
+    for row in rows if placeholder is not None else ():
         if (row.ids == placeholder).any():
-            raise UserError(
-                f"Row {row.index} of the batch has image placeholders, but the batch has no `pixel_values`. "
-                "Pass on all that the processor returns."
-            )
+            why = "LoRAModule trains on text and images only"
+            if kind == "image":
+                why = "the batch has no `pixel_values`. Pass on all that the processor returns"
+            raise UserError(f"Row {row.index} of the batch has {kind} placeholders, but {why}.")

@@ -144,7 +144,7 @@ class Runner:
     ) -> Tensor:
         inputs: dict[str, object] = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
         if not packing.is_fixed and any(row.images for row in packing.rows):
-            inputs |= image_inputs(model, packing, self.image_features)
+            inputs |= image_inputs(model, packing, self.image_features, checkpointing=self.checkpointing)
             packing.both_ways = layers_that_see_both_ways(model)
         inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
         return self._states(model, inputs, packing, listen, router_losses)

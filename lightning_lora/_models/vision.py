@@ -92,7 +92,6 @@ _FAMILIES = {
     "gemma4": Family(_padded_patches, ("vision_tower", "embed_vision"), "image_position_ids"),
     "mistral3": Family(_padded_pixels, ("vision_tower", "multi_modal_projector"), "image_sizes"),
 }
-_NAMES = "SmolVLM, Idefics3, Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3, Gemma 4 and Mistral 3"
 
 
 def find_family(model: nn.Module) -> Family | None:
@@ -102,7 +101,8 @@ def find_family(model: nn.Module) -> Family | None:
 def family_of(model: nn.Module) -> Family:
     if (family := find_family(model)) is None:
         raise UserError(
-            f"Images cannot be trained on with {type(model).__name__}. That works with {_NAMES}. "
+            f"Images cannot be trained on with {type(model).__name__}. That works with the model types "
+            f"{', '.join(_FAMILIES)}. "
             "Load Qwen3.5 with AutoModelForImageTextToText, since its name gives only the text part."
         )
     return family

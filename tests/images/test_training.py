@@ -8,6 +8,8 @@ import transformers
 
 from lightning_lora import LoRAModule
 from lightning_lora._forward import image_inputs, runner
+from lightning_lora._objectives.preference.kto import mismatched
+from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks import AdapterExport, GracefulCheckpoint
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
@@ -41,6 +43,10 @@ def count_encodings(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"targets": "vision"}, {"activation_checkpointing": True}], ids=str)
 @pytest.mark.parametrize("name", models.CONFIGS)
 def test_a_step_equals_the_stock_model(name, options):
+    if name == "qwen3_5" and "targets" in options:
+        with pytest.raises(UserError, match="could not be merged"):
+            check_step(name, **options)
+        return
     module = check_step(name, **options)
     path = module.execution_path()
     assert (path["layout"], path["chunked_loss"]) == ("packed", True) and "gated_mlp" in path["fused"]
@@ -154,6 +160,8 @@ def cut(batch, length):
         (lambda batch: batch | {"pixel_values": None}, "no `pixel_values`"),
         (lambda batch: batch | {"image_grid_thw": None}, "without `image_grid_thw`"),
         (lambda batch: batch | {"pixel_values_videos": torch.ones(1)}, "text and images only"),
+        (lambda batch: batch | {"pixel_values": None, "lengths": [1]}, "no `pixel_values`"),
+        (lambda batch: batch | {"input_ids": batch["input_ids"].clamp_max(267)}, "video placeholders"),
     ],
 )
 def test_a_batch_whose_images_would_be_lost_is_refused(spoil, message):
@@ -171,3 +179,35 @@ def test_what_takes_no_images_says_so():
         LoRAModule(models.model("gemma3"), teacher=models.model("gemma3")).training_step(batch)
     with pytest.raises(UserError, match="predict takes only text"):
         LoRAModule(models.model("gemma3"), tokenizer=tiny.tokenizer()).predict_step(batch)
+
+
+@pytest.mark.parametrize("name", models.CONFIGS)
+def test_bfloat16_takes_the_processors_float32_pixels_as_the_stock_model_does(name):
+    module = LoRAModule(models.model(name), dtype="bfloat16")
+    expected = models.mean_loss(models.model(name).bfloat16(), name, ROWS[:1])
+    assert module.training_step(models.batch(name, ROWS[:1])).item() == pytest.approx(expected.item(), rel=0.01)
+
+
+def test_a_frozen_adapter_on_the_tower_can_still_be_turned_off():
+    module, twin = module_and_twin("gemma3", targets="vision")
+    module.freeze()
+    with torch.no_grad():
+        module.training_step(batch := models.batch("gemma3", ROWS))
+        with module.adapter_disabled(), twin.disable_adapter():
+            torch.testing.assert_close(module.training_step(batch), models.mean_loss(twin, "gemma3", ROWS))
+
+
+def test_checkpointing_covers_an_adapted_tower(monkeypatch):
+    calls = count_encodings(monkeypatch)
+    check_step("gemma3", ROWS[:1], targets="vision", activation_checkpointing=True)
+    assert len(calls) == 2
+
+
+def test_ktos_mismatched_answers_bring_their_own_images():
+    module, batch = LoRAModule(models.model("qwen3_vl")), models.batch("qwen3_vl", [((0, 1), 1, 1), ((2,), 2, 2)])
+    second_image = (batch["input_ids"][0] == models.START).nonzero()[1]
+    batch["labels"][0, second_image] = models.START  # so the first row's answer holds that image
+    first, second = rows = engine_of(module).read(batch).rows
+    made = mismatched(rows, None)
+    assert [row.images for row in made] == [first.images[:1], (*second.images, first.images[1])]
+    assert all((row.ids == models.IMAGE).sum() == sum(image.tokens for image in row.images) for row in made)

@@ -99,5 +99,6 @@ def mismatched(rows: Sequence[Row], limit: int | None) -> list[Row]:
             start, answer = starts[index], slice(starts[other], None)
             ids = np.concatenate([row.ids[:start], rows[other].ids[answer]])
             labels = np.concatenate([np.full(start, IGNORE_INDEX), rows[other].labels[answer]])
-            made.append(Row(ids[:limit], labels[:limit], index=index, images=row.images))
+            images = (*row.images_around(start)[0], *rows[other].images_around(starts[other])[1])
+            made.append(Row(ids[:limit], labels[:limit], index=index, images=images))
     return made
