@@ -43,6 +43,7 @@ def test_a_named_base_takes_every_fused_form_and_has_the_gradients_of_peft(scena
         "attention": ["blockwise"],
         "fused": ["gated_mlp", "qkv", "rms_norm", "rotary"],
         "chunked_loss": True,
+        "replayed_passes": 0,
         "slower_because": None,
     }
     on_cpu = LoRAModule(tiny.model(name))

@@ -108,7 +108,7 @@ class AsIfCompiled(Compiler):
         super().__init__(lambda kernel: kernel)
         self._counter = counter
 
-    def __call__(self, kernel: _Kernel) -> _Kernel:
+    def __call__(self, kernel: _Kernel, widths: tuple[int, ...] = (-1,)) -> _Kernel:
         return cast(_Kernel, partial(self._counter.fused, kernel))
 
 

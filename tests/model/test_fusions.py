@@ -190,6 +190,7 @@ def varlen_kernel(aligned_at_end):
             strict=True,
         ):
             future = torch.full((len(q), len(k)), -torch.inf).triu(1 + aligned_at_end * (len(k) - len(q)))
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
             if window_size[0] >= 0:
                 future += torch.full_like(future, -torch.inf).tril(len(k) - len(q) - window_size[0] - 1)
             rows.append(
