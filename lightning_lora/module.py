@@ -20,7 +20,7 @@ from lightning_lora._config import RunConfig
 from lightning_lora._context import ModuleWithContext
 from lightning_lora._generation.generate import answer
 from lightning_lora._models.nf4.quantize import base_dtype
-from lightning_lora._models.structure import embedding_rows, plain_path
+from lightning_lora._models.structure import embedding_rows, plain_path, trained_parameters
 from lightning_lora._objectives.custom import Scores, TokenLosses
 from lightning_lora._objectives.distillation.teacher import SafeTensorsTeacher
 from lightning_lora._system.checkpoint_io import checked_file
@@ -28,7 +28,6 @@ from lightning_lora._system.lightning_internals import callbacks_of, scaler_of
 from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora._training import checkpoint as checkpoints
 from lightning_lora._training import lightning_output, saving
-from lightning_lora._training.accumulation import trained_parameters
 from lightning_lora._training.auto_settings import MemorySettings
 from lightning_lora._training.engine import Engine
 from lightning_lora._training.hooks import Overrides

@@ -45,9 +45,14 @@ class Row:
         content[places] = keys[: len(places)]
         return content
 
+    @property
+    def is_image(self) -> np.ndarray:
+        """For each token, whether it is a placeholder."""
+        return self.content < 0
+
     def images_around(self, position: int) -> tuple[Sequence[Image], Sequence[Image]]:
         """Those before it, and the rest."""
-        tokens = np.count_nonzero(self.content[:position] < 0)
+        tokens = np.count_nonzero(self.is_image[:position])
         count = int(np.searchsorted(np.cumsum([image.tokens for image in self.images]), tokens, side="right"))
         return self.images[:count], self.images[count:]
 

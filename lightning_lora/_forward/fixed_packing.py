@@ -33,6 +33,10 @@ class Shape(NamedTuple):
         fillers = max(fillers, -(-(size - tokens + spare_keys) // longest))
         return cls(size, size + keys - tokens + spare_keys, rows + fillers, longest)
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.keys > self.tokens
+
     def holds(self, packing: Packing) -> bool:
         """Each filler row has a token, at least as many keys, and no more keys than `longest`."""
         fillers = self.rows - len(packing.lengths)
@@ -65,7 +69,7 @@ class FixedPacking(Packing):
         ids, positions, places, query_ends, key_ends = filled.split(sizes)
         self.input_ids = ids[None]
         self.position_ids = positions[None]
-        self.whole_rows = places if shape.keys > shape.tokens else None
+        self.whole_rows = places if shape.shares_prefixes else None
         self.spans = Spans(query_ends.int(), key_ends.int(), shape.longest, shape.longest)
         self.lengths = [shape.longest]
         self.own = [shape.tokens]

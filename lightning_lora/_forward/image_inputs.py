@@ -99,7 +99,7 @@ def _encode(model: Any, image: Image) -> Tensor:
 
 def _own_features(row: Row, shared: int, by_key: dict[int, Tensor]) -> Tensor:
     """For the placeholders after the row's shared prefix. The row may have been cut before some."""
-    is_image = row.ids == row.images[0].placeholder
+    is_image = row.is_image
     whole = torch.cat([by_key[image.key] for image in row.images], dim=1)
     return whole[:, int(is_image[:shared].sum()) : int(is_image.sum())]
 
@@ -110,6 +110,6 @@ def _grid_positions(model: Any, row: Row) -> np.ndarray:
     if not row.images:
         return np.tile(np.arange(len(row.ids)), (3, 1))
     grids = torch.cat([image.inputs["image_grid_thw"].cpu() for image in row.images])
-    kinds = (ids == row.images[0].placeholder).int()
+    kinds = torch.from_numpy(row.is_image)[None].int()
     positions, _ = model.base_model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=grids)
     return positions[:, 0].numpy()

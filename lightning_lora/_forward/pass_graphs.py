@@ -12,6 +12,7 @@ from lightning_lora._forward.batch import to_device
 from lightning_lora._forward.fixed_packing import FixedPacking, Shape
 from lightning_lora._forward.packing import Packing
 from lightning_lora._models.patching import attributes_set
+from lightning_lora._models.structure import trained_parameters
 from lightning_lora._models.trial import Unsupported
 from lightning_lora._system import cuda_graphs
 from lightning_lora._system.types import AutogradContext
@@ -31,7 +32,7 @@ class PassGraphs:
 
     def __init__(self, model: nn.Module, states: Tensor) -> None:
         """`states` is (the most tokens, hidden). It takes each pass's output, and then its gradient."""
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._trained = trained_parameters(model)
         self.pairs: dict[Shape, _Pair] = {}
         self._states = states
         self._gradient = states.new_zeros(sum(map(Tensor.numel, self._trained)), dtype=torch.float32)

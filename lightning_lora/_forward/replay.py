@@ -14,7 +14,7 @@ from lightning_lora._forward.fixed_packing import FixedPacking, Shape, most_toke
 from lightning_lora._forward.packing import Packing
 from lightning_lora._forward.pass_graphs import PassGraphs, States
 from lightning_lora._models.snapshot import Snapshot, runs_only_known_code
-from lightning_lora._models.structure import device_of
+from lightning_lora._models.structure import device_of, trained_parameters
 from lightning_lora._models.trial import Failure, agree, attempt
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.logging import notice
@@ -42,7 +42,6 @@ class PassReplayer:
         self._snapshot: Snapshot | None = None  # of the model when its pass was measured
         self._graphs: PassGraphs | None = None
         self._is_known = False
-        self._checked: set[bool] = set()  # passes with shared prefixes, and without. They compile apart
         self._free_bytes = 0
         self._token_bytes = 0.0
         self._no_states = torch.empty(0, 0)
@@ -76,7 +75,7 @@ class PassReplayer:
 
     def _measure(self, model: nn.Module, packing: Packing, plain: States) -> Tensor:
         device = device_of(model)
-        trained = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+        trained = sum(parameter.nbytes for parameter in trained_parameters(model))
         self._free_bytes = free_memory(device) - _LOSS_BYTES - _COPIES * trained
         generators, allocated = _generators(device), torch.cuda.memory_allocated(device)
         states = plain(packing)
@@ -84,7 +83,6 @@ class PassReplayer:
         self._no_states = states.new_empty(0, states.shape[1])
         self._snapshot = Snapshot(model)
         self._is_known = runs_only_known_code(model)
-        self._checked.clear()
         if not all(map(torch.equal, generators, _generators(device))):  # as with dropout
             self.stop()
         return states
@@ -115,9 +113,9 @@ class PassReplayer:
 
     def _add_graph(self, model: nn.Module, packing: Packing, plain: States, shape: Shape) -> bool:
         """False if it differs from the plain pass."""
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = trained_parameters(model)
         expected = None
-        if (shape.keys > shape.tokens) not in self._checked:
+        if all(other.shares_prefixes != shape.shares_prefixes for other in self._shapes):  # the kinds compile apart
             fixed = FixedPacking(shape, to_device(shape.fill(packing), self._no_states.device))
             expected = _trial(plain(fixed)[: sum(packing.own)], trained)
         if self._graphs is None:
@@ -125,7 +123,6 @@ class PassReplayer:
         self._graphs.record(model, plain, shape, packing, self._bytes(shape.tokens))
         if expected is None:
             return True
-        self._checked.add(shape.keys > shape.tokens)
         found = _trial(self._graphs.run(shape, packing), trained)
         return all(agree(*pair, _TOLERANCE) for pair in zip(found, expected, strict=True))
 

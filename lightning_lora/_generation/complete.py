@@ -109,8 +109,9 @@ def _decode(
 ) -> None:
     rescaled_past = ModelTraits(model).longrope_limit  # dynamic RoPE's is the model's positions, where no answer goes
     short = [request for request in requests if len(request.ids) + request.budget <= rescaled_past]
-    fewest = 1 if may_replay(model) else 2  # otherwise transformers is as fast with one prompt
-    if limits.continuous and len(short) >= fewest and (room := _room_in_cache(model, short)):
+    # With one prompt and no graph, transformers is as fast.
+    gains = len(short) > 1 or (len(short) == 1 and may_replay(model))
+    if limits.continuous and gains and (room := _room_in_cache(model, short)):
         within_room = limits._replace(cached_tokens=room)
         on_token = None if streamer is None else streamer.add
         decode_continuously(

@@ -98,6 +98,10 @@ def _acts_linear(layer: nn.Module) -> bool:
         return False
 
 
+def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
 def adapter_layers(model: nn.Module) -> dict[str, AdapterLayer]:
     return {plain_path(path): layer for path, layer in model.named_modules() if isinstance(layer, AdapterLayer)}
 

@@ -10,6 +10,7 @@ from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_lora._adapters.inject import report_untrained_layers
+from lightning_lora._models.structure import trained_parameters
 from lightning_lora._objectives.base import Sums
 from lightning_lora._system.lightning_internals import callbacks_of, phase, scaler_of
 from lightning_lora.callbacks import LossScaling
@@ -144,10 +145,6 @@ class Accumulator:
 
 def add_sums(totals: Mapping[str, Tensor], sums: Mapping[str, Tensor]) -> Sums:
     return {**totals, **{name: totals.get(name, 0) + value.detach() for name, value in sums.items()}}
-
-
-def trained_parameters(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def _loss_scale(trainer: Trainer) -> float:

@@ -21,6 +21,7 @@ from lightning_lora._hub.source import max_positions
 from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.nf4.quantize import cast_base
 from lightning_lora._models.sharding import is_sharded, shard_base
+from lightning_lora._models.structure import trained_parameters
 from lightning_lora._objectives.base import Student
 from lightning_lora._objectives.cross_entropy import CrossEntropy
 from lightning_lora._objectives.custom import CustomLoss
@@ -33,7 +34,7 @@ from lightning_lora._system.logging import notice
 from lightning_lora._system.pace import Pace
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
-from lightning_lora._training.accumulation import Accumulator, trained_parameters
+from lightning_lora._training.accumulation import Accumulator
 from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, MemoryPlanner
 from lightning_lora._training.evaluation import Evaluation
 from lightning_lora._training.gradient_check import check_gradients

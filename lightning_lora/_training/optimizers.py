@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lora._config import RunConfig
-from lightning_lora._models.structure import adapter_layers
+from lightning_lora._models.structure import adapter_layers, trained_parameters
 from lightning_lora._system.logging import notice
-from lightning_lora._training.accumulation import trained_parameters
 from lightning_lora.errors import UserError, check_choice, check_number
 
 ParamGroup = dict[str, Any]

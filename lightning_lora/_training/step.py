@@ -15,14 +15,14 @@ from lightning_lora._forward.kernels.compiling import Compiler
 from lightning_lora._forward.microbatches import EMPTY_PASS, as_many_on_each_rank
 from lightning_lora._forward.runner import Runner
 from lightning_lora._models.modes import set_eval_mode
-from lightning_lora._models.structure import has_dropout
+from lightning_lora._models.structure import has_dropout, trained_parameters
 from lightning_lora._objectives.base import Forward, Objective, Sums
 from lightning_lora._objectives.custom import CustomLoss
 from lightning_lora._objectives.router import RouterLoss
 from lightning_lora._system.devices import forked_generators, seed_device
 from lightning_lora._system.lightning_internals import compiler_of, trainer_of
 from lightning_lora._system.logging import notice
-from lightning_lora._training.accumulation import Accumulator, Totals, add_sums, trained_parameters
+from lightning_lora._training.accumulation import Accumulator, Totals, add_sums
 from lightning_lora._training.auto_settings import MemoryChoice, MemoryConfig, savings_of
 from lightning_lora._training.deferred import DeferredGradient
 from lightning_lora.errors import UserError

@@ -34,8 +34,6 @@ def _bias(row: Row, shared: int, window: int | None, like: Tensor) -> Tensor:
 def _last_seen(row: Row) -> np.ndarray:
     """For each token its own index, or for a placeholder that of the last in its run."""
     places = np.arange(len(row.ids))
-    if not row.images:
-        return places
-    is_image = row.ids == row.images[0].placeholder
+    is_image = row.is_image
     ends = np.flatnonzero(~(is_image & np.append(is_image[1:], False)))
     return ends[np.searchsorted(ends, places)]
