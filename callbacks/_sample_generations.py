@@ -1,7 +1,7 @@
 """A few answers from the model as it trains."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -12,8 +12,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from transformers import PreTrainedModel
 
 from lightning_lora._chat.conversation import Conversation
+from lightning_lora._chat.image_processing import keyed
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._context import DESIRABLE
+from lightning_lora._evaluation.images import thumbnails
 from lightning_lora._forward.batch import IGNORE_INDEX
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.request import Sampling
@@ -38,6 +40,7 @@ class _Question(NamedTuple):
     ids: list[int]
     prompt: str
     reference: str | None = None
+    thumbnails: Sequence[str] = ()
 
 
 class SampleGenerations(Callback):
@@ -141,6 +144,7 @@ class SampleGenerations(Callback):
                 return
             new = [
                 {"step": step, "prompt": q.prompt, "answer": a.text, "finished": a.finished, "reference": q.reference}
+                | ({"thumbnails": q.thumbnails} if q.thumbnails else {})
                 for q, a in zip(self._questions, answers, strict=True)
             ]
             others = [sample for sample in self.samples if sample["step"] != step]
@@ -158,18 +162,23 @@ def _questions(examples: Examples, prompter: Prompter) -> Iterator[_Question]:
     ends = {IGNORE_INDEX, *prompter.stops}
     for index in range(min(len(examples), _EXAMPLES_SEARCHED)):
         ids, labels = examples[index]
-        if isinstance(examples, Store) and not examples.rows(index)[0].extras.get(
-            DESIRABLE, True
-        ):  # it is no reference
-            continue
+        if isinstance(examples, Store):
+            stored = examples.rows(index)[0]
+            if not stored.extras.get(DESIRABLE, True):  # it is no reference
+                continue
+            ids = keyed(ids, stored.photos, prompter.images)
         start = int(np.argmax(labels != IGNORE_INDEX))
+        if start <= 1 and ids.min() < 0:  # it could end inside an image
+            continue
         if start <= 1:  # plain text
             start = min(_TEXT_PROMPT_TOKENS, max(1, len(ids) // 2))
         prompt = ids[:start].tolist()
         if tuple(prompt) not in seen:
             seen.add(tuple(prompt))
             answer = list(takewhile(lambda token: token not in ends, labels[start:].tolist()))
-            yield _Question(prompt, prompter.decode(prompt), prompter.decode(answer, after=prompt))
+            yield _Question(
+                prompt, prompter.decode(prompt), prompter.decode(answer, after=prompt), thumbnails(prompt, prompter)
+            )
 
 
 def _log(trainer: Trainer, step: int, samples: list[Json], *, may_upload: bool) -> None:

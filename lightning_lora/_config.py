@@ -35,6 +35,7 @@ class RunConfig:
     base_path: Annotated[str | None, Rule.FREE] = None
     trust_remote_code: Annotated[bool, Rule.FREE] = False
     allow_pickle: Annotated[bool, Rule.FREE] = False
+    load_vision: Annotated[bool, Rule.BY_CONTENT] = False
     quantize: Annotated[str | None, Rule.FIXED] = None
     dtype: Annotated[str, Rule.NOTED] = "auto"
     tokenizer: Annotated[str | PathLike[str] | PreTrainedTokenizerBase | None, Rule.BY_CONTENT] = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from lightning import LightningModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._stored.adapter_record import PreferenceKind, Training
 from lightning_lora._stored.run_record import EarlierStage, History
 from lightning_lora._system.pace import Pace
@@ -41,6 +42,8 @@ class ModelFacts:
     can_grow_for: Callable[[PreTrainedTokenizerBase], bool] = lambda _: False
     needs: ExampleNeeds = field(default_factory=ExampleNeeds)
     earlier: EarlierStage | None = None
+    image_format: Callable[[], ImageFormat | None] = lambda: None  # None for a model that takes only text
+    load_vision: Callable[[], None] = lambda: None  # to be called where the data has images
 
 
 class Context:

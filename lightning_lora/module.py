@@ -90,6 +90,7 @@ class LoRAModule(ModuleWithContext):
         train_on_bytes: Where there is no tokenizer, train on UTF-8 bytes. This ruins a pretrained model.
         base_path: What checkpoints and exports name as the base. Default: where it was loaded from.
         allow_pickle: Whether to load a base that has only pytorch_model.bin.
+        load_vision: Load the vision tower of Qwen3.5, for your own batches. The data module's images do so anyway.
     """
 
     takes_host_batches = True  # InstructionDataModule then leaves its batches there
@@ -144,6 +145,7 @@ class LoRAModule(ModuleWithContext):
         train_on_bytes: bool = False,
         base_path: str | None = None,
         allow_pickle: bool = False,
+        load_vision: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()

@@ -125,11 +125,6 @@ def _preset_layers(model: nn.Module, preset: str, layers: Collection[str]) -> li
 
 def _vision_layers(model: nn.Module) -> list[str]:
     """Those of the tower and the projector. SigLIP's pooling head is never used."""
-    if getattr(getattr(model, "config", None), "model_type", None) == "qwen3_5":
-        raise UserError(
-            "Qwen3.5's name loads only its text part, so an adapter on its tower could not be merged or trained "
-            "further. Leave 'vision' out of targets."
-        )
     inside = {layer for part in vision_parts(model) for layer in part.modules()}
     layers = {
         path: layer for path, layer in model.named_modules() if layer in inside and isinstance(layer, LINEAR_TYPES)

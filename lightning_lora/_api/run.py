@@ -48,7 +48,7 @@ class Run(NameWithWeights):
     def generate(self, prompts: Prompt | Iterable[object] | None = None, **options: Any) -> Answer | Answers:
         """The answer to a text or a conversation, or the answers to a list of those, a DataFrame or a file's Path."""
         prompts = options.pop("prompt", prompts)
-        is_one = is_one_prompt(prompts)
+        is_one = is_one_prompt(prompts) or (prompts is None and bool(options.get("image")))
         given: dict[str, Any] = {"prompt" if is_one else "prompts": prompts}
         rows = self._call(commands.generate, **given, **options)
         return Answer.of(rows[0]) if is_one else Answers(map(Answer.of, rows))

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, cast
 
+from lightning_lora._chat.image_turns import in_parts
 from lightning_lora._chat.messages import Chat, Message
 from lightning_lora._system.types import Json
 
@@ -23,10 +24,19 @@ class Conversation:
     def of(cls, chat: Chat, columns: Mapping[str, object] | None = None) -> Self:
         """The chat's last turn is the answer, if it is the assistant's."""
         turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in chat.messages]
+        turns = [in_parts(turn, with_paths=True) for turn in turns]
         answer = turns.pop() if turns[-1]["role"] == "assistant" else None
-        is_one_question = [turn["role"] for turn in turns] == ["user"]
+        is_one_question = [turn["role"] for turn in turns] == ["user"] and isinstance(turns[0]["content"], str)
         prompt = turns[0]["content"] if is_one_question else turns
         return cls(prompt, answer, columns or {}, tools=chat.tools, arguments=chat.arguments)
+
+    @classmethod
+    def about(cls, images: Sequence[object], prompt: Prompt) -> Self:
+        """The images come before the last question, which may be empty."""
+        *earlier, last = cls(prompt).turns
+        own = last.get("content") or []
+        parts = [{"type": "text", "text": own}] if isinstance(own, str) else cast(list[Json], own)
+        return cls([*earlier, {**last, "content": [*({"type": "image", "image": one} for one in images), *parts]}])
 
     @property
     def turns(self) -> Sequence[Mapping[str, object]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from lightning_lora._chat.image_turns import IMAGE_PARTS, PHOTOS, SLOT, source_of
 from lightning_lora._chat.schemas import with_schema
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
@@ -102,8 +103,10 @@ def _message(value: object, path: str) -> Message:
         raise BadRowError(f"{where} is missing")
     if role == "tool" and not isinstance(content, str) and not _is_parts(content):
         content = json_text(content, where)
-    text, thought = _content(content, where)
+    text, thought, images = _content(content, where)
     message: Message = {"role": role, "content": text}
+    if images:
+        message[PHOTOS] = images
     for key in ("name", "tool_call_id"):
         if key in turn:
             message[key] = text_of(str(turn[key]), f'"{path}.{key}"')
@@ -147,11 +150,12 @@ def _is_parts(content: object) -> bool:
     return all(isinstance(part, Mapping) and part.get("type") in (*TEXT_PARTS, "image_url") for part in parts)
 
 
-def _content(content: object, where: str) -> tuple[str, str]:
-    """The text and the reasoning of a turn's content, which may be a list of parts."""
+def _content(content: object, where: str) -> tuple[str, str, list[object]]:
+    """The text, the reasoning and the unread images of a turn's content, which may be a list of parts."""
     if not isinstance(content, list | tuple):
-        return "" if content is None else text_of(content, where), ""
+        return "" if content is None else text_of(content, where), "", []
     text, thought = "", ""
+    images = []
     for item in content:
         part = {"text": item} if isinstance(item, str) else object_of(item, f"a part of {where}")
         kind = part.get("type", "text")
@@ -159,9 +163,12 @@ def _content(content: object, where: str) -> tuple[str, str]:
             text += text_of(part.get("text", part.get("refusal")), f"the text of a part of {where}")
         elif kind in REASONING_FIELDS:
             thought += text_of(part.get(kind, part.get("text")), f"the reasoning in {where}")
+        elif kind in IMAGE_PARTS:
+            text += SLOT
+            images.append(source_of(part))
         else:
-            raise BadRowError(f"{where} has a part of type {str(kind)[:40]!r}, and the data module takes only text")
-    return text, thought
+            raise BadRowError(f"{where} has a part of type {str(kind)[:40]!r}, which is neither text nor an image")
+    return text, thought, images
 
 
 def _calls(turn: Json, path: str) -> list[Json]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import date
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._system.types import Json
 
 
@@ -24,6 +25,8 @@ class PromptFormat:
     template_date: str | None = None  # the day that the template saw, if it shows one
     stop_token_ids: list[int] = field(default_factory=list)
     sources: list[SourceFormat] = field(default_factory=list)  # empty if none has columns or a system prompt of its own
+    images: ImageFormat | None = None  # None if no row had one
+    asks_with_images_alone: bool = False  # rows were read as an image and its answer
 
     def __post_init__(self) -> None:
         _ = self.day  # raises for a text that is no date

@@ -1,6 +1,6 @@
 """From a prompt to token ids and back, in the format that training used."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
@@ -10,10 +10,13 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.image_format import ImageFormat
+from lightning_lora._chat.image_processing import ImageProcessing
+from lightning_lora._chat.image_turns import image_parts, photos_of
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.reasoning import CLOSING, OPENING
-from lightning_lora._chat.render import ChatRenderer
+from lightning_lora._chat.render import ChatRenderer, read_prompt
 from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._system.types import Json
@@ -27,22 +30,34 @@ class Prompter:
     """Without a tokenizer, tokens are UTF-8 bytes. With `raw`, or no chat template, a prompt is text to continue."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, format: PromptFormat | None = None, *, raw: bool | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        format: PromptFormat | None = None,
+        *,
+        raw: bool | None = None,
+        images: Callable[[], ImageFormat] | None = None,
     ) -> None:
+        """`images` gives the format for those, where training had none."""
         self.format = format or PromptFormat()
         self.on_bytes = tokenizer is None
         self.tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
         self._can_chat = self.on_bytes or bool(getattr(tokenizer, "chat_template", None))
         self.raw = (self.format.is_text if raw is None else raw) or not self._can_chat
         self.stops = {*self.format.stop_token_ids, self.tokenizer.eos_token_id} - {None}
+        image_format = self.format.images or images
+        self.images = None if image_format is None else ImageProcessing(image_format, self.tokenizer)
 
     def encode(self, conversation: Conversation) -> list[int]:
-        """The tokens of its prompt, up to where the answer begins."""
+        """The tokens of its prompt, up to where the answer begins. Those of an image are its key."""
         prompt, system, tools = conversation.prompt, conversation.system, conversation.tools
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
         if not self.raw:
-            return self._ids(self._render(_messages(prompt, system, self.format), tools, conversation.arguments))
+            messages = _messages(prompt, system, self.format)
+            ids = self._ids(self._render(messages, tools, conversation.arguments))
+            if self.images is None or not image_parts(messages):
+                return ids
+            return self.images.keyed(ids, photos_of(read_prompt(messages))).tolist()
         if not isinstance(prompt, str) or system or tools:
             why = "Raw text has no turns" if self._can_chat else "This model has no chat template"
             raise UserError(f"{why}, so it takes one text: no messages, system prompt or tools.")
@@ -54,6 +69,8 @@ class Prompter:
         """In raw text, a token's leading space can depend on the tokens that it comes `after`."""
         if self.on_bytes:
             return bytes(min(token, 0xFF) for token in ids).decode(errors="replace")
+        if self.images is not None and (photos := self.images.photos_in(ids)):
+            return self.images.shortened(decode(self.tokenizer, self.images.plain(ids).tolist()), photos)
         context = list(after[-4:]) if self.raw else []
         before, whole = decode(self.tokenizer, context), decode(self.tokenizer, [*context, *ids])
         return whole.removeprefix(before) if whole.startswith(before) else self.decode(ids)
@@ -133,7 +150,7 @@ class Prompter:
 
     @cached_property
     def renderer(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, self.format.day, self.format.chat_template_kwargs)
+        return ChatRenderer(self.tokenizer, self.format.day, self.format.chat_template_kwargs, images=self.images)
 
 
 def _messages(prompt: Prompt, system: str | None, trained: PromptFormat) -> list[Message]:

@@ -13,7 +13,10 @@ from typing import Literal, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._chat.calls import RESULT_TAG, standard_chat, untagged_results
+from lightning_lora._chat.image_processing import ImageProcessing
+from lightning_lora._chat.image_turns import with_photos
 from lightning_lora._chat.messages import ROLES, Chat, Message, assistant_turn, read_messages, user_turn
+from lightning_lora._chat.photos import PhotoReader
 from lightning_lora._chat.reasoning import CLOSING, reasoning_field, with_reasoning_in
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, fold_system, join_turns
 from lightning_lora._chat.template import Template, other_template
@@ -38,11 +41,17 @@ class Rendering(NamedTuple):
 
 class ChatRenderer:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, day: date, arguments: Json | None = None, template: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        day: date,
+        arguments: Json | None = None,
+        template: str | None = None,
+        images: ImageProcessing | None = None,
     ) -> None:
         """`day` is the date that the template sees. `template` defaults to the tokenizer's own."""
         self.encoder = Encoder(tokenizer)
-        self.template = Template(self.encoder, template, arguments or {}, day)
+        self.images = images
+        self.template = Template(self.encoder, template, arguments or {}, day, images)
         self._choice, self._day, self._arguments = template, day, arguments or {}
         self._by_arguments: dict[str, ChatRenderer] = {}
         self._rewrites_by_shape: dict[Hashable, Sequence[Rewrite] | BadRowError] = {}
@@ -99,9 +108,7 @@ class ChatRenderer:
             return self._with_arguments(arguments).render_prompt(given, tools)
         if not all(str(message["role"]).strip().lower() in ROLES for message in given):
             return self.template.render(given, tools, prompt=True)  # the template may know the role
-        # With a weight of 0, an earlier answer may be empty.
-        messages = read_messages([message | {"weight": 0} for message in given], "messages")
-        chat = self._as_read(standard_chat(Chat(messages, tools)))
+        chat = self._as_read(standard_chat(Chat(read_prompt(given), tools)))
         rewrites = self._rewrites(chat._replace(messages=[*chat.messages, assistant_turn("-")]))
         return self.template.render(apply_rewrites(chat.messages, rewrites), chat.tools, prompt=True)
 
@@ -162,7 +169,7 @@ class ChatRenderer:
             if len(self._by_arguments) >= _MAX_CACHED_SHAPES:
                 self._by_arguments.clear()
             self._by_arguments[key] = other = copy.copy(self)
-            other.template = Template(self.encoder, self._choice, self._arguments | arguments, self._day)
+            other.template = Template(self.encoder, self._choice, self._arguments | arguments, self._day, self.images)
             other._rewrites_by_shape = {}
             vars(other).pop("_reasoning_field", None)
         return self._by_arguments[key]
@@ -242,6 +249,12 @@ class ChatRenderer:
         turn = find_turn(self.template, chat, index, self.ending)
         _check_answer(chat.messages[index], turn.text[turn.start : turn.end])
         return turn
+
+
+def read_prompt(given: list[Message]) -> list[Message]:
+    """With a weight of 0, an earlier answer may be empty."""
+    messages = read_messages([message | {"weight": 0} for message in given], "messages")
+    return with_photos(messages, None, PhotoReader())
 
 
 class _Budget:

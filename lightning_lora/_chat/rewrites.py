@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.values import BadRowError
 
@@ -61,8 +62,8 @@ def as_one_turn(first: Message, second: Message) -> Message:
     merged = first | second
     for key in {"content", "reasoning_content"} & merged.keys():
         merged[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
-    if "tool_calls" in merged:
-        merged["tool_calls"] = first.get("tool_calls", []) + second.get("tool_calls", [])
+    for key in {"tool_calls", PHOTOS} & merged.keys():
+        merged[key] = first.get(key, []) + second.get(key, [])
     return merged
 
 

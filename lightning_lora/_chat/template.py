@@ -8,6 +8,8 @@ import string
 from datetime import date
 from pathlib import Path
 
+from lightning_lora._chat.image_processing import ImageProcessing
+from lightning_lora._chat.image_turns import ONLY_TEXT, in_parts, photos_of
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.tokenizer import Encoder
 from lightning_lora._chat.values import BadRowError
@@ -59,8 +61,11 @@ _BUILTIN_STYLES = {
 
 
 class Template:
-    def __init__(self, encoder: Encoder, choice: str | None, arguments: Json, day: date) -> None:
+    def __init__(
+        self, encoder: Encoder, choice: str | None, arguments: Json, day: date, images: ImageProcessing | None = None
+    ) -> None:
         self._tokenizer = encoder.tokenizer
+        self._images = images
         self.name, self.source = _choose(encoder, choice)
         self.sources = sources = self.source if isinstance(self.source, dict) else {"default": self.source}
         self.text = "\n".join(sources.values())
@@ -76,6 +81,16 @@ class Template:
         self._with_tools = self.clock + sources.get("tool_use", sources["default"])
 
     def render(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool = False) -> str:
+        """Each image becomes the text that the model's processor writes for it."""
+        if not (photos := photos_of(messages)):
+            return self._apply(messages, tools, prompt=prompt)
+        if self._images is None:
+            raise BadRowError(f"it has an image, and {ONLY_TEXT}")
+        turns = [in_parts(turn, with_paths=False) for turn in messages]
+        text = self._apply(turns, tools, prompt=prompt)
+        return self._images.expanded(text, photos)
+
+    def _apply(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool) -> str:
         source = self._with_tools if tools else self._without_tools
         options: Json = {"tools": tools, "add_generation_prompt": prompt, **self.arguments}
         try:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Sequence
 from itertools import product
 
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._chat.messages import REASONING_FIELDS, Chat, Message
 from lightning_lora._chat.rewrites import Rewrite, apply_rewrites, candidate_rewrites
 from lightning_lora._chat.template import Template, other_template
@@ -87,6 +88,7 @@ def _placeholder_chat(chat: Chat) -> Chat:
         message: Message = turn | {key: "reasons" for key in REASONING_FIELDS if key in turn}
         message |= {"name": "text"} if "name" in turn else {}
         message["content"] = f"zq{turn['role']}{index}qz" if turn["content"] else ""
+        message.pop(PHOTOS, None)
         if answered := message.pop("tool_call_id", ""):
             message["tool_call_id"] = unanswered.pop(0) if unanswered else "0" * len(answered)
         if "tool_calls" in turn:

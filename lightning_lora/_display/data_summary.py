@@ -35,6 +35,7 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
         "Template": "" if data["format"] in ("text", "tokens") else ", ".join([data["chat_template"], *variables]),
         "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
         unit: f"{data['train_examples']:,} to train on{undesirable}, {data['val_examples']:,} to validate{to_test}",
+        "Images": f"{data['images']:,}, with an image_size of {data['image_size']}" if "images" in data else "",
         "Tokens": (
             f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
             f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"

@@ -21,7 +21,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
 _PROMPT_TOKENS_PER_ROW = 256
-PREFIXES = {"tuned": "", "base": "base_", "prompted": "prompted_", "constrained": "constrained_"}  # in a row
+PREFIXES = {"tuned": ""} | {side: f"{side}_" for side in ("base", "prompted", "constrained", "shuffled")}  # in a row
 
 
 def longest_first(prompts: Mapping[int, Sequence[int]]) -> list[int]:

@@ -53,13 +53,17 @@ class Case:
     position: Position  # of its first row
     place: str
     id: object
-    prompt: Prompt
+    conversation: Conversation
     ids: list[int]
     key: PromptKey
     references: list[str] = field(default_factory=list)  # as the model would write them, without reasoning
     functions: set[str] = field(default_factory=set)  # the names of its tools, and of those that its references call
     has_call: bool = False
     answer_tokens: int = 0  # of its longest reference, with any reasoning
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.conversation.prompt
 
 
 def read_exchanges(selection: Selection, turns: str, left_out: Counter[str]) -> list[Exchange]:
@@ -123,7 +127,9 @@ def make_case(exchange: Exchange, prompter: Prompter) -> Case:
         start = exchange.position[2]
         ids, answer = content.ids[:start], prompter.before_stop(content.ids[start:])
         references = [prompter.final_text(prompter.decode(answer, after=ids))]
-        return Case(*origin, prompter.decode(ids), ids, exchange.key, references, answer_tokens=len(answer))
+        return Case(
+            *origin, Conversation(prompter.decode(ids)), ids, exchange.key, references, answer_tokens=len(answer)
+        )
     conversation = Conversation.of(content)
     last = content.messages[-1]
     try:
@@ -135,7 +141,7 @@ def make_case(exchange: Exchange, prompter: Prompter) -> Case:
     tools: list[Json] = [*(content.tools or ()), *last.get("tool_calls", ())]
     functions = {tool["function"]["name"] for tool in tools}
     references = [prompter.final_text(reference)]
-    return Case(*origin, conversation.prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
+    return Case(*origin, conversation, ids, exchange.key, references, functions, "tool_calls" in last, length)
 
 
 def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> None:

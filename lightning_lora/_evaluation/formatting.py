@@ -7,6 +7,7 @@ from lightning_lora._evaluation.names import is_share, lead_metric
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 
+_PATH_SHOWN = 60  # the last characters of an image's
 _KEPT_SHARE = 0.8  # of an earlier task's score. A few rows make no loss certain, so one below this is enough
 
 
@@ -26,6 +27,7 @@ def score_table(result: Json) -> tuple[list[str], dict[str, list[str]]]:
     """The headings, and for each metric its cells. `result` is one model's, from `evaluate`."""
     prompted, constrained = (result.get(name) and result[name]["scores"] for name in ("prompted", "constrained"))
     columns = {"Base": result["base"], "Prompted base": prompted, "Tuned": result["tuned"], "Constrained": constrained}
+    columns["Images shuffled"] = result.get("shuffled") and result["shuffled"]["scores"]
     columns = {heading: scores for heading, scores in columns.items() if scores}
     headings = ["Score"] if len(columns) == 1 else list(columns)
     rows = {}
@@ -76,6 +78,7 @@ def remarks(result: Json) -> list[str]:
     """What goes below the table of scores."""
     return [
         *_prompted_lines(result),
+        *_shuffled_lines(result),
         *_label_lines(result),
         *_threshold_lines(result),
         *_general_lines(result),
@@ -92,6 +95,18 @@ def _prompted_lines(result: Json) -> list[str]:
     told = "schema" if "json_valid" in prompted["scores"] else "labels"
     shown = f" and shown {prompted['examples']} training examples" if prompted["examples"] else ""
     return [f"The prompted base is told the {told}{shown}. The difference is that of tuned and base.{gain}"]
+
+
+def _shuffled_lines(result: Json) -> list[str]:
+    if not (shuffled := result.get("shuffled")):
+        return []
+    name = lead_metric(shuffled["scores"])
+    interval = shuffled["intervals"][name]
+    gain = difference_text(name, result["tuned"][name] - shuffled["scores"][name], interval)
+    verdict = (
+        "So it uses the images." if interval and interval[0] > 0 else "That does not show that it uses the images."
+    )
+    return [f"With each prompt's own images, the tuned model's {name} is {gain} against shuffled ones. {verdict}"]
 
 
 def _threshold_lines(result: Json) -> list[str]:
@@ -168,7 +183,10 @@ def wrong_title(result: Json) -> str:
 
 
 def last_turn(prompt: str | Sequence[Json]) -> str:
-    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+    content = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    if not isinstance(content, list):
+        return str(content)
+    return " ".join(part.get("text") or f"[{str(part.get('image', 'image'))[-_PATH_SHOWN:]}]" for part in content)
 
 
 def shortened(text: str, length: int) -> str:

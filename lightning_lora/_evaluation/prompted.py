@@ -12,6 +12,7 @@ from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message, assistant_turn, user_turn
 from lightning_lora._evaluation.cases import Case, make_cases, read_exchanges, sample
 from lightning_lora._evaluation.run_data import RunData
+from lightning_lora._generation.images import has_images
 from lightning_lora._hub.source import max_positions
 from lightning_lora._inference.model import InferenceModel
 from lightning_lora._stored.adapter_record import AnswerForm
@@ -32,7 +33,8 @@ class Prompted:
         cls, cases: Sequence[Case], form: AnswerForm, data: RunData, model: InferenceModel, answer_tokens: int
     ) -> Self | None:
         """With as many examples as the model's positions hold. None if they do not even hold the instruction."""
-        examples = _examples(data, model, {case.key for case in cases})
+        has_photos = any(has_images(case.ids) for case in cases)  # few models learn from examples of those
+        examples = [] if has_photos else _examples(data, model, {case.key for case in cases})
         positions = max_positions(model.skeleton.config)
         for count in dict.fromkeys((len(examples), len(examples) // 2, 0)):
             with suppress(UserError):  # a template may refuse such a chat
@@ -54,7 +56,11 @@ def _told(case: Case, form: AnswerForm, examples: Sequence[Case]) -> Conversatio
     system = own[:1] if own[0]["role"] == "system" else []
     shown = [turn for one in examples for turn in (user_turn(_question(one)), assistant_turn(one.references[0]))]
     first, *rest = shown + own[len(system) :] or [user_turn("")]
-    return Conversation([*system, first | {"content": f"{_instruction(form)}\n\n{first['content']}"}, *rest])
+    if isinstance(content := first["content"], str):
+        return Conversation([*system, first | {"content": f"{_instruction(form)}\n\n{content}"}, *rest])
+    gap = "\n\n" * (content[-1]["type"] == "text")  # a question comes after its images
+    told = [*content, {"type": "text", "text": gap + _instruction(form)}]
+    return Conversation([*system, first | {"content": told}, *rest])
 
 
 def _examples(data: RunData, model: InferenceModel, scored: set[object]) -> list[Case]:
@@ -74,7 +80,7 @@ def _examples(data: RunData, model: InferenceModel, scored: set[object]) -> list
     room = _EXAMPLE_TOKENS
     for _, case in sorted(zip(repeats, cases, strict=True), key=lambda pair: pair[0]):
         tokens = model.prompter.count_tokens(_question(case)) + case.answer_tokens
-        if len(chosen) < _EXAMPLES and tokens <= room and case.key not in scored:
+        if len(chosen) < _EXAMPLES and tokens <= room and case.key not in scored and not has_images(case.ids):
             chosen.append(case)
             room -= tokens
     return chosen

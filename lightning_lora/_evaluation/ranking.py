@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 
+from lightning_lora._chat.image_processing import keyed
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.values import BadRowError
@@ -14,7 +15,7 @@ from lightning_lora._evaluation.names import RANKING
 from lightning_lora._forward.batch import Row
 from lightning_lora.data._formats.row import Preference
 from lightning_lora.data._selection import Selection
-from lightning_lora.data._tokens.examples import ids_and_labels
+from lightning_lora.data._tokens.examples import Example, ids_and_labels
 from lightning_lora.data._tokens.preferences import tokenize_answers, why_useless
 
 PairKey = tuple[int, int]  # the rows of the chosen answer and of the rejected one
@@ -29,8 +30,13 @@ def read_pairs(selection: Selection, renderer: ChatRenderer, max_length: int) ->
             if why_useless(preference, answers) is None:
                 group = len(pairs)
                 sides = enumerate(filter(None, answers))
-                pairs[key] = [Row(*ids_and_labels(side.coded()), group, 2 * group + at) for at, side in sides]
+                pairs[key] = [_row(side, renderer, group, 2 * group + at) for at, side in sides]
     return pairs
+
+
+def _row(answer: Example, renderer: ChatRenderer, group: int, index: int) -> Row:
+    ids, labels = ids_and_labels(answer.coded())
+    return Row(keyed(ids, answer.photos, renderer.images), labels, group, index)
 
 
 @dataclass

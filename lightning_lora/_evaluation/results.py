@@ -8,6 +8,7 @@ from typing import Literal
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.answers import PREFIXES, answer_key
 from lightning_lora._evaluation.cases import Case, were_trained
+from lightning_lora._evaluation.images import thumbnails
 from lightning_lora._evaluation.label_errors import label_errors
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.names import lead_metric
@@ -18,7 +19,7 @@ from lightning_lora._inference.model import answer_fields
 from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.types import Json
 
-Side = Literal["tuned", "base", "prompted", "constrained"]
+Side = Literal["tuned", "base", "prompted", "constrained", "shuffled"]
 
 _WRONG_LISTED = 20
 _LABELS_IN_A_TABLE = 100
@@ -79,6 +80,7 @@ class Results:
     trained_prompts: PromptSet | None  # None where they are not known
     seen_left_out: int  # prompts that are no cases, since they were trained on
     trained_labels: Sequence[str]
+    prompter: Prompter
 
     def __post_init__(self) -> None:
         self.tuned = self.sides["tuned"]
@@ -104,6 +106,7 @@ class Results:
         labels = tuned.scorer.labels
         errors = labels and self._label_errors(labels.names)
         prompted, constrained = self.sides.get("prompted"), self.sides.get("constrained")
+        shuffled = self.sides.get("shuffled")
         if labels is not None and len(labels.names) > _LABELS_IN_A_TABLE:
             labels = None
         seen_scored = sum(bool(row["in_training"]) for row in self.rows)
@@ -118,6 +121,7 @@ class Results:
             "tuned": self.tuned.values,
             "prompted": prompted and {"scores": prompted.values, "intervals": self.tuned.intervals(prompted)},
             "constrained": constrained and {"scores": constrained.values},
+            "shuffled": shuffled and {"scores": shuffled.values, "intervals": self.tuned.intervals(shuffled)},
             "base": self.base and self.base.values,
             "intervals": self.base and self.tuned.intervals(self.base),
             "metric_rows": self.tuned.metric_rows,
@@ -126,8 +130,12 @@ class Results:
             "label_errors": errors,
             "wrong": len(wrong),
             "wrong_where_base_is_right": base and sum(self.rows[index]["base_right"] for index in wrong),
-            "wrong_answers": [self.rows[index] for index in wrong[:_WRONG_LISTED]],
+            "wrong_answers": [self._with_thumbnails(index) for index in wrong[:_WRONG_LISTED]],
         }
+
+    def _with_thumbnails(self, index: int) -> Json:
+        shown = thumbnails(self.cases[index].ids, self.prompter)
+        return self.rows[index] | ({"thumbnails": shown} if shown else {})
 
     def _label_errors(self, of_rows: Sequence[str]) -> Json:
         """An answer may be a label of training that none of these rows has."""

@@ -20,6 +20,7 @@ from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.bundle import gather_to_cpu
+from lightning_lora._export.probe_image import image_inputs
 from lightning_lora._hub.source import max_positions
 from lightning_lora._models.experts.storage import expert_layers, experts_in_float32, other_experts
 from lightning_lora._models.modes import UpcastMode, evaluating
@@ -54,6 +55,9 @@ class Probe:
     digests: dict[str, str]  # of the tokenizer and its template
     modules: dict[str, str] = field(default_factory=dict)  # the digest of each one that is saved whole
     upcast_experts: bool = False  # whether fused experts had that arithmetic too, and not the model's dtype
+    image_inputs: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # a whole prompt that ends with the ids; not stored
 
     @classmethod
     def take(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | None) -> "Probe":
@@ -62,11 +66,13 @@ class Probe:
         ids = _chat_ids(tokenizer, None) or Prompter(tokenizer, raw=True).encode(Conversation(_TEXT))
         length = min(_MAX_TOKENS, max_positions(model.config) or _MAX_TOKENS)  # type: ignore[arg-type]
         ids = [token % embedding_rows(model) for token in ids[:length]]
+        if with_image := image_inputs(tokenizer, prompt):
+            ids = with_image["input_ids"][0, -_MAX_TOKENS:].tolist()
 
         def tuned_and_base(*, upcast: bool) -> tuple[Tensor, Tensor]:
-            tuned = _log_probs(model, ids, upcast=upcast)
+            tuned = _log_probs(model, ids, with_image, upcast=upcast)
             with without_adapters(model):
-                return tuned, _log_probs(model, ids, upcast=upcast)
+                return tuned, _log_probs(model, ids, with_image, upcast=upcast)
 
         with torch.autocast(device_of(model).type, enabled=False):
             try:  # 16-bit arithmetic is noisy enough to hide a damaged layer, or all of a small adapter
@@ -103,6 +109,7 @@ class Probe:
         content = {
             name: value for name, value in asdict(self).items() if value or name not in ("modules", "upcast_experts")
         }
+        del content["image_inputs"]
         (folder / PROBE_FILE).write_text(json.dumps(content) + "\n", encoding="utf-8")
 
     def log_probs(self, model: nn.Module) -> Tensor:
@@ -111,14 +118,16 @@ class Probe:
         if max(*self.input_ids, int(choices.max())) >= embedding_rows(model):
             return torch.full(choices.shape, torch.nan)
         upcast = self.arithmetic == "float32"
-        return _log_probs(model, self.input_ids, upcast=upcast, experts=self.upcast_experts).gather(1, choices)
+        return _log_probs(model, self.input_ids, self.image_inputs, upcast=upcast, experts=self.upcast_experts).gather(
+            1, choices
+        )
 
     def rounds_in(self, model: nn.Module) -> bool:
         """Whether a 16-bit model still rounds to 16 bits somewhere when it is run in fp32."""
         if self.arithmetic != "float32" or base_dtype(model) == torch.float32:
             return False
         with UpcastMode() as mode, experts_in_float32(model) if self.upcast_experts else nullcontext():
-            _log_probs(model, [token % embedding_rows(model) for token in self.input_ids[:2]], upcast=False)
+            _log_probs(model, [token % embedding_rows(model) for token in self.input_ids[-2:]], {}, upcast=False)
         is_exact = self.upcast_experts and self.device == "cpu" and not other_experts(model)
         return mode.rounded or (has_fused_experts(model) and not is_exact)
 
@@ -176,10 +185,14 @@ def _chat_ids(tokenizer: PreTrainedTokenizerBase | None, prompt: PromptFormat | 
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def _log_probs(model: nn.Module, ids: list[int], *, upcast: bool, experts: bool = True) -> Tensor:
+def _log_probs(
+    model: nn.Module, ids: list[int], with_image: Mapping[str, Tensor], *, upcast: bool, experts: bool = True
+) -> Tensor:
     """(positions, vocabulary). With `upcast`, a 16-bit model computes in fp32."""
     tokens = torch.tensor([ids], device=device_of(model))
+    inputs = {name: one.to(tokens.device) for name, one in with_image.items()}
+    inputs = inputs or {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     precision = UpcastMode() if upcast and base_dtype(model) != torch.float32 else nullcontext()
     with evaluating(model), quietly(), precision, experts_in_float32(model) if upcast and experts else nullcontext():
-        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True)
+        output = model(**inputs, use_cache=False, return_dict=True)
         return output.logits[0, -len(ids) :].float().log_softmax(-1).cpu()

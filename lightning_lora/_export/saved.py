@@ -8,6 +8,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.preamble import remove_preamble
 from lightning_lora._export.from_checkpoint import adapter_folder, add_probe, is_checkpoint
 from lightning_lora._export.model_card import CARD_FILE, without_path
@@ -23,6 +24,7 @@ from lightning_lora._export.tokenizer_files import write_templates
 from lightning_lora._hub.source import ModelSource
 from lightning_lora._hub.tokenizer_rules import as_rebuilt
 from lightning_lora._models.base import has_weights
+from lightning_lora._models.vision import takes_images
 from lightning_lora._stored.adapter_record import RECORD_FILE, WeightsDigest
 from lightning_lora._stored.lookup import find_run, read_record, remember_run, weights_in_checkpoint
 from lightning_lora._stored.run_record import DataRecords, RunRecord
@@ -66,6 +68,8 @@ class SavedModel:
         if self.is_adapter:
             refuse_other_tasks(read_json(self.folder / CONFIG_FILE).get("task_type"), self.name)
         self.record = read_record(self.folder)
+        if self.needs_vision:
+            self.source = self.source.seeing()
         if with_probe and self.is_checkpoint:
             if not self.has_own_base:  # the probe would pass another model off as the trained one
                 raise UserError(
@@ -75,6 +79,25 @@ class SavedModel:
             add_probe(self.folder, self.base, self.tokenizer)
             del self.tokenizer  # it is in the folder now
             self.record = read_record(self.folder)
+
+    @property
+    def needs_vision(self) -> bool:
+        return self.record.has_vision or bool(self.record.prompt and self.record.prompt.images)
+
+    def image_format(self) -> ImageFormat:
+        """For a model whose record has none."""
+        config = self.whole_model.config()
+        if not takes_images(config):
+            raise UserError(f"The prompt has an image, and {self.name} takes only text.")
+        own = ImageFormat.of(self.source, config.model_type)
+        if own.files and (self.is_adapter or (self.record.merge is not None and self.record.prompt is None)):
+            return replace(own, is_bounded=True)
+        if self.is_adapter and self.record.prompt is None:
+            raise UserError(
+                f"{self.name} does not say how its images were processed. "
+                "Save the processor of training into that folder, with save_pretrained."
+            )
+        return ImageFormat.of(self.whole_model, config.model_type)
 
     @cached_property
     def run(self) -> RunRecord | None:

@@ -85,7 +85,9 @@ def tokenizer_files(tokenizer: AnyTokenizer | None, config: PreTrainedConfig | N
 
 
 def write_templates(folder: Path, tokenizer: AnyTokenizer | None, prompt: PromptFormat | None) -> None:
-    """Over those that the folder's tokenizer was saved with, so that they prompt as training did."""
+    """Over those that the folder's tokenizer was saved with, so that they prompt as training did. And its processor."""
+    if prompt is not None and prompt.images is not None:
+        prompt.images.write(folder)
     if prompt is None or not isinstance(tokenizer, Tokenizer) or not (folder / _SETTINGS_FILE).is_file():
         return
     for name, text in exported_templates(Prompter(tokenizer, prompt)).items():

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lightning_lora._chat.conversation import Conversation
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
@@ -253,6 +254,18 @@ def stock_prompt(saved: SavedModel) -> Iterator[Check]:
     else:
         again = "Export" if saved.is_adapter else "Merge"
         yield Check("prompt", False, f"the chat template lacks the {needed} of training. {again} the adapter again")
+
+
+def processor(saved: SavedModel) -> Iterator[Check]:
+    """No check where training had no image."""
+    if (trained := (saved.record.prompt or PromptFormat()).images) is None:
+        return
+    try:
+        is_same = ImageFormat.of(saved.source, trained.model_type).files == trained.files
+    except UserError as error:
+        yield Check("processor", False, str(error))
+        return
+    yield Check("processor", is_same, f"images are {'' if is_same else 'not '}resized as in training")
 
 
 def unlearned_stops(saved: SavedModel, model: nn.Module) -> list[int]:

@@ -23,13 +23,14 @@ from lightning_lora._export.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_
 from lightning_lora._export.probe import PROBE_FILE, Probe
 from lightning_lora._export.tokenizer_files import write_files, write_templates
 from lightning_lora._export.whole_modules import module_digests
-from lightning_lora._hub.source import cached_config
+from lightning_lora._hub.source import PROCESSOR_FILES, cached_config
 from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_subclass
 from lightning_lora._models.structure import embedding_rows, output_head, plain_path, stop_ids
 from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
+from lightning_lora._models.vision import find_family
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._stored.adapter_record import RECORD_FILE, AdapterRecord, DtypeName, Training
 from lightning_lora._stored.lookup import remember_run
@@ -74,9 +75,10 @@ class Export:
         self._probe = self._take_probe()
 
     def write(self, folder: AnyPath) -> None:
-        owned = (*_TOKENIZER_FILES, *_OWNED) if self.tokenizer_files else _OWNED  # else the tokenizer is the user's
         record = self._record()
-        with atomic_folder(folder, owned=owned) as scratch:
+        owned = list(_TOKENIZER_FILES if self.tokenizer_files else ())  # else the tokenizer is the user's
+        owned += () if record.prompt is None else PROCESSOR_FILES
+        with atomic_folder(folder, owned=[*owned, *_OWNED]) as scratch:
             self._weights.save(scratch)
             write_files(self.tokenizer_files, scratch)
             write_templates(scratch, self.tokenizer, record.prompt)
@@ -146,6 +148,7 @@ class Export:
             probe=self._probe is not None,
             double_quant=any(nf4.values()),
             nf4_layers=list(nf4),
+            has_vision=find_family(self._bare_model) is not None,
             trains_head=_trains_head(self._bare_model),
             nf4_experts=nf4_experts(self.model),
             vocab_size=embedding_rows(self.model) if self._probe is not None else None,

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from lightning_lora._forward.batch import Row, to_device
 from lightning_lora._forward.kernels.recompute import recomputed
 from lightning_lora._forward.packing import Packing
 from lightning_lora._models.modes import evaluating
+from lightning_lora._models.nf4.quantize import base_dtype
 from lightning_lora._models.structure import adapter_layers, device_of, saved_modules
 from lightning_lora._models.vision import Image, family_of, vision_parts
 from lightning_lora._system.attention_backends import without_cudnn_attention
@@ -28,9 +30,7 @@ class ImageFeatures:
     def __init__(self) -> None:
         self._cached = dict[int, Tensor]()
         self._bytes = 0
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), ()
+        self._dtype: torch.dtype | None = None
 
     def clear(self) -> None:
         self._cached.clear()
@@ -39,6 +39,9 @@ class ImageFeatures:
     def of(self, model: Any, images: Sequence[Image], *, checkpointing: bool) -> dict[int, Tensor]:
         """By their keys."""
         distinct = {image.key: image for image in images}
+        if self._dtype != base_dtype(model):
+            self.clear()
+            self._dtype = base_dtype(model)
         if any(map(_may_change, vision_parts(model))):
             self.clear()
             if checkpointing and torch.is_grad_enabled():
@@ -60,18 +63,31 @@ class ImageFeatures:
         return features
 
 
-def image_inputs(model: Any, packing: Packing, features: ImageFeatures, *, checkpointing: bool) -> dict[str, object]:
+_features = WeakKeyDictionary[nn.Module, ImageFeatures]()
+
+
+def features_of(model: nn.Module) -> ImageFeatures:
+    """Training, validation and decoding share them."""
+    return _features.setdefault(model, ImageFeatures())
+
+
+def encoder_outputs(model: Any, features: Sequence[Tensor]) -> dict[str, ModelOutput]:
+    """The model's `mm_encoder_outputs`."""
     if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
-        raise UserError(f"To train {type(model).__name__} on images, upgrade transformers to 5.27 or later.")
+        raise UserError(f"To give {type(model).__name__} images, upgrade transformers to 5.27 or later.")
+    first, *deeper = torch.cat(list(features), dim=1)
+    pooled = first[None] if family_of(model).stacks_features else [first]
+    return {"image": ModelOutput(pooler_output=pooled, deepstack_features=[[layer] for layer in deeper])}
+
+
+def image_inputs(model: Any, packing: Packing, *, checkpointing: bool) -> dict[str, object]:
     family, rows = family_of(model), packing.rows
-    by_key = features.of(model, [image for row in rows for image in row.images], checkpointing=checkpointing)
+    images = [image for row in rows for image in row.images]
+    by_key = features_of(model).of(model, images, checkpointing=checkpointing)
     parts = [_own_features(row, shared, by_key) for row, shared in zip(rows, packing.shared, strict=True) if row.images]
-    first, *deeper = torch.cat(parts, dim=1)
     inputs: dict[str, object] = {}
-    if len(first):  # or all images come after their rows' last loss
-        pooled = first[None] if family.stacks_features else [first]
-        encoded = ModelOutput(pooler_output=pooled, deepstack_features=[[layer] for layer in deeper])
-        inputs["mm_encoder_outputs"] = {"image": encoded}
+    if any(part.shape[1] for part in parts):  # or all images come after their rows' last loss
+        inputs["mm_encoder_outputs"] = encoder_outputs(model, parts)
     if family.has_grid_positions:
         own = [_grid_positions(model, row)[:, shared:] for row, shared in zip(rows, packing.shared, strict=True)]
         inputs["position_ids"] = to_device(np.concatenate(own, axis=1), device_of(model))[:, None]

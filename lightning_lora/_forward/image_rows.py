@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._forward.batch import IGNORE_INDEX, Batch, Row
+from lightning_lora._forward.photo_rows import BatchPhotos, with_keyed_images
 from lightning_lora._models.vision import Image, find_family, split_images
 from lightning_lora.errors import UserError
 
@@ -18,6 +20,9 @@ def with_images(batch: Batch, model: nn.Module) -> Batch:
     """A placeholder never has a loss."""
     inputs: Mapping[str, Any] = batch.inputs
     refuse_media(inputs, OTHER_MEDIA, "LoRAModule trains on text and images only")
+    if isinstance(photos := inputs.get(PHOTOS), BatchPhotos):
+        keyed = map(photos.keyed, batch.all_rows)
+        return batch.with_rows([with_keyed_images(row, photos.processing, model) for row in keyed])
     has_pixels = inputs.get("pixel_values") is not None
     is_ours = "lengths" in inputs and np.ndim(inputs["input_ids"]) == 1  # that loader has checked its rows
     if find_family(model) is not None and not is_ours:

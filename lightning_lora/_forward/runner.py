@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora._forward.batch import Row, to_device
-from lightning_lora._forward.image_inputs import ImageFeatures, image_inputs
+from lightning_lora._forward.image_inputs import image_inputs
 from lightning_lora._forward.kernels.attention_log import AttentionInputs, AttentionLog
 from lightning_lora._forward.kernels.compiling import EAGER, Compiler
 from lightning_lora._forward.kernels.passes import Pass, PassPatch, inside
@@ -84,7 +84,6 @@ class Runner:
     offloading: bool = False
     compiler: Compiler = EAGER
     replayer: PassReplayer | None = None
-    image_features: ImageFeatures = field(default_factory=ImageFeatures)
     buffers: Buffers = field(default_factory=Buffers)
     attention_kernels: set[str] = field(default_factory=set)  # those that packed passes have used
 
@@ -144,7 +143,7 @@ class Runner:
     ) -> Tensor:
         inputs: dict[str, object] = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
         if not packing.is_fixed and any(row.images for row in packing.rows):
-            inputs |= image_inputs(model, packing, self.image_features, checkpointing=self.checkpointing)
+            inputs |= image_inputs(model, packing, checkpointing=self.checkpointing)
             packing.both_ways = layers_that_see_both_ways(model)
         inputs["attention_mask"] = torch.ones_like(packing.input_ids)  # or transformers looks for the rows again
         return self._states(model, inputs, packing, listen, router_losses)
@@ -197,7 +196,6 @@ class Runner:
     def release(self) -> None:
         """The memory that only a fit needs."""
         self.buffers.release()
-        self.image_features.clear()
         if self.replayer is not None:
             self.replayer.stop()
 

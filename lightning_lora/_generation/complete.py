@@ -1,5 +1,6 @@
 """From prompts' tokens to their answers' text, by the fastest way of decoding that is exact for the model."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from transformers.generation import BaseStreamer
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._generation.continuous import Limits, decode_continuously, shared_prefix
 from lightning_lora._generation.guided import Grammar
+from lightning_lora._generation.images import has_images, image_arguments
 from lightning_lora._generation.layers import decoding_layers
 from lightning_lora._generation.padded import decode_padded, padded_batches
 from lightning_lora._generation.replay import may_replay
@@ -89,9 +91,21 @@ def complete(
         if on_completion is not None:
             on_completion(request.number, completions[request.number])
 
+    streamer = _Streamer(prompter, prompts[0], stops, on_text) if on_text and len(prompts) == 1 else None
+    limits = limits or Limits(len(requests))
+    with_images = [request for request in requests if has_images(request.ids)]
+    for batch in (batch for group in _groups_to_pad(with_images, math.inf) for batch in padded_batches(group, limits)):
+        assert prompter.images is not None and not with_log_probs
+        plain, images = image_arguments(model, prompter.images, batch)  # on the layers that training has
+        with decoding_layers(model, copy_weights=copy_weights):
+            for request, tokens in zip(plain, decode_padded(model, plain, arguments, streamer, images), strict=True):
+                finish(request, tokens, None)
+    if len(with_images) == len(requests):
+        return [completions[number] for number in range(len(prompts))]
+
     with decoding_layers(model, copy_weights=copy_weights):
-        streamer = _Streamer(prompter, prompts[0], stops, on_text) if on_text and len(prompts) == 1 else None
-        _decode(model, requests, arguments, limits or Limits(len(requests)), finish, with_log_probs, streamer)
+        texts = [request for request in requests if not has_images(request.ids)]
+        _decode(model, texts, arguments, limits, finish, with_log_probs, streamer)
         for number, found in completions.items():
             if with_log_probs and found.log_probs is None:
                 completions[number] = replace(found, log_probs=_log_probs(model, prompts[number], found.tokens))

@@ -31,7 +31,11 @@ def padded_batches(requests: Sequence[Request], limits: Limits) -> Iterator[list
 
 
 def decode_padded(
-    model: PreTrainedModel, batch: Sequence[Request], arguments: Json, streamer: BaseStreamer | None = None
+    model: PreTrainedModel,
+    batch: Sequence[Request],
+    arguments: Json,
+    streamer: BaseStreamer | None = None,
+    images: Json | None = None,
 ) -> list[list[int]]:
     """The new tokens of each row. The batch takes the budget of its first, and its seed if the model samples itself."""
     device = device_of(model)
@@ -45,6 +49,7 @@ def decode_padded(
         seed_device(device, batch[0].seed)
         output = model.generate(  # type: ignore[operator]
             **inputs,
+            **images or {},
             max_new_tokens=batch[0].budget,
             synced_gpus=is_sharded(model),
             streamer=streamer,

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -48,6 +48,13 @@ class ModelSource(ModelFiles):
 
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    with_vision: bool = False  # also where AutoModelForCausalLM would load only the text part
+
+    def seeing(self) -> Self:
+        """With vision, at the same commit."""
+        other = replace(self, with_vision=True)
+        vars(other).update({name: value for name, value in vars(self).items() if name == "snapshot"})
+        return other
 
     def fetch_all(self, files: Sequence[str]) -> list[Path]:
         """Those of them that the model has. Several are downloaded at once."""

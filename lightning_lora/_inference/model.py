@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from lightning_lora._adapters.parts import without_adapters
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.install import attach, saved_adapters, vocabulary_size
@@ -94,7 +95,7 @@ class InferenceModel:
             saved.base.config()
         if saved.tokenizer is None and saved.record.prompt is None:  # with a record, it was trained on bytes
             raise UserError(f"{saved.source.name} has no tokenizer{', nor has its base' if saved.is_adapter else ''}.")
-        self.prompter = Prompter(saved.tokenizer, saved.record.prompt, raw=raw)
+        self.prompter = Prompter(saved.tokenizer, saved.record.prompt, raw=raw, images=self._image_format)
         if saved.is_adapter or compare:
             saved.check_base()
         self.tuned: Completer = LocalCompleter(partial(self.in_use, as_base=False), self.prompter)
@@ -108,6 +109,11 @@ class InferenceModel:
             if on_text is not None:
                 on_text(tuned.text)
         return answer_row(tuned, self.base.complete([prompt], sampling)[0] if self.compares else None)
+
+    def _image_format(self) -> ImageFormat:
+        """Called for the first prompt with an image, which is encoded before the weights load."""
+        self._source = self._source.seeing()
+        return self._saved.image_format()
 
     @contextmanager
     def in_use(self, *, as_base: bool) -> Iterator[PreTrainedModel]:
@@ -149,7 +155,7 @@ class InferenceModel:
     def _base_model(self) -> PreTrainedModel:
         if self._saved.is_adapter:
             return self.model
-        base = self._load(self._saved.base)
+        base = self._load(self._saved.base.seeing() if self._source.with_vision else self._saved.base)
         resize_vocabulary(base, max(embedding_rows(base), embedding_rows(self.skeleton)))  # for prompts with new tokens
         return base
 

@@ -8,22 +8,26 @@ from typing import NamedTuple, cast
 
 from lightning_lora._chat.conversation import Conversation, Prompt
 from lightning_lora._chat.messages import Chat, Message
-from lightning_lora._chat.prompt_format import SourceFormat
+from lightning_lora._chat.photos import PhotoReader
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.values import BadRowError, list_of, object_of, text_of
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
+from lightning_lora.data._formats.images import CAPTION_FORMAT, image_columns
 from lightning_lora.data._formats.providers import standard_row
 from lightning_lora.data._formats.refusals import refuse_media, refuse_media_as_prompt
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import could_give
 from lightning_lora.data._formats.tables import pandas_rows
+from lightning_lora.data._readers.class_folders import is_image
 from lightning_lora.data._readers.file import DataFile
 from lightning_lora.data._readers.frames import frame_rows, is_frame
 from lightning_lora.data._readers.text import TextChunk
 from lightning_lora.errors import UserError
 
 _ANSWER_ROLES = ("response", "reasoning", "label")
+_NO_ANSWER = "\0"  # a column that no row has
 
 
 class PromptRow(NamedTuple):
@@ -32,12 +36,17 @@ class PromptRow(NamedTuple):
 
 
 def read_prompts(
-    path: Path, column: str | None = None, encoding: str | None = None, sources: Sequence[SourceFormat] = ()
+    path: Path, column: str | None = None, encoding: str | None = None, trained: PromptFormat | None = None
 ) -> list[PromptRow]:
-    """`sources` are those of the training data. Without `column`, rows with their columns are read alike."""
+    """Without `column`, rows with the columns of training are read alike."""
+    if path.is_dir() and (images := [file for file in sorted(path.rglob("[!.]*")) if is_image(file)]):
+        if not (trained and trained.asks_with_images_alone):
+            raise UserError(f"{path} holds images, and this model needs a question with each. Give a file of rows.")
+        asked = ((str(file), Conversation.about([str(file)], "")) for file in images)
+        return [PromptRow(replace(conversation, columns={"id": name}), name) for name, conversation in asked]
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a regular file. Give one file of prompts.")
-    reader = _Reader(column, sources)
+    reader = _Reader(column, trained or PromptFormat(), path.parent)
     values = reader.values(DataFile(path, reader.is_known, encoding))
     prompts = [prompt for place, value in values for prompt in reader.read(value, place)]
     if not prompts:
@@ -45,9 +54,9 @@ def read_prompts(
     return prompts
 
 
-def given_prompts(given: Iterable[object], column: str | None, sources: Sequence[SourceFormat]) -> list[PromptRow]:
+def given_prompts(given: Iterable[object], column: str | None, trained: PromptFormat) -> list[PromptRow]:
     """A text or a list of messages is taken as it is, and a row is read as a file's would be."""
-    reader, prompts = _Reader(column, sources), []
+    reader, prompts = _Reader(column, trained, Path()), []
     for index, item in enumerate(frame_rows(given, "prompts") if is_frame(given) else given):
         place = f"prompts[{index}]"
         if isinstance(item, Mapping):
@@ -63,9 +72,11 @@ class _Named(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, column: str | None, sources: Sequence[SourceFormat]) -> None:
+    def __init__(self, column: str | None, trained: PromptFormat, folder: Path) -> None:
         self._column = column
-        sources = sources if column is None else ()
+        self._photos = PhotoReader(folder)
+        self._asks_with_images_alone = trained.asks_with_images_alone
+        sources = trained.sources if column is None else ()
         self._named = [_Named(one.columns or {}, one.system) for one in sources if named_columns(one.columns)]
         self._detected_systems = {source.system for source in sources if not named_columns(source.columns)}
         self._templates = [(source.columns or {}).get("prompt") for source in sources]
@@ -106,7 +117,7 @@ class _Reader:
         row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
         if not (self._source_of(list(row)) or self._column):
             row = standard_row(row)
-        format, columns, system = self._find_format(list(row))
+        format, columns, system = self._find_format(list(row), image_columns(row))
         ids = [item for key, item in row.items() if normalize_name(key) == "id"]
         kept: Json = {"id": ids[-1]} if ids else {}
         if "tokens" in format.columns:
@@ -116,9 +127,9 @@ class _Reader:
             text = RowView(row, format).text("text", required=True) if columns else text_of(row[name], f'"{name}"')
             yield Conversation(text, columns=kept)
             return
-        for chat in _chats(row, format, is_detected=columns is None):
+        for chat in _chats(row, format, self._photos, is_detected=columns is None):
             conversation = Conversation.of(chat)
-            questions = [str(turn["content"]) for turn in conversation.turns if turn["role"] == "user"]
+            questions = [turn["content"] for turn in chat.messages if turn["role"] == "user"]
             if not questions:
                 raise BadRowError("the row has no user turn, so there is no prompt")
             if columns is None:
@@ -148,33 +159,38 @@ class _Reader:
 
     def _source_of(self, names: Sequence[str]) -> _Named | None:
         """Of the sources whose prompts these columns can give, the one that uses the most."""
-        fitting = [one for one in self._named if is_known(names, _prompt_side(one.columns))]
+        fitting = [one for one in self._named if is_known([*names, _NO_ANSWER], _to_ask(one.columns))]
         return max(fitting, key=lambda one: len(named_columns(_prompt_side(one.columns))), default=None)
 
     def _trained_answer(self, row: Json) -> Message | None:
         """The row's reference answer, if it has the columns that training took answers from."""
         if (source := self._source_of(list(row))) is None or not is_known(list(row), source.columns):
             return None
-        view = RowView(row, find_format(list(row), source.columns))
+        view = RowView(row, find_format(list(row), source.columns), photos=self._photos)
         with suppress(BadRowError):
             return cast(list[Chat], view.format.convert(view))[0].messages[-1]
         return None
 
-    def _find_format(self, names: Sequence[str]) -> tuple[RowFormat, Columns | None, str | None]:
+    def _find_format(
+        self, names: Sequence[str], images: Sequence[str] = ()
+    ) -> tuple[RowFormat, Columns | None, str | None]:
         """Also the columns that say so, unless it is detected, and the system prompt that goes with it."""
         listed = quote_names(names) or "no columns"
         if (column := self._column) is not None:
             if normalize_name(column) not in map(normalize_name, names):
                 raise BadRowError(f'there is no column "{column}". The row has {listed}')
-            columns = {"prompt": column}
+            columns: Json = {"prompt": column} | ({"images": images} if images and column not in images else {})
             return find_format(names, columns), columns, None
         if source := self._source_of(names):
-            columns = _prompt_side(source.columns)
-            return find_format(names, columns), columns, source.system
+            columns = _to_ask(source.columns)
+            return find_format([*names, _NO_ANSWER], columns), columns, source.system
         for candidate in (names, [*names, "response"]):
-            if is_known(candidate):
+            if is_known(candidate, with_images=images):
+                format = find_format(candidate, with_images=images)
+                if format.name == CAPTION_FORMAT and not self._asks_with_images_alone:
+                    break
                 system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None
-                return find_format(candidate), None, system
+                return format, None, system
         if self._named:
             raise BadRowError(
                 f"the row has {listed}. {self.trained_columns()}. Add those, "
@@ -187,14 +203,20 @@ def _prompt_side(columns: Columns) -> Json:
     return {role: value for role, value in columns.items() if role not in _ANSWER_ROLES}
 
 
-def _chats(row: Json, format: RowFormat, *, is_detected: bool) -> list[Chat]:
+def _to_ask(columns: Columns) -> Json:
+    """Images that are named alone would leave the format to be detected."""
+    side = _prompt_side(columns)
+    return side | {"response": _NO_ANSWER} if side.keys() == {"images"} else side
+
+
+def _chats(row: Json, format: RowFormat, photos: PhotoReader, *, is_detected: bool) -> list[Chat]:
     """Each ends with its answer, if the row has one."""
     if "messages" in format.columns:
         name = format.required_columns[-1]
         if not list_of(row[name], f'"{name}"'):
             raise BadRowError(f'"{name}" is empty')
     numbers = [name for name in format.columns.get("response", ()) if isinstance(row.get(name), int | float)]
-    view = RowView(row | {name: str(row[name]) for name in numbers}, format, needs_answer=False)
+    view = RowView(row | {name: str(row[name]) for name in numbers}, format, needs_answer=False, photos=photos)
     chats = cast(list[Chat], format.convert(view))
     if is_detected:
         refuse_media(view.unread)

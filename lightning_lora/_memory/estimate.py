@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_lora._forward.kernels.tiling import TILE
+from lightning_lora._memory.tower import TowerEstimate
 
 # What an allocator holds beyond the live tensors, as passes of changing sizes leave gaps. Measured on glibc.
 _SLACK = 1.2
@@ -85,6 +86,7 @@ class Footprint:
     student: ActivationEstimate
     teacher: ActivationEstimate | None = None
     matched: float = 0  # per token, for matching a teacher's layers
+    tower: TowerEstimate | None = None
 
     def work(self, size: PassSize, savings: Savings, *, training: bool = True) -> dict[str, int]:
         savings = savings._replace(offloading=savings.offloading and has_own_memory(self.device))
@@ -94,6 +96,8 @@ class Footprint:
             activations = max(activations, self.teacher.activations(size, Savings(), training=False))
             activations += size.supervised * self.teacher.hidden_state + (size.tokens * self.matched if training else 0)
             logits += self.teacher.head_copy
+        if self.tower is not None:
+            activations = self.tower.beside(activations, size.tokens * training, checkpointing=savings.checkpointing)
         return {"activations": int(activations), "logits": int(logits)}
 
 

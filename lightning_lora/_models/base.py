@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
@@ -22,6 +23,7 @@ from lightning_lora._models.load import load_skeleton, load_weights, stored_as_n
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import embedding_rows, refuse_adapted, weight_of
+from lightning_lora._models.vision import takes_images
 from lightning_lora._stored.adapter_record import WeightsDigest
 from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.files import sha256
@@ -98,6 +100,14 @@ class Base:
             return range(0)
         rows = embedding_rows(self.given)
         return range(getattr(published.get_text_config(), "vocab_size", rows), rows)
+
+    def image_format(self) -> ImageFormat | None:
+        """Training on text must not fail for the lack of a processor, so the format may have no files."""
+        if not takes_images(self.config):
+            return None
+        with suppress(UserError):
+            return ImageFormat.of(self.source, self.config.model_type)
+        return ImageFormat(self.config.model_type, {})
 
     def rename(self, path: str | None) -> None:
         if path != self.path:

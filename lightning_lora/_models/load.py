@@ -157,6 +157,8 @@ def stored_as_nf4(config: transformers.PreTrainedConfig) -> bool:
 def _auto_class(config: transformers.PreTrainedConfig, source: ModelSource) -> Any:
     """The auto classes have no public base class."""
     if not getattr(config, "is_encoder_decoder", False):
+        if source.with_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
         remote = getattr(config, "auto_map", {})
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
             return transformers.AutoModelForCausalLM

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
+from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
 Inputs = Mapping[str, Tensor]
@@ -22,10 +24,13 @@ class Image:
     inputs: Inputs  # the arguments of the model's `get_image_features`, for this one alone
     tokens: int  # how many placeholders stand for it
     placeholder: int  # their id
+    known_key: int | None = None  # one that needs no pixels
 
     @cached_property
     def key(self) -> int:
         """Negative, so that it is no token's id."""
+        if self.known_key is not None:
+            return self.known_key
         digest = hashlib.blake2b(digest_size=8)
         for tensor in self.inputs.values():
             digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -57,6 +62,10 @@ def _squares(config: Any, batch: Inputs) -> Iterator[tuple[Inputs, int]]:
         yield {"pixel_values": pixels[None]}, config.mm_tokens_per_image
 
 
+def _pooled_patches(config: Any) -> int:
+    return (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // config.mm_tokens_per_image
+
+
 def _padded_patches(config: Any, batch: Inputs) -> Iterator[tuple[Inputs, int]]:
     for patches, places in zip(batch["pixel_values"], batch["image_position_ids"], strict=True):
         tokens = int((places != -1).all(-1).sum()) // config.vision_config.pooling_kernel_size**2
@@ -75,23 +84,54 @@ def _padded_pixels(config: Any, batch: Inputs) -> Iterator[tuple[Inputs, int]]:
 class Family:
     split: _Split
     parts: tuple[str, ...]  # the tower and the projector, in the model's backbone
+    patches_in_a_token: Callable[[Any], int]  # from the model's config
     needs: str | None = None  # in a batch, beside `pixel_values`
     has_grid_positions: bool = False  # M-RoPE: an image's tokens are placed by line and column
     stacks_features: bool = False  # the model takes them as one tensor, and not as a list
+    token_types: str | None = None  # the model's argument that marks an image's tokens
+    has_tiles: bool = False  # the tower sees a photo in parts of one size
 
 
-_SMOLVLM = Family(_tiles, ("vision_model", "connector"))
-_QWEN = Family(_grids, ("visual",), "image_grid_thw", has_grid_positions=True)
+_SMOLVLM = Family(_tiles, ("vision_model", "connector"), lambda config: config.scale_factor**2, has_tiles=True)
+_QWEN = Family(
+    _grids,
+    ("visual",),
+    lambda config: config.vision_config.spatial_merge_size**2,
+    "image_grid_thw",
+    has_grid_positions=True,
+    token_types="mm_token_type_ids",
+)
 _FAMILIES = {
     "smolvlm": _SMOLVLM,
     "idefics3": _SMOLVLM,
     "qwen2_5_vl": _QWEN,
     "qwen3_vl": _QWEN,
     "qwen3_5": _QWEN,
-    "gemma3": Family(_squares, ("vision_tower", "multi_modal_projector"), stacks_features=True),
-    "gemma4": Family(_padded_patches, ("vision_tower", "embed_vision"), "image_position_ids"),
-    "mistral3": Family(_padded_pixels, ("vision_tower", "multi_modal_projector"), "image_sizes"),
+    "gemma3": Family(
+        _squares,
+        ("vision_tower", "multi_modal_projector"),
+        _pooled_patches,
+        stacks_features=True,
+        token_types="token_type_ids",
+    ),
+    "gemma4": Family(
+        _padded_patches,
+        ("vision_tower", "embed_vision"),
+        lambda config: config.vision_config.pooling_kernel_size**2,
+        "image_position_ids",
+        token_types="mm_token_type_ids",
+    ),
+    "mistral3": Family(
+        _padded_pixels,
+        ("vision_tower", "multi_modal_projector"),
+        lambda config: config.spatial_merge_size**2,
+        "image_sizes",
+    ),
 }
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    return config.model_type in _FAMILIES and getattr(config, "vision_config", None) is not None
 
 
 def find_family(model: nn.Module) -> Family | None:
@@ -101,9 +141,9 @@ def find_family(model: nn.Module) -> Family | None:
 def family_of(model: nn.Module) -> Family:
     if (family := find_family(model)) is None:
         raise UserError(
-            f"Images cannot be trained on with {type(model).__name__}. That works with the model types "
+            f"Images cannot be used with {type(model).__name__}. That works with the model types "
             f"{', '.join(_FAMILIES)}. "
-            "Load Qwen3.5 with AutoModelForImageTextToText, since its name gives only the text part."
+            f"The name of Qwen3.5 loads only its text part, unless {setting('model.load_vision', True)} is given."
         )
     return family
 

@@ -105,6 +105,7 @@ class AdapterRecord:
     double_quant: bool = True
     nf4_layers: list[str] = field(default_factory=list)
     nf4_experts: list[str] = field(default_factory=list)  # the fused weights that were in NF4 too
+    has_vision: bool = False  # it was loaded with a vision tower
     vocab_size: int | None = None  # the rows of its embeddings
     rebuilt_tokenizer: bool = False  # its tokenizer had the rules of transformers' class, and not its file's
 

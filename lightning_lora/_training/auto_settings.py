@@ -16,9 +16,11 @@ from lightning_lora._forward.select_path import why_never_packed
 from lightning_lora._memory.activations import estimate_activations
 from lightning_lora._memory.estimate import Footprint, Savings, fits, has_own_memory, largest_pass, target_tokens
 from lightning_lora._memory.parameter_count import sharded_size
+from lightning_lora._memory.tower import ImageTokens, TowerEstimate
 from lightning_lora._models.experts.storage import expert_layers, other_experts
 from lightning_lora._models.structure import embedding_weight, output_head, text_decoder
 from lightning_lora._models.traits import find_mixers
+from lightning_lora._models.vision import vision_parts
 from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import free_memory
@@ -140,9 +142,24 @@ class MemoryPlanner:
     def choose_now(self, max_positions: int | None) -> MemoryChoice:
         """With the weights loaded, for the Trainer's data."""
         if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
+            self.add_images(corpus_of(data))
             return self.choose(self.free_bytes(), self.largest_example(corpus_of(data)))
         longest = min(_ASSUMED_LENGTH, max_positions or _ASSUMED_LENGTH)
         return self.choose(self.free_bytes(), self.objective.needs.rows_in_example * longest)
+
+    def add_images(self, corpus: Corpus) -> None:
+        stores = [part.store for part in corpus.parts.values()]
+        if not (total := sum(store.report.image_tokens for store in stores)):
+            return
+        share = total / sum(int(store.column("tokens").sum()) for store in stores)
+        tokens = ImageTokens(total, max(store.report.largest_image for store in stores), share)
+        model = self.builder.base.skeleton
+        inside = {layer for part in vision_parts(model) for layer in part.modules()}
+        trained = {*self.builder.adapters, *self.builder.whole}
+        is_trained = any(layer in inside for path, layer in model.named_modules() if path in trained)
+        tower = TowerEstimate.of(model, tokens, self.dtype, is_trained=is_trained)
+        cache = {} if has_own_memory(self.device) else {"image cache": tower.cache}
+        self.footprint = replace(self.footprint, tower=tower, state=self.footprint.state | cache)
 
     def largest_example(self, corpus: Corpus) -> int:
         if self.objective.needs.rows_in_example == 1:

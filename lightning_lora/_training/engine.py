@@ -287,7 +287,10 @@ class Engine(Context, ShardsLate):
     # What the data module and the callbacks ask
 
     def model_facts(self) -> ModelFacts:
-        return replace(super().model_facts(), can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
+        facts = replace(
+            super().model_facts(), image_format=self.builder.base.image_format, load_vision=self.builder.load_vision
+        )
+        return replace(facts, can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
 
     @property
     def pace(self) -> Pace:

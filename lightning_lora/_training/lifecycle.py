@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lora._export.peft_check import say_if_merge_is_needed
+from lightning_lora._forward.image_inputs import features_of
 from lightning_lora._models.hybrid_kernels import allow_kernel_warnings
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._system import lightning_internals as internals
@@ -157,6 +158,9 @@ class Lifecycle(internals.LeadingCallback):
         self._while_training.close()
         lightning_output.log_a_short_run(trainer)
         self._engine.end_fit()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        features_of(self._engine.model).clear()
 
     def on_exception(self, *_: object) -> None:
         self._while_training.close()

@@ -50,6 +50,7 @@ from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, quantizable
 from lightning_lora._models.sharding import is_sharded
 from lightning_lora._models.structure import embedding_rows, embedding_weight, has_dropout
+from lightning_lora._models.vision import find_family
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._stored.adapter_record import AdapterRecord
 from lightning_lora._system.devices import dtype_name, parse_dtype
@@ -212,6 +213,9 @@ class ModelBuilder:
         base = Base(name, revision, config.trust_remote_code, config.allow_pickle)
         if config.base_path:
             base.rename(os.fspath(config.base_path))
+        starts_with_vision = adapters.start is not None and adapters.start.needs_vision
+        if config.load_vision or starts_with_vision or "vision" in split_names(adapters.targets, "targets"):
+            base.source = base.source.seeing()
         tokens = TokenConfig.of(config.new_tokens, config.train_tokens)
         return cls(base, adapters, config.quantize, parse_dtype(config.dtype), config.tokenizer, tokens)
 
@@ -219,6 +223,17 @@ class ModelBuilder:
         self.quantize = {None: self.config.record.quantize, "nf4": "nf4", "none": None}[self.quantize]
         self.tokens = TokenChooser(self.token_config, self.base)
         self.float_experts = self.quantize is None or self.config.record.has_float_experts
+
+    def load_vision(self) -> None:
+        """For data with images."""
+        if find_family(self.base.skeleton) is not None:
+            return
+        if self.runner is not None:
+            raise UserError(f"The model is loaded without its vision tower. Pass {setting('model.load_vision', True)}.")
+        self.base.source = self.base.source.seeing()
+        del self.base.skeleton
+        for name in ("adapters", "whole"):
+            vars(self).pop(name, None)
 
     @cached_property
     def adapters(self) -> dict[str, Adapter]:
@@ -393,5 +408,6 @@ class ModelBuilder:
         return (
             base
             | {"trust_remote_code": False, "allow_pickle": False, "quantize": self.quantize}
+            | {"load_vision": self.base.source.with_vision}
             | self.config.hyperparameters(self.adapters, list(self.whole))
         )

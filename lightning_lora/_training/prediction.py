@@ -1,6 +1,7 @@
 """`Trainer.predict`: the prompts in a batch of any usual form, and the answers of all ranks in their order."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -12,9 +13,12 @@ from torch.utils.data import DistributedSampler
 from transformers import PreTrainedModel
 
 from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.image_processing import keyed
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._forward.batch import IGNORE_INDEX, Row, read_rows
 from lightning_lora._forward.image_rows import OTHER_MEDIA, refuse_media
+from lightning_lora._forward.photo_rows import BatchPhotos
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.generate import sampling_from
 from lightning_lora._system.types import Json
@@ -30,8 +34,10 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
     """One answer for one prompt, and a list for a batch. `options` are those of `LoRAModule.generate`."""
     sampling = sampling_from(options, "system", "tools", "raw")
     if isinstance(batch, Mapping) and "input_ids" in batch:
-        refuse_media(batch, ("pixel_values", *OTHER_MEDIA), "predict takes only text. Call module.model.generate")
+        refuse_media(batch, ("pixel_values", *OTHER_MEDIA), "give predict messages with images, or the data module")
         rows = read_rows(batch)
+        if isinstance(photos := batch.get(PHOTOS), BatchPhotos):
+            rows = [replace(row, ids=keyed(row.ids, photos.by_row[row.index], prompter.images)) for row in rows]
         prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
     else:
         given, is_single = _prompts(batch)

@@ -49,7 +49,6 @@ class Step:
     ) -> "Step":
         savings, model = savings_of(config.over(memory)), module.get_submodule("model")
         runner.checkpointing, runner.offloading = savings.checkpointing, savings.offloading
-        runner.image_features.clear()  # the base may have been cast since
         runner.use_tiles(savings.tiled)
         if savings.offloading and module.device.type == "cpu":
             notice("offload_activations has no effect on a CPU, where the activations are in host memory already.")

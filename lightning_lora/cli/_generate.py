@@ -28,7 +28,7 @@ def _generate(options: Json, *, as_json: bool) -> None:
     with activity(IMPORTING):
         from lightning_lora._inference.answers_file import json_line
 
-    if options["prompt"] is None and options["prompts"] is None:
+    if all(options[name] is None for name in ("prompt", "prompts", "image")):
         if as_json or any(options[name] is not None for name in ("out", "column", "encoding")):
             raise UserError("--json, --out, --column and --encoding need --prompt or --prompts.")
         _chat(options)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import asdict
 
 from rich.console import Console
 from rich.text import Text
@@ -76,6 +77,7 @@ def _print_labels(counts: dict[str, int], console: Console) -> None:
 
 def _as_json(example: PreviewExample) -> Json:
     found: Json = {"input_ids": example.input_ids, "labels": example.labels}
+    found |= {"images": list(map(asdict, example.images))} if example.images else {}
     if example.rejected is not None:
         return found | {"rejected": {"input_ids": example.rejected.input_ids, "labels": example.rejected.labels}}
     return found if example.desirable is None else found | {"desirable": example.desirable}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_lora._chat.image_processing import keyed
 from lightning_lora._evaluation.answers import batch_limits
 from lightning_lora._evaluation.cases import Case, Exchange, make_case, read_exchanges, reference_length
 from lightning_lora._evaluation.conflicts import conflicts
@@ -87,7 +88,7 @@ class Audit:
 
     def _score(self, on_progress: Callable[[int, int], object] | None) -> tuple[list[_Answer], Tensor | None]:
         """Each answer as it was learned. For labels, also the model's states where it chooses among them."""
-        scorer = InferenceScorer(self._model.model)
+        scorer = InferenceScorer(self._model.model, self._model.prompter.images)
         layers = sorted({round(depth * scorer.layers) - 1 for depth in _DEPTHS if self._has_labels and scorer.layers})
         data_rows = self._examples.column("row").tolist()
         indices = [index for index, row in enumerate(data_rows) if row in self._by_row]
@@ -96,7 +97,7 @@ class Audit:
         for first in range(0, len(indices), _EXAMPLES_TOGETHER):
             if on_progress is not None:
                 on_progress(first, len(indices))
-            rows = [Row(*self._examples[index], index=index) for index in indices[first : first + _EXAMPLES_TOGETHER]]
+            rows = [self._row(index) for index in indices[first : first + _EXAMPLES_TOGETHER]]
             read = {row.index: (log_probs, hidden) for row, log_probs, hidden in scorer.read(rows, layers)}
             for row in rows:
                 log_probs, hidden = read[row.index]
@@ -106,6 +107,10 @@ class Audit:
                     answers.append(_Answer(data_rows[row.index], start, tokens, -float(log_probs[span].mean())))
                     states += [hidden[span][: opening + 1][-1].clone()] if layers else []
         return answers, torch.stack(states) if len(states) > 1 else None
+
+    def _row(self, index: int) -> Row:
+        stored = self._examples.rows(index)[0]
+        return Row(keyed(stored.ids, stored.photos, self._model.prompter.images), stored.labels, index=index)
 
     def _shared_opening(self, indices: Sequence[int]) -> int:
         """The number of tokens with which all answers begin."""

@@ -28,7 +28,11 @@ def constrained(model: InferenceModel, form: AnswerForm, *, as_base: bool = Fals
     if isinstance(model.tuned, ServedCompleter) and not as_base:
         return model.tuned.following(grammar_of(form))
     in_use = partial(model.in_use, as_base=as_base)
-    return _LabelChooser(in_use, form.labels, tolerance) if form.labels else _JsonWriter(in_use, model.prompter, form)
+    return (
+        _LabelChooser(in_use, model.prompter, form.labels, tolerance)
+        if form.labels
+        else _JsonWriter(in_use, model.prompter, form)
+    )
 
 
 def has_room(model: InferenceModel, form: AnswerForm, prompt: Sequence[int]) -> bool:
@@ -42,6 +46,7 @@ class _LabelChooser:
     """Scores each label with its stop token."""
 
     in_use: _InUse
+    prompter: Prompter
     labels: Sequence[Label]
     tolerance: float
 
@@ -58,7 +63,7 @@ class _LabelChooser:
         if not prompts:
             return completions
         with self.in_use() as model:
-            scorer = LabelScorer(InferenceScorer(model), self.labels, self.tolerance)
+            scorer = LabelScorer(InferenceScorer(model, self.prompter.images), self.labels, self.tolerance)
             for index, shares in enumerate(scorer.shares(prompts)):
                 label = self.labels[int(shares.argmax())]
                 completions.append(Completion(label.text, True, label.tokens, confidence=float(shares.max())))

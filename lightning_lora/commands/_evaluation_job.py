@@ -17,6 +17,7 @@ from lightning_lora._evaluation.answers import (
 from lightning_lora._evaluation.cases import Case, reference_length
 from lightning_lora._evaluation.earlier import EarlierTask
 from lightning_lora._evaluation.general import GeneralCheck
+from lightning_lora._evaluation.images import with_shuffled_images
 from lightning_lora._evaluation.names import RANKING
 from lightning_lora._evaluation.prompted import Prompted
 from lightning_lora._evaluation.ranking import Ranking
@@ -31,6 +32,7 @@ from lightning_lora._export.saved import SavedModel
 from lightning_lora._forward.batch import Row
 from lightning_lora._generation.complete import Completion, Prompts
 from lightning_lora._generation.completer import Completer
+from lightning_lora._generation.images import has_images
 from lightning_lora._generation.request import Sampling, answer_budget
 from lightning_lora._inference.model import InferenceModel
 from lightning_lora._objectives.preference.scoring import InferenceScorer
@@ -50,6 +52,7 @@ _WORDS = {
     "tuned": "prompts by the model",
     "constrained": "under its constraint",
     "validation": "validation prompts for a threshold",
+    "shuffled": "with other images",
     "base": "by the base",
     "prompted": "by the prompted base",
 }
@@ -102,6 +105,8 @@ class Job:
         self.name = self.subject.name
         self.saved = self.subject.saved
         self.model = self.subject.model
+        if self.subject.gguf is not None and any(has_images(case.ids) for case in self.cases):
+            raise UserError(f"The rows have images, and {self.name} holds only the text model.")
         if self.subject.gguf is not None and self.pairs:
             self.pairs = []
             notice(f"The pairs are not ranked for {self.name}, since llama-server only generates.")
@@ -113,6 +118,8 @@ class Job:
         self._validation: list[Case] | None = None  # None where the cases are those rows themselves
         prompts = [case.ids for case in self.cases]
         self._ask("tuned", self.model.tuned, prompts, self.sampling)
+        if shuffled := with_shuffled_images(self.cases, self.model.prompter):
+            self._ask("shuffled", self.model.tuned, shuffled, self.sampling)
         if self.model.compares:
             self._ask("base", self.model.base, prompts, self.sampling, as_base=True)
 
@@ -211,7 +218,9 @@ class Job:
     def _rank_pairs(self, *, as_base: bool) -> None:
         if self.pairs:
             with self.model.in_use(as_base=as_base) as model:
-                log_probs = InferenceScorer(model).score([row for pair in self.pairs for row in pair])
+                log_probs = InferenceScorer(model, self.model.prompter.images).score(
+                    [row for pair in self.pairs for row in pair]
+                )
             self.rankings[as_base] = Ranking.of(self.pairs, log_probs)
 
     def results(self, seen_left_out: int, form: AnswerForm | None) -> Results:
@@ -219,7 +228,7 @@ class Job:
         for as_base, ranking in self.rankings.items():
             sides["base" if as_base else "tuned"].ranking = ranking
         labels = [] if form is None else [label.text for label in form.labels]
-        return Results(self.cases, sides, self.subject.data.trained_prompts, seen_left_out, labels)
+        return Results(self.cases, sides, self.subject.data.trained_prompts, seen_left_out, labels, self.model.prompter)
 
     def summary(self, results: Results) -> Json:
         summary: Json = {

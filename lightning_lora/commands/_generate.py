@@ -12,6 +12,7 @@ def generate(
     model: Name,
     prompt: Prompt | None = None,
     *,
+    image: Name | Sequence[Name] | None = None,
     prompts: Name | Sequence[Prompt] | Rows | None = None,
     out: Name | None = None,
     column: str | None = None,
@@ -41,8 +42,9 @@ def generate(
     Args:
         model: A run's folder, an adapter, a checkpoint or a model; a folder or a hub id.
         prompt: One prompt, whose answer is streamed. From Python, it may be a list of messages.
-        prompts: A file of rows as for fit, with or without answers, or with one prompt on each line. From Python,
-            also a list of prompts or rows, or a DataFrame.
+        image: An image's file, or several, that `prompt` is about. The prompt may then be left out.
+        prompts: A file of rows as for fit, with or without answers, or with one prompt on each line; or a folder
+            of images. From Python, also a list of prompts or rows, or a DataFrame.
         out: A JSONL file for the answers.
         column: The column that holds the prompt, if it has an unusual name.
         encoding: The encoding of the file, if not UTF-8 or UTF-16.
@@ -66,6 +68,9 @@ def generate(
         on_text: Gets the answer to `prompt` piece by piece.
         on_row: Gets each row once it is ready, and the total number of rows.
     """
+    if image and prompts is not None:
+        raise UserError("An image goes with one prompt. For several, give rows that name their images.")
+    prompt = "" if image and prompt is None else prompt
     if (prompt is None) == (prompts is None):
         raise UserError("Give either one prompt, or prompts.")
     check_number("batch_size", batch_size, at_least=1, whole=True)
@@ -85,4 +90,4 @@ def generate(
         constrain=constrain,
         raw=raw,
     )
-    return generation.answer(Questions(prompt, prompts, column, encoding), out, batch_size, on_text, on_row)
+    return generation.answer(Questions(prompt, prompts, column, encoding, image), out, batch_size, on_text, on_row)

@@ -38,6 +38,7 @@ class Questions:
     several: Name | Iterable[object] | None
     column: str | None
     encoding: str | None
+    images: object = None  # one or a list, for `one`
 
     def __post_init__(self) -> None:
         if self.encoding is not None and self.file is None:
@@ -50,11 +51,15 @@ class Questions:
         return Path(os.path.expanduser(self.several)) if isinstance(self.several, str | os.PathLike) else None
 
     def read(self, trained: PromptFormat) -> list[PromptRow]:
+        if self.one is not None and self.images:
+            images = self.images if isinstance(self.images, list | tuple) else [self.images]
+            named = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
+            return [PromptRow(Conversation.about(named, self.one))]
         if self.one is not None:
             return [PromptRow(Conversation(self.one))]
         if self.file is not None:
-            return read_prompts(self.file, self.column, self.encoding, trained.sources)
-        return given_prompts(cast(Iterable[object], self.several), self.column, trained.sources)
+            return read_prompts(self.file, self.column, self.encoding, trained)
+        return given_prompts(cast(Iterable[object], self.several), self.column, trained)
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ def _write_config(source: ModelSource, folder: Path, dtype: str, vocab_size: int
 
 def _copy_companions(saved: SavedModel, source: ModelSource, folder: Path) -> None:
     files = [saved.source.fetch(PROBE_FILE), saved.source.fetch(GENERATION_FILE) or source.fetch(GENERATION_FILE)]
-    files += [source.fetch(name) for name in PROCESSOR_FILES]
+    files += saved.source.fetch_all(PROCESSOR_FILES) or source.fetch_all(PROCESSOR_FILES)
     if source.is_folder and source.trust_remote_code:
         files += Path(source.name).glob("*.py")
     for file in filter(None, files):

@@ -10,10 +10,12 @@ import psutil
 import torch
 from lightning import Trainer
 
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._forward.batch import Batch, supervised_tokens
 from lightning_lora._forward.kernels.tiling import TILE
 from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._forward.packing import shared_prefixes
+from lightning_lora._forward.photo_rows import BatchPhotos
 from lightning_lora._memory.estimate import PassSize, fits, largest_pass
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
@@ -113,7 +115,6 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
 
 def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None) -> Json:
     planner = engine_of(module).memory_planner()
-    footprint, builder, device = planner.footprint, planner.builder, planner.device
     planner.objective.check_batch_size(data.batch_size)
     if data.train is None:
         length = data.max_length or _USUAL_LENGTH
@@ -123,7 +124,9 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         corpus = prepare_for(data, module)
         longest_row = corpus.describe()["longest"]
         longest = planner.largest_example(corpus)
+        planner.add_images(corpus)
 
+    footprint, builder, device = planner.footprint, planner.builder, planner.device
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
         held = psutil.Process().memory_info().rss
@@ -176,7 +179,10 @@ def _passes(
     if trainer is not None and trainer.max_steps > 0:
         batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
     for batch in islice(loader, min(batches, _BATCHES_TRIED)):
-        for one_pass in splitter.split(Batch(batch).rows, share=share):
+        packed = Batch(batch)
+        if isinstance(photos := packed.inputs.get(PHOTOS), BatchPhotos):  # other images, no shared prefix
+            packed = packed.with_rows(list(map(photos.keyed, packed.all_rows)))
+        for one_pass in splitter.split(packed.rows, share=share):
             lengths = [len(row.ids) for row in one_pass]
             shared = sum(shared_prefixes(one_pass, share=share and not splitter.has_mixers))
             tokens = len(lengths) * max(lengths) if splitter.layout == "padded" else sum(lengths) - shared

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_lora._chat.photos import Photo
 from lightning_lora._chat.tokenizer import decode
 from lightning_lora._context import DESIRABLE
 from lightning_lora._forward.batch import IGNORE_INDEX
@@ -19,6 +20,14 @@ from lightning_lora.data._tokenized import event_wordings
 
 
 @dataclass(frozen=True)
+class PreviewImage:
+    path: str
+    width: int
+    height: int
+    tokens: int
+
+
+@dataclass(frozen=True)
 class PreviewExample:
     row: int  # counted from 0 over all files; a row can give several examples, or none
     place: str
@@ -26,6 +35,7 @@ class PreviewExample:
     labels: list[int]  # aligned with the ids; -100 where there is no loss
     desirable: bool | None = None  # under a preference objective. Of a pair, this is the chosen answer
     rejected: "PreviewExample | None" = None  # a pair's other answer
+    images: Sequence[PreviewImage] = ()
 
 
 class Preview(Sequence[PreviewExample]):
@@ -33,6 +43,7 @@ class Preview(Sequence[PreviewExample]):
 
     def __init__(self, corpus: Corpus) -> None:
         self._tokenizer = corpus.renderer.encoder.tokenizer
+        self._images = corpus.renderer.images
         self._part = next(iter(corpus.parts.values()))
         self.description = corpus.describe()
         self._has_labels = corpus.has_labels
@@ -55,10 +66,17 @@ class Preview(Sequence[PreviewExample]):
         row, source, number = (int(store.column(name)[index]) for name in ("row", "source", "number"))
         place = self._part.place(source, number)
         first, *second = (
-            PreviewExample(row, place, ids.tolist(), labels.tolist(), extras.get(DESIRABLE))
-            for ids, labels, extras in store.rows(index)
+            PreviewExample(row, place, ids.tolist(), labels.tolist(), extras.get(DESIRABLE), None, self._shown(photos))
+            for ids, labels, extras, photos in store.rows(index)
         )
         return replace(first, rejected=second[0]) if second else first
+
+    def _shown(self, photos: Sequence[Photo]) -> tuple[PreviewImage, ...]:
+        if self._images is None:
+            return ()
+        return tuple(
+            PreviewImage(one.path, one.width, one.height, self._images.expansion(one).tokens) for one in photos
+        )
 
     def segments(self, example: PreviewExample) -> list[tuple[str, bool]]:
         """The example's text in segments, each with whether it has loss."""
@@ -70,7 +88,10 @@ class Preview(Sequence[PreviewExample]):
             text = text if end == len(example.input_ids) else text.rstrip("\ufffd")
             segments.append((text[len(shown) :], learned))
             shown = text
-        return segments
+        if self._images is None or not example.images:
+            return segments
+        photos = [Photo(image.path, "", image.width, image.height) for image in example.images]
+        return [(self._images.shortened(text, photos), learned) for text, learned in segments]
 
     def label_counts(self) -> dict[str, int]:
         """The examples with each label, the commonest first. Empty where the answers are no labels."""

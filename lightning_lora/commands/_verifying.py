@@ -15,6 +15,7 @@ from lightning_lora._export.gguf.programs import find_server
 from lightning_lora._export.gguf.verify import GGUFVerifier
 from lightning_lora._export.peft_config import WEIGHTS_FILE
 from lightning_lora._export.probe import Probe, drift
+from lightning_lora._export.probe_image import image_inputs
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, NO_PROBE, Check, from_problems
 from lightning_lora._system.devices import DTYPES
@@ -79,12 +80,16 @@ class _Verifier:
         if saved.has_probe:
             try:
                 probe = Probe.read(saved.folder)
+                if saved.record.prompt and saved.record.prompt.images:
+                    probe.image_inputs = image_inputs(saved.tokenizer, saved.record.prompt)
                 self.tolerance = self._given_tolerance or self._default_tolerance(probe)
             except UserError as error:
+                probe = None
                 yield Check("probe", False, str(error))
         yield from self._adapter(probe) if saved.is_adapter else self._merged(probe)
         yield from checks.tokenizer_and_template(saved, probe)
         yield from checks.stock_prompt(saved)
+        yield from checks.processor(saved)
         yield checks.stop_token(saved, self._unlearned_stops)
 
     def _adapter(self, probe: Probe | None) -> Iterator[Check]:
@@ -162,7 +167,9 @@ class _Verifier:
             yield from (self._outputs_check(), self._effect_check())
 
     def _outputs_check(self) -> Check:
-        return Check("outputs", self.drift <= self.tolerance, f"drift {self.drift:.2g}, tolerance {self.tolerance:.2g}")
+        shown = ", on a prompt with an image" if self._record.prompt and self._record.prompt.images else ""
+        detail = f"drift {self.drift:.2g}, tolerance {self.tolerance:.2g}{shown}"
+        return Check("outputs", self.drift <= self.tolerance, detail)
 
     def _effect_check(self) -> Check:
         if not self.effect > MIN_EFFECT:

@@ -69,7 +69,9 @@ class Corpus:
 
     @cached_property
     def prompt_format(self) -> PromptFormat:
-        return prompt_format(next(iter(self.parts.values())), self.renderer.template, self.rows.system)
+        format = prompt_format(next(iter(self.parts.values())), self.renderer.template, self.rows.system)
+        images = (part.image_format for part in (*self.parts.values(), self.test) if part is not None)
+        return replace(format, images=next(filter(None, images), None))
 
     @cached_property
     def has_labels(self) -> bool:
@@ -205,6 +207,7 @@ class Corpus:
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
             **self._preference_counts,
+            **self._describe_images(),
             **{event: sum(part.count(event) for part in parts) for event in event_wordings()},
             "chat_template": template.name,
             "chat_template_kwargs": dict(template.arguments),
@@ -227,6 +230,11 @@ class Corpus:
         if self.settings.preference == "pairs":
             return {"preference": "pairs", "longest_pair": self.largest_example(shares_prefixes=True)}
         return {}
+
+    def _describe_images(self) -> Json:
+        format = self.prompt_format.images
+        count = sum(part.store.report.images for part in self.parts.values())
+        return {} if format is None else {"images": count, "image_size": format.size}
 
     def _describe_entries(self) -> Json:
         """With the settings as they were given, and so with no system prompt that comes from the rows."""

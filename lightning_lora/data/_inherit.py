@@ -15,7 +15,7 @@ from lightning_lora.data._selection import Selection
 from lightning_lora.errors import UserError
 
 _ROWS_TRIED = 20
-_PROMPT_ROLES = ("prompt", "messages", "system", "tools", "history")
+_PROMPT_ROLES = ("prompt", "messages", "system", "tools", "history", "images")
 _USUAL_ANSWERS = ("response", "completion", "answer", "output")
 
 

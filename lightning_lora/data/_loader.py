@@ -13,7 +13,10 @@ import torch
 from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_lora._chat.image_processing import ImageProcessing
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._context import ExampleNeeds, context_of
+from lightning_lora._forward.photo_rows import BatchPhotos
 from lightning_lora._system.lightning_internals import batches_done_in_epoch
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.data._split import Mix
@@ -55,6 +58,7 @@ class PackedLoader:
     sources: Sequence[str] | None = None  # the name of each example's entry, where those are measured apart
     prompts: np.ndarray | None = None  # a number for each example's prompt, where those with the same go together
     needs: ExampleNeeds | None = None  # without them, an example gives only the tokens of its first row
+    images: ImageProcessing | None = None
 
     def __post_init__(self) -> None:
         self._rank, self._world_size = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -92,7 +96,7 @@ class PackedLoader:
             share = slice(self._rank * self.batch_size, (self._rank + 1) * self.batch_size)
         size = self.batch_size * self._world_size
         batches = _Batches(self.dataset, order, size, shift, share, self.sources, self.needs)
-        yield from DataLoader(
+        loader = DataLoader(
             batches,
             batch_size=None,
             sampler=range(done, len(self)),
@@ -100,6 +104,10 @@ class PackedLoader:
             worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
+        for batch in loader:
+            if self.images is not None and PHOTOS in batch:
+                batch[PHOTOS] = BatchPhotos(batch[PHOTOS], self.images)
+            yield batch
 
 
 @dataclass
@@ -131,12 +139,13 @@ class _Batches(Dataset[PackedBatch]):
             batch["sources"] = {self.sources[example]: [] for example in chosen}
             for row, place in enumerate(places):
                 batch["sources"][self.sources[examples[place]]].append(row)
-        return cast(PackedBatch, self._extras(rows) | batch)
+        photos = {PHOTOS: [row.photos for row in rows]} if any(row.photos for row in rows) else {}
+        return cast(PackedBatch, self._extras(rows) | photos | batch)
 
     def _rows_of(self, example: int) -> list[StoredRow]:
-        if self.needs is not None and isinstance(self.examples, Store):
-            return self.examples.rows(example)
-        return [StoredRow(*self.examples[example], {})]
+        if not isinstance(self.examples, Store):
+            return [StoredRow(*self.examples[example], {})]
+        return self.examples.rows(example)[: 1 if self.needs is None else None]
 
     def _extras(self, rows: Sequence[StoredRow]) -> dict[str, object]:
         if self.needs is None:

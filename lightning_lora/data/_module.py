@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -14,6 +14,7 @@ import torch
 from lightning import LightningDataModule, LightningModule
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.image_processing import ImageProcessing
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import byte_tokenizer
@@ -73,6 +74,7 @@ class InstructionDataModule(LightningDataModule):
         max_val_rows: int = 1000,
         batch_size: int = 8,
         max_length: int | None = None,
+        image_size: int | None = None,
         shuffle: bool = True,
         group_by_prompt: bool = False,
         columns: ColumnsArgument | None = None,
@@ -100,6 +102,7 @@ class InstructionDataModule(LightningDataModule):
             batch_size: Examples per device in a step. A preference pair is one example.
             max_length: Truncate chats to this many tokens. Without it a chat is whole, and one that the model has
                 too few positions for is a bad row. Plain text is split at this length, or at 2048.
+            image_size: The most pixels along an image's side. Default: one tile of SmolVLM, and 1024 for most others.
             shuffle: Whether to shuffle the examples for each epoch.
             group_by_prompt: Keep examples with the same prompt together, so that a batch computes it only once.
             columns: Which columns to read, as in {"prompt": "question", "response": "answer"}. A value may be a
@@ -125,6 +128,7 @@ class InstructionDataModule(LightningDataModule):
         self.batch_size, self.shuffle, self.seed, self.num_workers = batch_size, shuffle, seed, num_workers
         self.system, self.max_rows, self.group_by_prompt = system, max_rows, group_by_prompt
         self.max_train_rows = max_train_rows
+        self.image_size = image_size
         self._streams: dict[int, Stream] = {}
         self._loaded: DataState | None = None  # a checkpoint's, which decides how the rows are prompted
         self._check_arguments()
@@ -164,7 +168,7 @@ class InstructionDataModule(LightningDataModule):
             tokenizer = as_rebuilt(tokenizer)
         on_bytes = tokenizer is None
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
-        renderer = self._renderer(tokenizer, earlier)
+        renderer = self._renderer(tokenizer, earlier, self._image_processing(model, tokenizer, earlier))
         cut_at = self._cut_at
         positions = model.max_positions or cut_at or _LONGEST_ROW
         max_length = min(cut_at or positions, positions)
@@ -177,6 +181,8 @@ class InstructionDataModule(LightningDataModule):
             if max_length == model.max_positions:
                 raise UserError(f"{error} That needs another model: this one has {max_length} positions.") from None
             raise
+        if any(part.image_format for part in parts.values()):
+            model.load_vision()
         largest = max(part.store.report.largest_id for part in parts.values())
         vocab_size = model.vocab_size
         if vocab_size and largest >= vocab_size and not (largest < len(tokenizer) and model.can_grow_for(tokenizer)):
@@ -210,12 +216,26 @@ class InstructionDataModule(LightningDataModule):
     def _takes_first_rows(self) -> bool:
         return self._loaded is not None and self._loaded.takes_first_rows
 
-    def _renderer(self, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None) -> ChatRenderer:
+    def _renderer(
+        self, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None, images: ImageProcessing | None
+    ) -> ChatRenderer:
         """An earlier stage's template is the tokenizer's, and keeps its arguments and its date."""
         if earlier is None or self.chat_template is not None:
-            return ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template)
+            return ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template, images)
         day = earlier.prompt.day if earlier.prompt.template_date else self._date
-        return ChatRenderer(tokenizer, day, earlier.prompt.chat_template_kwargs | (self.chat_template_kwargs or {}))
+        arguments = earlier.prompt.chat_template_kwargs | (self.chat_template_kwargs or {})
+        return ChatRenderer(tokenizer, day, arguments, images=images)
+
+    def _image_processing(
+        self, model: ModelFacts, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None
+    ) -> ImageProcessing | None:
+        """An earlier stage's size holds unless another is given."""
+        if earlier is not None and earlier.prompt.images and self.image_size is None:
+            return ImageProcessing(earlier.prompt.images, tokenizer)
+        format = model.image_format()
+        return (
+            None if format is None else ImageProcessing(replace(format, size=self.image_size or format.size), tokenizer)
+        )
 
     def _tokenize(
         self, renderer: ChatRenderer, settings: TokenSettings, earlier: PromptFormat | None
@@ -249,8 +269,10 @@ class InstructionDataModule(LightningDataModule):
             raise _lacking("train")
         options = self.shuffle, self.seed, self.num_workers, self._ready().mix
         prompts = examples.column("prompt") if self.group_by_prompt else None
-        needs = self._ready().settings.needs
-        return PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts, needs=needs)
+        loader = PackedLoader(examples, self.batch_size, self.trainer, True, *options, prompts=prompts)
+        loader.needs = self._ready().settings.needs
+        loader.images = self._ready().renderer.images
+        return loader
 
     def val_dataloader(self) -> PackedLoader | list[PackedLoader]:
         corpus = self._ready()
@@ -342,6 +364,8 @@ class InstructionDataModule(LightningDataModule):
         check_choice("shuffle", self.shuffle, (True, False))
         check_choice("group_by_prompt", self.group_by_prompt, (True, False))
         check_settings(self.columns, self.system, self.max_rows)
+        if self.image_size is not None:
+            check_number("image_size", self.image_size, at_least=16, below=10_000, whole=True)
         if self.max_train_rows is not None:
             check_number("max_train_rows", self.max_train_rows, at_least=1, whole=True)
         if not isinstance(self.chat_template, str | None):
@@ -358,6 +382,7 @@ class InstructionDataModule(LightningDataModule):
     def _in_order(self, examples: Store, part: TokenizedData | None = None) -> PackedLoader:
         """Without a `part`, for answering its prompts."""
         loader = PackedLoader(examples, self.batch_size, self.trainer, False, num_workers=self.num_workers)
+        loader.images = self._ready().renderer.images
         if part is not None:
             loader.sources = part.source_names(examples)
             loader.needs = self._ready().settings.needs
@@ -482,4 +507,4 @@ def corpus_as_of(data: InstructionDataModule, then: DataRecords) -> Corpus:
     settings = {"max_length": summary.max_length if summary.truncates else None}
     data._loaded = DataState(data._date.isoformat(), settings, "", None, earlier, False, takes_first_rows)
     model = ModelFacts(train_on_bytes=True, max_positions=summary.max_length, needs=ExampleNeeds(summary.preference))
-    return data._build_corpus(model)
+    return data._build_corpus(replace(model, image_format=lambda: (then.prompt or PromptFormat()).images))

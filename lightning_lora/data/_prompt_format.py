@@ -5,6 +5,7 @@ from collections import Counter
 
 from lightning_lora._chat.prompt_format import PromptFormat, SourceFormat
 from lightning_lora._chat.template import Template
+from lightning_lora.data._formats.images import CAPTION_FORMAT
 from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.cache import OTHER_SYSTEMS
 
@@ -31,6 +32,7 @@ def prompt_format(part: TokenizedData, template: Template, system: str | None) -
         template_date=template.date,
         stop_token_ids=sorted(report.stop_token_ids),
         sources=[] if is_plain else sources,
+        asks_with_images_alone=CAPTION_FORMAT in report.formats,
     )
 
 

@@ -40,6 +40,7 @@ def fixed_settings(corpus: Corpus) -> Json:
         "the tokenizer": corpus.renderer.encoder.vocabulary_digest[:16],
         "the chat template": digest_of(corpus.renderer.template.source)[:16],
         "max_length": corpus.settings.max_length if corpus.settings.truncates else None,
+        "image_size": corpus.prompt_format.images and corpus.prompt_format.images.size,
         "train_on": corpus.settings.train_on,
         _ENTRIES_KEY: json.dumps(entries),
         "on_bad_row": corpus.settings.on_bad_row,
@@ -67,7 +68,7 @@ def check_resume(corpus: Corpus, saved: DataState, now: DataState) -> bool:
     if saved.tokens != now.tokens and not is_reread:
         raise UserError(
             f"Cannot resume from this checkpoint: {', '.join(files.values())} now gives other tokens, because the "
-            "tokenizer's rules, the encoding or a library changed. Change it back, or start a new run."
+            "tokenizer's rules, an image, the encoding or a library changed. Change it back, or start a new run."
         )
     return is_reread
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from lightning_lora._chat.messages import Chat
+from lightning_lora._chat.photos import PhotoReader
 from lightning_lora._chat.values import BadRowError, UndecidedError
 from lightning_lora._stored.adapter_record import PreferenceKind
 from lightning_lora.data._corpus import Corpus
@@ -31,12 +32,13 @@ class Selection:
     rows: Set[int] | None = None  # None for all
     skips_bad_rows: bool = False
     preference: PreferenceKind | None = None  # how a preference row is read even if it has an ordinary answer
+    takes_images: bool = True
 
     @classmethod
     def of(cls, corpus: Corpus, split: str) -> Self | None:
         """`split` is train, val or test. None if it has no row."""
         own = corpus.test if split == "test" else corpus.parts.get(split)
-        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference
+        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference, corpus.renderer.images is not None
         if own is not None and split != "train":
             return cls(own.sources, None, *options)
         if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
@@ -79,10 +81,13 @@ class Selection:
                 return
 
     def _values(self) -> Iterator[tuple[str, object, list[RowConverter]]]:
-        plain = [RowConverter(entry.columns, entry.system) for entry in self.sources.entries]
+        photos = [PhotoReader(source.folder) if self.takes_images else None for source in self.sources.found]
+        plain = [
+            RowConverter(one.columns, one.system, own) for one, own in zip(self.sources.entries, photos, strict=True)
+        ]
         for index, rows in drawn_rows(self.sources, plain):
             source, entry = self.sources.found[index], self.sources.entries[index]
-            preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs")
+            preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs", photos[index])
             converters = [preferring, plain[index]] if self.preference else [plain[index], preferring]
             for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:

@@ -1,12 +1,14 @@
 """The examples of one split, and what became of its rows."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
 import numpy as np
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.render import ChatRenderer
 from lightning_lora._system.spelling import setting
 from lightning_lora.data._readers.entries import Entry
@@ -61,13 +63,20 @@ class TokenizedData:
         key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
         drawing = [one.max_rows and (one.max_rows, one.name, one.takes_first_rows) for one in sources.entries]
         key.append(json.dumps([drawing, [(one.columns, one.system) for one in sources.entries]]))
+        if renderer.images is not None:
+            key.append([asdict(renderer.images.given), [os.path.abspath(source.folder) for source in sources.found]])
         self.sources = sources
+        self._images = renderer.images
         self.content_digest = digest_of(content)
         self.store = cached_store(key, Builder(sources, renderer, settings).build)
 
     @property
     def entries(self) -> list[Entry]:
         return self.sources.distinct_entries
+
+    @property
+    def image_format(self) -> ImageFormat | None:
+        return self._images.format if self._images is not None and self.store.report.images else None
 
     def entry_indices(self, examples: Store) -> np.ndarray:
         """For each of these examples of ours, its index in `entries`."""

@@ -43,10 +43,6 @@ def count_encodings(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"targets": "vision"}, {"activation_checkpointing": True}], ids=str)
 @pytest.mark.parametrize("name", models.CONFIGS)
 def test_a_step_equals_the_stock_model(name, options):
-    if name == "qwen3_5" and "targets" in options:
-        with pytest.raises(UserError, match="could not be merged"):
-            check_step(name, **options)
-        return
     module = check_step(name, **options)
     path = module.execution_path()
     assert (path["layout"], path["chunked_loss"]) == ("packed", True) and "gated_mlp" in path["fused"]
@@ -177,7 +173,7 @@ def test_what_takes_no_images_says_so():
         LoRAModule(tiny.model(), targets="vision")
     with pytest.raises(UserError, match="A teacher cannot take rows with images"):
         LoRAModule(models.model("gemma3"), teacher=models.model("gemma3")).training_step(batch)
-    with pytest.raises(UserError, match="predict takes only text"):
+    with pytest.raises(UserError, match="give predict messages with images"):
         LoRAModule(models.model("gemma3"), tokenizer=tiny.tokenizer()).predict_step(batch)
 
 

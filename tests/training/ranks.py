@@ -82,6 +82,8 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     train, val = folder / "train.jsonl", folder / "val.jsonl"
     if "objective" in model:
         train, val = tiny.preferences(13), tiny.preferences(18)[13:]
+    if name.endswith("images"):
+        train = val = folder / "images.jsonl"
     if model.get("objective") == "kto":
         train = [{"prompt": row["prompt"], "output": row["chosen"], "label": len(row["rejected"]) > 5} for row in train]
     data = InstructionDataModule(train, val=val, batch_size=4 // devices)
@@ -89,7 +91,7 @@ def fit(folder, name, model, *callbacks, strategy=None, ckpt_path=None):
     options = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
     trainer = runs.trainer(*ours, *callbacks, max_epochs=3, accumulate_grad_batches=3, gradient_clip_val=1.0, **options)
     trainer.fit(module, data, ckpt_path=ckpt_path)
-    mlp = module.model.model.layers[0].mlp
+    mlp = module.model.get_decoder().layers[0].mlp
     weight = mlp.experts.down_proj.base_layer.weight if hasattr(mlp, "experts") else mlp.up_proj.weight
     return {
         "weights": runs.weights(module),
@@ -163,6 +165,7 @@ def main(folder):
     results["resume", "ddp"], results["resume", "stock"] = (stop_and_resume(folder, s) for s in ("ddp", "stock"))
     results["resume", "fsdp2"] = stop_and_resume(folder, "fsdp2", MODELS["experts"])
     results["resume", "dpo"] = stop_and_resume(folder, "fsdp2", MODELS["dpo"], "dpo")
+    results["images"] = fit(folder, "images", {"base": "seeing"}, strategy="ddp")
     results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
     results["validate and fit"] = validate_and_fit(folder)
     results["predict"] = predict(folder, devices=2, strategy="ddp")

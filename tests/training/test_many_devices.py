@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from lightning_lora import LoRAModule
 from lightning_lora._training.strategies import accept_strategy
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
+from tests.images import bases
 from tests.training import ranks
 
 pytestmark = pytest.mark.slow
@@ -25,6 +27,8 @@ def folder(tmp_path_factory):
     tiny.save_base(folder / "experts", "qwen3_moe")
     tiny.write_chats(folder / "train.jsonl", 13)
     tiny.write_chats(folder / "val.jsonl", 5)
+    bases.save("qwen3_vl", folder / "seeing")
+    (folder / "images.jsonl").write_text("".join(json.dumps(row) + "\n" for row in bases.rows(folder) * 3))
     return folder
 
 
@@ -64,6 +68,12 @@ def test_two_ranks_equal_one_with_twice_the_batch(strategy, model, two, folder):
     exports = folder / f"{strategy}-{model}", folder / "one"
     torch.testing.assert_close(*(load_file(f / "adapter_model.safetensors") for f in exports), atol=1e-5, rtol=0)
     assert len({(f / "adapter_config.json").read_text() for f in exports}) == 1
+
+
+def test_two_ranks_equal_one_on_images(two, folder):
+    one = ranks.fit(folder, "one-images", {"base": "seeing"})
+    torch.testing.assert_close(two[0]["images"]["weights"], one["weights"], atol=1e-5, rtol=0)
+    assert two[1]["images"]["losses"] == pytest.approx(one["losses"], abs=1e-5)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "stock", "fsdp2", "dpo"])

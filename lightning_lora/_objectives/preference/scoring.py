@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from lightning_lora._chat.image_processing import ImageProcessing
 from lightning_lora._forward.batch import Row, next_tokens
 from lightning_lora._forward.microbatches import EMPTY_PASS, Splitter, as_many_on_each_rank
+from lightning_lora._forward.photo_rows import with_keyed_images
 from lightning_lora._forward.runner import Capture, Runner
 from lightning_lora._forward.select_path import select_path
 from lightning_lora._models.modes import evaluating
@@ -43,8 +45,10 @@ def score_rows(
 class InferenceScorer:
     """As `score_rows`, for a model that is not in training."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, images: ImageProcessing | None = None) -> None:
+        """`images` know the keys in the rows' ids."""
         self._model = model
+        self._images = images
         self._runner = runner = select_path(model)
         self.layers = len(runner.blocks)
         self._shares = runner.layout == "packed"
@@ -53,14 +57,14 @@ class InferenceScorer:
 
     def score(self, rows: Sequence[Row]) -> dict[int, float]:
         with evaluating(self._model):
-            return score_rows(self._model, self._runner, self._splitter, rows, share=self._shares)
+            return score_rows(self._model, self._runner, self._splitter, self._with_images(rows), share=self._shares)
 
     def next_log_probs(self, prompts: Sequence[Sequence[int]], tokens: Tensor) -> Tensor:
         """(prompts, tokens)"""
         rows = [Row.of(prompt, [0], index) for index, prompt in enumerate(prompts)]
         found = torch.empty(len(prompts), len(tokens))
         with evaluating(self._model), torch.no_grad():
-            for one_pass in self._splitter.split(rows, share=self._shares):
+            for one_pass in self._splitter.split(self._with_images(rows), share=self._shares):
                 states = self._runner.run(self._model, one_pass, share=self._shares)
                 logits = Logits(states, self._runner.head)[slice(None)]
                 found[[row.index for row in one_pass]] = logits.log_softmax(-1).cpu()[:, tokens]
@@ -70,7 +74,7 @@ class InferenceScorer:
         """Each row, its log-probabilities (supervised,) and those layers' states (supervised, layers, hidden)."""
         found: list[tuple[Row, Tensor, Tensor]] = []
         with evaluating(self._model), torch.no_grad():
-            for one_pass in self._splitter.split(rows, share=self._shares):
+            for one_pass in self._splitter.split(self._with_images(rows), share=self._shares):
                 capture = Capture(hidden_layers=layers)
                 states = self._runner.run(self._model, one_pass, share=self._shares, capture=capture)
                 log_probs = token_scores(states, self._runner.head, next_tokens(one_pass, states.device)).log_probs
@@ -78,3 +82,6 @@ class InferenceScorer:
                 sizes = [len(row.supervised) for row in one_pass]
                 found += zip(one_pass, log_probs.cpu().split(sizes), hidden.cpu().split(sizes), strict=True)
         return found
+
+    def _with_images(self, rows: Sequence[Row]) -> list[Row]:
+        return [with_keyed_images(row, self._images, self._model) for row in rows]

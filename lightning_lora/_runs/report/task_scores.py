@@ -112,6 +112,7 @@ def _evaluations(folder: RunFolder, exported: int | None, *, with_answers: bool)
             "remarks": formatting.remarks(result if with_answers else result | {"label_errors": None}),
             "wrong_title": f"{title}: {formatting.wrong_title(result)}",
             "wrong": [[formatting.shortened(text, _LONGEST_TEXT) for text in texts] for texts in wrong],
+            "wrong_thumbnails": [row.get("thumbnails", []) for row in result["wrong_answers"][: len(wrong)]],
         }
 
 

@@ -79,7 +79,7 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
     try:
         settings = dict(_flatten(dict(yaml.safe_load(folder.config.read_bytes()))))
         samples = [
-            {"step": int(s["step"]), "finished": s["finished"]}
+            {"step": int(s["step"]), "finished": s["finished"], "thumbnails": s.get("thumbnails", [])}
             | {key: _shortened(s[key] or "") for key in ("prompt", "answer", "reference")}
             for s in (read_json(folder.samples)["samples"] if exists(folder.samples) else [])
         ]
@@ -151,7 +151,9 @@ def _prompts(runs: Sequence[_Run]) -> list[Json]:
     for run in runs:
         steps = [sample["step"] for sample in run.samples]
         for sample in (sample for sample in run.samples if sample["step"] in (min(steps), max(steps))):
-            answers = prompts.setdefault(sample["prompt"], {**sample, "answers": []})["answers"]
+            answers = prompts.setdefault(repr([sample["prompt"], sample["thumbnails"]]), {**sample, "answers": []})[
+                "answers"
+            ]
             if sample["step"] or not any(sample == shown for _, shown in answers):
                 answers.append((run, sample))
     return list(prompts.values())

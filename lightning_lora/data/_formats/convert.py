@@ -7,12 +7,14 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from lightning_lora._chat.messages import Message
+from lightning_lora._chat.photos import PhotoReader
 from lightning_lora._chat.values import BadRowError, is_empty, object_of
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
 from lightning_lora.data._formats.detect import Columns, Detectors, find_format, is_known, named_columns
 from lightning_lora.data._formats.glaive import is_glaive
+from lightning_lora.data._formats.images import image_columns
 from lightning_lora.data._formats.labelling import LabelWatch
 from lightning_lora.data._formats.providers import standard_row
 from lightning_lora.data._formats.refusals import (
@@ -22,6 +24,7 @@ from lightning_lora.data._formats.refusals import (
     refuse_media_as_prompt,
     refuse_preference,
     refuse_separate_answer,
+    refuse_unseen,
 )
 from lightning_lora.data._formats.row import Content, RowFormat, RowView
 from lightning_lora.data._formats.tables import pandas_rows, wrapped_key
@@ -35,7 +38,9 @@ _LABEL_SAMPLE = 1000  # rows
 class RowConverter:
     _detectors: Detectors = ()  # tried before the formats of supervised data
 
-    def __init__(self, columns: Columns | None, system: str | None = None) -> None:
+    def __init__(self, columns: Columns | None, system: str | None = None, photos: PhotoReader | None = None) -> None:
+        """Without `photos`, the model takes only text."""
+        self._photos = photos
         self.format_counts: Counter[str] = Counter()
         self.unused_columns: dict[str, None] = {}  # an ordered set
         self._columns = columns
@@ -64,7 +69,9 @@ class RowConverter:
             columns = verdicts.possible_verdicts(row.value) if isinstance(row.value, Mapping) else []
             if "label" not in (self._columns or ()) and not self._meanings.keys() >= set(columns):
                 ahead.extend(islice(rows, _LABEL_SAMPLE - len(ahead)))
-                found = verdicts.meanings_of(list(RowConverter(self._columns)._answered([row, *ahead])))
+                found = verdicts.meanings_of(
+                    list(RowConverter(self._columns, photos=self._photos)._answered([row, *ahead]))
+                )
                 for name in (*columns, *found):
                     self._meanings.setdefault(name, found.get(name, "unclear"))
             yield row
@@ -113,7 +120,10 @@ class RowConverter:
                 refuse_preference(row)
                 refuse_caption(row)
             raise
-        return RowView(row, self._previous, events, self._system)
+        view = RowView(row, self._previous, events, self._system, photos=self._photos)
+        if self._photos is not None and self._named and "images" not in (self._columns or ()):
+            refuse_unseen(view, self._columns or {})
+        return view
 
     def _content(self, row: RowView) -> Content:
         is_detected = not self._named
@@ -165,16 +175,17 @@ class RowConverter:
             previous = None
         if not (filled := tuple(name for name, value in row.items() if value is not None)):
             raise BadRowError("the row is empty")
+        with_images = () if self._named or self._photos is None else image_columns(row)
         try:
-            format = self._find(filled)
+            format = self._find(filled, with_images)
         except BadRowError:
-            return previous or self._find(tuple(row))
+            return previous or self._find(tuple(row), with_images)
         if previous:
             return previous if format.name == "text" or format.main_columns < previous.main_columns else format
         return self._find(tuple(row)) if format.name == "text" else format
 
-    def _find_uncached(self, names: Sequence[str]) -> RowFormat:
-        format = find_format(names, self._columns, self._detectors)
+    def _find_uncached(self, names: Sequence[str], with_images: Sequence[str] = ()) -> RowFormat:
+        format = find_format(names, self._columns, self._detectors, with_images)
         if len(self.unused_columns) < 30:
             self.unused_columns |= dict.fromkeys(str(name)[:40] for name in names[:30] if name not in format.read)
         return format

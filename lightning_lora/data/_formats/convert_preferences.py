@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from lightning_lora._chat.photos import PhotoReader
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._stored.adapter_record import PreferenceKind
 from lightning_lora._system.spelling import setting
@@ -23,9 +24,11 @@ _NEXT = {"0": "1", "1": "2", "a": "b"}  # how the names of two answers end
 class PreferenceConverter(RowConverter):
     _detectors = (detect_preference,)
 
-    def __init__(self, columns: Columns | None, system: str | None, kind: PreferenceKind) -> None:
+    def __init__(
+        self, columns: Columns | None, system: str | None, kind: PreferenceKind, photos: PhotoReader | None = None
+    ) -> None:
         """Where the `kind` is labels, a pair counts as a desirable answer and an undesirable one."""
-        super().__init__(columns, system)
+        super().__init__(columns, system, photos)
         self._kind = kind
 
     def convert_wanted(self, value: object, events: set[str]) -> Preference | None:
@@ -44,6 +47,8 @@ class PreferenceConverter(RowConverter):
             return self._labelled_answer(row, label)
         preference = row.format.convert(row)
         assert isinstance(preference, Preference)
+        if row.images and isinstance(preference.chosen, str):
+            raise BadRowError("the row has an image, but no prompt that it could be part of")
         if not self._named:
             refuse_media(row.unread)
         self.format_counts["text" if isinstance(preference.chosen, str) else row.format.name] += 1

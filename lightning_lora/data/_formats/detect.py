@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_lora._chat.values import BadRowError
-from lightning_lora.data._formats import builtin, labelling, preferences, tokens
+from lightning_lora.data._formats import builtin, images, labelling, preferences, tokens
 from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.row import RowFormat, normalize_name, quote_names
 from lightning_lora.data._formats.shaping import Shape, columns_in, is_shape, is_template
 from lightning_lora.errors import UserError
 
-Columns = Mapping[str, Any]  # by role, a Shape or a list of them; for `label`, also None
+Columns = Mapping[str, Any]  # by role, a Shape or a list of them; for `label` and `images`, also None
 Detectors = Sequence[Callable[[Set[str]], RowFormat | None]]
 
 # Each takes the set of a row's normalized column names, and returns a RowFormat or None. The first match wins.
@@ -27,7 +27,8 @@ FORMATS = [
 _MAIN_ROLES = ("prompt", "response", "messages", "text", *preferences.SIDES)
 _TEXT_ROLES = ("prompt", "response", "system", "text", *preferences.SIDES)
 _ANSWERS = ("response", *preferences.SIDES)
-_ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label")
+_ROLES = (*_MAIN_ROLES, "system", "reasoning", "tools", "history", "label", "images")
+_BESIDE_CONTENT = {"label", "images"}  # named alone, these leave the format to be detected
 
 
 def check_columns(columns: object) -> None:
@@ -37,12 +38,12 @@ def check_columns(columns: object) -> None:
     for role, names in columns.items():
         if role not in _ROLES:
             raise UserError(f"columns has the key {role!r}. Its keys are {', '.join(_ROLES)}, {example}.")
-        several = role in _TEXT_ROLES and isinstance(names, list | tuple) and names
+        several = role in (*_TEXT_ROLES, "images") and isinstance(names, list | tuple) and names
         is_valid = all(isinstance(name, str) and name.strip() for name in (names if several else [names]))
-        if not (is_valid or (role in _ANSWERS and is_shape(names)) or (role == "label" and names is None)):
+        if not (is_valid or (role in _ANSWERS and is_shape(names)) or (role in _BESIDE_CONTENT and names is None)):
             raise UserError(f"columns[{role!r}] must be a column's name, not {names!r}.")
     main = sorted(columns.keys() & _MAIN_ROLES)
-    if columns.keys() == {"label"}:
+    if (columns and columns.keys() <= _BESIDE_CONTENT) or (main == ["response"] and columns.get("images")):
         return
     if columns.keys() & preferences.SIDES:
         return _check_pair_columns(columns)
@@ -63,20 +64,27 @@ def _check_pair_columns(columns: Columns) -> None:
 
 def named_columns(columns: Columns | None) -> set[str]:
     """The columns that give a row's content. It is empty where the format is detected."""
-    shapes = [shape for role, given in (columns or {}).items() if role != "label" for shape in _listed(given)]
+    if not columns or columns.keys() <= _BESIDE_CONTENT:
+        return set()
+    shapes = [shape for role, given in columns.items() if role != "label" and given for shape in _listed(given)]
     return {name for shape in shapes for name in columns_in(shape)}
 
 
-def is_known(names: Sequence[str], columns: Columns | None = None) -> bool:
+def is_known(names: Sequence[str], columns: Columns | None = None, with_images: Sequence[str] = ()) -> bool:
     try:
-        find_format(names, columns, [preferences.detect_preference])
+        find_format(names, columns, [preferences.detect_preference], with_images)
     except BadRowError:
         return False
     return True
 
 
-def find_format(names: Sequence[str], columns: Columns | None = None, first: Detectors = ()) -> RowFormat:
-    """The format, with its columns spelled as in `names`. `first` are tried before FORMATS."""
+def find_format(
+    names: Sequence[str], columns: Columns | None = None, first: Detectors = (), with_images: Sequence[str] = ()
+) -> RowFormat:
+    """The format, with its columns spelled as in `names`. `first` are tried before FORMATS.
+
+    `with_images` are the columns in which the row has images. A detected format reads those.
+    """
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         spellings.setdefault(normalize_name(name), []).append(name)
@@ -102,7 +110,12 @@ def find_format(names: Sequence[str], columns: Columns | None = None, first: Det
         return key
 
     given = {role: _listed(value) for role, value in (columns or {}).items() if value is not None}
-    format = _from_argument(given) if named_columns(columns) else _detect(names, first)
+    if named_columns(columns):
+        format = _from_argument(given)
+    else:
+        given |= {"images": with_images} if with_images and "images" not in (columns or ()) else {}
+        pictured = {normalize_name(name) for name in given.get("images", ())}
+        format = _detect([name for name in names if normalize_name(name) not in pictured], first, bool(pictured))
     chosen: dict[str, Sequence[Shape]] = {**format.columns, **given}
     roles = {role: [as_column(role, shape) for shape in listed] for role, listed in chosen.items()}
     read = {*shaped_from.values(), *(name for listed in roles.values() for name in listed)}
@@ -120,6 +133,8 @@ def _listed(value: Shape | Sequence[Shape]) -> Sequence[Shape]:
 def _from_argument(roles: Mapping[str, object]) -> RowFormat:
     if "chosen" in roles:
         return RowFormat("columns", {}, preferences.convert_preference)
+    if "images" in roles and not roles.keys() & {"prompt", "messages"}:
+        return RowFormat("columns", {}, images.convert_caption)
     if "text" in roles:
         return RowFormat("columns", {}, builtin.convert_text, optional={})
     return RowFormat("columns", {}, builtin.convert_messages if "messages" in roles else builtin.convert_pair)
@@ -129,18 +144,22 @@ class UnknownColumnsError(BadRowError):
     """No format has these columns."""
 
 
-def _detect(names: Sequence[str], first: Detectors) -> RowFormat:
+def _detect(names: Sequence[str], first: Detectors, has_images: bool) -> RowFormat:
     """Its error suggests no columns, since their names and their order do not say which is the answer."""
     normalized = set(map(normalize_name, names))
     for detect in (*first, *FORMATS):
-        if format := detect(normalized):
+        if (format := detect(normalized)) and not (has_images and format.name in ("text", "tokens")):
             return format
+    if has_images and (format := images.detect_caption(normalized)):
+        return format
     problem = "can be paired in more than one way"
     if not builtin.possible_pairs(normalized):
         problem = "match no known format"
         if halves := [set(pair) - normalized for pair in builtin.NAMED_PAIRS if normalized & set(pair)]:
             problem += f', as "{halves[-1].pop()}" is missing'
     naming = columns_setting(prompt="COLUMN", response="COLUMN")
+    if has_images:
+        naming = f"{columns_setting(images='COLUMN', response='COLUMN')}, and a prompt if there is one"
     if any(map(_looks_like_a_cell, names)):
         raise UnknownColumnsError(
             f"the header, {quote_names(names)}, matches no known format. If that line is an "

@@ -100,7 +100,9 @@ def _unpaired(turn: Json) -> list[Json]:
 def _standard_turn(turn: Json, path: str) -> Iterator[Json]:
     """Tool results that are blocks of a turn become turns of their own."""
     if media := [name for name in _MEDIA if turn.get(name)]:
-        raise BadRowError(f'"{path}" has "{media[0]}", and the data module takes only text')
+        raise BadRowError(
+            f'"{path}" has "{media[0]}". Only images are read, as parts of its content with the type image'
+        )
     role = ROLES.get(str(turn.get("role", turn.get("from"))).strip().lower())
     is_answer, is_tool = role == "assistant", role == "tool"
     verdicts = {is_learned(turn, path)} if is_answer else set()

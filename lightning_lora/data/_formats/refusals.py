@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 from lightning_lora._chat.messages import read_messages
-from lightning_lora._chat.values import BadRowError, is_empty
+from lightning_lora._chat.values import BadRowError, UndecidedError, is_empty
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
+from lightning_lora.data._formats.images import image_columns
 from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
 from lightning_lora.data._formats.row import RowView, normalize_name
@@ -29,10 +31,23 @@ def refuse_media(unread: Mapping[str, object]) -> None:
             is_empty(value) or isinstance(value, bool) or (isinstance(value, str | list) and value in ([], "[]"))
         )
         if not is_absent and (_MEDIA.fullmatch(normalize_name(column)) or _names_media(value)):
+            way_in = "Only text and images are read"
+            if image_columns({"image": value}):
+                way_in = f"To show it, use a vision-language model, and name it as in {columns_setting(images=column)}"
             raise BadRowError(
-                f'the row comes with "{column}", and the data module takes only text. If the text makes sense '
-                f"without it, name the text's columns with {setting('data.columns')}"
+                f'the row comes with "{column}", which the model would never see. {way_in}. If the text makes '
+                f"sense without it, name the text's columns with {setting('data.columns')}"
             )
+
+
+def refuse_unseen(row: RowView, columns: Mapping[str, Any]) -> None:
+    """For a model that takes images, and `columns` that say nothing of them."""
+    if row.format.is_chat and (found := [name for name in image_columns(row.unread) if row.values[name]]):
+        shown, hidden = (columns_setting(**columns, images=name) for name in (found[0], None))
+        raise UndecidedError(
+            f'"{found[0]}" holds an image, which would not be read. To show it to the model, pass {shown}. '
+            f"To leave it out, pass {hidden}"
+        )
 
 
 def refuse_caption(unread: Mapping[str, object]) -> None:
@@ -46,8 +61,8 @@ def refuse_media_as_prompt(row: RowView) -> None:
         name = normalize_name(column)
         if (name == "file_name" or _MEDIA.fullmatch(name)) and _names_media(row.values.get(column)):
             raise BadRowError(
-                f'"{column}" names a file that the model would never see, as the data module takes only text. '
-                f'To learn from the name itself, give the prompt as "{{{column}}}"'
+                f'"{column}" names a file that the model would never see. To show it an image, give that column '
+                f'as "images". To learn from the name itself, give the prompt as "{{{column}}}"'
             )
 
 

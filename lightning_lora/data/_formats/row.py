@@ -8,8 +8,11 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
 
 from lightning_lora._chat.calls import standard_chat
+from lightning_lora._chat.image_turns import ONLY_TEXT, photos_of, with_photos
 from lightning_lora._chat.messages import MAX_TURNS, Chat, Message, read_messages, read_tools, shows_tools
-from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, object_of, parsed, text_of
+from lightning_lora._chat.photos import PhotoReader
+from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.providers import standard_tools, standard_turns, text_of_blocks, with_turn_flags
@@ -21,6 +24,7 @@ CHAT_EXTRAS = {
     "tools": ("tools", "functions"),
     "arguments": ("chat_template_kwargs",),
 }
+_LISTS = ('["', "['", "[]")  # how one begins in a cell of a table
 
 
 class Tokens(NamedTuple):
@@ -53,7 +57,7 @@ class RowFormat:
 
     @property
     def is_chat(self) -> bool:
-        return "prompt" in self.columns or "messages" in self.columns
+        return "prompt" in self.columns or "messages" in self.columns or "images" in self.columns
 
     @cached_property
     def read(self) -> set[str]:
@@ -83,6 +87,7 @@ class RowView:
     events: set[str] = field(default_factory=set)
     system: str | None = None  # for a chat that has none
     needs_answer: bool = True
+    photos: PhotoReader | None = None  # None where the model takes no images
 
     @cached_property
     def unread(self) -> Json:
@@ -99,7 +104,8 @@ class RowView:
         """The role's columns, joined with blank lines."""
         cells = self.cells(role)
         texts = [self._as_text(value, f'"{name}"') for name, value in cells if not is_empty(value)]
-        if required and (not texts or cells[0][1] is None):
+        is_all_in_images = role == "prompt" and bool(self.images)
+        if required and not is_all_in_images and (not texts or cells[0][1] is None):
             name = self.column(role)
             raise BadRowError(f'"{name}" is {"empty" if name in self.values else "missing"}')
         return "\n\n".join(texts)
@@ -120,8 +126,26 @@ class RowView:
         found = (read_tools(standard_tools(value, name), name) for name, value in self.cells("tools"))
         return next(filter(None, found), None)
 
+    @cached_property
+    def images(self) -> list[object] | None:
+        """Unread. None if the row has no column for them."""
+        if "images" not in self.format.columns:
+            return None
+        found: list[object] = []
+        for name, value in self.cells("images"):
+            is_list = isinstance(value, list | tuple) or (isinstance(value, str) and value.lstrip()[:2] in _LISTS)
+            found += list_of(value, f'"{name}"') if is_list or is_empty(value) else [value]
+        return found
+
     def chat(self, messages: list[Message]) -> Chat:
-        """These turns, with the row's system prompt, tools and template arguments."""
+        """These turns, with the row's images, system prompt, tools and template arguments."""
+        if self.photos is None and (self.images or photos_of(messages)):
+            raise BadRowError(
+                f"the row has an image, and {ONLY_TEXT}. Use a vision-language model. If the text makes sense "
+                f"without it, name the text's columns with {setting('data.columns')}"
+            )
+        if self.photos is not None:
+            messages = with_photos(messages, self.images, self.photos)
         chat = standard_chat(Chat(messages, self.tools, self._template_arguments()))
         messages = self._with_system(chat.messages)
         chat = chat._replace(messages=messages, tools=None if shows_tools(messages, chat.tools) else chat.tools)

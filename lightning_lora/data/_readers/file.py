@@ -27,8 +27,8 @@ BINARY_KINDS = {"Parquet": ((b"PAR1",), read_parquet), "Arrow": ((b"ARROW1", b"\
 _BINARY_SUFFIXES = {".parquet", ".arrow", ".feather", ".xlsx", ".xlsm"}
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
-_TEXT_SUFFIXES = {".txt", ".text", ".md"}
-DATA_SUFFIXES = _BINARY_SUFFIXES | _JSON_SUFFIXES | _TABLE_SUFFIXES | _TEXT_SUFFIXES | {".gz", ".bz2", ".xz"}
+TEXT_SUFFIXES = {".txt", ".text", ".md"}
+DATA_SUFFIXES = _BINARY_SUFFIXES | _JSON_SUFFIXES | _TABLE_SUFFIXES | TEXT_SUFFIXES | {".gz", ".bz2", ".xz"}
 
 _SIZE_AND_TIME = attrgetter("st_size", "st_mtime_ns")
 _HEAD = 1 << 20  # characters from which the kind is detected
@@ -48,6 +48,7 @@ class DataFile:
         self.name = str(path)
         self.kind = self.encoding = ""
         self.progress = 0.0  # of `rows`, from 0 to 1
+        self.folder = path.parent  # that the paths of its images are relative to
         self._path = path
         self._is_expansion_checked = False
         self._status: tuple[int, int] | None = None
@@ -120,7 +121,7 @@ def _choose_text_reader(head: str, suffixes: set[str], is_known: IsKnown) -> tup
     if kind := json_kind(head, named_json=bool(suffixes & _JSON_SUFFIXES)):
         return kind, read_json if kind == "JSON" else read_json_lines
     lines = [line + "\n" for line in head.split("\n", 500)[:500]]
-    named_text = bool(suffixes & _TEXT_SUFFIXES)
+    named_text = bool(suffixes & TEXT_SUFFIXES)
     header = find_header(lines, is_known, named_text=named_text)
     if header is None or not is_known(header.names):
         if not named_text and any(line.startswith('{"') for line in lines[:10]):

@@ -6,20 +6,32 @@ import re
 from pathlib import Path
 
 from lightning_lora._system.files import read_json
-from lightning_lora.data._readers.file import DATA_SUFFIXES
+from lightning_lora.data._readers.class_folders import class_roots, is_image
+from lightning_lora.data._readers.file import DATA_SUFFIXES, TEXT_SUFFIXES
 from lightning_lora.errors import UserError
 
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[sc]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+_IMAGES_TO_TEXTS = 10  # from which the images are no illustrations
 
 
 def folder_files(folder: Path, left_out: list[str]) -> list[Path]:
+    """Where it has only images, the folders that hold their classes."""
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     files = [path for path in files if not any(map(_NOT_DATA.match, path.relative_to(folder).parts))]
     files = _without_dataset_state(files)
-    left_out += [str(path) for path in files if path.suffix.lower() not in DATA_SUFFIXES]
-    if found := [path for path in files if path.suffix.lower() in DATA_SUFFIXES]:
-        return found
-    raise UserError(f"The folder {folder} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
+    found = [path for path in files if path.suffix.lower() in DATA_SUFFIXES]
+    images = [path for path in files if is_image(path)]
+    left_out += [str(path) for path in files if not (path.suffix.lower() in DATA_SUFFIXES or is_image(path))]
+    if images and not found:
+        return class_roots(folder, images)
+    if not found:
+        raise UserError(f"The folder {folder} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
+    if len(images) > _IMAGES_TO_TEXTS * len(found) and all(path.suffix.lower() in TEXT_SUFFIXES for path in found):
+        raise UserError(
+            f"The folder {folder} holds {len(images):,} images, and plain text such as {found[0]}. To train on the "
+            "images, move the text away or add a metadata.csv. To train on the text, give its files."
+        )
+    return found
 
 
 def matching(pattern: str) -> list[Path]:

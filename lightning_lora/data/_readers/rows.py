@@ -1,9 +1,11 @@
 """What a reader yields and raises, and the rows of Arrow and Parquet."""
 
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
 
 from lightning_lora._chat.values import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, within_limits
+from lightning_lora._system.types import Json
 
 _MAX_EXPANSION = 200
 _ANY_EXPANSION = 32_000_000  # bytes to which any file may unpack
@@ -42,6 +44,22 @@ def without_nulls(value: object, depth: int = 0) -> object:
     return value
 
 
+def with_class_names(row: Json, names: Mapping[str, Sequence[str]]) -> Json:
+    """`names` are by column. `datasets` stores an image's class as a number, and -1 for none."""
+    numbers = {column: row[column] for column in names if isinstance(row.get(column), int)}
+    return row | {column: names[column][at] if 0 <= at < len(names[column]) else None for column, at in numbers.items()}
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Those that `datasets` has left in a file with images."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        has_images = '"_type": "Image"' in json.dumps(features)
+        return {column: list(kind["names"]) for column, kind in features.items() if has_images and "names" in kind}
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}
+
+
 def read_arrow(stream: IO[bytes]) -> Iterator[RawRow]:
     """Both of Arrow's IPC forms: the file, also called Feather, and the stream that `datasets` writes."""
     import pyarrow.ipc  # slow to import
@@ -53,8 +71,9 @@ def read_arrow(stream: IO[bytes]) -> Iterator[RawRow]:
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         slices = (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
         rows = (row for batch in slices for row in batch.to_pylist(maps_as_pydicts="strict"))
+        names = _class_names(reader.schema)
         for number, row in enumerate(rows, 1):
-            yield RawRow(number, within_limits(without_nulls(row)))
+            yield RawRow(number, within_limits(without_nulls(with_class_names(row, names))))
     except (pyarrow.ArrowException, KeyError) as error:
         raise UnreadableError(f"it is a damaged Arrow file: {error}") from None
 
@@ -69,7 +88,8 @@ def read_parquet(stream: IO[bytes]) -> Iterator[RawRow]:
                 raise UnreadableError(TOO_LONG.replace("the row", "a row"))
         batches = table.iter_batches(batch_size=64, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        names = _class_names(table.schema_arrow)
         for number, row in enumerate(rows, 1):
-            yield RawRow(number, within_limits(without_nulls(row)))
+            yield RawRow(number, within_limits(without_nulls(with_class_names(row, names))))
     except (pyarrow.ArrowException, KeyError) as error:
         raise UnreadableError(f"it is damaged Parquet: {error}") from None

@@ -12,24 +12,26 @@ from pathlib import Path
 from typing import TypeAlias
 
 from huggingface_hub.errors import HfHubHTTPError
+from PIL import Image
 
 from lightning_lora._chat.values import within_limits
 from lightning_lora._system.spelling import setting
 from lightning_lora.data._formats.detect import is_known
+from lightning_lora.data._readers.class_folders import ClassFolders
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.file import DATA_SUFFIXES, DataFile
 from lightning_lora.data._readers.folders import folder_files, literal_folder, matching
 from lightning_lora.data._readers.frames import frame_rows, is_frame
 from lightning_lora.data._readers.rows import RawRow, without_nulls
 from lightning_lora.data._readers.splits import named_splits
-from lightning_lora.data._readers.streams import Stream
+from lightning_lora.data._readers.streams import Stream, image_as_json, with_stored_images
 from lightning_lora.errors import MissingFileError, UserError
 
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
 _USES = {"val": "validation", "test": "testing"}
 _STREAMED_ROWS = 50_000  # of a hub dataset, from which `max_rows` are drawn
 
-Source: TypeAlias = "DataFile | _Rows"
+Source: TypeAlias = "DataFile | ClassFolders | _Rows"
 
 
 @dataclass
@@ -77,7 +79,8 @@ def find_sources(given: Mapping[str, Sequence[Entry]], encoding: str | None) -> 
                 if split != argument:
                     own.notes.append(f"Used for {_USES[split]} and not for training, as named for that: {names}.")
                 for path in paths:
-                    splits[split].add(DataFile(path, partial(is_known, columns=entry.columns), encoding), entry)
+                    knows = partial(is_known, columns=entry.columns)
+                    splits[split].add(ClassFolders(path) if path.is_dir() else DataFile(path, knows, encoding), entry)
     return {split: sources for split, sources in splits.items() if sources.found}
 
 
@@ -118,6 +121,8 @@ def _files_by_split(name: str, argument: str, notes: list[str], listed: set[str]
         )
     if not files:
         return None
+    if files == [root]:
+        return {argument: files}
     found = dict(zip(files, named_splits([path.relative_to(root) for path in files]), strict=True))
     if len({one.split for one in found.values()}) == 1 and not (is_folder and argument == "train"):
         return {argument: files}
@@ -159,6 +164,7 @@ class _Rows:
 
     kind = "rows"
     encoding = ""
+    folder = Path()
 
     def __init__(self, name: str, rows: Iterable[object], limit: int | None) -> None:
         self.name, self._rows, self._limit = name, rows, limit
@@ -169,6 +175,8 @@ class _Rows:
 
     def digest(self) -> str:
         def as_json(value: object) -> object:  # what else JSON cannot hold is never trained on
+            if isinstance(value, Image.Image | bytes | os.PathLike):
+                return image_as_json(value)
             return dict(value) if isinstance(value, Mapping) else type(value).__name__
 
         digest = hashlib.sha256()
@@ -179,7 +187,7 @@ class _Rows:
     def rows(self) -> Iterator[RawRow]:
         from_arrow = hasattr(self._rows, "features")
         total = self._limit or (len(self._rows) if isinstance(self._rows, Sized) else None)
-        for index, fields in enumerate(islice(self._rows, self._limit)):
+        for index, fields in enumerate(islice(with_stored_images(self._rows), self._limit)):
             self.progress = index / total if total else 0
             if isinstance(fields, Mapping) and "input_ids" in fields:
                 fields = {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in fields.items()}

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,9 @@ from typing import Literal
 from rich.console import Console
 from rich.progress import Progress
 
+from lightning_lora._chat.image_turns import PHOTOS, photos_of
 from lightning_lora._chat.messages import Chat
+from lightning_lora._chat.photos import Photo, PhotoReader
 from lightning_lora._chat.render import ChatRenderer, Rendering, TrainOn
 from lightning_lora._chat.templated import refuse_templated
 from lightning_lora._chat.tokenizer import common_length
@@ -29,10 +31,10 @@ from lightning_lora.data._formats.convert_preferences import PreferenceConverter
 from lightning_lora.data._formats.row import Preference, Tokens, chats_of
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.rows import RawRow
-from lightning_lora.data._readers.sources import Sources
+from lightning_lora.data._readers.sources import Source, Sources
 from lightning_lora.data._readers.text import TextChunk, split_text
 from lightning_lora.data._tokens.cache import BuildStats, StoreWriter
-from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
+from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example, with_whole_photos
 from lightning_lora.data._tokens.extras import cut_to, take_extras
 from lightning_lora.data._tokens.preferences import Answers, tokenize_answers, why_useless
 from lightning_lora.data._tokens.prompts import PromptKey, prompt_keys, short_hash
@@ -79,6 +81,7 @@ class _RenderedRow:
     content_hash: int = 0
     prompt_keys: list[PromptKey] = field(default_factory=list)
     chat: Chat | None = None
+    photos: list[list[Photo]] = field(default_factory=list)  # for each of its renderings
     renderings: list[Rendering] = field(default_factory=list)
     chunks: list[TextChunk] = field(default_factory=list)
     tokens: Tokens | None = None
@@ -112,7 +115,8 @@ class Builder:
             writer.finish(self._report)
 
     def _rendered_rows(self) -> Iterator[_RenderedRow]:
-        report, converters = self._report, [self._converter(entry) for entry in self._sources.entries]
+        report = self._report
+        converters = list(map(self._converter, self._sources.entries, self._sources.found))
         for index, rows in drawn_rows(self._sources, converters):
             source, entry, converter = self._sources.found[index], self._sources.entries[index], converters[index]
             rows_before, has_good_row = report.rows, False
@@ -139,10 +143,11 @@ class Builder:
             report.formats = Counter(report.formats) + converter.format_counts
             report.unused_columns |= converter.unused_columns
 
-    def _converter(self, entry: Entry) -> RowConverter:
+    def _converter(self, entry: Entry, source: Source) -> RowConverter:
+        photos = None if self._renderer.images is None else PhotoReader(source.folder, self._report.image_files)
         if self._settings.preference:
-            return PreferenceConverter(entry.columns, entry.system, self._settings.preference)
-        return RowConverter(entry.columns, entry.system)
+            return PreferenceConverter(entry.columns, entry.system, self._settings.preference, photos)
+        return RowConverter(entry.columns, entry.system, photos)
 
     def _has_good_row(self, rows: Iterator[RawRow], converter: RowConverter, entry: Entry) -> bool:
         with suppress(UserError):
@@ -191,7 +196,9 @@ class Builder:
         row.prompt_hash = _prompt_hash(content[0])
         for chat in map(self._renderer.without_final_stops, content):
             self._check_text(chat, row.events)
-            row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
+            renderings = self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
+            row.renderings += renderings
+            row.photos += [photos_of(chat.messages)] * len(renderings)
 
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
         settings, chats = self._settings, chats_of(preference)
@@ -234,7 +241,7 @@ class Builder:
         renderings = [rendering for row in batch for rendering in row.renderings]
         chats = chat_examples(self._encoder, renderings, self._settings.max_length, self._settings.train_on)
         for row in batch:
-            examples = [next(chats) for _ in row.renderings]
+            examples = [with_whole_photos(next(chats), photos, self._renderer.images) for photos in row.photos]
             if row.tokens:
                 examples.append(token_example(row.tokens, self._settings.max_length, self._settings.train_on))
             if self._is_too_long(row, examples):
@@ -286,12 +293,24 @@ class Builder:
         if verdicts is not None:
             extras = [own | {DESIRABLE: verdict} for own, verdict in zip(extras, verdicts, strict=True)]
             mark += b"" if verdicts[0] else b"-"
+        for example, own in zip(examples, extras, strict=True):
+            own |= {PHOTOS: list(map(astuple, example.photos))} if example.photos else {}
+            mark += "".join(photo.digest for photo in example.photos).encode()
+        self._count_images(examples)
         writer.add(examples, extras, origin, mark)
         report = self._report
         for example in examples:
             stops = self._encoder.added_ids.intersection(example.stops)
             report.stop_token_ids += stops.difference(report.stop_token_ids)
             report.largest_id = max(report.largest_id, max(example.ids))
+
+    def _count_images(self, examples: list[Example]) -> None:
+        if (processing := self._renderer.images) is None:
+            return
+        tokens = [processing.expansion(photo).tokens for example in examples for photo in example.photos]
+        self._report.images += len(examples[0].photos)
+        self._report.image_tokens += sum(tokens)
+        self._report.largest_image = max([self._report.largest_image, *tokens])
 
     def _record(self, event: str, row: _RenderedRow, reason: str = "") -> None:
         self._report.counts[event] += 1

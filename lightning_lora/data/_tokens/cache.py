@@ -18,7 +18,9 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
+from lightning_lora._chat.image_turns import PHOTOS
 from lightning_lora._chat.messages import Chat
+from lightning_lora._chat.photos import Photo, Stamp, remove_unused, stamp_of
 from lightning_lora._system.cache import PRIVATE_FILE, PRIVATE_FOLDER, cache_root, make_cache_folder
 from lightning_lora._system.files import atomic_folder, sha256
 from lightning_lora._system.types import Json
@@ -56,6 +58,7 @@ class StoredRow(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray
     extras: Json
+    photos: Sequence[Photo] = ()
 
 
 @dataclass
@@ -74,6 +77,10 @@ class BuildStats:
     largest_id: int = 0
     longest_group: int = 0  # of the examples with several rows, whose common beginning is counted once
     digest: str = ""  # of the tokens
+    images: int = 0
+    image_tokens: int = 0
+    largest_image: int = 0  # in tokens
+    image_files: dict[str, Stamp] = field(default_factory=dict)  # all that rows name, as they were then
 
     def count_chat(self, source: int, chat: Chat) -> None:
         own = chat.arguments or {}
@@ -156,10 +163,7 @@ class Store:
 
     def rows(self, index: int) -> list[StoredRow]:
         entry = self._entry(index)
-        return [
-            StoredRow(*ids_and_labels(self._tokens[row["start"] :][: row["length"]]), self._extras_of(row))
-            for row in self._rows[entry["first"] :][: entry["count"]]
-        ]
+        return list(map(self._stored_row, self._rows[entry["first"] :][: entry["count"]]))
 
     def extra(self, name: str) -> list[object]:
         """That value of each example's first row."""
@@ -191,10 +195,18 @@ class Store:
         )
 
     def is_complete(self) -> bool:
+        """And made from the images that are there now."""
         try:
-            return (self.folder / "checksum").read_bytes() == _checksum(self.folder)
+            if (self.folder / "checksum").read_bytes() != _checksum(self.folder):
+                return False
+            return all(stamp_of(path) == (then and tuple(then)) for path, then in self.report.image_files.items())
         except OSError:
             return False
+
+    def _stored_row(self, row: np.void) -> StoredRow:
+        extras = self._extras_of(row)
+        photos = [Photo(*fields) for fields in extras.pop(PHOTOS, ())]
+        return StoredRow(*ids_and_labels(self._tokens[row["start"] :][: row["length"]]), extras, photos)
 
     def _entry(self, index: int) -> np.void:
         return self._index[index if self._chosen is None else self._chosen[index]]
@@ -266,6 +278,7 @@ def _code_digest(package: Path) -> str:
 
 def _tidy(root: Path) -> None:
     """Removes the entries that are no longer used, and closes the rest to other users."""
+    remove_unused(_KEEP_SECONDS)
     for folder in [*root.glob(f"tokens-{'?' * 32}"), *root.glob(f".tokens-{'?' * 32}.partial-*")]:
         with suppress(OSError):
             folder.chmod(PRIVATE_FOLDER)

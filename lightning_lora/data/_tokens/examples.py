@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_lora._chat.image_processing import ImageProcessing
+from lightning_lora._chat.photos import Photo
 from lightning_lora._chat.render import Rendering, TrainOn
 from lightning_lora._chat.tokenizer import Encoder, Span
 from lightning_lora._forward.batch import IGNORE_INDEX
@@ -21,6 +23,7 @@ class Example(NamedTuple):
     cut: bool = False
     needed_length: int = 0  # to hold its first answer, as far as that was tokenized
     stops: Sequence[int] = ()  # the last token of each whole turn
+    photos: Sequence[Photo] = ()
 
     def coded(self) -> np.ndarray:
         """Each token's id if it has loss, and otherwise the complement of its id."""
@@ -48,6 +51,15 @@ def chat_examples(
             characters *= 2
             [(ids, spans)] = encoder.encode([text[:characters]], [character_spans])
         yield _truncated(ids, spans, max_length, train_on)
+
+
+def with_whole_photos(example: Example, photos: Sequence[Photo], processing: ImageProcessing | None) -> Example:
+    """`photos` are those of its whole chat. It ends before one that `max_length` would cut."""
+    if processing is None or not photos:
+        return example
+    length, kept = processing.whole_within(example.ids, photos)
+    spans = [(start, min(end, length)) for start, end in example.spans if start < length]
+    return example._replace(ids=example.ids[:length], spans=spans, photos=kept)
 
 
 def token_example(tokens: Tokens, max_length: int, train_on: TrainOn) -> Example:

@@ -1,11 +1,12 @@
 """From a preference row to the tokens of its answers."""
 
+from lightning_lora._chat.image_turns import photos_of
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.render import ChatRenderer, TrainOn
 from lightning_lora._chat.tokenizer import common_length
 from lightning_lora._chat.values import BadRowError
 from lightning_lora.data._formats.row import Preference, Tokens
-from lightning_lora.data._tokens.examples import Example, chat_examples, token_example
+from lightning_lora.data._tokens.examples import Example, chat_examples, token_example, with_whole_photos
 
 Answers = tuple[Example | None, Example | None]  # the chosen one and the rejected one, each after its prompt
 
@@ -30,7 +31,8 @@ def tokenize_answers(
                 "an answer goes over several turns, and the chat template shows old turns differently, so it cannot be "
                 "scored as one text"
             )
-        return next(chat_examples(renderer.encoder, renderings, max_length, train_on))
+        example = next(chat_examples(renderer.encoder, renderings, max_length, train_on))
+        return with_whole_photos(example, photos_of(chat.messages), renderer.images)
 
     return tokenize(chosen), tokenize(rejected)
 
