@@ -74,7 +74,7 @@ def main() -> None:
     loader = DataLoader(train, batch_size=8, shuffle=True, collate_fn=partial(collate, processor))
     callbacks = [WarmupCosine(), AdapterExport(options.out / "adapter")]
     Trainer(max_epochs=3, devices=1, logger=False, enable_checkpointing=False, callbacks=callbacks).fit(module, loader)
-    processor.save_pretrained(options.out / "processor")  # whoever serves the adapter needs these settings
+    processor.save_pretrained(options.out / "adapter")  # whoever serves the adapter needs these settings
 
     labels = ", ".join(sorted({label for _, label in train}))
     with module.adapter_disabled():

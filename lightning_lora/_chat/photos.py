@@ -68,6 +68,7 @@ class Photo:
 class PhotoReader:
     folder: Path = Path()  # that paths are relative to
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of each file that was asked for
+    is_expected: bool = True  # the model is known to take images, so none may be left out by mistake
 
     def read(self, source: object) -> Photo:
         """From a path, a URL, bytes, a PIL image, or an object that holds one of those."""

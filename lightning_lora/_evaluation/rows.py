@@ -69,6 +69,8 @@ def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[
     split, selections = _selections(request, runs)
     if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
         selections = [replace(selection, preference=kind) for selection in selections]
+    if any(run.prompt and run.prompt.images for run in runs):
+        selections = [replace(selection, takes_images=True) for selection in selections]
     left_out: Counter[str] = Counter()
     every = read_exchanges(selections[0], request.turns, left_out)
     seen = set() if request.include_seen else _seen_by_any(runs, selections, every)

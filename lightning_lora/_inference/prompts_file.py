@@ -75,7 +75,7 @@ class _Reader:
     def __init__(self, column: str | None, trained: PromptFormat, folder: Path) -> None:
         self._column = column
         self._photos = PhotoReader(folder)
-        self._asks_with_images_alone = trained.asks_with_images_alone
+        self._trained = trained
         sources = trained.sources if column is None else ()
         self._named = [_Named(one.columns or {}, one.system) for one in sources if named_columns(one.columns)]
         self._detected_systems = {source.system for source in sources if not named_columns(source.columns)}
@@ -179,7 +179,9 @@ class _Reader:
         if (column := self._column) is not None:
             if normalize_name(column) not in map(normalize_name, names):
                 raise BadRowError(f'there is no column "{column}". The row has {listed}')
-            columns: Json = {"prompt": column} | ({"images": images} if images and column not in images else {})
+            columns: Json = {"prompt": column} | (
+                {"images": images} if images and self._trained.images and column not in images else {}
+            )
             return find_format(names, columns), columns, None
         if source := self._source_of(names):
             columns = _to_ask(source.columns)
@@ -187,7 +189,7 @@ class _Reader:
         for candidate in (names, [*names, "response"]):
             if is_known(candidate, with_images=images):
                 format = find_format(candidate, with_images=images)
-                if format.name == CAPTION_FORMAT and not self._asks_with_images_alone:
+                if format.name == CAPTION_FORMAT and not self._trained.asks_with_images_alone:
                     break
                 system = next(iter(self._detected_systems)) if len(self._detected_systems) == 1 else None
                 return format, None, system

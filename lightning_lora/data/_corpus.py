@@ -170,6 +170,9 @@ class Corpus:
         size = max(part.store.report.largest_id for part in parts.values()) + 1
         counts = {name: part.store.token_counts(size) for name, part in parts.items()}
         _, inputs, targets = counts.get("train", np.zeros((3, size), np.int64))
+        if self.prompt_format.images and self.renderer.images:  # their rows are never read
+            inputs[self.renderer.images.placeholder :][:1] = 0
+            targets[self.renderer.images.placeholder :][:1] = 0
         stops = self.train.report.stop_token_ids if self.train else []
         return TokenUse(np.sum([part[0] for part in counts.values()], axis=0), inputs, targets, stops)
 

@@ -45,7 +45,7 @@ from lightning_lora.data._readers.entries import (
 )
 from lightning_lora.data._readers.sources import Sources, find_sources
 from lightning_lora.data._readers.streams import Stream
-from lightning_lora.data._resume import DataState, check_resume, fixed_settings, tokens_digest
+from lightning_lora.data._resume import DataState, check_resume, compared_columns, fixed_settings, tokens_digest
 from lightning_lora.data._split import Examples, HoldOut, some_rows
 from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.build import NothingFitsError, TokenSettings
@@ -334,7 +334,7 @@ class InstructionDataModule(LightningDataModule):
         settings["chat_template_kwargs"] = json.dumps(self.chat_template_kwargs or {}, sort_keys=True)
         if "val" not in corpus.parts:
             settings |= {"val_fraction": self._val_fraction, "max_val_rows": self.max_val_rows}
-        settings |= {"columns": json.dumps(self.columns, sort_keys=True), "seed": self.seed}
+        settings |= {"columns": json.dumps(compared_columns(self.columns), sort_keys=True), "seed": self.seed}
         settings |= {"system": self.system, "max_rows": self.max_rows, "max_train_rows": self.max_train_rows}
         return DataState(
             date=self._date.isoformat(),

@@ -8,6 +8,7 @@ from lightning_lora._stored.run_record import EarlierStage
 from lightning_lora._system.checkpoint_io import FORMAT_VERSION
 from lightning_lora._system.types import Json
 from lightning_lora.data._corpus import Corpus
+from lightning_lora.data._formats.detect import Columns
 from lightning_lora.data._tokens.cache import digest_of
 from lightning_lora.errors import UserError, refuse_changes
 
@@ -32,8 +33,15 @@ def fixed_settings(corpus: Corpus) -> Json:
     """Those with which the corpus gives the same batches."""
     parts = corpus.parts
     own = [entry for part in parts.values() for entry in part.entries if entry.has_settings]
-    names = ("columns", "system", "max_rows")
-    entries = [{"weight": float(one.weight)} | {name: getattr(one, name) for name in names} for one in own]
+    entries = [
+        {
+            "weight": float(one.weight),
+            "columns": compared_columns(one.columns),
+            "system": one.system,
+            "max_rows": one.max_rows,
+        }
+        for one in own
+    ]
     return {
         **{_content_key(name): part.content_digest[:16] for name, part in parts.items()},
         "val": "given" if "val" in parts else "held out",
@@ -46,6 +54,11 @@ def fixed_settings(corpus: Corpus) -> Json:
         "on_bad_row": corpus.settings.on_bad_row,
         "the objective's kind of data": corpus.settings.preference or "supervised",
     }
+
+
+def compared_columns(columns: Columns | None) -> Json | None:
+    """Named columns read no images, whether or not they say so."""
+    return None if columns is None else {role: names for role, names in columns.items() if names or role != "images"}
 
 
 def tokens_digest(corpus: Corpus) -> str:

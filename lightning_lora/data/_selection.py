@@ -32,13 +32,17 @@ class Selection:
     rows: Set[int] | None = None  # None for all
     skips_bad_rows: bool = False
     preference: PreferenceKind | None = None  # how a preference row is read even if it has an ordinary answer
-    takes_images: bool = True
+    takes_images: bool | None = None  # None where that is not known
 
     @classmethod
     def of(cls, corpus: Corpus, split: str) -> Self | None:
         """`split` is train, val or test. None if it has no row."""
         own = corpus.test if split == "test" else corpus.parts.get(split)
-        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference, corpus.renderer.images is not None
+        options = (
+            corpus.settings.on_bad_row == "skip",
+            corpus.settings.preference,
+            corpus.prompt_format.images is not None,
+        )
         if own is not None and split != "train":
             return cls(own.sources, None, *options)
         if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
@@ -81,7 +85,10 @@ class Selection:
                 return
 
     def _values(self) -> Iterator[tuple[str, object, list[RowConverter]]]:
-        photos = [PhotoReader(source.folder) if self.takes_images else None for source in self.sources.found]
+        photos = [
+            None if self.takes_images is False else PhotoReader(source.folder, is_expected=bool(self.takes_images))
+            for source in self.sources.found
+        ]
         plain = [
             RowConverter(one.columns, one.system, own) for one, own in zip(self.sources.entries, photos, strict=True)
         ]

@@ -167,7 +167,7 @@ def test_a_preference_row_with_an_ordinary_answer_learns_that(tokenizer):
 @pytest.mark.parametrize("media", [{"images": ["a.jpg"]}, {"Audio": {"path": "a.wav"}}, {"video_url": "a.mp4"}])
 def test_a_row_with_media_is_bad_unless_its_text_is_named(media, tokenizer):
     row = {"question": "What is it?", "answer": "A boat."}
-    with pytest.raises(UserError, match="the data module takes only text"):
+    with pytest.raises(UserError, match="which the model would never see"):
         prepared([row | media], tokenizer)
     assert answers([row | media], tokenizer, columns={"prompt": "question", "response": "answer"}) == ["A boat."]
     assert answers([row | {"images": [], "audio": None, "video_id": "7"}], tokenizer) == ["A boat."]

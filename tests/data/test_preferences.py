@@ -186,7 +186,7 @@ def test_a_label_is_for_the_last_answer_alone(base_folder, caplog):
         ("dpo", ONE_TURN["whole"] | {"rejected": [user("3+3?"), bot("5")]}, "first differ in a user turn"),
         ("dpo", ONE_TURN["whole"] | {"prompt": "Name a colour."}, "the row's prompt is not in them"),
         ("dpo", {"messages": [user("2+2?"), bot("Four.")]} | ANSWERS, "an answer of its own"),
-        ("dpo", ONE_TURN["strings"] | {"image": "a.png"}, "only text"),
+        ("dpo", ONE_TURN["strings"] | {"image": "a.png"}, "would never see"),
     ],
 )
 def test_a_row_that_does_not_suit_gets_its_cause(objective, row, message, base_folder):

@@ -87,7 +87,7 @@ def test_tool_calls_in_blocks_give_the_same_tokens_as_openais(row, tokenizer):
 
 @pytest.mark.parametrize("part", [{"inlineData": {"data": "AA"}}, {"image": {"format": "png"}}])
 def test_a_block_of_media_is_a_bad_row(part, tokenizer):
-    with pytest.raises(UserError, match="the data module takes only text"):
+    with pytest.raises(UserError, match=r"takes only text|neither text nor an image"):
         prepared([{"contents": exchange("parts", "model", part, SAY)}], tokenizer)
 
 

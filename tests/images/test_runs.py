@@ -27,7 +27,7 @@ COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220)}
 
 def stock(base, adapter):
     model = transformers.AutoModelForImageTextToText.from_pretrained(base)
-    return peft.PeftModel.from_pretrained(model, adapter), bases.processor(adapter, model)
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), bases.processor(adapter, model)
 
 
 def lend_pixtral(monkeypatch):
@@ -37,7 +37,7 @@ def lend_pixtral(monkeypatch):
         sys.modules, f"{folder}.image_processing_pixtral", import_module(f"{folder}.image_processing_pil_pixtral")
     )
     own = import_module(f"{folder}.processing_pixtral").PixtralProcessor
-    monkeypatch.setattr(sys.modules["transformers"], "PROCESSOR_MAPPING", {transformers.Mistral3Config: own})
+    monkeypatch.setitem(transformers.PROCESSOR_MAPPING._extra_content, transformers.Mistral3Config, own)
 
 
 @pytest.mark.parametrize("name", bases.FAMILIES)
@@ -53,7 +53,11 @@ def test_training_and_answers_equal_those_of_the_exported_processor(name, vision
 
     twin, processor = stock(vision_base(name), adapter)
     found = module.training_step(next(iter(data.train_dataloader())))
-    assert found.item() == pytest.approx(bases.mean_loss(twin, processor, rows).item(), rel=1e-4)
+    expected = bases.mean_loss(twin, processor, rows)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-4)
+    module.zero_grad()
+    (found + expected).backward()
+    judge.assert_same(judge.gradients(module.model), judge.gradients(twin), 1e-3)
     answers = commands.generate(adapter, prompts=rows, max_new_tokens=5)
     assert [row["answer"] for row in answers] == [bases.answer(twin, processor, row, 5) for row in rows]
     if name in ("qwen3_vl", "qwen3_5", "gemma3", "mistral3"):
@@ -182,3 +186,13 @@ def test_plan_counts_the_tower_and_its_cache(vision_base, tmp_path):
     )
     assert frozen["image cache"] == 5 * 4 * 64 * 4 and trained["image cache"] == 0
     assert trained["activations"] > frozen["activations"]
+
+
+def test_a_text_model_still_leaves_out_an_image_beside_named_columns(base_folder, tmp_path):
+    rows = [{"q": "Hi", "a": "Hello", "image": "gone.png"}]
+    columns = {"prompt": "q", "response": "a"}
+    assert (
+        commands.evaluate(base_folder, data=rows, columns=columns, out=tmp_path / "a.jsonl", max_new_tokens=1)["rows"]
+        == 1
+    )
+    assert commands.generate(base_folder, prompts=rows, column="q", max_new_tokens=1)[0]["prompt"] == "Hi"

@@ -167,7 +167,7 @@ def test_a_batch_whose_images_would_be_lost_is_refused(spoil, message):
 
 def test_what_takes_no_images_says_so():
     batch = models.batch("gemma3", ROWS)
-    with pytest.raises(UserError, match="Images cannot be trained on with LlamaForCausalLM"):
+    with pytest.raises(UserError, match="Images cannot be used with LlamaForCausalLM"):
         LoRAModule(tiny.model()).training_step(batch)
     with pytest.raises(UserError, match="Images cannot be trained on"):
         LoRAModule(tiny.model(), targets="vision")

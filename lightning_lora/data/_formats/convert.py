@@ -121,7 +121,7 @@ class RowConverter:
                 refuse_caption(row)
             raise
         view = RowView(row, self._previous, events, self._system, photos=self._photos)
-        if self._photos is not None and self._named and "images" not in (self._columns or ()):
+        if self._photos and self._photos.is_expected and self._named and "images" not in (self._columns or ()):
             refuse_unseen(view, self._columns or {})
         return view
 

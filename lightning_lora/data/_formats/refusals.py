@@ -32,7 +32,7 @@ def refuse_media(unread: Mapping[str, object]) -> None:
         )
         if not is_absent and (_MEDIA.fullmatch(normalize_name(column)) or _names_media(value)):
             way_in = "Only text and images are read"
-            if image_columns({"image": value}):
+            if image_columns({"image": value}) and not re.search("audio|speech|wav|video", normalize_name(column)):
                 way_in = f"To show it, use a vision-language model, and name it as in {columns_setting(images=column)}"
             raise BadRowError(
                 f'the row comes with "{column}", which the model would never see. {way_in}. If the text makes '
