@@ -15,6 +15,7 @@ from lightning_lora._adapters.gate import Gate
 from lightning_lora._models.structure import base_weight
 from lightning_lora._system.buffers import reused
 from lightning_lora._system.devices import in_dtype, matmul_dtype
+from lightning_lora._system.products import add_linear_, add_linear_backward_, linear
 from lightning_lora._system.types import AutogradContext
 
 
@@ -59,7 +60,7 @@ def _base_alone(x: Tensor, gate: Tensor | None, products: Products) -> list[Tens
     inputs = in_dtype(x if products.gate is None or gate is None else products.gate.forward(gate, x), dtype)
     outputs = []
     for base_layer, bias, _ in products.projections:
-        out = F.linear(inputs, base_weight(base_layer, dtype), None if bias is None else in_dtype(bias, dtype))
+        out = linear(inputs, base_weight(base_layer, dtype), None if bias is None else in_dtype(bias, dtype))
         outputs.append(in_dtype(out, x.dtype))
     return outputs
 
@@ -121,7 +122,7 @@ class _LoRAMatmul(torch.autograd.Function):
             if keep is not None:
                 grad_x.mul_(keep)
             for projection, grad in zip(ctx.projections, grads, strict=True):
-                grad_x.addmm_(grad, base_weight(projection.base_layer, dtype))
+                add_linear_backward_(grad_x, grad, base_weight(projection.base_layer, dtype))
             grad_x = in_dtype(grad_x, x.dtype).view(x.shape)
         if gate is not None and grad_x is None:
             x = ctx.gating.forward(gate, x)
@@ -154,7 +155,7 @@ class _AddBase(torch.autograd.Function):
 def _add_base_(update: Tensor, inputs: Tensor, projection: Projection, dropout: float) -> Tensor:
     """In this order, bf16 rounds the sum once. An update without a bias is yet to be scaled."""
     beta = projection.scale / (1 - dropout) if projection.bias is None else 1
-    return update.addmm_(inputs, base_weight(projection.base_layer, inputs.dtype).t(), beta=beta)
+    return add_linear_(update, inputs, base_weight(projection.base_layer, inputs.dtype), beta)
 
 
 def _product_into(out: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:

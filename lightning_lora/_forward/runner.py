@@ -30,6 +30,7 @@ from lightning_lora._system.buffers import Buffers
 from lightning_lora._system.devices import compiles_each_shape, matmul_dtype
 from lightning_lora._system.heap import HEAP
 from lightning_lora._system.logging import notice
+from lightning_lora._system.products import goes_to_onednn
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -118,6 +119,7 @@ class Runner:
             states = self._states(model, inputs, None, listen, router_losses)
         else:
             rounds = compiles_each_shape(device, matmul_dtype(embedding_weight(model)))
+            rounds |= goes_to_onednn(embedding_weight(model))
             may_fill = router_losses is None  # the routers' loss would count the filler rows
             if share and device.type == "cuda":
                 share = sum(shared_prefixes(rows, share=True)) >= _WORTH_SHARING_ON_CUDA * tokens

@@ -12,6 +12,7 @@ from lightning_lora._forward.lm_head import LMHead, scale_and_cap_
 from lightning_lora._memory.estimate import chunk_positions
 from lightning_lora._system.devices import matmul_dtype
 from lightning_lora._system.heap import HEAP
+from lightning_lora._system.products import linear, linear_backward
 from lightning_lora._system.types import AutogradContext
 
 _FP16_SCALE = 1024.0  # keeps small probabilities from underflowing on their way back through an fp16 head
@@ -118,7 +119,7 @@ class Logits:
     def raw(self, chunk: slice) -> Tensor:
         """The output of the head's layer."""
         states = self.states[chunk].to(self.dtype)
-        raw = F.linear(states, self.weight, self.bias)
+        raw = linear(states, self.weight, self.bias)
         if self.ids is not None:
             raw.index_copy_(
                 1, self.ids, F.linear(states, self.rows, None if self.bias is None else self.bias[self.ids])
@@ -128,9 +129,9 @@ class Logits:
     def backward_(self, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         """From a chunk's gradient to that of its states, and to its columns of the trained rows."""
         if self.ids is None:
-            return grad.to(self.dtype) @ self.weight, None
+            return linear_backward(grad.to(self.dtype), self.weight), None
         columns = grad[:, self.ids].float()
-        grad_states = grad.index_fill_(1, self.ids, 0).to(self.dtype) @ self.weight
+        grad_states = linear_backward(grad.index_fill_(1, self.ids, 0).to(self.dtype), self.weight)
         return grad_states.addmm_(columns.to(self.dtype), self.rows), columns
 
 

@@ -25,6 +25,7 @@ from lightning_lora._objectives.base import Objective
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import free_memory
 from lightning_lora._system.lightning_internals import datamodule_of
+from lightning_lora._system.products import is_onednn_faster
 from lightning_lora._training.model_builder import ModelBuilder
 from lightning_lora._training.optimizers import OptimizerConfig
 from lightning_lora._training.strategies import shards
@@ -49,6 +50,7 @@ class MemoryChoice(MemorySettings):
     """What a run keeps through a resume."""
 
     target_tokens: NotRequired[int]  # without it, a pass on a CPU has 2,048
+    onednn: NotRequired[bool]  # whether it multiplies the frozen float32 weights, which rounds otherwise than MKL
 
 
 def savings_of(settings: MemorySettings) -> Savings:
@@ -141,6 +143,13 @@ class MemoryPlanner:
 
     def choose_now(self, max_positions: int | None) -> MemoryChoice:
         """With the weights loaded, for the Trainer's data."""
+        choice = self._choose_for_data(max_positions)
+        weight = embedding_weight(self.builder.base.skeleton)
+        if self.device.type == "cpu" and self.dtype == torch.float32 and is_onednn_faster(weight.shape[1]):
+            choice["onednn"] = True
+        return choice
+
+    def _choose_for_data(self, max_positions: int | None) -> MemoryChoice:
         if isinstance(data := datamodule_of(self.trainer), InstructionDataModule):
             self.add_images(corpus_of(data))
             return self.choose(self.free_bytes(), self.largest_example(corpus_of(data)))

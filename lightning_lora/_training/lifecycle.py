@@ -18,6 +18,7 @@ from lightning_lora._models.sharding import is_sharded
 from lightning_lora._system import lightning_internals as internals
 from lightning_lora._system.checkpoint_io import use_atomic_checkpoints
 from lightning_lora._system.logging import notice
+from lightning_lora._system.products import using_onednn
 from lightning_lora._training import lightning_output
 from lightning_lora._training.accumulation import Accumulator
 from lightning_lora._training.engine import Engine
@@ -90,6 +91,7 @@ class Lifecycle(internals.LeadingCallback):
         engine.optimizer.check_used_by(trainer)
         engine.explain_lr()
         allow_kernel_warnings(engine.model)
+        self._while_training.enter_context(using_onednn(engine.memory_choice().get("onednn", False)))
         if isinstance(trainer.strategy, ParallelStrategy) and pl_module.automatic_optimization:
             self._while_training.enter_context(trainer.strategy.block_backward_sync())  # we sum over the ranks
 

@@ -15,7 +15,9 @@ from lightning_lora._models.experts import routes
 from lightning_lora._models.load import load_weights
 from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._objectives import chunked
-from lightning_lora._system import devices
+from lightning_lora._system import devices, products
+from lightning_lora._training import auto_settings
+from lightning_lora.callbacks import GracefulCheckpoint
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
 
@@ -151,3 +153,25 @@ def test_on_a_gpu_training_hears_that_a_hybrid_lacks_its_kernels(monkeypatch):
     monkeypatch.setattr(logger, "handle", lambda record: heard.append(record.getMessage()))
     fit(module)
     assert any("falling back to its reference PyTorch implementation" in message for message in heard)
+
+
+def test_onednn_gives_the_gradients_of_mkl_and_a_resume_keeps_the_choice(monkeypatch, tmp_path):
+    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 1)
+    calls, convolve = [], F.conv_transpose2d
+    monkeypatch.setattr(F, "conv_transpose2d", lambda *args: calls.append(1) or convolve(*args))
+
+    def train(is_faster, *callbacks, steps=2, **options):
+        monkeypatch.setattr(auto_settings, "is_onednn_faster", lambda _: is_faster)
+        calls.clear()
+        torch.manual_seed(0)
+        module, watch = LoRAModule(tiny.model("qwen2"), lr=1e-2), runs.Watch()
+        trainer = runs.trainer(watch, *callbacks, max_steps=steps)
+        trainer.fit(module, runs.loader(*[tiny.padded(ROWS)] * 2), **options)
+        return watch.gradients[-1], runs.weights(module), bool(calls)
+
+    mkl, onednn = train(False), train(True)
+    judge.assert_same(onednn[0], mkl[0], 1e-3)
+    train(True, GracefulCheckpoint(tmp_path), steps=1)
+    resumed = train(False, ckpt_path=tmp_path / "last.ckpt")
+    judge.assert_identical(resumed[1], onednn[1])
+    assert (mkl[2], onednn[2], resumed[2]) == (False, True, True)
