@@ -43,6 +43,7 @@ class ModelFacts:
     needs: ExampleNeeds = field(default_factory=ExampleNeeds)
     earlier: EarlierStage | None = None
     image_format: Callable[[], ImageFormat | None] = lambda: None  # None for a model that takes only text
+    processor_template: Callable[[], str | None] = lambda: None
     load_vision: Callable[[], None] = lambda: None  # to be called where the data has images
 
 

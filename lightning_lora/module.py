@@ -188,7 +188,9 @@ class LoRAModule(ModuleWithContext):
 
         `options`: max_new_tokens, temperature, top_k, top_p, seed, system, tools, raw, and on_text for streaming.
         """
-        prompter = self._context.prompting().prompter(on_bytes=self.train_on_bytes, raw=options.get("raw"))
+        prompter = self._context.prompting().prompter(
+            on_bytes=self.train_on_bytes, raw=options.get("raw"), images=self._context.image_format
+        )
         return answer(self.model, prompter, prompt, options)
 
     def save_adapter(self, dirpath: str | os.PathLike[str]) -> None:

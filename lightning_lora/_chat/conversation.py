@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self, cast
 
-from lightning_lora._chat.image_turns import in_parts
+from lightning_lora._chat.image_turns import in_parts, placed
 from lightning_lora._chat.messages import Chat, Message
 from lightning_lora._system.types import Json
 
@@ -35,8 +35,8 @@ class Conversation:
         """The images come before the last question, which may be empty."""
         *earlier, last = cls(prompt).turns
         own = last.get("content") or []
-        parts = [{"type": "text", "text": own}] if isinstance(own, str) else cast(list[Json], own)
-        return cls([*earlier, {**last, "content": [*({"type": "image", "image": one} for one in images), *parts]}])
+        parts = placed(images, own) if isinstance(own, str) else [*placed(images, ""), *cast(list[Json], own)]
+        return cls([*earlier, {**last, "content": parts}])
 
     @property
     def turns(self) -> Sequence[Mapping[str, object]]:

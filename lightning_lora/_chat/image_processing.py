@@ -69,15 +69,20 @@ class ImageProcessing:
             files[_JOINT_FILE] = files[_JOINT_FILE] | {"image_processor": settings}
         return replace(given, files=files, size=size, is_bounded=True)
 
+    @property
+    def token(self) -> str:
+        """What a chat template writes for an image."""
+        return str(self._processor.image_token)
+
     @cached_property
     def placeholder(self) -> int:
         """Gemma 3's is not the token that its template writes."""
-        name = getattr(self._tokenizer, "image_token", None) or self._processor.image_token
+        name = getattr(self._tokenizer, "image_token", None) or self.token
         return self._tokenizer.get_vocab()[str(name)]
 
     def inputs(self, image: Image.Image, text: str | None = None, **options: bool) -> Mapping[str, Any]:
         """All that the processor returns for a `text` with that one image."""
-        given = [text or self._processor.image_token]
+        given = [text or self.token]
         with quietly():
             return self._processor(
                 text=given, images=[[image]], add_special_tokens=False, return_tensors="pt", **options
@@ -100,15 +105,12 @@ class ImageProcessing:
 
     def expanded(self, text: str, photos: Sequence[Photo]) -> str:
         """`text` is the chat template's, which has one token for each image."""
-        token = self._processor.image_token
+        token = self.token
         first, *others = text.split(token)
         if len(others) > len(photos):
             raise BadRowError(f"the text holds {token} where no image is, and the model would look for one there")
         if len(others) < len(photos):
-            raise BadRowError(
-                "the chat template would drop an image",
-                f"Give the processor's, as in {setting('data.chat_template', 'chat_template.json')}",
-            )
+            raise BadRowError("the chat template would drop an image")
         return first + "".join(self.expansion(photo).text + after for photo, after in zip(photos, others, strict=True))
 
     def whole_within(self, ids: Sequence[int], photos: Sequence[Photo]) -> tuple[int, Sequence[Photo]]:

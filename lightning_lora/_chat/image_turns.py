@@ -13,12 +13,13 @@ IMAGE_PARTS = ("image", "image_url", "input_image")
 SLOT = "\ufdd0\ufdd1"  # a mark whose image is not read yet. Unicode keeps these two for a program's own use
 _MARK = re.compile("\ufdd0[0-9a-f]*\ufdd1")
 _TAG = re.compile(r"\n?<image>\n?")  # as LLaVA and LlamaFactory write one
-_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
+_TAG_ON_ITS_OWN = re.compile("^<image>|<image>$", re.MULTILINE)
+SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
 
 
 def source_of(part: Mapping[str, object]) -> object:
     """None for a part that only says where one of the row's images goes."""
-    return {key: part[key] for key in _SOURCE_KEYS if part.get(key) is not None} or None
+    return {key: part[key] for key in SOURCE_KEYS if part.get(key) is not None} or None
 
 
 def with_photos(messages: Sequence[Json], listed: Sequence[object] | None, reader: PhotoReader) -> list[Json]:
@@ -50,6 +51,21 @@ def photos_of(messages: Iterable[Json]) -> list[Photo]:
     return [photo for turn in messages for photo in turn.get(PHOTOS, ())]
 
 
+def has_question(turn: Json) -> bool:
+    return turn["role"] == "user" and bool(_MARK.sub("", turn["content"]).strip())
+
+
+def placed(images: Sequence[object], text: str) -> list[Json]:
+    """The parts of a question, with its images where the tags are, or else before it."""
+    first, *texts = _TAG.split(text)
+    if len(texts) != len(images):
+        first, texts = "", [*[""] * (len(images) - 1), text]
+    parts: list[Json] = [{"type": "text", "text": first}]
+    for image, after in zip(images, texts, strict=True):
+        parts += [{"type": "image", "image": image}, {"type": "text", "text": after}]
+    return [part for part in parts if part.get("text") != ""]
+
+
 def in_parts(turn: Json, *, with_paths: bool) -> Json:
     """As transformers takes it. A turn without images stays as it is."""
     if PHOTOS not in turn:
@@ -71,7 +87,8 @@ def image_parts(turns: Iterable[Mapping[str, object]]) -> list[Json]:
 
 def _with_slots(turns: list[Json], images: int) -> list[Json]:
     """Where the tags are, or else before the first question."""
-    counts = [len(_TAG.findall(turn["content"])) * (turn["role"] != "assistant") for turn in turns]
+    tag = _TAG if images else _TAG_ON_ITS_OWN  # without an image, a text may be about that word
+    counts = [len(tag.findall(turn["content"])) * (turn["role"] != "assistant") for turn in turns]
     if any(counts):
         return [
             turn | {"content": _TAG.sub(SLOT, turn["content"]), PHOTOS: [None] * count} if count else turn

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from lightning_lora._chat.image_turns import IMAGE_PARTS, PHOTOS, SLOT, source_of
+from lightning_lora._chat.image_turns import IMAGE_PARTS, PHOTOS, SLOT, SOURCE_KEYS, source_of
 from lightning_lora._chat.schemas import with_schema
 from lightning_lora._chat.values import BadRowError, is_empty, json_text, kind_of, list_of, object_of, parsed, text_of
 from lightning_lora._system.types import Json
@@ -147,7 +147,13 @@ def _recipient(turn: Json) -> str | None:
 
 def _is_parts(content: object) -> bool:
     parts = content if isinstance(content, list) and content else [None]
-    return all(isinstance(part, Mapping) and part.get("type") in (*TEXT_PARTS, "image_url") for part in parts)
+    return all(isinstance(part, Mapping) and _is_part(part) for part in parts)
+
+
+def _is_part(part: Mapping[str, object]) -> bool:
+    """As opposed to a tool's own result that has a `type`."""
+    is_image = part.get("type") in IMAGE_PARTS and part.keys() <= {"type", *SOURCE_KEYS}
+    return is_image or part.get("type") in (*TEXT_PARTS, "image_url")
 
 
 def _content(content: object, where: str) -> tuple[str, str, list[object]]:

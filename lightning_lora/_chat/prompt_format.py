@@ -26,7 +26,7 @@ class PromptFormat:
     stop_token_ids: list[int] = field(default_factory=list)
     sources: list[SourceFormat] = field(default_factory=list)  # empty if none has columns or a system prompt of its own
     images: ImageFormat | None = None  # None if no row had one
-    asks_with_images_alone: bool = False  # rows were read as an image and its answer
+    asks_with_images_alone: bool = False  # no prompt had a question beside its images
 
     def __post_init__(self) -> None:
         _ = self.day  # raises for a text that is no date

@@ -14,11 +14,13 @@ from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.image_processing import ImageProcessing
 from lightning_lora._chat.image_turns import image_parts, photos_of
 from lightning_lora._chat.messages import Chat, Message, assistant_turn, read_tools, user_turn
+from lightning_lora._chat.photos import SUFFIXES
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.reasoning import CLOSING, OPENING
 from lightning_lora._chat.render import ChatRenderer, read_prompt
 from lightning_lora._chat.tokenizer import byte_tokenizer, decode
 from lightning_lora._chat.values import BadRowError
+from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError
 
@@ -52,6 +54,10 @@ class Prompter:
         prompt, system, tools = conversation.prompt, conversation.system, conversation.tools
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise UserError("The prompt is empty.")
+        if self.format.asks_with_images_alone and isinstance(prompt, str) and prompt.strip().lower().endswith(SUFFIXES):
+            raise UserError(
+                f"The model would see the name {prompt[-200:]}, not the image. Give it as {setting('image')}."
+            )
         if not self.raw:
             messages = _messages(prompt, system, self.format)
             ids = self._ids(self._render(messages, tools, conversation.arguments))

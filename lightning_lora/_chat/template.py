@@ -5,7 +5,9 @@ import json
 import os
 import re
 import string
+from contextlib import suppress
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 
 from lightning_lora._chat.image_processing import ImageProcessing
@@ -60,6 +62,13 @@ _BUILTIN_STYLES = {
 }
 
 
+_WITH_IMAGE = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "-"}]}
+
+
+class NoPlaceForImagesError(UserError):
+    """The template is for text alone."""
+
+
 class Template:
     def __init__(
         self, encoder: Encoder, choice: str | None, arguments: Json, day: date, images: ImageProcessing | None = None
@@ -86,9 +95,20 @@ class Template:
             return self._apply(messages, tools, prompt=prompt)
         if self._images is None:
             raise BadRowError(f"it has an image, and {ONLY_TEXT}")
+        if not self._shows_images:
+            raise NoPlaceForImagesError(
+                f"The chat template ({self.name}) has no place for an image. Use the one of the model's processor, "
+                f"whose file {setting('data.chat_template')} takes."
+            )
         turns = [in_parts(turn, with_paths=False) for turn in messages]
         text = self._apply(turns, tools, prompt=prompt)
         return self._images.expanded(text, photos)
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        with suppress(BadRowError):
+            return self._images is not None and self._images.token in self._apply([_WITH_IMAGE], None, prompt=True)
+        return False
 
     def _apply(self, messages: list[Message], tools: list[Json] | None, *, prompt: bool) -> str:
         source = self._with_tools if tools else self._without_tools

@@ -14,7 +14,7 @@ from lightning_lora._chat.values import BadRowError, list_of, object_of, text_of
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.detect import Columns, find_format, is_known, named_columns
-from lightning_lora.data._formats.images import CAPTION_FORMAT, image_columns
+from lightning_lora.data._formats.images import CAPTION_FORMAT, image_columns, possible_images
 from lightning_lora.data._formats.providers import standard_row
 from lightning_lora.data._formats.refusals import refuse_media, refuse_media_as_prompt
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name, quote_names
@@ -117,7 +117,7 @@ class _Reader:
         row = object_of({"messages": value} if isinstance(value, list) else value, "the row")
         if not (self._source_of(list(row)) or self._column):
             row = standard_row(row)
-        format, columns, system = self._find_format(list(row), image_columns(row))
+        format, columns, system = self._find_format(list(row), self._images_in(row))
         ids = [item for key, item in row.items() if normalize_name(key) == "id"]
         kept: Json = {"id": ids[-1]} if ids else {}
         if "tokens" in format.columns:
@@ -138,6 +138,13 @@ class _Reader:
             reference = {} if answer is None else {"reference": answer["content"]}
             has_system = conversation.turns[0]["role"] == "system"
             yield replace(conversation, answer=answer, columns=kept | reference, system=None if has_system else system)
+
+    def _images_in(self, row: Json) -> Sequence[str]:
+        if self._column is not None:
+            return possible_images(row) if self._trained.images else []
+        given = ((source.columns or {}).get("images") or [] for source in self._trained.sources)
+        trained = {name for names in given for name in ([names] if isinstance(names, str) else names)}
+        return [name for name in row if name in trained] or image_columns(row)
 
     def _check_unshaped(self, question: str) -> None:
         """A row that lacks the columns of training must hold a prompt as they made it."""
@@ -179,10 +186,9 @@ class _Reader:
         if (column := self._column) is not None:
             if normalize_name(column) not in map(normalize_name, names):
                 raise BadRowError(f'there is no column "{column}". The row has {listed}')
-            columns: Json = {"prompt": column} | (
-                {"images": images} if images and self._trained.images and column not in images else {}
-            )
-            return find_format(names, columns), columns, None
+            columns: Json = {"prompt": column} | ({"images": images} if images else {})
+            columns = _to_ask({"images": column}) if column in images else columns
+            return find_format([*names, _NO_ANSWER], columns), columns, None
         if source := self._source_of(names):
             columns = _to_ask(source.columns)
             return find_format([*names, _NO_ANSWER], columns), columns, source.system

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora._chat.image_format import ImageFormat
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._hub.snapshot import UnavailableError
 from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
@@ -24,7 +25,8 @@ from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base
 from lightning_lora._models.nf4.tensor import NF4Tensor
 from lightning_lora._models.structure import embedding_rows, refuse_adapted, weight_of
 from lightning_lora._models.vision import takes_images
-from lightning_lora._stored.adapter_record import WeightsDigest
+from lightning_lora._stored.adapter_record import RECORD_FILE, WeightsDigest
+from lightning_lora._stored.lookup import read_record
 from lightning_lora._system.devices import best_dtype, dtype_name
 from lightning_lora._system.files import sha256
 from lightning_lora._system.logging import notice
@@ -106,8 +108,15 @@ class Base:
         if not takes_images(self.config):
             return None
         with suppress(UserError):
-            return ImageFormat.of(self.source, self.config.model_type)
+            record = self.source.fetch(RECORD_FILE)  # a merged model keeps the size that it was trained with
+            trained = None if record is None else (read_record(record.parent).prompt or PromptFormat()).images
+            return trained or ImageFormat.of(self.source, self.config.model_type)
         return ImageFormat(self.config.model_type, {})
+
+    def processor_template(self) -> str | None:
+        """The file of a chat template that only the processor reads."""
+        file = self.source.fetch("chat_template.json")
+        return None if file is None else str(file)
 
     def rename(self, path: str | None) -> None:
         if path != self.path:

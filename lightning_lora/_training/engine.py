@@ -9,6 +9,8 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lightning_lora._chat.image_format import ImageFormat
+from lightning_lora._chat.image_turns import ONLY_TEXT
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._config import RunConfig
 from lightning_lora._context import Context, ModelFacts, context_of
@@ -288,7 +290,10 @@ class Engine(Context, ShardsLate):
 
     def model_facts(self) -> ModelFacts:
         facts = replace(
-            super().model_facts(), image_format=self.builder.base.image_format, load_vision=self.builder.load_vision
+            super().model_facts(),
+            image_format=self.builder.base.image_format,
+            processor_template=self.builder.base.processor_template,
+            load_vision=self.builder.load_vision,
         )
         return replace(facts, can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
 
@@ -312,8 +317,19 @@ class Engine(Context, ShardsLate):
     def prompter(self, *, raw: bool | None) -> Prompter:
         """The same for all batches of a run."""
         if self._prompter is None:
-            self._prompter = self.prompting().prompter(on_bytes=self.train_on_bytes, raw=raw)
+            self._prompter = self.prompting().prompter(on_bytes=self.train_on_bytes, raw=raw, images=self.image_format)
         return self._prompter
+
+    def image_format(self) -> ImageFormat:
+        """For a prompt with an image, where no data has said how to process one."""
+        if (format := self.builder.base.image_format()) is None:
+            raise UserError(f"The prompt has an image, and {ONLY_TEXT}.")
+        if self.trained_steps and self.prompting().records.prompt is None:
+            raise UserError(
+                "It is not known here how training processed its images. Call module.model.generate on your "
+                "processor's output, or lightning_lora.load on the exported adapter."
+            )
+        return format
 
     def training_record(self) -> Training:
         batching = self.state.batching

@@ -22,6 +22,7 @@ from lightning_lora._forward.photo_rows import BatchPhotos
 from lightning_lora._generation.complete import complete
 from lightning_lora._generation.generate import sampling_from
 from lightning_lora._system.types import Json
+from lightning_lora.data._formats.images import possible_images
 from lightning_lora.data._loader import PackedLoader
 from lightning_lora.errors import UserError
 
@@ -40,6 +41,7 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
             rows = [replace(row, ids=keyed(row.ids, photos.by_row[row.index], prompter.images)) for row in rows]
         prompts, is_single = [_prompt_ids(row, has_labels="labels" in batch) for row in rows], False
     else:
+        _refuse_image_columns(batch, prompter)
         given, is_single = _prompts(batch)
         settings = [options | own for own in _own_settings(batch, len(given))]
         prompts = [
@@ -48,6 +50,16 @@ def predict(model: PreTrainedModel, prompter: Prompter, batch: object, options: 
         ]
     answers = [completion.text for completion in complete(model, prompter, prompts, sampling)]
     return answers[0] if is_single else answers
+
+
+def _refuse_image_columns(batch: object, prompter: Prompter) -> None:
+    for row in batch if isinstance(batch, list | tuple) else [batch]:
+        found = possible_images(row) if isinstance(row, Mapping) and prompter.format.images else []
+        if unread := [name for name in found if name not in (*_PROMPT_KEYS, "content")]:
+            raise UserError(
+                f'predict would not read the image in "{unread[0]}". Give these rows to the data module as `test`, '
+                "or put the image into the messages."
+            )
 
 
 def check_loaders(trainer: Trainer) -> None:

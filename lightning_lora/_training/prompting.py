@@ -1,11 +1,13 @@
 """How a module's data was prompted. Generation follows it, and exports and checkpoints keep it."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._export.probe import tokenizer_digests
 from lightning_lora._export.tokenizer_files import tokenizer_files, write_files
@@ -22,10 +24,10 @@ class Prompting:
     tokenizer: PreTrainedTokenizerBase | None  # with the chat template of training
     records: DataRecords
 
-    def prompter(self, *, on_bytes: bool, raw: bool | None) -> Prompter:
+    def prompter(self, *, on_bytes: bool, raw: bool | None, images: Callable[[], ImageFormat] | None) -> Prompter:
         if self.tokenizer is None and not (on_bytes or self.records.prompt):
             raise UserError("generate needs a tokenizer, and the base has none. Give the module tokenizer=.")
-        return Prompter(self.tokenizer, self.records.prompt, raw=raw)
+        return Prompter(self.tokenizer, self.records.prompt, raw=raw, images=images)
 
     def checkpoint_entry(self, base: ModelSource) -> Json:
         """The tokenizer's files take megabytes, so they are left out where the base has the same."""

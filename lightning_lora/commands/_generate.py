@@ -1,10 +1,11 @@
 """The generate command: answers from an adapter or a model."""
 
 from collections.abc import Callable, Sequence
+from typing import Annotated
 
 from lightning_lora._system.activity import IMPORTING, activity
 from lightning_lora._system.types import Json
-from lightning_lora.commands._options import Name, Opening, Prompt, Rows
+from lightning_lora.commands._options import SEVERAL, Name, Opening, Prompt, Rows
 from lightning_lora.errors import UserError, check_number
 
 
@@ -12,7 +13,7 @@ def generate(
     model: Name,
     prompt: Prompt | None = None,
     *,
-    image: Name | Sequence[Name] | None = None,
+    image: Annotated[Name | Sequence[Name], SEVERAL] | None = None,
     prompts: Name | Sequence[Prompt] | Rows | None = None,
     out: Name | None = None,
     column: str | None = None,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from lightning_lora._chat.conversation import Conversation, Prompt
+from lightning_lora._chat.image_format import ImageFormat
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._evaluation.answers import answer_key, model_identities
 from lightning_lora._evaluation.run_data import RunData
@@ -18,6 +19,7 @@ from lightning_lora._generation.request import Sampling, answer_budget, seed_of_
 from lightning_lora._inference.answers_file import AnswersFile
 from lightning_lora._inference.model import InferenceModel, Loading, answer_row
 from lightning_lora._inference.prompts_file import PromptRow, given_prompts, read_prompts
+from lightning_lora._models.vision import takes_images
 from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._system.files import to_path
 from lightning_lora._system.spelling import setting
@@ -50,13 +52,16 @@ class Questions:
     def file(self) -> Path | None:
         return Path(os.path.expanduser(self.several)) if isinstance(self.several, str | os.PathLike) else None
 
-    def read(self, trained: PromptFormat) -> list[PromptRow]:
+    def read(self, saved: SavedModel) -> list[PromptRow]:
         if self.one is not None and self.images:
             images = self.images if isinstance(self.images, list | tuple) else [self.images]
             named = [os.fspath(image) if isinstance(image, os.PathLike) else image for image in images]
             return [PromptRow(Conversation.about(named, self.one))]
         if self.one is not None:
             return [PromptRow(Conversation(self.one))]
+        trained = saved.record.prompt or PromptFormat()
+        if saved.record.prompt is None and takes_images(config := saved.whole_model.config()):
+            trained = PromptFormat(images=ImageFormat(config.model_type, {}))  # so that no image is left unread
         if self.file is not None:
             return read_prompts(self.file, self.column, self.encoding, trained)
         return given_prompts(cast(Iterable[object], self.several), self.column, trained)
@@ -92,7 +97,7 @@ class Generation:
     ) -> list[Json]:
         target = None if out is None else _output_file(out, given.file)
         saved = open_saved(self.model, self.opening)
-        questions = given.read(saved.record.prompt or PromptFormat())
+        questions = given.read(saved)
         loaded, form = self.prepare(saved)
         encoded = [self.encode(loaded, form, question) for question in questions]  # before the weights load
         rows: list[Json] = []

@@ -90,8 +90,15 @@ class Preview(Sequence[PreviewExample]):
             shown = text
         if self._images is None or not example.images:
             return segments
-        photos = [Photo(image.path, "", image.width, image.height) for image in example.images]
-        return [(self._images.shortened(text, photos), learned) for text, learned in segments]
+        photos = [
+            Photo(image.path, f"{at:015x}0", image.width, image.height) for at, image in enumerate(example.images)
+        ]
+        keyed = self._images.keyed(example.input_ids, photos)
+        starts = np.flatnonzero(np.diff(np.array(example.labels) != IGNORE_INDEX)) + 1
+        return [
+            (self._images.shortened(text, self._images.photos_in(ids)), learned)
+            for (text, learned), ids in zip(segments, np.split(keyed, starts), strict=True)
+        ]
 
     def label_counts(self) -> dict[str, int]:
         """The examples with each label, the commonest first. Empty where the answers are no labels."""

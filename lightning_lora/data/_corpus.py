@@ -71,7 +71,8 @@ class Corpus:
     def prompt_format(self) -> PromptFormat:
         format = prompt_format(next(iter(self.parts.values())), self.renderer.template, self.rows.system)
         images = (part.image_format for part in (*self.parts.values(), self.test) if part is not None)
-        return replace(format, images=next(filter(None, images), None))
+        before = None if self.earlier is None else self.earlier.prompt.images  # a stage on text keeps it
+        return replace(format, images=next(filter(None, images), before))
 
     @cached_property
     def has_labels(self) -> bool:
@@ -237,7 +238,7 @@ class Corpus:
     def _describe_images(self) -> Json:
         format = self.prompt_format.images
         count = sum(part.store.report.images for part in self.parts.values())
-        return {} if format is None else {"images": count, "image_size": format.size}
+        return {} if format is None or not count else {"images": count, "image_size": format.size}
 
     def _describe_entries(self) -> Json:
         """With the settings as they were given, and so with no system prompt that comes from the rows."""

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora._chat.image_processing import ImageProcessing
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.render import ChatRenderer, TrainOn
+from lightning_lora._chat.template import NoPlaceForImagesError
 from lightning_lora._chat.tokenizer import byte_tokenizer
 from lightning_lora._context import ExampleNeeds, ModelFacts, context_of
 from lightning_lora._hub.source import ModelSource
@@ -162,13 +163,21 @@ class InstructionDataModule(LightningDataModule):
         return corpus
 
     def _build_corpus(self, model: ModelFacts) -> Corpus:
+        try:
+            return self._corpus_with(model, self.chat_template)
+        except NoPlaceForImagesError:
+            if self.chat_template is not None or (template := model.processor_template()) is None:
+                raise
+        return self._corpus_with(model, template)
+
+    def _corpus_with(self, model: ModelFacts, template: str | None) -> Corpus:
         earlier = model.earlier if self._loaded is None else self._loaded.earlier
         tokenizer = self._find_tokenizer(model)
         if self._loaded is not None and self._loaded.rebuilt_tokenizer:
             tokenizer = as_rebuilt(tokenizer)
         on_bytes = tokenizer is None
         tokenizer = byte_tokenizer() if tokenizer is None else tokenizer
-        renderer = self._renderer(tokenizer, earlier, self._image_processing(model, tokenizer, earlier))
+        renderer = self._renderer(tokenizer, template, earlier, self._image_processing(model, tokenizer, earlier))
         cut_at = self._cut_at
         positions = model.max_positions or cut_at or _LONGEST_ROW
         max_length = min(cut_at or positions, positions)
@@ -217,11 +226,15 @@ class InstructionDataModule(LightningDataModule):
         return self._loaded is not None and self._loaded.takes_first_rows
 
     def _renderer(
-        self, tokenizer: PreTrainedTokenizerBase, earlier: EarlierStage | None, images: ImageProcessing | None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: str | None,
+        earlier: EarlierStage | None,
+        images: ImageProcessing | None,
     ) -> ChatRenderer:
         """An earlier stage's template is the tokenizer's, and keeps its arguments and its date."""
-        if earlier is None or self.chat_template is not None:
-            return ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, self.chat_template, images)
+        if earlier is None or template is not None:
+            return ChatRenderer(tokenizer, self._date, self.chat_template_kwargs, template, images)
         day = earlier.prompt.day if earlier.prompt.template_date else self._date
         arguments = earlier.prompt.chat_template_kwargs | (self.chat_template_kwargs or {})
         return ChatRenderer(tokenizer, day, arguments, images=images)
@@ -232,10 +245,11 @@ class InstructionDataModule(LightningDataModule):
         """An earlier stage's size holds unless another is given."""
         if earlier is not None and earlier.prompt.images and self.image_size is None:
             return ImageProcessing(earlier.prompt.images, tokenizer)
-        format = model.image_format()
-        return (
-            None if format is None else ImageProcessing(replace(format, size=self.image_size or format.size), tokenizer)
-        )
+        if (format := model.image_format()) is None:
+            return None
+        if self.image_size not in (None, format.size):
+            format = replace(format, size=self.image_size, is_bounded=False)
+        return ImageProcessing(format, tokenizer)
 
     def _tokenize(
         self, renderer: ChatRenderer, settings: TokenSettings, earlier: PromptFormat | None

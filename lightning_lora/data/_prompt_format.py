@@ -5,7 +5,6 @@ from collections import Counter
 
 from lightning_lora._chat.prompt_format import PromptFormat, SourceFormat
 from lightning_lora._chat.template import Template
-from lightning_lora.data._formats.images import CAPTION_FORMAT
 from lightning_lora.data._tokenized import TokenizedData
 from lightning_lora.data._tokens.cache import OTHER_SYSTEMS
 
@@ -32,7 +31,7 @@ def prompt_format(part: TokenizedData, template: Template, system: str | None) -
         template_date=template.date,
         stop_token_ids=sorted(report.stop_token_ids),
         sources=[] if is_plain else sources,
-        asks_with_images_alone=CAPTION_FORMAT in report.formats,
+        asks_with_images_alone=bool(report.images) and not report.has_questions,
     )
 
 

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import re
+import shutil
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -12,9 +14,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageChops
 
+from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._chat import photos
 from lightning_lora._chat.photos import PhotoReader
 from lightning_lora.commands import preview
+from lightning_lora.data._module import prepare_for
 from lightning_lora.errors import UserError
 from tests.images import models
 
@@ -74,6 +78,7 @@ FORMS = {
     },
     "OpenAI": {"messages": chat({"type": "image_url", "image_url": {"url": DATA_URL, "detail": "low"}})},
     "Anthropic": {"messages": chat({"type": "image", "source": {"type": "base64", "data": DATA_URL.split(",")[1]}})},
+    "The Cauldron": {"images": ["pictures/a.png"], "texts": [{"user": QUESTION, "assistant": ANSWER}]},
     "a pair": PAIR | {"image_path": "pictures/a.png"},
     "a list in a cell": PAIR | {"images": '["pictures/a.png"]'},
 }
@@ -138,6 +143,7 @@ def test_the_cache_follows_the_images_and_their_folder(read, tmp_path):
         ({"messages": chat(question="<image>Hi"), "images": []}, "0 images, but its text has 1"),
         ({"messages": chat({"type": "image"})}, "0 images, but its text has 1"),
         ({"messages": chat({"type": "image"}, question="<image>"), "image": "pictures/a.png"}, "where no image is"),
+        ({"messages": chat(question="<image>\nHi"), "image": None}, "0 images, but its text has 1"),
         (PAIR | {"audio": "a.wav"}, "would never see"),
     ],
 )
@@ -220,3 +226,50 @@ def test_a_photo_is_read_as_people_see_it(name, store, tmp_path):
     photo = PhotoReader(tmp_path).read(name)
     assert (photo.width, photo.height) == seen.size
     assert np.mean(ImageChops.difference(photo.open(), seen)) < 2
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"text": "A document.", "images": []}, None),
+        ({"text": "A document.", "image_url": "https://example.com/1"}, None),
+        ({"text": "A document.", "image": "a.png"}, {"text": "text", "images": None}),
+        ({"prompt": "What is SVG's <image> tag?", "completion": "A picture.", "images": []}, None),
+        (PAIR | {"image": "a.png"}, {"images": None}),
+    ],
+)
+def test_text_stays_text_for_a_model_that_sees(row, columns, vision_base):
+    assert "images" not in preview(vision_base("gemma3"), [row], columns=columns).description
+
+
+def test_an_image_is_never_left_unread_by_mistake(read, tmp_path):
+    with pytest.raises(UserError, match='"scan" holds an image'):
+        read([{"q": QUESTION, "a": ANSWER, "scan": "1.png"}], columns={"prompt": "q", "response": "a"})
+    PHOTO.save(tmp_path / "1.png")
+    (tmp_path / "1.txt").write_text(ANSWER)
+    with pytest.raises(UserError, match="give a metadata"):
+        read(tmp_path)
+
+
+def test_all_questions_about_a_photo_stay_on_one_side_of_the_split(vision_base):
+    rows = [PAIR | {"prompt": question, "image": models.photo(seed)} for seed in range(20) for question in "abc"]
+    corpus = prepare_for(InstructionDataModule(rows), LoRAModule(vision_base()))
+    train, val = ({part.rows(at)[0].photos[0] for at in range(len(part))} for part in (corpus.train, corpus.val))
+    assert val and not train & val
+
+
+@pytest.mark.parametrize("own", [None, "{% for m in messages %}{{ '>' + m.content }}<|end|>{% endfor %}"])
+def test_a_template_that_only_the_processor_has(own, vision_base, tmp_path):
+    base = shutil.copytree(vision_base(), tmp_path / "base")
+    template = base / "chat_template.jinja"
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink() if own is None else template.write_text(own)
+    file = write(tmp_path, FORMS["a pair"])
+    assert preview(base, file)[0].input_ids == preview(vision_base(), file)[0].input_ids
+
+
+def test_preview_shows_each_image_with_its_own_size(vision_base):
+    turns = [*chat({"type": "image", "image": models.photo(2)}), *chat({"type": "image", "image": PHOTO})]
+    shown = preview(vision_base("qwen3_vl"), [{"messages": turns}])
+    text = "".join(text for text, _ in shown.segments(shown[0]))
+    assert re.findall(r"\[image: (.*?)\]", text) == ["16 x 16 pixels, 4 tokens", "40 x 24 pixels, 15 tokens"]

@@ -109,7 +109,9 @@ def test_preferences_are_ranked_with_their_images(vision_base, tmp_path):
         )
         return chosen < rejected
 
-    found = commands.evaluate(tmp_path / "adapter", data=rows, include_seen=True, general=False, max_new_tokens=2)
+    found = commands.evaluate(
+        tmp_path / "adapter", data=rows, out=tmp_path / "a.jsonl", include_seen=True, general=False, max_new_tokens=2
+    )
     assert found["tuned"]["preference_accuracy"] == sum(map(is_ranked, rows)) / len(rows)
 
 
@@ -196,3 +198,31 @@ def test_a_text_model_still_leaves_out_an_image_beside_named_columns(base_folder
         == 1
     )
     assert commands.generate(base_folder, prompts=rows, column="q", max_new_tokens=1)[0]["prompt"] == "Hi"
+
+
+def test_the_image_size_and_the_columns_of_training_are_kept(vision_base, chats_file, tmp_path):
+    rows = [{"scan": row["images"], "q": row["prompt"], "a": row["completion"]} for row in bases.rows(tmp_path)]
+    data = InstructionDataModule(rows, columns={"images": "scan", "prompt": "q", "response": "a"}, image_size=32)
+    module = LoRAModule(vision_base())
+    runs.trainer(AdapterExport(tmp_path / "first"), max_steps=1).fit(module, data)
+    [asked] = commands.generate(tmp_path / "first", prompts=rows[:1], column="q", max_new_tokens=1)
+    assert asked["prompt"][0]["content"][0] == {"type": "image", "image": rows[0]["scan"][0]}
+    with pytest.raises(UserError, match="would not read the image"):
+        runs.trainer().predict(module, runs.loader({"prompt": "Hi", "scan": rows[0]["scan"]}))
+
+    later = LoRAModule(adapter=tmp_path / "first")
+    runs.trainer(AdapterExport(tmp_path / "second"), max_steps=1).fit(later, InstructionDataModule(chats_file))
+    commands.merge(tmp_path / "second", tmp_path / "merged")
+    assert json.loads((tmp_path / "merged/preprocessor_config.json").read_text())["size"] == {"longest_edge": 32}
+    assert commands.preview(str(tmp_path / "merged"), bases.rows(tmp_path))[0].images[0].tokens == 20
+
+
+def test_generate_places_several_images_and_refuses_a_name_as_the_question(colours, capsys):
+    run, folder, _ = colours
+    red, blue = (str(folder / f"data/test/{name}/24.png") for name in COLOURS)
+    main(["generate", str(folder / "run"), "--image", red, "--image", blue, "--prompt", "<image>or<image>", "--json"])
+    parts = json.loads(capsys.readouterr().out)["prompt"][0]["content"]
+    assert [part.get("image") or part["text"] for part in parts] == [red, "or", blue]
+    assert run.generate([{"shot": red, "store": "x", "day": 1}], column="shot") == ["red"]
+    with pytest.raises(UserError, match="not the image"):
+        run.generate(red)

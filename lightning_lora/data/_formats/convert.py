@@ -14,7 +14,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.data._formats import verdicts
 from lightning_lora.data._formats.detect import Columns, Detectors, find_format, is_known, named_columns
 from lightning_lora.data._formats.glaive import is_glaive
-from lightning_lora.data._formats.images import image_columns
+from lightning_lora.data._formats.images import image_columns, possible_images
 from lightning_lora.data._formats.labelling import LabelWatch
 from lightning_lora.data._formats.providers import standard_row
 from lightning_lora.data._formats.refusals import (
@@ -56,7 +56,7 @@ class RowConverter:
         head = list(islice(rows, 2))
         if len(head) != 1 or not isinstance(outer := head[0].value, dict):
             return chain(head, rows)
-        if (key := wrapped_key(outer, self._is_row)) is not None:
+        if not image_columns(outer) and (key := wrapped_key(outer, self._is_row)) is not None:
             self.unused_columns |= dict.fromkeys(str(name)[:40] for name in islice(outer, 30) if name != key)
             return (RawRow(head[0].number, value) for value in outer[key])
         table = pandas_rows(outer, self._is_row)
@@ -143,14 +143,20 @@ class RowConverter:
         if not is_detected:
             refuse_media_as_prompt(row)
         if is_detected and isinstance(content, str):
-            refuse_caption(row.unread)
+            refuse_caption(self._not_left_out(row))
         if is_detected and isinstance(content, list):
-            refuse_media(row.unread)
+            refuse_media(self._not_left_out(row))
             self._check_last_turn(row, content[0].messages[-1])
             if names_a_pair(tuple(name for name, value in row.unread.items() if value is not None)):
                 row.events.add("unused_preference")
         self.format_counts[row.format.name] += 1
         return content
+
+    def _not_left_out(self, row: RowView) -> Json:
+        """Its unread columns, without any images that the user has said not to read."""
+        is_told = "images" in (self._columns or ()) and "images" not in row.format.columns
+        images = possible_images(row.unread) if is_told else []
+        return {name: value for name, value in row.unread.items() if name not in images}
 
     def _check_last_turn(self, row: RowView, turn: Message) -> None:
         if turn["role"] != "assistant":

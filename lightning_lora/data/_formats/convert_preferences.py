@@ -47,10 +47,8 @@ class PreferenceConverter(RowConverter):
             return self._labelled_answer(row, label)
         preference = row.format.convert(row)
         assert isinstance(preference, Preference)
-        if row.images and isinstance(preference.chosen, str):
-            raise BadRowError("the row has an image, but no prompt that it could be part of")
         if not self._named:
-            refuse_media(row.unread)
+            refuse_media(self._not_left_out(row))
         self.format_counts["text" if isinstance(preference.chosen, str) else row.format.name] += 1
         return preference
 

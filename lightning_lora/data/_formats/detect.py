@@ -49,7 +49,10 @@ def check_columns(columns: object) -> None:
         return _check_pair_columns(columns)
     if main not in (["prompt", "response"], ["messages"], ["text"]):
         raise UserError(f"columns must name prompt and response, or messages, or text, {example}.")
-    unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning", "history"}}.get(main[0])
+    unused = {
+        "text": columns.keys() - {"text", *([] if columns.get("images") else ["images"])},
+        "messages": columns.keys() & {"reasoning", "history"},
+    }.get(main[0])
     if unused:
         raise UserError(f"columns cannot name {min(unused)} together with {main[0]}.")
 

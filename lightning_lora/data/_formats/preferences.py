@@ -38,6 +38,8 @@ def detect_preference(names: Set[str]) -> RowFormat | None:
 def convert_preference(row: RowView) -> Preference:
     prompt, sides = _prompt(row), [_turns(row, side) for side in SIDES]
     has_question = [any(turn["role"] == "user" for turn in turns) for turns in sides]
+    if row.images and not (prompt or any(has_question)):
+        prompt = [user_turn("")]
     if not (prompt or any(has_question)):
         return _plain_texts(row)
     if not all(has_question):

@@ -11,7 +11,7 @@ from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.builtin import CHAT_COLUMNS, PROMPTS, RESPONSES
-from lightning_lora.data._formats.images import image_columns
+from lightning_lora.data._formats.images import image_columns, possible_images
 from lightning_lora.data._formats.preferences import pair_columns
 from lightning_lora.data._formats.providers import standard_turns
 from lightning_lora.data._formats.row import RowView, normalize_name
@@ -42,7 +42,7 @@ def refuse_media(unread: Mapping[str, object]) -> None:
 
 def refuse_unseen(row: RowView, columns: Mapping[str, Any]) -> None:
     """For a model that takes images, and `columns` that say nothing of them."""
-    if row.format.is_chat and (found := [name for name in image_columns(row.unread) if row.values[name]]):
+    if row.format.is_chat and (found := possible_images(row.unread)):
         shown, hidden = (columns_setting(**columns, images=name) for name in (found[0], None))
         raise UndecidedError(
             f'"{found[0]}" holds an image, which would not be read. To show it to the model, pass {shown}. '

@@ -130,7 +130,7 @@ class RowView:
     def images(self) -> list[object] | None:
         """Unread. None if the row has no column for them."""
         if "images" not in self.format.columns:
-            return None
+            return None if self.values.keys().isdisjoint({"image", "images"}) else []
         found: list[object] = []
         for name, value in self.cells("images"):
             is_list = isinstance(value, list | tuple) or (isinstance(value, str) and value.lstrip()[:2] in _LISTS)

@@ -26,12 +26,21 @@ def folder_files(folder: Path, left_out: list[str]) -> list[Path]:
         return class_roots(folder, images)
     if not found:
         raise UserError(f"The folder {folder} holds no data file ({' '.join(sorted(DATA_SUFFIXES))}).")
-    if len(images) > _IMAGES_TO_TEXTS * len(found) and all(path.suffix.lower() in TEXT_SUFFIXES for path in found):
-        raise UserError(
-            f"The folder {folder} holds {len(images):,} images, and plain text such as {found[0]}. To train on the "
-            "images, move the text away or add a metadata.csv. To train on the text, give its files."
-        )
+    if all(path.suffix.lower() in TEXT_SUFFIXES for path in found):
+        _refuse_images_beside_text(folder, images, found)
+        left_out += map(str, images)
     return found
+
+
+def _refuse_images_beside_text(folder: Path, images: list[Path], texts: list[Path]) -> None:
+    """Unless they seem to be only its illustrations."""
+    captions = {path.with_suffix("") for path in texts} & {path.with_suffix("") for path in images}
+    if len(images) > _IMAGES_TO_TEXTS * len(texts) or 2 * len(captions) > len(texts):
+        raise UserError(
+            f"The folder {folder} holds {len(images):,} images, and plain text such as {texts[0]}. To train on the "
+            "images, give a metadata.csv with the columns file_name and text, or a folder for each class and no text. "
+            f"To train on the text alone, give its files, as in {folder / f'*{texts[0].suffix}'}."
+        )
 
 
 def matching(pattern: str) -> list[Path]:

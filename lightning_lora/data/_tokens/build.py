@@ -357,8 +357,13 @@ def _check_spelling(text: str, events: set[str]) -> None:
 
 
 def _prompt_hash(chat: Chat) -> int:
-    """A hash of the user's text before the first answer with loss, ignoring case and spacing."""
+    """A hash of the user's text before the first answer with loss, ignoring case and spacing.
+
+    Where that has images, only of those, so that all questions about a photo stay on one side of the split.
+    """
     context = chat.messages[: chat.learned_turns()[0]]
+    if photos := photos_of(context):
+        return short_hash(" ".join(photo.digest for photo in photos))
     turns = [message for message in context if message["role"] == "user"] or context
     words = " ".join(message["content"] for message in turns).casefold().split()
     return short_hash(" ".join(words))

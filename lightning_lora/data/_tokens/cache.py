@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from lightning_lora._chat.image_turns import PHOTOS
+from lightning_lora._chat.image_turns import PHOTOS, has_question
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.photos import Photo, Stamp, remove_unused, stamp_of
 from lightning_lora._system.cache import PRIVATE_FILE, PRIVATE_FOLDER, cache_root, make_cache_folder
@@ -78,6 +78,7 @@ class BuildStats:
     longest_group: int = 0  # of the examples with several rows, whose common beginning is counted once
     digest: str = ""  # of the tokens
     images: int = 0
+    has_questions: bool = False  # some chat's user says anything beside images
     image_tokens: int = 0
     largest_image: int = 0  # in tokens
     image_files: dict[str, Stamp] = field(default_factory=dict)  # all that rows name, as they were then
@@ -87,6 +88,7 @@ class BuildStats:
         shared = own if self.template_arguments is None else self.template_arguments
         self.template_arguments = {name: value for name, value in shared.items() if name in own and own[name] == value}
         self.has_tools |= bool(chat.tools) or any("tool_calls" in message for message in chat.messages)
+        self.has_questions = self.has_questions or any(map(has_question, chat.messages))
         system = chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
         counts = self.systems.setdefault(str(source), {})
         if system and system not in counts and len(counts) >= FEW_SYSTEMS:
