@@ -279,3 +279,8 @@ def _is_default_callback(callback: Callback) -> bool:
         is_unnamed = (callback.dirpath, callback.filename, callback.save_last) == (None, None, None)
         return is_unnamed and callback.save_top_k == 1 and callback.state_key == ModelCheckpoint().state_key
     return type(callback) in (ModelSummary, RichModelSummary, RichProgressBar, TQDMProgressBar)
+
+
+def trains_in_children(trainer: Trainer) -> bool:
+    """Whether this process only waits, as under ddp_spawn and with several devices in a notebook."""
+    return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"

@@ -25,7 +25,7 @@ from lightning_lora._stored.checkpoint import open_checkpoint
 from lightning_lora._system.activity import activity, showing_activities
 from lightning_lora._system.checkpoint_io import KEY
 from lightning_lora._system.files import AnyPath, exists
-from lightning_lora._system.lightning_internals import requeue_checkpoints, validate_every
+from lightning_lora._system.lightning_internals import requeue_checkpoints, trains_in_children, validate_every
 from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Checkpoint, Json
@@ -103,6 +103,12 @@ def _fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Seq
     profiler = callbacks.PhaseProfiler(**_with_dirpath(settings.callbacks["profile"], folder.profile))
     record = RunLog(folder, config, module, data, profiler, export, metrics)
     trainer = _make_trainer(settings, record, extra, saved)
+    if trains_in_children(trainer):
+        raise UserError(
+            "fit cannot finish a run in spawned or forked processes, which is how a notebook uses several devices. "
+            f"Pass {setting('trainer.devices', 1)}, or run it from a script or the command line with "
+            f"{setting('trainer.strategy', 'ddp')}."
+        )
     use_fresh_store()
     with folder.claimed(resuming=resume) if trainer.is_global_zero else nullcontext():
         try:

@@ -261,3 +261,8 @@ def test_usual_mistakes_are_named_and_no_evaluation_replaces_another(base_folder
     parts = frame[30:32], frame[32:35], frame[30:32]
     files = [run.evaluate(data=rows, max_new_tokens=2)["answers"] for rows in parts]
     assert [len(Path(file).read_text().splitlines()) for file in files] == [2, 3, 2] and files[0] == files[2]
+
+
+def test_spawned_processes_are_refused_before_training(base_folder, chats_file, tmp_path):
+    with pytest.raises(UserError, match="spawned or forked"):
+        lightning_lora.fit(base_folder, chats_file, out=tmp_path, trainer={"strategy": "ddp_spawn", "devices": 2})
