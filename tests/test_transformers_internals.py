@@ -26,6 +26,9 @@ NAMES = {
         "meta_state_dict",
     ],
     "core_model_loading:revert_weight_conversion": ["model", "state_dict"],
+    "core_model_loading:_materialize_copy": ["tensor"],  # which reads a LazyTensor
+    "integrations.mxfp4:convert_moe_packed_tensors": ["blocks", "scales"],
+    "quantizers.quantizers_utils:should_convert_module": ["full_name", "patterns"],
     "utils:TRANSFORMERS_DYNAMIC_MODULE_NAME": [],
 }
 

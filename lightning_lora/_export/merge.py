@@ -92,14 +92,16 @@ class MergedWeights:
 
     def _output(self, name: str, tensor: Tensor, *, was_nf4: bool) -> Tensor:
         path, tensor = name.removesuffix(".weight"), self._vocabulary.changed(name, tensor)
+        is_dequantized = self._base.is_dequantized(self._base.key_of.get(name, name))
+        in_usual_dtype = tensor.dtype == self._base.dtype or is_dequantized  # any other is stored so on purpose
         if name in self._replaced:
-            tensor = self._replaced[name].to(self._dtype if tensor.dtype == self._base.dtype else tensor.dtype)
+            tensor = self._replaced[name].to(self._dtype if in_usual_dtype else tensor.dtype)
         elif was_nf4 or path in self._nf4_paths or path in self._layers:
             tensor = self._merge_layer(path, tensor, was_nf4=was_nf4)
-        elif tensor.dtype == self._base.dtype:  # a tensor of another dtype is stored so on purpose
+        elif in_usual_dtype:
             tensor = tensor.to(self._dtype)
         tensor = self._vocabulary.with_trained_rows(name, tensor)
-        may_overflow = tensor.dtype == torch.float16 and self._base.dtype != torch.float16
+        may_overflow = tensor.dtype == torch.float16 and (self._base.dtype != torch.float16 or is_dequantized)
         if may_overflow and not tensor.isfinite().all():
             raise UserError(
                 f"{name} has values too large for {dtype_name(self._dtype)}. Use another {setting('dtype')}."
@@ -167,9 +169,8 @@ class MergedWeights:
         if missing:
             shapes = {key: tensor.shape for key, tensor in self._base.tensors.items()}
             for conversion in self._base.conversions:
-                if self._base.nf4_keys.isdisjoint(conversion.patterns) and (
-                    made := missing.intersection(conversion.names(shapes))
-                ):
+                is_quantized = not self._base.packed.keys().isdisjoint(conversion.patterns)  # the shapes are not known
+                if made := missing.intersection(conversion.targets if is_quantized else conversion.names(shapes)):
                     selected.append(conversion)
                     missing -= made
                     for key in conversion.patterns:

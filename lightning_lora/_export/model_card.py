@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._export.card_results import with_results
 from lightning_lora._hub.source import ModelSource
+from lightning_lora._models.quantized.config import stored_method
 from lightning_lora._models.structure import published_class_name
 from lightning_lora._stored.adapter_record import AdapterRecord, DataSummary
 from lightning_lora._system.files import AnyPath, exists, write_text
@@ -45,6 +46,7 @@ class LoadOptions:
     trust_argument: str = ""
     skip_modules: list[str] | None = None  # for BitsAndBytesConfig
     can_quantize: bool = True  # whether transformers would quantize the layers that training did
+    is_dequantized: bool = False  # whether the base is stored in a form that training dequantized
     is_causal: bool = True
     head_arguments: str = ""
     vocabulary: int | None = None  # the rows to resize the base to
@@ -52,7 +54,8 @@ class LoadOptions:
     @classmethod
     def of(cls, config: PreTrainedConfig, has_tokenizer: bool) -> "LoadOptions":
         trust_argument = ", trust_remote_code=True" if is_remote_code(type(config)) else ""
-        return cls(has_tokenizer, published_class_name(config), trust_argument)
+        is_dequantized = stored_method(config) not in (None, "nf4")
+        return cls(has_tokenizer, published_class_name(config), trust_argument, is_dequantized=is_dequantized)
 
     @classmethod
     def for_task(cls, model_class: type | None, config: object, has_tokenizer: bool) -> "LoadOptions":
@@ -94,7 +97,7 @@ def without_path(card: Path, base: str) -> None:
 
 
 def adapter_card(config: Json, record: AdapterRecord, options: LoadOptions, *, rslora: bool) -> str:
-    is_beyond_peft = record.quantize and (record.nf4_experts or not options.can_quantize)
+    is_beyond_peft = options.is_dequantized or (record.quantize and (record.nf4_experts or not options.can_quantize))
     code = _merging_code(options) if is_beyond_peft and options.is_causal else _peft_code(config, record, options)
     code += _generation_code(record.prompt, options)
     base = _BaseOfCard(config.get("base_model_name_or_path"), config.get("revision"))
@@ -154,6 +157,7 @@ def _peft_code(config: Json, record: AdapterRecord, options: LoadOptions) -> lis
 
 
 def _merging_code(options: LoadOptions) -> list[str]:
+    problem = "may not dequantize this base" if options.is_dequantized else "cannot run this base in NF4"
     return [
         "from tempfile import mkdtemp",
         "",
@@ -161,7 +165,7 @@ def _merging_code(options: LoadOptions) -> list[str]:
         f"from transformers import {options.auto_class}, AutoTokenizer",
         "",
         _FOLDER,
-        "# transformers cannot run this base in NF4 as training did, so the adapter is merged into those weights.",
+        f"# transformers {problem} as training did, so the adapter is merged into those weights.",
         f"folder = merge(folder, mkdtemp(){options.trust_argument})['out']",
         f"model = {options.auto_class}.from_pretrained(folder{options.trust_argument})",
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,10 @@ from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._export.stored_base import NF4Weight
 from lightning_lora._export.whole_modules import module_digests
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.load import stored_as_nf4
+from lightning_lora._models.load import bare_skeleton
+from lightning_lora._models.quantized.config import stored_as_nf4
+from lightning_lora._models.quantized.files import quantized_files
+from lightning_lora._models.quantized.load import load_quantized
 from lightning_lora._models.structure import (
     embedding_rows,
     is_wrapped,
@@ -56,10 +60,14 @@ def load_model(source: ModelSource, dtype: torch.dtype, text_only: bool = False)
     config = source.config()
     bare = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto_class = getattr(transformers, "AutoModelForCausalLM" if bare else published_class_name(config))
+    files = quantized_files(source, config, bare_skeleton(source, config, auto_class))
+    load = source.model if files is None else partial(load_quantized, files, config)
     with quietly():
-        model, missing = source.model(auto_class, dtype=dtype, device_map={"": "cpu"})
+        model, missing = load(auto_class, dtype=dtype, device_map={"": "cpu"})
     if stored_as_nf4(config):  # it keeps the dtype that it was quantized from
-        nn.Module.to(model, dtype)
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):  # codes may pose as floats
+                parameter.data = parameter.data.to(dtype)
     return model, [f"{key} is missing" for key in missing]
 
 

@@ -28,6 +28,7 @@ from lightning_lora._models.experts.storage import nf4_experts
 from lightning_lora._models.load import modules_to_skip
 from lightning_lora._models.nf4.linear import NF4Linear
 from lightning_lora._models.nf4.quantize import base_dtype, is_nf4, is_plain_subclass
+from lightning_lora._models.quantized.load import skips_as_stored
 from lightning_lora._models.structure import embedding_rows, output_head, plain_path, stop_ids
 from lightning_lora._models.tasks import CAUSAL_LM, stock_class, task_type
 from lightning_lora._models.weight_reads import weight_reads
@@ -125,6 +126,8 @@ class Export:
             reads = weight_reads(stock)  # in bitsandbytes' layers, these reads would find packed bytes
             options.skip_modules = modules_to_skip(stock, reads.never_called | reads.dtype_read)
             options.can_quantize = not any(map(is_plain_subclass, stock.modules()))
+            if config is not None and not skips_as_stored(config, stock, _nf4_layers(model)):
+                options.can_quantize = False
         return options
 
     def _write_generation_config(self, folder: Path) -> None:

@@ -27,7 +27,7 @@ _BUFFER = re.compile(
 )
 _QUANT_STATE = re.compile(
     r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w{3}|SCB|weight_format|qzeros|g_idx"
-    r"|weight_scale(_inv)?|input_scale)$"
+    r"|(weight|input)_(global_)?(scale|zero_point)|weight_shape|activation_scale|[kv]_scale)$|_scale_inv$|_proj_scales$"
 )
 _UNUSED = "EncDecAttention.relative_attention_bias.weight"  # in early T5 checkpoints, and dropped on loading
 _TOKENS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|shared|embeddings?)\.weight$")
@@ -35,7 +35,7 @@ _HEAD = re.compile(r"(^|\.)(lm_head(\.decoder)?|embed_out|predictions\.decoder|v
 _LOOKUP = re.compile(r"embed(dings?|_tokens\w{0,32}|_positions)?$|(^|\.)(wpe|emb|relative_attention_bias)$")
 _EXPERTS = re.compile(r"\.experts\.|\.(router|(mlp|moe|block_sparse_moe|feed_forward)\.gate)$")
 _EXPERT_WEIGHT = re.compile(
-    r"\.experts\.([0-9]{1,9}\.\w{1,64}\.weight|(gate_up|up|down)_proj)$|_moe\.(input|output)_linear\.weight$"
+    r"\.experts\.([0-9]{1,9}\.\w{1,64}\.weight|(gate_up|up|down)_proj(_blocks)?)$|_moe\.(input|output)_linear\.weight$"
 )
 _FUSED_LORA = re.compile(r"\.experts(\.base_layer)?\.lora_")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
@@ -224,6 +224,8 @@ def _role(name: str, tensors: Mapping[str, StoredTensor]) -> Role:
     for kind in ("nf4", "fp4"):
         if f"{name}.quant_state.bitsandbytes__{kind}" in tensors:
             return kind
+    if name.endswith("_proj_blocks") and f"{name.removesuffix('blocks')}scales" in tensors:  # MXFP4
+        return "fp4"
     if _QUANT_STATE.search(name):
         return "quantization"
     if name.endswith(_UNUSED):

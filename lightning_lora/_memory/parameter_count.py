@@ -1,6 +1,7 @@
 """Counting a model's parameters and bytes, with or without its weights."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -14,16 +15,30 @@ from lightning_lora._models.structure import blocks, embedding_weight, features,
 
 
 def base_size(
-    model: nn.Module, dtype: torch.dtype, *, to_quantize: bool, float_experts: bool = False
+    model: nn.Module,
+    dtype: torch.dtype,
+    *,
+    to_quantize: bool,
+    float_experts: bool = False,
+    stored_nf4: Mapping[str, int] | None = None,
 ) -> tuple[int, int]:
-    """The base's parameters and bytes. `to_quantize` counts layers that are still floats as the NF4 they will be."""
+    """The base's parameters and bytes. `to_quantize` counts layers that are still floats as the NF4 they will be.
+
+    For a base that is stored in NF4, those linear layers are the ones whose bytes `stored_nf4` gives.
+    """
     floats = sum(weight.numel() for weight in float_weights(model).values())
-    packed = [layer.shape.numel() for layer in model.modules() if isinstance(layer, NF4Tensor)]
-    if to_quantize and not packed:
-        packed = [math.prod(features(model.get_submodule(path))) for path in quantizable(model)]
-        packed += [] if float_experts else [math.prod(expert_sizes(layer)) for layer in expert_layers(model).values()]
+    held = [layer for layer in model.modules() if isinstance(layer, NF4Tensor)]
+    packed = [layer.shape.numel() for layer in held]
+    packed_bytes = sum(part.nbytes for layer in held for part in layer.storage)
+    if to_quantize and not held:
+        paths = quantizable(model) if stored_nf4 is None else stored_nf4
+        linear = [math.prod(features(model.get_submodule(path))) for path in paths]
+        experts = [] if float_experts else [math.prod(expert_sizes(layer)) for layer in expert_layers(model).values()]
+        packed = linear + experts
+        packed_bytes = sum(map(nf4_bytes, linear) if stored_nf4 is None else stored_nf4.values())
+        packed_bytes += sum(map(nf4_bytes, experts))
         floats -= sum(packed)
-    return floats + sum(packed), floats * dtype.itemsize + sum(map(nf4_bytes, packed))
+    return floats + sum(packed), floats * dtype.itemsize + packed_bytes
 
 
 def sharded_size(model: nn.Module, dtype: torch.dtype, size: int, ranks: int) -> int:

@@ -18,9 +18,11 @@ from lightning_lora._hub.source import ModelSource, cached_config
 from lightning_lora._inspect.checkpoint import PickleOnlyError, read_checkpoint
 from lightning_lora._models.experts.storage import expert_layers, quantize_experts
 from lightning_lora._models.identity import THREADS, tensor_digest, weights_digest
-from lightning_lora._models.load import load_skeleton, load_weights, stored_as_nf4
+from lightning_lora._models.load import load_skeleton, load_weights
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, float_weights, is_nf4, quantize_nf4
 from lightning_lora._models.nf4.tensor import NF4Tensor
+from lightning_lora._models.quantized.config import stored_as_nf4, stored_method
+from lightning_lora._models.quantized.files import WeightFiles, quantized_files
 from lightning_lora._models.structure import embedding_rows, refuse_adapted, weight_of
 from lightning_lora._stored.adapter_record import WeightsDigest
 from lightning_lora._system.devices import best_dtype, dtype_name
@@ -68,8 +70,26 @@ class Base:
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The model without adapters. One that is named has no weights here."""
-        stored_as_nf4(self.config)
-        return load_skeleton(self.source, self.config) if self.given is None else self.given
+        if self.given is None:
+            return load_skeleton(self.source, self.config)
+        if (method := stored_method(self.config)) not in (None, "nf4"):
+            raise UserError(f"The given model is quantized with {method}. Give its hub id or its folder instead.")
+        return self.given
+
+    @cached_property
+    def files(self) -> WeightFiles | None:
+        """Those of a named model that is stored quantized."""
+        return quantized_files(self.source, self.config, self.skeleton) if self.given is None else None
+
+    @property
+    def nf4_sizes(self) -> dict[str, int] | None:
+        """The bytes of each linear layer that is stored in NF4, by its path. None if the headers show no NF4."""
+        return self.files.nf4_sizes if self.files is not None and self.is_nf4 else None
+
+    @property
+    def has_nf4_experts(self) -> bool:
+        """Whether they are stored so."""
+        return self.files is not None and self.files.has_nf4_experts
 
     @cached_property
     def revision(self) -> str | None:
@@ -139,7 +159,7 @@ class Base:
         """The fused experts as they were before NF4. An object's are empty once it has been used."""
         if self.given is not None:
             return self.given_experts
-        layers = expert_layers(load_weights(self.source, None, dtype, torch.device("cpu")))
+        layers = expert_layers(load_weights(self.source, None, dtype, torch.device("cpu"), float_experts=True))
         return {path: weight_of(layer).data for path, layer in layers.items()}
 
     def stored_weights(self) -> WeightsDigest | None:

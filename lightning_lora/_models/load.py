@@ -17,6 +17,9 @@ from lightning_lora._models.experts.forward import set_projection
 from lightning_lora._models.experts.storage import accept_unquantized_experts, expert_layers, quantizing_experts
 from lightning_lora._models.hybrid_kernels import choose_kernels_for
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
+from lightning_lora._models.quantized.config import stored_as_nf4
+from lightning_lora._models.quantized.files import quantized_files
+from lightning_lora._models.quantized.load import load_quantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
 from lightning_lora._system.activity import activity
@@ -62,8 +65,11 @@ def load_weights(
     """
     config = source.config()
     quantizing = not stored_as_nf4(config) and bool(quantize)
-    skeleton = load_skeleton(source, config)
-    packs_experts = bool(quantize and not float_experts and expert_layers(skeleton))
+    auto_class = _auto_class(config, source)
+    skeleton = bare_skeleton(source, config, auto_class)
+    files = quantized_files(source, config, skeleton)
+    wants_nf4_experts = quantize or (files is not None and files.has_nf4_experts)
+    packs_experts = bool(wants_nf4_experts and not float_experts and expert_layers(skeleton))
     final = torch.device("cpu") if on_host else device
     home = torch.device("cpu") if packs_experts else final  # transformers would reserve room for them as floats
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": home}}
@@ -85,7 +91,10 @@ def load_weights(
         if (quantizing or packs_experts) and device != home:
             hooks.enter_context(_QuantizingOn(device))
         experts = hooks.enter_context(quantizing_experts(final)) if packs_experts else {}
-        model, missing = source.model(_auto_class(config, source), **options)
+        if files is None:
+            model, missing = source.model(auto_class, **options)
+        else:
+            model, missing = load_quantized(files, config, auto_class, **options)
     if missing:
         raise UserError(
             f"{source.name} lacks {len(missing)} weights of a {type(model).__name__}, such as {missing[0]}, "
@@ -134,24 +143,20 @@ class _QuantizingOn(TorchFunctionMode):
 
 
 def load_skeleton(source: ModelSource, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
-    """The model's modules and shapes, with no weights."""
-    auto_class, config = _auto_class(config, source), copy.deepcopy(config)
+    """The model's modules and shapes, with no weights. A quantization that cannot be read is refused here."""
+    skeleton = bare_skeleton(source, config, _auto_class(config, source))
+    quantized_files(source, config, skeleton)
+    return skeleton
+
+
+def bare_skeleton(
+    source: ModelSource, config: transformers.PreTrainedConfig, auto_class: Any
+) -> transformers.PreTrainedModel:
+    """Whatever its weights' files hold."""
+    config = copy.deepcopy(config)
     config.name_or_path = source.folder()  # where any code of the model's own is, as of its commit
     with source.loading("architecture"), quietly(), torch.device("meta"), torch.random.fork_rng(devices=[]):
         return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
-
-
-def stored_as_nf4(config: transformers.PreTrainedConfig) -> bool:
-    """Whether the checkpoint is already NF4. Any other quantization is refused."""
-    if not (stored := getattr(config, "quantization_config", None)):
-        return False
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
-    method = stored.get("quant_method", "bitsandbytes")
-    if method == "bitsandbytes":
-        method = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"
-    if method != "nf4":
-        raise UserError(f"The model is quantized with {method}. Only unquantized and NF4 models can be trained.")
-    return True
 
 
 def _auto_class(config: transformers.PreTrainedConfig, source: ModelSource) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key, revert_weight_conversion
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 _ROTARY = "apply_rotary_pos_emb"
@@ -36,6 +37,12 @@ class Conversion:
     name: str  # of the first parameter
     patterns: dict[str, str] = field(default_factory=dict)  # for each stored key, the converter's pattern for it
 
+    @property
+    def targets(self) -> list[str]:
+        """The names of its parameters, as far as the converter's patterns give them."""
+        patterns = self.converter.target_patterns
+        return [self.name.replace(patterns[0], pattern) for pattern in patterns]
+
     def parameters(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
@@ -50,6 +57,20 @@ class Conversion:
     def stored(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         """The parameters as `save_pretrained` would write them."""
         return revert_weight_conversion(self.skeleton, parameters)
+
+
+@dataclass
+class LazyTensor:
+    """For `from_pretrained`'s `state_dict`. It stands for a slice of safetensors, which is read when it is needed."""
+
+    read: Callable[[], Tensor]
+    stored_dtype: str  # as safetensors names it. transformers casts only floats
+
+    def __getitem__(self, _: object) -> Tensor:
+        return self.read()
+
+    def get_dtype(self) -> str:
+        return self.stored_dtype
 
 
 def stored_forms(keys: Sequence[str], skeleton: PreTrainedModel) -> tuple[dict[str, str], list[Conversion]]:
@@ -70,6 +91,18 @@ def stored_forms(keys: Sequence[str], skeleton: PreTrainedModel) -> tuple[dict[s
         elif name in parameters:
             conversions.setdefault(name, Conversion(by_pattern[pattern], skeleton, name)).patterns[key] = pattern
     return key_of, list(conversions.values())
+
+
+def mxfp4_values(blocks: Tensor, scales: Tensor) -> Tensor:
+    """From (experts, d_out, blocks, bytes) to (experts, d_in, d_out) in bf16, which holds every value."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks, scales)
+
+
+def is_skipped(path: str, skip_modules: list[str]) -> bool:
+    """Whether transformers would leave this layer out of NF4, given that `llm_int8_skip_modules`."""
+    return not should_convert_module(path, skip_modules)
 
 
 def attention_implementations(config: PreTrainedConfig) -> dict[str, str]:

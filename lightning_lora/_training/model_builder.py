@@ -218,7 +218,10 @@ class ModelBuilder:
     def __post_init__(self) -> None:
         self.quantize = {None: self.config.record.quantize, "nf4": "nf4", "none": None}[self.quantize]
         self.tokens = TokenChooser(self.token_config, self.base)
-        self.float_experts = self.quantize is None or self.config.record.has_float_experts
+
+    @cached_property
+    def float_experts(self) -> bool:
+        return not (self.quantize or self.base.has_nf4_experts) or self.config.record.has_float_experts
 
     @cached_property
     def adapters(self) -> dict[str, Adapter]:
@@ -230,7 +233,9 @@ class ModelBuilder:
         model = self.base.skeleton
         paths = self.config.whole_modules(model)
         if paths and self.is_nf4:
-            nf4 = [*quantizable(model), *(path for path, m in model.named_modules() if isinstance(m, NF4Linear))]
+            stored = self.base.nf4_sizes
+            nf4 = quantizable(model) if stored is None else list(stored)
+            nf4 += [path for path, m in model.named_modules() if isinstance(m, NF4Linear)]
             nf4 += [] if self.float_experts else expert_layers(model)
             refuse_quantized([path for path in paths if any(is_within(layer, [path]) for layer in nf4)])
         return {path: sum(p.numel() for p in model.get_submodule(path).parameters()) for path in sorted(paths)}
@@ -307,6 +312,9 @@ class ModelBuilder:
                 install(saved, model)
             self.tokens.start(model, tokenizer, has_saved_adapter=saved is not None)
             self.runner = select_path(model, device if on_host else None)
+        if self.base.files is not None and not self.base.is_nf4:
+            held = "NF4" if self.quantize else dtype_name(dtype)
+            notice(f"The base is stored with {self.base.files.method}. It is dequantized, and held in {held}.")
         if why := self.runner.slower_because:
             notice(f"{type(model).__name__} takes a fallback path, exact but slower, because {why}.")
         if others := other_experts(model):
@@ -358,7 +366,8 @@ class ModelBuilder:
             inject(model, extra)
 
     def base_size(self, model: nn.Module, dtype: torch.dtype) -> tuple[int, int]:
-        return base_size(model, dtype, to_quantize=self.is_nf4, float_experts=self.float_experts)
+        stored = self.base.nf4_sizes
+        return base_size(model, dtype, to_quantize=self.is_nf4, float_experts=self.float_experts, stored_nf4=stored)
 
     def summary(self, model: nn.Module, dtype: torch.dtype, trainable: int) -> Json:
         parameters, size = self.base_size(model, dtype)

@@ -21,8 +21,9 @@ from lightning_lora._export.stored_base import StoredBase
 from lightning_lora._export.tokenizer_files import save_tokenizer, write_templates
 from lightning_lora._hub.source import PROCESSOR_FILES, ModelSource
 from lightning_lora._models.base import whole_weights
-from lightning_lora._models.load import load_skeleton, stored_as_nf4
+from lightning_lora._models.load import load_skeleton
 from lightning_lora._models.nf4.quantize import quantizable
+from lightning_lora._models.quantized.config import CONFIG_KEYS, stored_as_nf4, stored_method
 from lightning_lora._models.structure import embedding_rows
 from lightning_lora._stored.adapter_record import AdapterRecord, DtypeName, Merge
 from lightning_lora._stored.lookup import remember_run
@@ -65,7 +66,7 @@ def write_merged(
         raise UserError(
             f"{source.name} is stored in NF4. For the original weights, give that model with {setting('base')}."
         )
-    if into == "dequantized" and not record.quantize:
+    if into == "dequantized" and not record.quantize and stored_method(config) is None:
         if record.dtype:
             raise UserError(
                 f"This adapter was trained on the original weights, not on NF4. Leave {setting('into')} out."
@@ -73,8 +74,9 @@ def write_merged(
         record = replace(record, quantize="nf4", nf4_layers=quantizable(skeleton))  # another tool's QLoRA
     nf4 = record if record.quantize and into != "original" else None
 
-    stored = StoredBase(source, skeleton)
-    out_dtype = given_dtype or parse_dtype(record.dtype or "auto") or stored.dtype
+    trained_in = parse_dtype(record.dtype or "auto")
+    stored = StoredBase(source, skeleton, trained_in or torch.float32)
+    out_dtype = given_dtype or trained_in or stored.dtype
     with new_folder(target, last="config.json") as scratch:
         _copy_companions(saved, source, scratch)
         while True:
@@ -149,12 +151,13 @@ def _write_config(source: ModelSource, folder: Path, dtype: str, vocab_size: int
     for part in (config, *(inner for inner in config.values() if isinstance(inner, dict))):
         part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
         part.pop("_name_or_path", None)  # which may be a folder of the user's
+        for key in CONFIG_KEYS:
+            part.pop(key, None)
         if untie and (part is config or part is config.get("text_config")):
             part["tie_word_embeddings"] = False
     if vocab_size is not None:
         config.get("text_config", config)["vocab_size"] = vocab_size
     config["dtype"] = dtype
-    config.pop("quantization_config", None)
     if not source.is_folder and "auto_map" in config:  # the code stays in the base's repository
         for auto_class, code in config["auto_map"].items():
             if isinstance(code, str) and "--" not in code:

@@ -81,7 +81,7 @@ def ask_for_remote_code(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Cannot load the weights"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "quantized with gptq"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "quantized with hqq"),
         (lambda folder: transformers.T5Config().save_pretrained(folder), "t5 model, not a causal"),
         (drop_a_weight, "lacks 1 weights.*model.norm.weight"),
         (pickle_the_weights, "only as a pickle"),

@@ -111,7 +111,8 @@ class SafeTensorsTeacher:
             self.skeleton,
             self._choose_dtype(dtype),
             to_quantize=self._is_nf4,
-            float_experts=self._float_experts or not self.quantize,
+            float_experts=self._float_experts or not (self.quantize or self._base.has_nf4_experts),
+            stored_nf4=self._base.nf4_sizes,
         )[1]
 
     def estimate_memory(
