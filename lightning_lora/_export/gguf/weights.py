@@ -18,8 +18,7 @@ from lightning_lora._export.install import vocabulary_size
 from lightning_lora._export.merge import MergedWeights, check_base
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.stored_base import StoredBase
-from lightning_lora._models.load import load_skeleton
-from lightning_lora._models.quantized.config import stored_as_nf4
+from lightning_lora._models.load import load_skeleton, stored_as_nf4
 from lightning_lora._models.structure import embedding_weight, text_decoder, unwrapped
 from lightning_lora._models.vocabulary import is_tied, vocabulary_layers
 from lightning_lora._system.devices import DTYPES
