@@ -95,6 +95,16 @@ FAMILIES = {
     ),
     "mixtral": ("mixtral", _LLAMA | _LOCAL_EXPERTS),
     "granitemoe": ("granitemoe", _LLAMA | _LOCAL_EXPERTS),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _LLAMA
+        | _LOCAL_EXPERTS
+        | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 32}
+        | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16},
+    ),
+    "smollm3": ("smollm3", _LLAMA | {"num_hidden_layers": 4}),
+    "lfm2_moe": ("lfm2_moe", _LLAMA | _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _LLAMA | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32}),
     "deepseek_v3": (
         "deepseek_v3",
         _LLAMA

@@ -120,7 +120,12 @@ class MergedWeights:
     def _merge_experts(self, path: str, stored: Tensor) -> Tensor:
         _check_shape(path, stored, layer := self._experts[path])
         weight = self._as_trained(path, stored)
-        return self._updated(path, weight.mT).mT if layer.is_transposed else self._updated(path, weight)
+        if not layer.is_transposed:
+            return self._updated(path, weight)
+        weight = self._updated(path, weight.mT).mT
+        if self._changes and ADAPTER_UPDATE in self._changes:
+            self._changes[ADAPTER_UPDATE] = self._changes[ADAPTER_UPDATE].mT
+        return weight
 
     def _as_trained(self, path: str, weight: Tensor) -> Tensor:
         if not (self._nf4 and path in self._nf4_paths):

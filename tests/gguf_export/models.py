@@ -15,6 +15,7 @@ import trl
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import TikTokenConverter, generate_merges
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5_REGEX
 
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._export.gguf.compare_text import _AWKWARD
@@ -27,6 +28,7 @@ needs_llama_cpp = pytest.mark.skipif(
 )
 IDS = tiny.rows([20])[0][0].tolist()
 ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in exports.CAPITALS.items()]
+_START_ALIKE = ("scale", "scalar", ".D", "expert_bias", "feed_forward.gate.weight")  # in which a fault would not show
 _CORPUS = [*_AWKWARD * 3, *Path(tiny.__file__).read_text().splitlines()]
 _TAIL = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _CASED = (
@@ -37,6 +39,8 @@ PATTERNS = {
     "llama-bpe": TikTokenConverter().pattern,
     "dbrx": TikTokenConverter().pattern,
     "qwen2": PRETOKENIZE_REGEX,
+    "qwen35": QWEN3_5_REGEX,
+    "harmony": _CASED.replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?") + r"|\p{N}{1,3}" + _TAIL,
     "tekken": _CASED.replace("ENDING", "") + r"|\p{N}" + _TAIL,
     "gpt-4o": _CASED.replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?") + r"|\p{N}{1,3}" + _TAIL,
     "unknown": r"\w+|\W",
@@ -49,7 +53,7 @@ def template(name):
 
 def byte_level(kind, markers=(), bos=None, eos="<|stop|>", chat_template=None):
     """Its merges are learned on whole lines, so that any other way of splitting gives other tokens."""
-    backend = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
+    backend = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken", "harmony")))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer, backend.decoder = as_bytes, decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -103,6 +107,18 @@ def tokenizer(name):
         return byte_level("llama-bpe", markers, "<|begin_of_text|>", "<|eot_id|>", template("llama3_2"))
     if name in ("qwen2_5", "qwen3"):
         return byte_level("qwen2", chatml, eos="<|im_end|>", chat_template=template(name))
+    if name == "smollm3":
+        return byte_level("llama-bpe", chatml, eos="<|im_end|>", chat_template=template(name))
+    if name == "qwen3_5":
+        return byte_level("qwen35", chatml, eos="<|im_end|>", chat_template=template("qwen3_5_nothink"))
+    if name == "lfm2":
+        return byte_level("dbrx", chatml, "<|startoftext|>", "<|im_end|>", template(name))
+    if name == "gpt_oss":
+        markers = [f"<|{marker}|>" for marker in ("start", "end", "message", "channel", "call", "constrain")]
+        return byte_level("harmony", markers, eos="<|return|>", chat_template=template("gptoss"))
+    if name == "gemma4":
+        markers = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"]
+        return sentencepiece_tokenizer(transformers.GemmaTokenizer, markers, template(name))
     if name == "mistral":
         return sentencepiece_tokenizer(llama, ["[INST]", "[/INST]"], template("mistral_v3"))
     if name == "gemma3":
@@ -118,9 +134,11 @@ def train(folder, name="llama", config=None, tokens=None, data=None, rows=ROWS, 
     sizes = {"vocab_size": len(tokens) + 4, "eos_token_id": tokens.eos_token_id} | (config or {})
     if name == "gemma3_vision":
         sizes = {"text_config": tiny.CONFIGS[name][1]["text_config"] | sizes}
+    if name == "gemma4":
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
     model = tiny.model(name, **sizes)
-    for key, parameter in model.named_parameters():
-        if "norm" in key:
+    for key, parameter in model.state_dict().items():
+        if "norm" in key or key.endswith(_START_ALIKE):
             parameter.data += 0.2 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(len(key)))
     model.save_pretrained(folder / "base")
     tokens.save_pretrained(folder / "base")

@@ -36,7 +36,9 @@ def adapter_contents(weights: Weights, kind: GGMLQuantizationType) -> Contents:
     for path, (adapter, own) in layers.items():
         assert isinstance(adapter, LoRA)
         a, b = adapter.by_expert(own) if isinstance(adapter, ExpertLoRA) else (own[A], own[B])
-        for name, part in weights.convert(adapter.parameter_name(path) or f"{path}.weight", b * adapter.scale):
+        parameter = adapter.parameter_name(path) or f"{path}.weight"
+        a = weights.convert_inputs(parameter, a)
+        for name, part in weights.convert_outputs(parameter, b * adapter.scale):
             tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": part}
     metadata: Metadata = {Keys.General.TYPE: gguf.GGUFType.ADAPTER, **storage_metadata(kind)}
     metadata |= {Keys.Adapter.TYPE: "lora", Keys.Adapter.LORA_ALPHA: 0.0}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gguf import Keys
 from torch import Tensor
 
-from lightning_lora._export.gguf.families import UnsupportedError
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import EMBEDDINGS, HEAD, Contents, GGUFFile, Shape, bits_per_weight, rounded
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.merge import ADAPTER_UPDATE
@@ -48,8 +48,8 @@ def check_comparable(file: GGUFFile, weights: Weights) -> None:
     """Raises UnsupportedError for a layout that is not ours, and may be right all the same."""
     if file.get(Keys.Split.LLM_KV_SPLIT_COUNT) not in (None, 0, 1):
         raise UnsupportedError("it is split over several files")
-    if file.arch != weights.family.name:
-        raise UnsupportedError(f"its architecture is {file.arch}, not {weights.family.name}")
+    if file.arch != weights.arch:
+        raise UnsupportedError(f"its architecture is {file.arch}, not {weights.arch}")
     if unknown := file.shapes.keys() - weights.shapes.keys() - {HEAD}:
         raise UnsupportedError(f"it has the tensor {min(unknown)}")
 
@@ -62,10 +62,10 @@ def compare_weights(file: GGUFFile, weights: Weights, layers: Collection[int] | 
         is_head_too = own_name == EMBEDDINGS and HEAD in file.shapes and HEAD not in weights.shapes
         for name in (own_name, HEAD) if is_head_too else (own_name,):
             exact = _fitted(name, whole, file)
-            if file.shapes.get(name) != exact.shape:
+            if name not in file.shapes or _squeezed(file.shapes[name]) != _squeezed(tuple(exact.shape)):
                 problems.append(f"{name} {'has another shape' if name in file.shapes else 'is missing'}")
                 continue
-            found, kind = file.tensor(name), file.types[name]
+            found, kind = file.tensor(name).view(exact.shape), file.types[name]
             error = float((found - exact).norm() / exact.norm().clamp(min=1e-12))
             largest = max(largest, error)
             if not error <= min(_MAX_ERROR, max(_FLOAT_ERROR, 2 ** (3 - bits_per_weight(kind)))):
@@ -97,6 +97,11 @@ def _wrong_settings(file: GGUFFile, weights: Weights) -> Iterator[str]:
         is_same = math.isclose(found, expected, rel_tol=1e-4) if are_numbers else found == expected  # type: ignore[arg-type]
         if not (is_same or key.endswith(".context_length")):
             yield f"{key} is {'missing' if found is None else found}, and should be {expected}"
+
+
+def _squeezed(shape: Shape) -> Shape:
+    """llama-quantize drops leading sizes of 1."""
+    return tuple(size for size in shape if size != 1)
 
 
 def _fitted(name: str, tensor: Tensor, file: GGUFFile) -> Tensor:

@@ -1,6 +1,7 @@
 """Reading a GGUF file, and writing one a tensor at a time."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,12 +16,14 @@ from torch import Tensor
 from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
-Value = str | int | float | bool | list[str] | list[int] | list[float]
+Value = str | int | float | bool | list[str] | list[bool] | list[int] | list[float]
 Metadata = dict[str, Value]
 Shape = tuple[int, ...]
 
 F32, F16, BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+# Biases, norms, routers, convolutions and the constants of state spaces.
+_ALWAYS_F32 = re.compile(r"\.bias$|norm\.weight$|ffn_gate_inp|conv(1d)?\.weight$|ssm_[ad]$")
 _NOT_COPIED = ("GGUF.", Keys.General.ARCHITECTURE, Keys.General.ALIGNMENT)  # the writer has its own
 
 
@@ -31,11 +34,12 @@ class Contents(NamedTuple):
     metadata: Mapping[str, Value | GGUFValue]
     shapes: Mapping[str, Shape]
     tensors: Iterable[tuple[str, Tensor]]  # in the order of `shapes`
+    types: Mapping[str, GGMLQuantizationType] | None = None  # where another converter has chosen them
 
 
 def write_gguf(path: Path, contents: Contents, wanted: GGMLQuantizationType) -> None:
     """The header lists every tensor first, so none has to wait in memory or in a second file."""
-    types = {name: _stored_type(name, shape, wanted) for name, shape in contents.shapes.items()}
+    types = contents.types or {name: _stored_type(name, shape, wanted) for name, shape in contents.shapes.items()}
     with closing(gguf.GGUFWriter(path, contents.arch)) as writer:
         for key, value in contents.metadata.items():
             typed = _typed(value)
@@ -54,7 +58,7 @@ def write_gguf(path: Path, contents: Contents, wanted: GGMLQuantizationType) -> 
 
 
 def _stored_type(name: str, shape: Shape, wanted: GGMLQuantizationType) -> GGMLQuantizationType:
-    if len(shape) == 1 or "ffn_gate_inp" in name:  # norms, biases and routers
+    if len(shape) == 1 or _ALWAYS_F32.search(name):
         return F32
     if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return F16

@@ -7,7 +7,7 @@ from gguf import Keys
 
 from lightning_lora._export.gguf.adapter import adapter_contents
 from lightning_lora._export.gguf.compare_weights import check_comparable, compare_weights
-from lightning_lora._export.gguf.families import UnsupportedError
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import F32, GGUFFile
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.saved import SavedModel

@@ -12,7 +12,7 @@ from lightning_lora._chat.messages import Message
 from lightning_lora._chat.preamble import served_templates
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.values import BadRowError
-from lightning_lora._export.gguf.families import UnsupportedError
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import Metadata
 from lightning_lora._export.saved import GENERATION_FILE, SavedModel
 from lightning_lora._hub.source import max_positions

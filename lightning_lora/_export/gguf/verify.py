@@ -15,7 +15,8 @@ from lightning_lora._export.gguf import compare_text
 from lightning_lora._export.gguf.adapter import NEEDS_NF4, served_flags
 from lightning_lora._export.gguf.compare_tools import compare_tools
 from lightning_lora._export.gguf.compare_weights import check_comparable, compare_weights, with_exact_weights
-from lightning_lora._export.gguf.families import UnsupportedError
+from lightning_lora._export.gguf.families import FAMILIES
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, write_gguf
 from lightning_lora._export.gguf.locate import Located
 from lightning_lora._export.gguf.model import model_contents
@@ -35,7 +36,7 @@ from lightning_lora.errors import UserError
 _CONTEXT = 1024  # far below the length at which llama.cpp switches to LongRoPE's long factors
 # The drift that passes.
 _IN_FLOAT32 = 0.005
-_IN_16_BITS = 0.03  # also for GELU, which llama.cpp looks up in a 16-bit table, and for a run on a GPU or in 16 bits
+_IN_16_BITS = 0.03  # also where llama.cpp approximates a function, and for a run on a GPU or in 16 bits
 _OF_ROUGH_PROBE = 0.15  # one that was computed in 16 bits
 
 
@@ -159,10 +160,10 @@ class GGUFVerifier:
             return self._given_tolerance
         if probe.arithmetic != "float32" or (self.file.is_adapter and narrowest([self.file]) not in (F32, F16)):
             return _OF_ROUGH_PROBE
-        has_silu = model.arch in ("llama", "qwen2", "qwen3", "qwen3moe", "phi3")
+        is_exact_arch = any(family.is_exact and family.name == model.arch for family in FAMILIES.values())
         is_wide = kind == F32 and (not self.file.is_adapter or narrowest([self.file]) == F32)
         is_exact_probe = probe.device == "cpu" and self._saved.record.dtype in (None, "float32")
-        return _IN_FLOAT32 if has_silu and is_wide and is_exact_probe else _IN_16_BITS
+        return _IN_FLOAT32 if is_exact_arch and is_wide and is_exact_probe else _IN_16_BITS
 
     def _widest_that_fits(self, weights: Weights) -> GGMLQuantizationType:
         """For a temporary file of the model, which llama.cpp then holds in memory."""

@@ -8,9 +8,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from gguf import Keys, TokenType
+from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora._export.gguf.families import UnsupportedError
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import Metadata
 from lightning_lora._system.types import Json
 
@@ -19,6 +20,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _WORDS = (_CONTRACTIONS, _LEAD + r"\p{L}+")
+_MARKED_WORDS = (_CONTRACTIONS, _LEAD + r"[\p{L}\p{M}]+")
+_SIGNS_BUT_MARKS = r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
 _SIGNS, _SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 
 
@@ -35,6 +38,7 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3, "bytes"), True): "llama-bpe",
     ((_LLAMA3, "bytes"), False): "dbrx",
     ((_pattern(_WORDS, r"\p{N}", _SIGNS), "bytes"), False): "qwen2",
+    ((_pattern(_MARKED_WORDS, r"\p{N}", _SIGNS_BUT_MARKS), "bytes"), False): "qwen35",
     ((_pattern(_CASED_WORDS, r"\p{N}", _SIGNS_AND_SLASHES), "bytes"), True): "tekken",
     ((_GPT4O, "bytes"), False): "gpt-4o",
 }
@@ -107,10 +111,22 @@ def _byte_level(rules: Json) -> Metadata:
         if step["type"] != "NFC":  # which llama.cpp leaves out, and most text is in already
             raise UnsupportedError(f"its tokenizer has the normalizer {step['type']}")
     steps = tuple(map(_splitting, _steps(rules["pre_tokenizer"])))
-    if (name := _PRE_TOKENIZERS.get((steps, bool(rules["model"].get("ignore_merges"))))) is None:
+    skips_merges = bool(rules["model"].get("ignore_merges"))
+    name = _PRE_TOKENIZERS.get((steps, skips_merges))
+    if name is None and (steps, not skips_merges) in _PRE_TOKENIZERS and _merges_reach_every_word(rules):
+        name = _PRE_TOKENIZERS[steps, not skips_merges]
+    if name is None:
         raise UnsupportedError(f"its pre-tokenizer is not one of {', '.join(_PRE_TOKENIZERS.values())}")
     merges = [" ".join(pair) for pair in rules["model"]["merges"]]
     return {Keys.Tokenizer.MODEL: "gpt2", Keys.Tokenizer.PRE: name, Keys.Tokenizer.MERGES: merges or [_UNUSED_MERGE]}
+
+
+def _merges_reach_every_word(rules: Json) -> bool:
+    """If so, it makes no difference whether a word of the vocabulary skips them."""
+    vocabulary = rules["model"]["vocab"]
+    merging = BPE(vocabulary, [tuple(pair) for pair in rules["model"]["merges"]])
+    words = vocabulary.keys() - {token["content"] for token in rules["added_tokens"]}
+    return all(len(merging.tokenize(word)) == 1 for word in words)
 
 
 def _splitting(step: Json) -> str:
