@@ -2,9 +2,9 @@
 
 import argparse
 import json
+import shutil
 import sys
 import warnings
-from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +13,8 @@ import transformers
 
 from benchmarks.architectures.check import FAILED, PASSED, Result, check_architecture
 from benchmarks.architectures.small import ARCHITECTURES
+from benchmarks.architectures.table import table
+from lightning_lora._export.gguf.families import FAMILIES
 from lightning_lora._system.files import write_text
 from lightning_lora._system.quiet import quiet_libraries
 
@@ -21,21 +23,25 @@ from lightning_lora._system.quiet import quiet_libraries
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.architectures",
-        description="Run fit, PEFT, generate, merge and verify on small random models, unquantized and in NF4. "
+        description="Run fit, PEFT, generate, merge, GGUF export and verify on small random models, unquantized and in NF4. "
         "Exits with status 1 if a model fails. Being refused before training is not a failure.",
     )
     parser.add_argument("names", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE", help="Default: all.")
     parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Updated after each model.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="Default: float32.")
+    parser.add_argument("--half", type=int, choices=[0, 1], help="Every other model, to run two sweeps at once.")
     options = parser.parse_args(args)
     if unknown := [name for name in options.names if name not in transformers.CONFIG_MAPPING]:
         parser.error(f"transformers has no model type {unknown[0]!r}")
+    if not shutil.which("llama-server") and FAMILIES.keys() & set(options.names):
+        parser.error("the GGUF files need llama.cpp's llama-server on the PATH")
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # the models are too small to gain from more
 
     results: list[Result] = []
-    for name in options.names:
+    names = options.names if options.half is None else options.names[options.half :: 2]
+    for name in names:
         for result in check_architecture(name, options.dtype):
             results.append(result)
             print(f"{name}{' in NF4' * result.nf4}: {_outcome(result)}", file=sys.stderr, flush=True)
@@ -45,25 +51,9 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(1)
 
 
-def table(results: list[Result]) -> str:
-    """A Markdown table that groups the architectures by outcome."""
-    outcomes: dict[str, list[str]] = defaultdict(list)
-    for result in results:
-        outcomes[result.architecture].append(f"{result.outcome}, {result.layout}".strip(", "))
-    groups = defaultdict(list)
-    for name, (plain, nf4) in outcomes.items():
-        groups[plain, nf4].append(name)
-    rows = [f"| {plain} | {nf4} | {', '.join(names)} |" for (plain, nf4), names in sorted(groups.items())]
-    passed = [result for result in results if result.outcome == PASSED and not result.nf4]
-    for extras, label in ((["token rows"], "Their vocabulary cannot grow"), ([], "They take no token rows")):
-        if names := [result.architecture for result in passed if result.extras[1:] == extras]:
-            rows.append(f"\n{label}: {', '.join(names)}.")
-    return "\n".join(["| Unquantized | NF4 | Model types |", "|---|---|---|", *rows])
-
-
 def _outcome(result: Result) -> str:
     if result.outcome == PASSED:
-        return f"passed, {result.layout}" + "".join(f", {extra}" for extra in result.extras)
+        return f"passed, {result.layout}" + "".join(f", {extra}" for extra in [*result.extras, *result.serves])
     return f"{result.outcome} at {result.stage}: {result.detail}"
 
 

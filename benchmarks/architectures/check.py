@@ -1,7 +1,8 @@
-"""Run fit, stock PEFT, generate, merge and verify on one architecture."""
+"""Run fit, stock PEFT, generate, merge, GGUF export and verify on one architecture."""
 
 import logging
 import re
+import shutil
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from lightning import Trainer
 
 from benchmarks.architectures.small import save_small
 from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._models.experts.storage import expert_layers
 from lightning_lora.callbacks import AdapterExport
 from lightning_lora.errors import UserError
@@ -43,6 +45,8 @@ class Result:
     layout: str = ""
     extras: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    is_multimodal: bool = False
+    serves: list[str] = field(default_factory=list)
 
 
 def check_architecture(name: str, dtype: str = "float32") -> list[Result]:
@@ -94,12 +98,13 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     tolerance = 1e-3 if result.dtype == "float32" else 0.1
     extras = {name: value for extra in result.extras for name, value in _EXTRAS[extra].items()}
     yield "plan"
-    commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer, **extras)
+    plan = commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer, **extras)
 
     yield "fit"
     torch.manual_seed(0)
     module = LoRAModule(base, quantize=quantize, dtype=result.dtype, rank=4, lr=1e-2, **extras)
     trainer.fit(module, InstructionDataModule(_ROWS, batch_size=2, val_fraction=0))
+    result.is_multimodal = module.model.config.get_text_config() is not module.model.config
     result.layout = module.execution_path()["layout"]
 
     yield "peft"
@@ -124,6 +129,24 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
 
     yield "verify merged"
     _assert_verified(merged)
+    result.serves = ["PEFT", "merged"]
+
+    yield "gguf"
+    result.serves += _gguf_ways(adapter, folder / "gguf")
+    for way in ("GGUF", "Ollama"):
+        if (way in result.serves) != (plan["serving"][way.lower()] is None):
+            raise AssertionError(f"plan and export disagree on {way}")
+
+
+def _gguf_ways(adapter: Path, folder: Path) -> list[str]:
+    """Without llama.cpp, the file is only written."""
+    try:
+        exported = commands.export(adapter, folder, format="gguf", quantize="f32")
+    except UnsupportedError:
+        return []
+    if shutil.which("llama-server"):
+        _assert_verified(folder)
+    return ["GGUF", "Ollama"] if exported["modelfile"] else ["GGUF"]
 
 
 def _load_stock(folder: Path) -> torch.nn.Module:

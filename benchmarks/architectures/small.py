@@ -80,8 +80,10 @@ _SETTINGS: dict[str, dict[str, object]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},
+    "mistral": {"sliding_window": None},  # as its later models have it. llama.cpp would not apply one
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_5_vl_text": _MROPE,
+    "qwen3_moe": {"norm_topk_prob": True},  # as its models have it
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 64},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},

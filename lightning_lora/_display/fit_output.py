@@ -6,6 +6,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from lightning_lora._display.console import say, size
 from lightning_lora._display.data_summary import print_data_summary
+from lightning_lora._display.serving_text import print_serving
 from lightning_lora._export.contents import contents_text, own_contents
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._runs.advice import advice, next_command
@@ -17,7 +18,9 @@ from lightning_lora._system.lightning_internals import datamodule_of
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora._training.engine import engine_of
+from lightning_lora._training.serving import ways_of_serving
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._module import corpus_of
 from lightning_lora.module import LoRAModule
 
 _TASK_METRICS_SHOWN = 8
@@ -59,6 +62,7 @@ class PrintSetup(Callback):
             length += "" if self.has_length else f" (change that with {setting('trainer.max_epochs')})"
             rate = f"{length}, {rate}"
         say(f"{'Training':<10}{rate}")
+        print_serving(ways_of_serving(engine, corpus_of(cast(InstructionDataModule, datamodule_of(trainer)))))
 
 
 def print_results(folder: RunFolder, summary: Json) -> None:

@@ -33,7 +33,7 @@ class ServedCompleter:
         self._skeleton = of_run.skeleton
         self._prompter = of_run.prompter
         self._file = GGUFFile(located.path)
-        self._prompting = Prompting(saved)
+        self._prompting = Prompting.of(saved)
         if self._file.is_adapter and located.base_file is None:
             raise UserError(f"{located.name} is an adapter. Give the GGUF file of its base with {setting('base')}.")
         model = GGUFFile(located.base_file) if located.base_file and self._file.is_adapter else self._file

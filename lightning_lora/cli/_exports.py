@@ -22,7 +22,7 @@ def run_export(args: list[str]) -> None:
         print(json.dumps(result))
         return
     if result["format"] != "peft":
-        _print_gguf(result, options["source"])
+        _print_gguf(result, options["source"], options["converter"])
         return
     step = "" if result["step"] is None else f" of step {result['step']:,}"
     say(f"{result['out']} holds the adapter{step}, with {plural(result['layers'], 'layer')}.")
@@ -36,7 +36,7 @@ def _print_contents(result: Json) -> None:
     say(contents_text(result["includes"]))
 
 
-def _print_gguf(result: Json, source: str) -> None:
+def _print_gguf(result: Json, source: str, converter: str | None) -> None:
     base, is_adapter = result["base"], result["format"] == "gguf-adapter"
     if is_adapter:
         content = f"the adapter's {plural(result['layers'], 'layer')}"
@@ -51,6 +51,10 @@ def _print_gguf(result: Json, source: str) -> None:
         say(f"  lightning-lora export {shell.command(base)} --format gguf --out base")
     _print_contents(result)
     check = f"lightning-lora verify {shell.command(result['file'])}"
+    if converter is not None:
+        say("llama.cpp's converter made it. Before any quantization:")
+        _print_checks(result)
+        check += f" --converter {shell.command(converter)}"
     if result["layers"]:
         say(f"Check it: {check}{' --base BASE.gguf' * is_adapter}")
     else:
@@ -90,12 +94,16 @@ def run_verify(args: list[str]) -> None:
     if as_json:
         print(json.dumps(result))
     else:
-        for check in result["checks"]:
-            mark, style = _MARKS[check["passed"]]
-            say(f"{mark:<9}{check['name']:<12}{check['detail']}", style)
+        _print_checks(result)
         say(f"\n{result['export']} {_verdict(result)}.")
     if not result["passed"]:
         sys.exit(1)
+
+
+def _print_checks(result: Json) -> None:
+    for check in result["checks"]:
+        mark, style = _MARKS[check["passed"]]
+        say(f"{mark:<9}{check['name']:<12}{check['detail']}", style)
 
 
 def _verdict(result: Json) -> str:

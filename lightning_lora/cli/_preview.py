@@ -8,6 +8,7 @@ from rich.text import Text
 
 from lightning_lora._display.console import printable, say, size
 from lightning_lora._display.data_summary import print_data_summary
+from lightning_lora._display.serving_text import print_serving
 from lightning_lora._system.quiet import quiet_libraries
 from lightning_lora._system.types import Json
 from lightning_lora.cli._config import RunCLI
@@ -133,3 +134,7 @@ def _print_plan(result: Json) -> None:
         say(f"It would fit, in {size(result['advice_peak_memory_bytes'])}, with: {flags}")
     elif not result["fits"]:
         say("No setting makes it fit. Use a smaller model, or several GPUs with --trainer.strategy fsdp2.")
+    say("")
+    print_serving(result["serving"])
+    if not result["serving"]["vllm-adapter"]:
+        say(f"{'':<10}If fit finds untrained tokens in the data, vLLM and llama.cpp will need the merged model.")

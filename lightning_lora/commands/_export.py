@@ -13,6 +13,7 @@ def export(
     *,
     format: str = "peft",
     quantize: str | None = None,
+    converter: Name | None = None,
     base: Name | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -30,6 +31,8 @@ def export(
         format: peft for an adapter's folder, gguf for the merged model, or gguf-adapter.
         quantize: For GGUF: f32, f16, bf16, q8_0, q4_0 or a K-quant such as q4_k_m. Default: f16, and f32 for an
             adapter.
+        converter: A clone of llama.cpp, or its convert_hf_to_gguf.py, for a model that gguf does not know. Its file is
+            verified before it is written, and the result has the `checks`.
         base: The base model's folder or hub id, if not the one that the adapter names.
         revision: The branch, tag or commit of an adapter on the hub.
         trust_remote_code: Let the model run its own Python code.
@@ -41,8 +44,11 @@ def export(
             f"{setting('quantize')} is for GGUF files. Add {setting('format', 'gguf')}, or leave it out.",
             setting="quantize",
         )
+    if converter is not None and format != "gguf":
+        raise UserError(f"{setting('converter')} needs {setting('format', 'gguf')}.", setting="converter")
 
     with activity(IMPORTING):
         from lightning_lora.commands._exporting import write_export
 
-    return write_export(source, out, format, quantize, Opening(base, revision, trust_remote_code, allow_pickle))
+    opening = Opening(base, revision, trust_remote_code, allow_pickle)
+    return write_export(source, out, format, quantize, converter, opening)

@@ -7,6 +7,7 @@ from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.contents import own_contents
 from lightning_lora._export.gguf import folder as gguf_folder
+from lightning_lora._export.gguf.converter import find_converter
 from lightning_lora._export.peft_config import CONFIG_FILE
 from lightning_lora._export.saved import refuse_failed_run
 from lightning_lora._runs.folder import RunFolder
@@ -15,13 +16,17 @@ from lightning_lora._system.files import check_writable, exists, new_folder, ref
 from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
+from lightning_lora.commands._converting import converter_for
 from lightning_lora.commands._opening import open_saved
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import UserError
 
 
-def write_export(source: Name, out: Name, format: str, quantize: str | None, opening: Opening) -> Json:
-    storage = gguf_folder.choose_storage(quantize, is_adapter=format == "gguf-adapter")
+def write_export(
+    source: Name, out: Name, format: str, quantize: str | None, converter: Name | None, opening: Opening
+) -> Json:
+    script = None if converter is None else find_converter(converter)
+    storage = gguf_folder.choose_storage(quantize, is_adapter=format == "gguf-adapter", by_converter=bool(script))
     check_writable(target := to_path(out))
     if target.suffix.lower() == ".gguf":
         way_out = f"Try {target.with_suffix('')}" + (f", with {setting('format', 'gguf')}" if format == "peft" else "")
@@ -45,7 +50,10 @@ def write_export(source: Name, out: Name, format: str, quantize: str | None, ope
         write = gguf_folder.write_model if format == "gguf" else gguf_folder.write_adapter
         form = RunData(saved).answer_form
         with_form = replace(saved.record, data=replace(saved.record.data or DataSummary(), answers=form))
-        return result | {"includes": own_contents(with_form)} | write(saved, target, storage, form)
+        result["includes"] = own_contents(with_form)
+        if script is not None:
+            return result | gguf_folder.write_converted(converter_for(script, saved, opening), target, storage, form)
+        return result | write(saved, target, storage, form)
     if opening.base is not None and not saved.is_checkpoint:
         raise UserError(f"{saved.name} is an adapter already, and is copied as it is. Leave {setting('base')} out.")
     layers = len(Bundle.load(saved.folder))

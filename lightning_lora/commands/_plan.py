@@ -20,6 +20,7 @@ from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
 from lightning_lora._training.auto_settings import savings_of
 from lightning_lora._training.engine import engine_of
+from lightning_lora._training.serving import ways_of_serving
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.commands._run_settings import ModuleSettings, defaults_of, split_arguments
 from lightning_lora.data import InstructionDataModule
@@ -44,7 +45,7 @@ def plan(
     memory_bytes: int | None = None,
     **arguments: Any,
 ) -> Json:
-    """The peak memory of one rank, by part, as JSON-ready data.
+    """The peak memory of one rank, by part, and the ways of serving the run, as JSON-ready data.
 
     `arguments` are those of LoRAModule and InstructionDataModule. `trainer` gives the device, the precision, the
     strategy and the run's length. `memory_bytes` stands in for the memory that the device has free now.
@@ -78,7 +79,7 @@ def plan_run(settings: ModuleSettings, trainer: Trainer | None, memory_bytes: in
         with torch.random.fork_rng(devices=[]):
             module, data = _build(settings, changes)
         module.trainer = trainer
-        return _estimate(module, data, memory_bytes)
+        return _estimate(module, data, memory_bytes, with_serving=not changes)
 
     found = attempt()
     found["advice"] = found["advice_peak_memory_bytes"] = None
@@ -111,10 +112,11 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
             yield "max_length", length
 
 
-def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None) -> Json:
+def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None, *, with_serving: bool) -> Json:
     planner = engine_of(module).memory_planner()
     footprint, builder, device = planner.footprint, planner.builder, planner.device
     planner.objective.check_batch_size(data.batch_size)
+    corpus = None
     if data.train is None:
         length = data.max_length or _USUAL_LENGTH
         longest_row = min(length, module.max_positions or length)
@@ -123,6 +125,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         corpus = prepare_for(data, module)
         longest_row = corpus.describe()["longest"]
         longest = planner.largest_example(corpus)
+    serving = ways_of_serving(engine_of(module), corpus) if with_serving else None
 
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
@@ -160,6 +163,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         "nf4": builder.is_nf4,
         "longest": longest_row,
         "from_data": data.train is not None,
+        "serving": serving,
     }
 
 

@@ -11,6 +11,7 @@ def verify(
     *,
     tolerance: float | None = None,
     run: Name | None = None,
+    converter: Name | None = None,
     base: Name | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -26,6 +27,7 @@ def verify(
             Or a GGUF file or its folder, which llama-server then runs.
         tolerance: The most drift that passes. Default: 0.001 to 0.15, depending on the dtypes.
         run: The run that a GGUF file was made from. Default: the `adapter` folder beside the file.
+        converter: The clone of llama.cpp that made a quantized GGUF file, to tell its rounding from a fault.
         base: The base, if not the one that the adapter names. For a GGUF adapter, it may be a GGUF file.
         revision: The branch, tag or commit of an export on the hub.
         trust_remote_code: Let the model run its own Python code.
@@ -37,4 +39,4 @@ def verify(
     with activity(IMPORTING):
         from lightning_lora.commands._verifying import run_checks
 
-    return run_checks(export, tolerance, run, Opening(base, revision, trust_remote_code, allow_pickle))
+    return run_checks(export, tolerance, run, converter, Opening(base, revision, trust_remote_code, allow_pickle))

@@ -10,6 +10,7 @@ import torch
 
 from lightning_lora._adapters.parts import without_adapters
 from lightning_lora._export import verify as checks
+from lightning_lora._export.gguf.converter import find_converter
 from lightning_lora._export.gguf.locate import is_gguf, locate
 from lightning_lora._export.gguf.programs import find_server
 from lightning_lora._export.gguf.verify import GGUFVerifier
@@ -21,6 +22,7 @@ from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
+from lightning_lora.commands._converting import converter_for
 from lightning_lora.commands._opening import open_saved
 from lightning_lora.commands._options import Name, Opening
 from lightning_lora.errors import UserError
@@ -31,18 +33,24 @@ _GPU_TOLERANCE = 0.02  # for a probe that was not taken on a CPU
 _REROUTED = 3  # times as much for a mixture of experts, where rounding sends some tokens to other experts
 
 
-def run_checks(export: Name, tolerance: float | None, run: Name | None, opening: Opening) -> Json:
+def run_checks(
+    export: Name, tolerance: float | None, run: Name | None, converter: Name | None, opening: Opening
+) -> Json:
+    script = None if converter is None else find_converter(converter)
     if is_gguf(export):
         located = locate(export, run, opening.base)
         find_server()
         saved = open_saved(located.run, replace(opening, base=None) if located.base_file else opening, with_probe=True)
-        served = GGUFVerifier(located, saved, tolerance)
+        served = GGUFVerifier(
+            located, saved, tolerance, None if script is None else converter_for(script, saved, opening)
+        )
         results = list(served.run())
         about = {"export": located.name, "kind": "gguf-adapter" if served.file.is_adapter else "gguf"}
         figures = {"conversion_drift": served.conversion_drift, "effect_kept": served.effect_kept}
         return about | {"quantize": served.file.storage} | _outcome(served, results, figures)
-    if run is not None:
-        raise UserError(f"{setting('run')} is for a GGUF file, and {os.fspath(export)} is none.")
+    if run is not None or converter is not None:
+        given = setting("converter" if run is None else "run")
+        raise UserError(f"{given} is for a GGUF file, and {os.fspath(export)} is none.")
     saved = open_saved(export, opening, with_probe=True)
     if not saved.is_adapter and not saved.record.merge:
         raise UserError(f"{saved.source.name} is not an adapter or the output of merge: there is nothing to check.")

@@ -3,6 +3,7 @@
 import functools
 import io
 import shutil
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -58,7 +59,9 @@ def byte_level(kind, markers=(), bos=None, eos="<|stop|>", chat_template=None):
     backend.pre_tokenizer, backend.decoder = as_bytes, decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(_CORPUS, trainer)
+    # llama.cpp splits gpt-oss's words at combining marks, which its real vocabulary hides in Latin scripts.
+    corpus = [unicodedata.normalize("NFC", line) for line in _CORPUS] if kind == "harmony" else _CORPUS
+    backend.train_from_iterator(corpus, trainer)
     if kind in PATTERNS:
         steps = [pre_tokenizers.Split(Regex(PATTERNS[kind]), "isolated"), as_bytes]
     else:
@@ -140,6 +143,8 @@ def train(folder, name="llama", config=None, tokens=None, data=None, rows=ROWS, 
     for key, parameter in model.state_dict().items():
         if "norm" in key or key.endswith(_START_ALIKE):
             parameter.data += 0.2 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(len(key)))
+        if name == "gemma4" and "k_norm" in key:  # its attention has no other scale, and would magnify GELU's rounding
+            parameter.data *= len(parameter) ** -0.5
     model.save_pretrained(folder / "base")
     tokens.save_pretrained(folder / "base")
     module = LoRAModule(folder / "base", **{"lr": 1e-2, "dtype": "float32", "rank": 4, "train_tokens": None} | options)

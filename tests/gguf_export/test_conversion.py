@@ -1,5 +1,6 @@
 """GGUF files, judged by llama.cpp against stock transformers and PEFT."""
 
+import json
 import random
 import shlex
 from pathlib import Path
@@ -102,7 +103,7 @@ def test_what_only_a_merge_can_carry_comes_along_and_is_refused_in_an_adapter(na
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "spm"])
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "spm"])
 def test_llama_cpp_splits_random_text_as_the_tokenizer_does(kind, tmp_path):
     if kind == "spm":
         tokens = models.sentencepiece_tokenizer(transformers.LlamaTokenizer, [], None)
@@ -116,6 +117,19 @@ def test_llama_cpp_splits_random_text_as_the_tokenizer_does(kind, tmp_path):
     with serving(["--model", file], context=256) as server:
         for text in ("x" + "".join(draw.choices(parts, k=20)) for _ in range(40)):
             assert server.tokenize(text) == tokens.encode(text), text
+
+
+def test_a_tokenizer_that_skips_merges_is_refused_only_where_that_changes_a_word(tmp_path):
+    tokens = models.byte_level("harmony")
+    tiny.model(vocab_size=len(tokens) + 1).save_pretrained(tmp_path / "base")
+    tokens.save_pretrained(tmp_path / "base")
+    file = export(tmp_path / "base", tmp_path / "out")["file"]
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "gpt-4o"
+    rules = json.loads((tmp_path / "base" / "tokenizer.json").read_text())
+    rules["model"]["merges"].pop()
+    (tmp_path / "base" / "tokenizer.json").write_text(json.dumps(rules))
+    with pytest.raises(UserError, match="its pre-tokenizer is not one of"):
+        export(tmp_path / "base", tmp_path / "refused")
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("f32", 1e-4), (None, 0.02), ("BF16", 0.2), ("q8_0", 0.4)])
@@ -140,11 +154,11 @@ def test_transformers_reads_the_file_back(quantize, tolerance, tmp_path):
         ("llama", {"vocab_size": 904}, "unknown", "its pre-tokenizer is not one of"),
     ],
 )
-def test_any_other_model_is_refused_with_the_line_for_the_converter(name, config, tokens, message, tmp_path):
+def test_any_other_model_is_refused_with_the_way_to_the_converter(name, config, tokens, message, tmp_path):
     tiny.save_base(tmp_path / "base", name, **config)
     if tokens:
         models.byte_level(tokens).save_pretrained(tmp_path / "base")
-    with pytest.raises(UserError, match=f"(?s){message}.*convert_hf_to_gguf.py merged"):
+    with pytest.raises(UserError, match=f"(?s){message}.*give that folder with converter="):
         export(tmp_path / "base", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

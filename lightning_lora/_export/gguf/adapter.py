@@ -1,15 +1,17 @@
 """An adapter alone as the contents of a GGUF file, for `llama-server --lora`."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gguf
 from gguf import GGMLQuantizationType, Keys
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_lora._adapters.base import Adapter
 from lightning_lora._adapters.experts import ExpertLoRA, RouterLoRA
 from lightning_lora._adapters.lora import A, B, LoRA
-from lightning_lora._export.bundle import LayerWeights
+from lightning_lora._export.gguf.family import Family
 from lightning_lora._export.gguf.file import Contents, GGUFFile, Metadata
 from lightning_lora._export.gguf.model import storage_metadata
 from lightning_lora._export.gguf.prompting import STOP_KEYS, Prompting
@@ -28,7 +30,9 @@ NEEDS_NF4 = "it was trained on the base in NF4, and on a GGUF file of the base i
 def adapter_contents(weights: Weights, kind: GGMLQuantizationType) -> Contents:
     """A file has one alpha, and llama.cpp knows no rsLoRA. So each layer's scale goes into its B, and alpha is 0."""
     layers = layers_for(weights.bundle, weights.skeleton)
-    if parts := _unservable(weights, layers):
+    bundle, adapters = weights.bundle, {path: layer.adapter for path, layer in layers.items()}
+    whole = [*bundle.modules, *bundle.stored]
+    if parts := unservable_parts(weights.family, weights.skeleton, adapters, whole, has_token_rows=bool(bundle.tokens)):
         raise UserError(
             f"llama.cpp cannot take {' or '.join(parts)} in an adapter. {setting('format', 'gguf')} merges that too."
         )
@@ -73,11 +77,14 @@ def served_flags(file: GGUFFile, model: Path, prompting: Prompting, scratch: Pat
     return adapter_flags(str(model), adapter if adapter.exists() else file.path, scratch / TEMPLATE_FILE, prompting)
 
 
-def _unservable(weights: Weights, layers: dict[str, LayerWeights]) -> list[str]:
-    bundle, head = weights.bundle, list(vocabulary_layers(weights.skeleton))[-1]
-    kinds = {type(layer.adapter) for layer in layers.values()} - {LoRA, ExpertLoRA, RouterLoRA}
+def unservable_parts(
+    family: Family, model: nn.Module, adapters: Mapping[str, Adapter], whole: Sequence[str], *, has_token_rows: bool
+) -> list[str]:
+    """What a run trains that an adapter's file cannot carry. `whole` are the modules that are saved whole."""
+    head = list(vocabulary_layers(model))[-1]
+    kinds = {type(adapter) for adapter in adapters.values()} - {LoRA, ExpertLoRA, RouterLoRA}
     parts = sorted(kind.__name__ for kind in kinds)
-    parts += ["trained token rows"] * bool(bundle.tokens)
-    parts += [f"all of {path}" for path in [*bundle.modules, *bundle.stored][:1]]
-    parts += [f"LoRA on {head}, which is tied to the embeddings"] * (head in layers and is_tied(weights.skeleton))
-    return parts
+    parts += ["trained token rows"] * has_token_rows
+    parts += [f"all of {path}" for path in whole[:1]]
+    parts += [f"LoRA on {head}, which is tied to the embeddings"] * (head in adapters and is_tied(model))
+    return parts + [f"LoRA on {name}" for name in family.without_lora if any(path.endswith(name) for path in adapters)]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 
+from gguf import Keys
+
 from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.prompter import Prompter
@@ -54,6 +56,8 @@ def compare_tokens(server: Server, prompting: Prompting, file: GGUFFile) -> Chec
         advice = f". Serve it with --override-kv {overrides(rules)}" * is_other
         return Check("tokenizer", False, f"in {len(problems)} of {len(texts)} texts, {problems[0]}{advice}")
     limit = ". Unlike training, llama.cpp does not compose accents (NFC)" * composes
+    if file.get(Keys.Tokenizer.PRE) == "gpt-4o":
+        limit += ". Unlike training, llama.cpp splits words at combining marks, as in Hindi and Thai"
     return Check("tokenizer", True, f"{len(texts)} awkward texts get the tokens of training{limit}")
 
 

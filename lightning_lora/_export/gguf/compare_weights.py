@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from gguf import Keys
 from torch import Tensor
 
+from lightning_lora._export.gguf.converter import ConvertedWeights
 from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.file import EMBEDDINGS, HEAD, Contents, GGUFFile, Shape, bits_per_weight, rounded
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.merge import ADAPTER_UPDATE
 from lightning_lora._export.verify import Check, from_problems
+
+Reference = Weights | ConvertedWeights  # the tensors as they would be without rounding
 
 _FLOAT_ERROR = 0.01  # another converter may have gone through bfloat16
 _MAX_ERROR = 0.8  # weights in the wrong order are off by 1.4
@@ -44,7 +47,7 @@ class _Share:
         return abs(self.overlap) > _SHARE_TOLERANCE * self.squares + 4 * math.sqrt(self.variance)
 
 
-def check_comparable(file: GGUFFile, weights: Weights) -> None:
+def check_comparable(file: GGUFFile, weights: Reference) -> None:
     """Raises UnsupportedError for a layout that is not ours, and may be right all the same."""
     if file.get(Keys.Split.LLM_KV_SPLIT_COUNT) not in (None, 0, 1):
         raise UnsupportedError("it is split over several files")
@@ -54,7 +57,7 @@ def check_comparable(file: GGUFFile, weights: Weights) -> None:
         raise UnsupportedError(f"it has the tensor {min(unknown)}")
 
 
-def compare_weights(file: GGUFFile, weights: Weights, layers: Collection[int] | None = None) -> Check:
+def compare_weights(file: GGUFFile, weights: Reference, layers: Collection[int] | None = None) -> Check:
     problems = list(_wrong_settings(file, weights))
     shares: dict[str, _Share] = defaultdict(_Share)
     largest = 0.0
@@ -81,14 +84,15 @@ def compare_weights(file: GGUFFile, weights: Weights, layers: Collection[int] | 
     return from_problems("weights", problems, f"all {len(file.shapes):,} tensors are those of training{rounding}")
 
 
-def with_exact_weights(file: GGUFFile, weights: Weights) -> Contents:
+def with_exact_weights(file: GGUFFile, weights: Reference) -> Contents:
     """The file as it would be without rounding: its own settings and tokenizer, and the trained tensors."""
     shapes = {name: _fitted_shape(name, shape, file) for name, shape in weights.shapes.items()}
     tensors = ((name, _fitted(name, tensor, file)) for name, tensor, _ in weights.tensors())
-    return Contents(file.arch, file.metadata(), shapes, tensors)
+    types = weights.types if isinstance(weights, ConvertedWeights) else None
+    return Contents(file.arch, file.metadata(), shapes, tensors, types)
 
 
-def _wrong_settings(file: GGUFFile, weights: Weights) -> Iterator[str]:
+def _wrong_settings(file: GGUFFile, weights: Reference) -> Iterator[str]:
     for key, expected in weights.settings.items():
         found = file.get(key)
         if found is None and not any(part in key for part in _REQUIRED_SETTINGS):

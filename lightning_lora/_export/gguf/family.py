@@ -41,7 +41,6 @@ class Family:
     has_free_head_size: bool = True  # or else the heads together must be as wide as the hidden state
     has_partial_rope: bool = False
     is_exact: bool = True  # or else llama.cpp approximates some function, even in f32
-    runs_in_ollama: bool = True
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, Keys
 from torch import Tensor
 
+from lightning_lora._system.devices import choose_device, free_memory
 from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
@@ -79,6 +81,14 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
         return value
     is_count = type(value) is int and value >= 0
     return GGUFValue(value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
+
+
+def widest_that_fits(count: int, scratch: Path) -> GGMLQuantizationType:
+    """For a temporary file of so many weights, which llama.cpp then holds in memory."""
+    disk = shutil.disk_usage(scratch).free
+    if 2.2 * count > disk:
+        raise UserError(f"A copy in f16 needs {2 * count / 1e9:.1f} GB in {scratch.parent}. Set TMPDIR.")
+    return F32 if 8 * count < min(disk, free_memory(choose_device("cpu"))) else F16
 
 
 def bits_per_weight(kind: GGMLQuantizationType) -> float:

@@ -13,10 +13,16 @@ from lightning_lora.errors import UserError
 MODELFILE = "Modelfile"
 _SYSTEM, _USER, _ANSWER = "zqsystemqz", "zquserqz", "zqanswerqz"
 _PLACEHOLDER = re.compile(f"{_USER}|{_ANSWER}")
+_OTHERWISE_IN_OLLAMA = {
+    "gemma4": "it prompts Gemma 4 with a template of its own, which turns thinking on",
+    "gpt-oss": "it runs gpt-oss with code of its own, whose outputs differ",
+}
 
 
-def modelfile(prompting: Prompting, gguf_name: str, context: int) -> str:
-    """Raises UserError, with the reason alone, if Ollama cannot prompt as training did."""
+def modelfile(prompting: Prompting, arch: str, gguf_name: str, context: int) -> str:
+    """Raises UserError, with the reason alone, if Ollama would not answer as the model was trained to."""
+    if arch in _OTHERWISE_IN_OLLAMA:
+        raise UserError(_OTHERWISE_IN_OLLAMA[arch])
     if prompting.format.has_tools:
         raise UserError("its template would show no tools. Serve it with llama-server, which does")
     lines, system = [f"FROM ./{gguf_name}"], None if prompting.prompter.raw else prompting.system

@@ -34,6 +34,11 @@ def last_words(log: bytes) -> str:
     return " ".join(error_lines(log)[:_LINES_SHOWN] or _lines(log)[-_LINES_SHOWN:])[:600] or "it printed nothing"
 
 
+def last_line(log: bytes) -> str:
+    """Where a Python program says why it failed."""
+    return "".join(_lines(log)[-1:])[:600] or "it printed nothing"
+
+
 def error_lines(log: bytes) -> list[str]:
     return [line for line in _lines(log) if any(word in line.lower() for word in ("error", "failed"))]
 

@@ -1,15 +1,17 @@
 """How a model was prompted and where its answers end, in the forms that llama.cpp takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
 from gguf import Keys
+from transformers import PreTrainedTokenizerBase
 
 from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.messages import Message
 from lightning_lora._chat.preamble import served_templates
+from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._export.gguf.family import UnsupportedError
@@ -33,21 +35,28 @@ def chat(*texts: str, system: str | None = None) -> list[Message]:
 
 
 class Prompting:
-    def __init__(self, saved: SavedModel) -> None:
-        if saved.tokenizer is None:
-            raise UserError(f"{saved.name} has no tokenizer, and llama.cpp needs one.")
-        self.tokenizer = saved.tokenizer
-        self.prompter = Prompter(self.tokenizer, saved.record.prompt)
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        prompt: PromptFormat | None,
+        generation: Json | None = None,
+        positions: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.prompter = Prompter(tokenizer, prompt)
         self.format = self.prompter.format
         self.system = self.format.system
-        file = saved.source.fetch(GENERATION_FILE) or (saved.base.fetch(GENERATION_FILE) if saved.is_adapter else None)
-        self._generation = read_json(file) if file else {}
-        self._saved = saved
+        self._generation = generation or {}
+        self._positions = positions
         self.repeat_penalty = float(self._generation.get("repetition_penalty") or 1)
 
-    @property
-    def _positions(self) -> int:
-        return max_positions(self._saved.whole_model.config()) or _ANY_CONTEXT
+    @classmethod
+    def of(cls, saved: SavedModel) -> "Prompting":
+        if saved.tokenizer is None:
+            raise UserError(f"{saved.name} has no tokenizer, and llama.cpp needs one.")
+        file = saved.source.fetch(GENERATION_FILE) or (saved.base.fetch(GENERATION_FILE) if saved.is_adapter else None)
+        generation = read_json(file) if file else None
+        return cls(saved.tokenizer, saved.record.prompt, generation, lambda: max_positions(saved.whole_model.config()))
 
     def render(self, messages: list[Message], tools: list[Json] | None = None) -> str | None:
         """With no system prompt but their own. None if the template refuses them."""
@@ -110,7 +119,7 @@ class Prompting:
         metadata[Keys.General.SAMPLING_TEMP] = 0.0
         if self.repeat_penalty != 1:  # transformers applies it over the whole context
             metadata[Keys.General.SAMPLING_PENALTY_REPEAT] = self.repeat_penalty
-            metadata[Keys.General.SAMPLING_PENALTY_LAST_N] = self._positions
+            metadata[Keys.General.SAMPLING_PENALTY_LAST_N] = self._positions() or _ANY_CONTEXT
         templates = self.templates()
         if "default" in templates:
             metadata[Keys.Tokenizer.CHAT_TEMPLATE] = templates.pop("default")

@@ -20,6 +20,7 @@ class Rope(NamedTuple):
     settings: Metadata  # with `{arch}` in the keys
     tensors: dict[str, Tensor]
     switches_above: int | None = None  # llama.cpp takes LongRoPE's long factors if its context is larger than this
+    is_rounded: bool = False  # llama.cpp rounds the ends of YaRN's ramp, and the model does not
 
 
 def rope_of(family: Family, config: PreTrainedConfig) -> Rope:
@@ -50,7 +51,7 @@ def rope_of(family: Family, config: PreTrainedConfig) -> Rope:
         return Rope(settings, factors, rope[_ORIGINAL_LENGTH])
     if kind == "yarn":
         for name, assumed in _YARN_ASSUMED.items():
-            # llama.cpp rounds the ends of YaRN's ramp for every model. gpt-oss is known to be served so.
+            # No file can say so, and every GGUF file of gpt-oss is served with the rounded ramp.
             is_tolerated = name == "truncate" and family.arch == MODEL_ARCH.GPT_OSS
             if rope.get(name) not in (None, assumed) and not is_tolerated:
                 raise UnsupportedError(f"its YaRN sets {name} to {rope[name]}")
@@ -58,4 +59,4 @@ def rope_of(family: Family, config: PreTrainedConfig) -> Rope:
     if kind not in _PLAIN:
         factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL_LENGTH]
         settings |= {Keys.Rope.SCALING_TYPE: kind, Keys.Rope.SCALING_FACTOR: float(factor)}
-    return Rope(settings, {})
+    return Rope(settings, {}, is_rounded=kind == "yarn" and rope.get("truncate") is False)

@@ -1,7 +1,6 @@
 """Whether a GGUF file, served by llama.cpp, is the model that was trained."""
 
 import math
-import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,10 +13,11 @@ from lightning_lora._export.bundle import Bundle
 from lightning_lora._export.gguf import compare_text
 from lightning_lora._export.gguf.adapter import NEEDS_NF4, served_flags
 from lightning_lora._export.gguf.compare_tools import compare_tools
-from lightning_lora._export.gguf.compare_weights import check_comparable, compare_weights, with_exact_weights
+from lightning_lora._export.gguf.compare_weights import Reference, check_comparable, compare_weights, with_exact_weights
+from lightning_lora._export.gguf.converter import Converter
 from lightning_lora._export.gguf.families import FAMILIES
 from lightning_lora._export.gguf.family import UnsupportedError
-from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, write_gguf
+from lightning_lora._export.gguf.file import BF16, F16, F32, GGUFFile, narrowest, widest_that_fits, write_gguf
 from lightning_lora._export.gguf.locate import Located
 from lightning_lora._export.gguf.model import model_contents
 from lightning_lora._export.gguf.origin import check_kind
@@ -27,7 +27,6 @@ from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._export.probe import Probe, drift
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, Check, has_wrapper_paths, load_model, resize_for
-from lightning_lora._system.devices import choose_device, free_memory
 from lightning_lora._system.files import large_scratch_folder
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.spelling import setting
@@ -43,13 +42,18 @@ _OF_ROUGH_PROBE = 0.15  # one that was computed in 16 bits
 class GGUFVerifier:
     """Runs the checks, and keeps the figures that they measure."""
 
-    def __init__(self, located: Located, saved: SavedModel, tolerance: float | None) -> None:
+    def __init__(
+        self, located: Located, saved: SavedModel, tolerance: float | None, converter: Converter | None = None
+    ) -> None:
         self.file, self._saved, self._given_tolerance = GGUFFile(located.path), saved, tolerance
         self._base_path = located.base_file
         if self._base_path is not None and not self.file.is_adapter:
             raise UserError(f"{located.name} is a whole model, so {setting('base')} takes no GGUF file.")
+        self._converter = converter
+        if converter is not None and self.file.is_adapter:
+            raise UserError(f"{located.name} is an adapter, and {setting('converter')} is for whole models.")
         check_kind(self.file, located.name, saved)
-        self._prompting = Prompting(saved)
+        self._prompting = Prompting.of(saved)
         self._probe = Probe.read(saved.folder) if saved.has_probe else _new_probe(saved)
         self._has_base = saved.has_probe or saved.is_adapter
         self.drift = self.conversion_drift = self.effect = self.effect_kept = math.nan
@@ -84,10 +88,11 @@ class GGUFVerifier:
 
     def _checks(self) -> Iterator[Check]:
         model = self.file if self._base_path is None else GGUFFile(self._base_path)
+        converted = None if self._converter is None else self._converter.convert(self._scratch)
         try:
             if self._saved.is_adapter and self._saved.given_base is None and not self._saved.has_own_base:
                 raise UserError(f"{self._saved.base.name} no longer holds the weights of training")
-            weights = Weights(self._saved, merged=not self.file.is_adapter)
+            weights = converted or Weights(self._saved, merged=not self.file.is_adapter)
             check_comparable(model, weights)
             check = compare_weights(model, weights)
         except UserError as error:
@@ -99,7 +104,7 @@ class GGUFVerifier:
         yield check
         yield from self._served_checks(model, weights if check.passed else None, is_wrong=check.passed is False)
 
-    def _served_checks(self, model: GGUFFile, weights: Weights | None, *, is_wrong: bool = False) -> Iterator[Check]:
+    def _served_checks(self, model: GGUFFile, weights: Reference | None, *, is_wrong: bool = False) -> Iterator[Check]:
         """`weights` are given if the file is known to hold them, up to rounding."""
         probe = self._probe
         with self._serving(model.path) as server:
@@ -115,7 +120,7 @@ class GGUFVerifier:
         if self._has_base:
             yield self._effect_check(probe, found, model.storage if is_rounding else None)
 
-    def _outputs_check(self, probe: Probe, model: GGUFFile, weights: Weights | None, *, is_wrong: bool) -> Check:
+    def _outputs_check(self, probe: Probe, model: GGUFFile, weights: Reference | None, *, is_wrong: bool) -> Check:
         kind = narrowest([model])
         self.tolerance = self._tolerance(probe, model, kind)
         is_close = self.drift <= self.tolerance
@@ -124,7 +129,8 @@ class GGUFVerifier:
         if weights is None and kind in (F16, BF16) and self.drift > _OF_ROUGH_PROBE:
             return Check("outputs", False, f"drift {self.drift:.2g}, which {model.storage} does not explain")
         if weights is None:
-            return Check("outputs", None, f"drift {self.drift:.2g}, from {model.storage} or from a wrong conversion")
+            unknown = f"drift {self.drift:.2g}, from {model.storage} or from a wrong conversion"
+            return Check("outputs", None, f"{unknown}. If llama.cpp converted it, give {setting('converter')}")
         try:
             kind = self._widest_that_fits(weights)
         except UserError as error:
@@ -132,7 +138,7 @@ class GGUFVerifier:
         write_gguf(exact := self._scratch / "exact.gguf", with_exact_weights(model, weights), kind)
         with self._serving(exact) as server:
             self.conversion_drift = drift(self._log_probs(server, probe), probe.tuned)
-        self.tolerance = self._tolerance(probe, model, kind)
+        self.tolerance = self._tolerance(probe, model, narrowest([GGUFFile(exact)]))
         unrounded = f"unrounded, its drift is {self.conversion_drift:.2g}, tolerance {self.tolerance:.2g}"
         if self.conversion_drift <= self.tolerance:
             return Check("outputs", True, f"drift {self.drift:.2g} comes from {model.storage}: {unrounded}")
@@ -165,12 +171,8 @@ class GGUFVerifier:
         is_exact_probe = probe.device == "cpu" and self._saved.record.dtype in (None, "float32")
         return _IN_FLOAT32 if is_exact_arch and is_wide and is_exact_probe else _IN_16_BITS
 
-    def _widest_that_fits(self, weights: Weights) -> GGMLQuantizationType:
-        """For a temporary file of the model, which llama.cpp then holds in memory."""
-        count, disk = sum(map(math.prod, weights.shapes.values())), shutil.disk_usage(self._scratch).free
-        if 2.2 * count > disk:
-            raise UserError(f"A copy in f16 needs {2 * count / 1e9:.1f} GB in {self._scratch.parent}. Set TMPDIR.")
-        return F32 if 8 * count < min(disk, free_memory(choose_device("cpu"))) else F16
+    def _widest_that_fits(self, weights: Reference) -> GGMLQuantizationType:
+        return widest_that_fits(sum(map(math.prod, weights.shapes.values())), self._scratch)
 
     def _serving(self, model: Path) -> AbstractContextManager[Server]:
         flags = served_flags(self.file, model, self._prompting, self._scratch)
