@@ -23,8 +23,8 @@ from lightning_lora._system.quiet import quiet_libraries
 def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.architectures",
-        description="Run fit, PEFT, generate, merge, GGUF export and verify on small random models, unquantized and in NF4. "
-        "Exits with status 1 if a model fails. Being refused before training is not a failure.",
+        description="Run fit, PEFT, generate, merge, GGUF export and verify on small random models, unquantized "
+        "and in NF4. Exits with status 1 if a model fails. Being refused before training is not a failure.",
     )
     parser.add_argument("names", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE", help="Default: all.")
     parser.add_argument("--out", type=Path, default=Path("runs/architectures.json"), help="Updated after each model.")

@@ -1,4 +1,4 @@
-"""Stands in for llama.cpp's convert_hf_to_gguf.py, with its command line. It knows only GPT-2, which `export` does not."""
+"""Stands in for llama.cpp's convert_hf_to_gguf.py, with its command line. It knows only GPT-2."""
 
 import argparse
 import json

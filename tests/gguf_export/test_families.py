@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 GRANITE = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "logits_scaling": 2, "attention_multiplier": 0.1}
 GRANITE4_DENSE = {"num_local_experts": 0, "position_embedding_type": "rope", "layer_types": ["full_attention"] * 2}
-GEMMA4_E = {"use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+GEMMA4_E = {"use_double_wide_mlp": True, "final_logit_softcapping": 2.0}
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_MOE |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}

@@ -89,6 +89,7 @@ _GEMMA4 = Family(
         **_GEMMA_KEYS,
         **_EXPERT_KEYS,
         Keys.LLM.EXPERT_USED_COUNT: "top_k_experts",
+        Keys.LLM.FINAL_LOGIT_SOFTCAPPING: lambda config: config.final_logit_softcapping or 0,  # unsaid, it is 30
         Keys.LLM.EMBD_LENGTH_PER_LAYER_INP: lambda config: getattr(config, "hidden_size_per_layer_input", 0) or 0,
         Keys.Attention.SLIDING_WINDOW_PATTERN: by_layer.sliding_layers,
         Keys.Attention.SHARED_KV_LAYERS: by_layer.shared_cache_layers,

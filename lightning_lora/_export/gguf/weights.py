@@ -83,8 +83,9 @@ class Weights:
         for name in self._parameters():
             if layers is not None and not any(f".layers.{layer}." in name for layer in layers):
                 continue
+            changes: dict[str, Tensor] = {}
             if name in self._buffers:
-                tensor, changes = self._base.read(self._base.key_of[name]), {}
+                tensor = self._base.read(self._base.key_of[name])
             else:
                 tensor, changes = self._merged.parameter(name, self._trained_in, with_changes=with_changes)
             parts = {cause: dict(self.convert(name, change)) for cause, change in changes.items()}
