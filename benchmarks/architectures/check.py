@@ -97,6 +97,8 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     quantize = "nf4" if result.nf4 else None
     tolerance = 1e-3 if result.dtype == "float32" else 0.1
     extras = {name: value for extra in result.extras for name, value in _EXTRAS[extra].items()}
+    config = transformers.AutoConfig.from_pretrained(base)
+    result.is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     yield "plan"
     plan = commands.plan(str(base), quantize=quantize, dtype=result.dtype, max_length=64, trainer=trainer, **extras)
 
@@ -104,7 +106,6 @@ def _stages(result: Result, trainer: Trainer, base: Path, folder: Path) -> Itera
     torch.manual_seed(0)
     module = LoRAModule(base, quantize=quantize, dtype=result.dtype, rank=4, lr=1e-2, **extras)
     trainer.fit(module, InstructionDataModule(_ROWS, batch_size=2, val_fraction=0))
-    result.is_multimodal = module.model.config.get_text_config() is not module.model.config
     result.layout = module.execution_path()["layout"]
 
     yield "peft"
