@@ -44,6 +44,8 @@ def _refusal(check: Callable[[], None]) -> str | None:
         return f"{error.reason}. For a merged file, try export with {setting('converter')}"
     except UserError as error:
         return str(error).rstrip(".")
+    except Exception as error:  # a model's own code may have any config or tokenizer, and must train all the same
+        return f"export would fail on its config or tokenizer ({type(error).__name__}: {error})"
     return None
 
 

@@ -1,6 +1,7 @@
 """What `plan` and `fit` say about serving, judged by what `export` then does."""
 
 import pytest
+from tokenizers.normalizers import Normalizer
 
 from lightning_lora import commands
 from lightning_lora.errors import UserError
@@ -43,6 +44,17 @@ def test_plan_names_the_ways_that_export_then_has(name, tokens, options, lacking
     serving = commands.plan(str(tmp_path / "base"), models.ROWS, val_fraction=0, **options)["serving"]
     assert {way for way, reason in serving.items() if reason} == lacking
     assert exported_ways(adapter, tmp_path) == GGUF - lacking
+
+
+def test_a_tokenizer_that_cannot_be_described_does_not_stop_the_run(tmp_path):
+    class Whole:
+        def normalize(self, text):
+            pass
+
+    tokens = tiny.tokenizer()
+    tokens.backend_tokenizer.normalizer = Normalizer.custom(Whole())
+    serving = commands.plan(str(tiny.save_base(tmp_path / "base")), tokenizer=tokens)["serving"]
+    assert "export would fail" in serving["gguf"] and serving["merged"] is None
 
 
 def test_fit_says_so_before_it_trains_and_so_does_plan(tmp_path, capsys):
