@@ -30,7 +30,7 @@ rules = json.loads((options.model / "tokenizer.json").read_text())
 added = {token["id"]: token["content"] for token in rules["added_tokens"]}
 texts = {number: text for text, number in rules["model"]["vocab"].items()} | added
 writer.add_tokenizer_model("gpt2")
-writer.add_tokenizer_pre("gpt-2")
+writer.add_tokenizer_pre("qwen2")  # a wrong guess
 writer.add_token_list([texts.get(number, f"[PAD{number}]") for number in range(config["vocab_size"])])
 kinds = [gguf.TokenType.CONTROL if number in added else gguf.TokenType.NORMAL for number in range(config["vocab_size"])]
 writer.add_token_types(kinds)

@@ -30,6 +30,7 @@ def test_its_file_is_verified_and_gets_the_prompting_of_training(adapter, tmp_pa
     printed = exports.cli(capsys, "export", adapter, *flags).out
     assert "ok       outputs" in printed and "ok       template    chats are rendered as in training\n" in printed
     (file,) = (tmp_path / "out").glob("*.gguf")
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "gpt-2"
     assert error_against(models.by_peft(adapter), "--model", file) < 5e-3  # llama.cpp's GELU has 16 bits
 
 

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType
 from lightning_lora._export.gguf.file import F32, Contents, GGUFFile, Metadata, widest_that_fits
 from lightning_lora._export.gguf.programs import last_line
 from lightning_lora._export.gguf.prompting import Prompting
+from lightning_lora._export.gguf.vocabulary import splitting_rules
 from lightning_lora._export.gguf.weights import Converted
 from lightning_lora._export.saved import Name, SavedModel
 from lightning_lora._models.load import load_skeleton
@@ -55,8 +56,11 @@ class ConvertedWeights:
 
     def contents(self, prompting: Prompting) -> Contents:
         """With the template, the stop tokens and the sampling of our own files."""
+        # The converter guesses the pre-tokenizer from one text, and two of them may agree on that.
+        splitting = splitting_rules(prompting.tokenizer, starts_with_marker=prompting.starts_with_marker)
+        metadata = {**self.file.metadata(), **splitting, **prompting.metadata()}
         tensors = ((name, tensor) for name, tensor, _ in self.tensors())
-        return Contents(self.arch, {**self.file.metadata(), **prompting.metadata()}, self.shapes, tensors, self.types)
+        return Contents(self.arch, metadata, self.shapes, tensors, self.types)
 
 
 @dataclass(frozen=True)
