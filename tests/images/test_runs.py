@@ -226,3 +226,10 @@ def test_generate_places_several_images_and_refuses_a_name_as_the_question(colou
     assert run.generate([{"shot": red, "store": "x", "day": 1}], column="shot") == ["red"]
     with pytest.raises(UserError, match="not the image"):
         run.generate(red)
+
+
+def test_gguf_is_refused_with_the_way_that_works(colours, vision_base, tmp_path):
+    with pytest.raises(UserError, match=r"would lack the vision tower.*merge"):
+        colours[0].export(tmp_path / "gguf", format="gguf")
+    ways = commands.plan(vision_base("gemma3"), bases.rows(tmp_path))["serving"]
+    assert ways["merged"] is None and "vision tower" in ways["gguf"]

@@ -1,6 +1,8 @@
 """Reading a GGUF file, and writing one a tensor at a time."""
 
 import math
+import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -12,15 +14,18 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, Keys
 from torch import Tensor
 
+from lightning_lora._system.devices import choose_device, free_memory
 from lightning_lora._system.spelling import setting
 from lightning_lora.errors import UserError
 
-Value = str | int | float | bool | list[str] | list[int] | list[float]
+Value = str | int | float | bool | list[str] | list[bool] | list[int] | list[float]
 Metadata = dict[str, Value]
 Shape = tuple[int, ...]
 
 F32, F16, BF16 = GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+# Biases, norms, routers, convolutions and the constants of state spaces.
+_ALWAYS_F32 = re.compile(r"\.bias$|norm\.weight$|ffn_gate_inp|conv(1d)?\.weight$|ssm_[ad]$")
 _NOT_COPIED = ("GGUF.", Keys.General.ARCHITECTURE, Keys.General.ALIGNMENT)  # the writer has its own
 
 
@@ -31,11 +36,12 @@ class Contents(NamedTuple):
     metadata: Mapping[str, Value | GGUFValue]
     shapes: Mapping[str, Shape]
     tensors: Iterable[tuple[str, Tensor]]  # in the order of `shapes`
+    types: Mapping[str, GGMLQuantizationType] | None = None  # where another converter has chosen them
 
 
 def write_gguf(path: Path, contents: Contents, wanted: GGMLQuantizationType) -> None:
     """The header lists every tensor first, so none has to wait in memory or in a second file."""
-    types = {name: _stored_type(name, shape, wanted) for name, shape in contents.shapes.items()}
+    types = contents.types or {name: _stored_type(name, shape, wanted) for name, shape in contents.shapes.items()}
     with closing(gguf.GGUFWriter(path, contents.arch)) as writer:
         for key, value in contents.metadata.items():
             typed = _typed(value)
@@ -54,7 +60,7 @@ def write_gguf(path: Path, contents: Contents, wanted: GGMLQuantizationType) -> 
 
 
 def _stored_type(name: str, shape: Shape, wanted: GGMLQuantizationType) -> GGMLQuantizationType:
-    if len(shape) == 1 or "ffn_gate_inp" in name:  # norms, biases and routers
+    if len(shape) == 1 or _ALWAYS_F32.search(name):
         return F32
     if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return F16
@@ -75,6 +81,14 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
         return value
     is_count = type(value) is int and value >= 0
     return GGUFValue(value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
+
+
+def widest_that_fits(count: int, scratch: Path) -> GGMLQuantizationType:
+    """For a temporary file of so many weights, which llama.cpp then holds in memory."""
+    disk = shutil.disk_usage(scratch).free
+    if 2.2 * count > disk:
+        raise UserError(f"A copy in f16 needs {2 * count / 1e9:.1f} GB in {scratch.parent}. Set TMPDIR.")
+    return F32 if 8 * count < min(disk, free_memory(choose_device("cpu"))) else F16
 
 
 def bits_per_weight(kind: GGMLQuantizationType) -> float:
