@@ -34,7 +34,9 @@ from lightning_lora.callbacks._task_metrics import latest_validation
 from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import UserError, check_choice, check_number
 
-_RISING = re.compile(r"(val|test)/accuracy(/.+)?|tokens_per_second")  # of the metrics that LoRAModule logs
+_RISING = re.compile(
+    r"(val|test)/(accuracy|rewards?)(/.+)?|train/reward|tokens_per_second"
+)  # of the metrics that LoRAModule logs
 
 
 class AdapterExport(Callback):

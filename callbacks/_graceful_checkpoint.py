@@ -18,11 +18,11 @@ from lightning_lora._system.checkpoint_io import use_atomic_checkpoints
 from lightning_lora._system.files import AnyPath, check_writable, exists, to_path
 from lightning_lora._system.lightning_internals import is_requeue_handler, log_step_now, started_other_ranks
 from lightning_lora._system.logging import notice
-from lightning_lora.errors import check_number, is_out_of_memory
+from lightning_lora.errors import RewardError, check_number, is_out_of_memory
 
 
 class GracefulCheckpoint(Checkpoint):
-    """Saves `last.ckpt` on a timer, after each validation, at the end, on a signal, and when memory runs out.
+    """Saves `last.ckpt` on a timer, after each validation, at the end, on a signal, and when memory or a reward fails.
 
     While training it handles Ctrl-C, Ctrl-Break, SIGTERM, SIGHUP and SIGUSR1: it finishes the step, saves, and exits
     with 128 plus the signal's number. Under SLURM, Lightning's requeue signal also requeues the job.
@@ -94,9 +94,10 @@ class GracefulCheckpoint(Checkpoint):
         self._restore_handlers()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # Other ranks wait in a collective, and would never join in a save.
+        # Other ranks wait in a collective, and would never join in a save. Only a reward fails on all at once.
         is_whole = trainer.state.fn == "fit" and trainer.global_step and not self._is_updating
-        if is_out_of_memory(exception) and is_whole and trainer.world_size == 1:
+        can_save = isinstance(exception, RewardError) or (is_out_of_memory(exception) and trainer.world_size == 1)
+        if can_save and is_whole:
             traceback.clear_frames(exception.__traceback__)  # they hold the failed pass's tensors
             pl_module.zero_grad()
             with suppress(MemoryError, RuntimeError, OSError):  # the first error is the one to report

@@ -136,6 +136,7 @@ class TaskMetrics(Callback):
         unseen = [exchange for exchange in exchanges if exchange.position not in seen]
         limit = min(filter(None, [summary.max_length, max_positions(model.config)]), default=None)
         cases = make_cases(sample(unseen or exchanges, self._max_rows), prompter, limit, left_out)
+        cases = [case for case in cases if case.references]
         if not cases:
             explain_left_out(left_out, f"TaskMetrics: {selection.sources.name}", has_cases=False)
         monitors = _monitors(trainer) if trainer.state.fn == "fit" else []
@@ -209,6 +210,8 @@ class DefaultTaskMetrics(TaskMetrics):
 
     def _prepare(self, trainer: Trainer, split: str) -> _Task | None:
         is_monitored = any(choice_for_logged(name) for name, _ in _monitors(trainer))
+        if not is_monitored and context_of(trainer.lightning_module).model_facts().needs.prompts:
+            return None  # the validation is of the model's own answers already
         try:
             task = super()._prepare(trainer, split)
         except Exception as error:
@@ -284,7 +287,9 @@ def current_scores(trainer: Trainer) -> Json | None:
 def latest_validation(trainer: Trainer) -> Validation:
     """For an export's record, once a validation has ended. It has no figure of prompts that were trained on."""
     logged, step = trainer.callback_metrics, trainer.global_step
-    names = () if _validates_on_seen(trainer) else ("loss", "accuracy", "reward_accuracy")
+    names: tuple[str, ...] = () if _validates_on_seen(trainer) else ("loss", "accuracy", "reward_accuracy")
+    if names and {"val/reward", "val/cut_off"} <= logged.keys():
+        names = ("reward",)  # of which the loss is only the negative
     tokens = {name: float(logged[f"val/{name}"]) for name in names if f"val/{name}" in logged}
     tokens = {name: value for name, value in tokens.items() if isfinite(value)}
     scores = current_scores(trainer)

@@ -1,6 +1,6 @@
 """Every setting of a LoRAModule, each with its rule for a resume. The module's docstring says what they mean."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import Enum, auto
 from functools import cache
@@ -24,6 +24,7 @@ class Rule(Enum):
 
 
 Auto = Literal["auto"]
+Reward = str | Callable[..., object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +74,13 @@ class RunConfig:
     simpo_gamma: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 0.5
     desirable_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 1.0
     undesirable_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 1.0
+    rewards: Annotated[Reward | Sequence[Reward] | None, Rule.FIXED_FOR_OBJECTIVE] = None
+    num_generations: Annotated[int, Rule.FIXED_FOR_OBJECTIVE] = 8
+    max_new_tokens: Annotated[int, Rule.FIXED_FOR_OBJECTIVE] = 256
 
     teacher: Annotated[object, Rule.BY_CONTENT] = None
     teacher_quantize: Annotated[str | None, Rule.BY_CONTENT] = None
+    on_policy: Annotated[bool, Rule.FIXED] = False
     distill_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 0.7
     temperature: Annotated[float | None, Rule.FIXED_FOR_OBJECTIVE] = None
     hidden_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 0.0
@@ -83,6 +88,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         check_choice("quantize", self.quantize, (None, "nf4", "none"))
+        check_choice("on_policy", self.on_policy, (True, False))
         if self.dora and self.adapter_kind not in (None, "dora"):
             raise UserError(f"dora is set, and adapter_kind is {self.adapter_kind}. Leave one out.", setting="dora")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from lightning import LightningModule, Trainer
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._stored.adapter_record import PreferenceKind, Training
 from lightning_lora._stored.run_record import EarlierStage, History
 from lightning_lora._system.pace import Pace
@@ -20,6 +21,7 @@ class ExampleNeeds:
     preference: PreferenceKind | None = None
     columns: tuple[str, ...] = ()  # of the data, whose values reach the objective in `Row.extras`
     token_columns: tuple[str, ...] = ()  # the same, with a number for each of a tokenized row's `input_ids`
+    prompts: bool = False  # the model writes the answers itself, so a row needs none
 
     @property
     def rows_in_example(self) -> int:
@@ -79,6 +81,14 @@ class Context:
             vocab_size=getattr(self.module, "vocab_size", None),
             earlier=self.history.earlier_stage,
         )
+
+    def prompter(self, *, raw: bool | None) -> Prompter:
+        return Prompter(self.tokenizer, self.history.started_from.prompt, raw=raw)
+
+    @property
+    def seed(self) -> int:
+        """Of the run: the same on every rank, and after a resume."""
+        return 0
 
     @property
     def pace(self) -> Pace:

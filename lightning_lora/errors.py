@@ -32,6 +32,10 @@ class MissingFileError(UserError, FileNotFoundError):
     """A file or folder that the caller named does not exist."""
 
 
+class RewardError(UserError):
+    """A reward function has failed. Every rank raises it, between two updates, so the run can still be saved."""
+
+
 class DivergedError(RuntimeError):
     """Training has failed: its loss or its gradients are no longer finite, or the model has got far worse."""
 

@@ -1,7 +1,7 @@
 """LoRAModule: the public attributes and thin hooks. `_training/engine.py` has its parts, and `lifecycle.py` its run."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -46,13 +46,16 @@ class LoRAModule(ModuleWithContext):
         base: A hub id, a folder, or a loaded model, which is changed in place. Default: the adapter's.
         revision: The hub branch, tag or commit of the base.
         trust_remote_code: Whether the base may run Python code of its own.
-        objective: sft, or a preference objective: dpo, ipo, simpo, orpo or kto.
-        beta: A preference objective's beta. Default: 0.1, and 2 for simpo.
+        objective: sft; grpo, which learns from rewards; or for preferences dpo, ipo, simpo, orpo or kto.
+        beta: A preference objective's beta, or the weight of GRPO's KL term. Default: 0.1; 2 for simpo; 0 for grpo.
         label_smoothing: The share of preference labels that are taken to be wrong.
         sft_weight: Adds this much of the supervised loss on the chosen answers to a preference objective.
         simpo_gamma: SimPO's target margin.
         desirable_weight: KTO's weight for the desirable answers.
         undesirable_weight: KTO's weight for the undesirable answers.
+        rewards: For grpo: metrics of evaluate, import paths, or functions as TRL takes them. They are added up.
+        num_generations: The answers that grpo and on_policy sample for each prompt.
+        max_new_tokens: The most tokens in such an answer.
         rank: The adapters' rank.
         alpha: The adapters' output is scaled by alpha / rank.
         dropout: Dropout on the adapters' input.
@@ -68,7 +71,7 @@ class LoRAModule(ModuleWithContext):
         quantize: nf4 stores the base's linear layers and experts in 4 bits (QLoRA), and none does not.
             Default: as the adapter to start from was trained, or else none.
         dtype: The base's dtype: auto, float32, bfloat16 or float16. The adapters are always float32.
-        lr: The learning rate; under a schedule, its peak. Default: 2e-4; 1e-4 for orpo, and 2e-5 for the others.
+        lr: The learning rate; under a schedule, its peak. Default: the objective's; 2e-4 for sft.
         weight_decay: AdamW's weight decay.
         optimizer: adamw, adamw_8bit or paged_adamw_8bit.
         lora_plus_ratio: LoRA+: the B matrices get this many times the learning rate.
@@ -82,8 +85,9 @@ class LoRAModule(ModuleWithContext):
             the defaults for the base, NF4, the system prompt, the template's arguments and the columns.
         teacher: A model to distil from: a hub id, a folder, a loaded model or a SafeTensorsTeacher.
         teacher_quantize: nf4 stores the teacher in 4 bits.
+        on_policy: Learn the teacher's distribution on the model's own answers to prompts. The teacher may be the base.
         distill_weight: The weight of the KL term in the loss; the cross-entropy has the rest.
-        temperature: The softmax temperature of the KL term. Default: 1, or that of a checkpoint.
+        temperature: That of a teacher's KL term, and of sampling. Default: 1, or a distillation checkpoint's.
         hidden_weight: The weight of matching the teacher's hidden states.
         attention_weight: The weight of matching the teacher's attention.
         tokenizer: A tokenizer, or its hub id or folder. Default: the base's.
@@ -109,6 +113,9 @@ class LoRAModule(ModuleWithContext):
         simpo_gamma: float = 0.5,
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
+        rewards: str | list[str | Callable[..., object]] | Callable[..., object] | None = None,
+        num_generations: int = 8,
+        max_new_tokens: int = 256,
         rank: int = 16,
         alpha: float = 32,
         dropout: float = 0.0,
@@ -136,6 +143,7 @@ class LoRAModule(ModuleWithContext):
         adapter: str | Path | None = None,
         teacher: str | Path | PreTrainedModel | SafeTensorsTeacher | None = None,
         teacher_quantize: str | None = None,
+        on_policy: bool = False,
         distill_weight: float = 0.7,
         temperature: float | None = None,
         hidden_weight: float = 0.0,
@@ -386,10 +394,11 @@ class LoRAModule(ModuleWithContext):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """`trust_remote_code` and `allow_pickle` are never read from a checkpoint."""
+        """`trust_remote_code`, `allow_pickle` and `rewards` are never read from a checkpoint."""
         if isinstance(checkpoint_path, str | Path) and not str(checkpoint_path).startswith("http"):
             checkpoint_path = checked_file(checkpoint_path)
         careful: dict[str, Any] = {"weights_only": True, "trust_remote_code": False, "allow_pickle": False}
+        careful["rewards"] = None  # they name code to import
         return super().load_from_checkpoint(checkpoint_path, *args, **careful | kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]

@@ -100,6 +100,7 @@ def training(settings: RunSettings, folder: RunFolder) -> Iterator[None]:
 def run_in(folder: RunFolder, settings: RunSettings) -> Run:
     trust = {name: settings.model.get(name, False) for name in ("trust_remote_code", "allow_pickle")}
     run = Run(str(folder.path), **trust)
+    run.rewards = settings.model.get("rewards")
     release_memory()
     return run
 

@@ -44,6 +44,7 @@ class Run(NameWithWeights):
         super().__init__(os.path.abspath(name) if is_local else name)
         self.path = Path(self) if is_local else name
         self._opening: dict[str, Any] = vars(Opening(base, revision, trust_remote_code, allow_pickle))
+        self.rewards: object = None  # for `evaluate`: those that `fit` has just run
 
     def generate(self, prompts: Prompt | Iterable[object] | None = None, **options: Any) -> Answer | Answers:
         """The answer to a text or a conversation, or the answers to a list of those, a DataFrame or a file's Path."""
@@ -58,7 +59,8 @@ class Run(NameWithWeights):
         if not all(isinstance(other, str | os.PathLike) for other in others):
             raise UserError("evaluate takes its rows as data=.", setting="data")
         with showing_activities(), answering_progress() as on_progress:
-            return ScoreTable(self._call(commands.evaluate, *others, **{"on_progress": on_progress} | options))
+            defaults = {"on_progress": on_progress, "rewards": self.rewards}
+            return ScoreTable(self._call(commands.evaluate, *others, **defaults | options))
 
     def audit(self, **options: Any) -> Suspects:
         """The training rows that are most likely wrong."""

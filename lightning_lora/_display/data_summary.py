@@ -24,6 +24,10 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
     counts = [f"{count:,} {event.replace('_', ' ')}" for event, count in numbers.items() if count or event in always]
     to_test = f", {data['test_examples']:,} to test" if "test_examples" in data else ""
     unit = "Pairs" if data.get("preference") == "pairs" else "Examples"
+    has_loss = f", {data['supervised_tokens'] / data['tokens']:.0%} with loss"
+    if data.get("prompts"):
+        unit = "Prompts"
+        has_loss = ""
     undesirable = f" ({data['undesirable']:,} undesirable)" if "undesirable" in data else ""
     lines = {
         "Data": _file_list(files["train"]),
@@ -36,7 +40,7 @@ def print_data_summary(data: Json, console: Console | None = None) -> None:
         "Rows": ", ".join([f"{data['rows']:,} read", *counts]),
         unit: f"{data['train_examples']:,} to train on{undesirable}, {data['val_examples']:,} to validate{to_test}",
         "Tokens": (
-            f"{data['tokens']:,}, {data['supervised_tokens'] / data['tokens']:.0%} with loss; "
+            f"{data['tokens']:,}{has_loss}; "
             f"an example has {data['median_length']:,} at the median and {data['longest']:,} at most"
         ),
     }

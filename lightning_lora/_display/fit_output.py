@@ -63,12 +63,13 @@ class PrintSetup(Callback):
 
 def print_results(folder: RunFolder, summary: Json) -> None:
     metrics = folder.logged_metrics()
-    losses = [f"{summary[key]:.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
+    title, sign = ("Held-out reward", -1) if summary["model"].get("rewards") else ("Validation loss", 1)
+    losses = [f"{sign * summary[key]:z.4f}" for key in ("val_loss_before", "val_loss") if summary[key] is not None]
     best = f" (the best, from step {summary['best_step']:,})" if summary["best_step"] else ""
     unchanged = "" if summary["steps"] else " (no step has changed it)"
     rows = {
         "Steps": f"{summary['steps']:,} ({summary['skipped_steps']:,} skipped), {summary['tokens']:,} tokens",
-        "Validation loss": " -> ".join(losses) or "not measured",
+        title: " -> ".join(losses) or "not measured",
         "Reward accuracy": "".join(f"{share:.1%}" for share in series(metrics, "val/reward_accuracy")[1][-1:]),
         "Reward margin": "".join(f"{margin:.4f}" for margin in series(metrics, "val/reward_margin")[1][-1:]),
         **_task_rows(summary, metrics),

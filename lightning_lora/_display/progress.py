@@ -53,7 +53,7 @@ class StepProgressBar(TQDMProgressBar):
             bar.set_postfix(metrics)
         elif time.monotonic() >= self._next_line_at or bar.n == bar.total:
             self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
-            figures = f"  loss {metrics['loss']}  {metrics['speed']}" if metrics else ""
+            figures = "".join(f"  {text}" if name == "speed" else f"  {name} {text}" for name, text in metrics.items())
             if bar.total and bar.n < bar.total:
                 figures += f"  {time_left(time.monotonic() - self._began, bar.n - bar.initial, bar.total - bar.n)}"
             self._print_line(f"step {bar.n}/{bar.total or math.inf}{figures}")
@@ -99,9 +99,14 @@ class StepProgressBar(TQDMProgressBar):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> Json:
         logged = trainer.progress_bar_metrics
-        if "train/loss" not in logged:  # as just after a resume
+        if "tokens_per_second" not in logged:  # as just after a resume
             return {}
-        return {"loss": f"{logged['train/loss']:.4f}", "speed": f"{logged.get('tokens_per_second', 0):,.0f} tokens/s"}
+        titles = engine_of(pl_module).objective.progress_metrics
+        values = {title: logged[f"train/{name}"] for name, title in titles.items() if f"train/{name}" in logged}
+        shown = {
+            title: f"{value:.3g}" if index else f"{value:.4f}" for index, (title, value) in enumerate(values.items())
+        }
+        return shown | {"speed": f"{logged.get('tokens_per_second', 0):,.0f} tokens/s"}
 
     def _print_line(self, line: str) -> None:
         if self.trainer.is_global_zero:

@@ -17,6 +17,7 @@ from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._stored.run_record import PromptSet
 from lightning_lora._system.logging import notice
 from lightning_lora._system.types import Json
+from lightning_lora.data._formats.convert_prompts import Problem
 from lightning_lora.data._formats.row import Tokens
 from lightning_lora.data._selection import SelectedRow, Selection
 from lightning_lora.data._tokens.prompts import PromptKey, answer_starts, short_hash, token_key, turn_keys
@@ -46,6 +47,7 @@ class Exchange(NamedTuple):
     id: object
     content: Chat | Tokens  # it ends with the answer
     key: PromptKey
+    problem: Problem | None = None
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Case:
     functions: set[str] = field(default_factory=set)  # the names of its tools, and of those that its references call
     has_call: bool = False
     answer_tokens: int = 0  # of its longest reference, with any reasoning
+    problem: Problem | None = None  # where its row was read as a prompt. It may then have no reference
 
 
 def read_exchanges(selection: Selection, turns: str, left_out: Counter[str]) -> list[Exchange]:
@@ -117,7 +120,8 @@ def make_cases(
     return list(cases.values())
 
 
-def make_case(exchange: Exchange, prompter: Prompter) -> Case:
+def make_case(exchange: Exchange, prompter: Prompter, ids: list[int] | None = None) -> Case:
+    """`ids` are those of its prompt, if they are known already."""
     content, origin = exchange.content, (exchange.position, exchange.place, exchange.id)
     if isinstance(content, Tokens):
         start = exchange.position[2]
@@ -127,7 +131,7 @@ def make_case(exchange: Exchange, prompter: Prompter) -> Case:
     conversation = Conversation.of(content)
     last = content.messages[-1]
     try:
-        ids = prompter.encode(conversation)
+        ids = ids or prompter.encode(conversation)
         reference = prompter.answer_text(content)
         length = prompter.count_tokens(last.get("reasoning_content", "") + reference)
     except UserError as error:
@@ -135,7 +139,12 @@ def make_case(exchange: Exchange, prompter: Prompter) -> Case:
     tools: list[Json] = [*(content.tools or ()), *last.get("tool_calls", ())]
     functions = {tool["function"]["name"] for tool in tools}
     references = [prompter.final_text(reference)]
-    return Case(*origin, conversation.prompt, ids, exchange.key, references, functions, "tool_calls" in last, length)
+    if exchange.problem is not None and not reference:
+        references = []
+    has_call = "tool_calls" in last
+    return Case(
+        *origin, conversation.prompt, ids, exchange.key, references, functions, has_call, length, exchange.problem
+    )
 
 
 def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> None:
@@ -183,7 +192,7 @@ def _exchanges(row: SelectedRow) -> Iterator[Exchange]:
             keys = turn_keys(chat.messages)
             for answer, turn in enumerate(chat.learned_turns()):
                 until_answer = chat._replace(messages=chat.messages[: turn + 1])
-                yield Exchange((row.row, number, answer), row.place, row.id, until_answer, keys[turn])
+                yield Exchange((row.row, number, answer), row.place, row.id, until_answer, keys[turn], row.problem)
 
 
 def _prompt_of(exchange: Exchange) -> object:

@@ -46,6 +46,8 @@ class EarlierTask:
         shared = {case.position for case in own} & {case.position for case in others}
         if not shared:
             raise UserError("None of its held-out prompts is left that was not trained on.")
+        if not any(case.references for case in others):
+            raise UserError("Its rows have no reference answers.")
         self._now = _Answering(model, identity, [case for case in own if case.position in shared])
         identities = model_identities(earlier.saved, with_base=False)
         self._before = _Answering(before, identities[False], [case for case in others if case.position in shared])

@@ -31,7 +31,9 @@ def score_table(result: Json) -> tuple[list[str], dict[str, list[str]]]:
     rows = {}
     for name, value in result["tuned"].items():
         rows[name] = [score_text(name, scores[name]) if name in scores else "" for scores in columns.values()]
-        if result["base"]:
+        if result["base"] and name not in result["base"]:  # a reward may apply to none of its answers
+            rows[name].append("")
+        elif result["base"]:
             rows[name].append(difference_text(name, value - result["base"][name], result["intervals"][name]))
         rows[name].append(_rows(result, name))
     if result["base"]:
@@ -153,7 +155,7 @@ def _general_lines(result: Json) -> list[str]:
     if general["interval"][1] < 0:
         lines.append(
             "The model has lost general skills. That does no harm if it will only do this task. "
-            "Otherwise, add general chats to the training data."
+            f"Otherwise, add general chats to the training data, or repair it with {setting('model.on_policy', True)}."
         )
     return lines
 

@@ -53,7 +53,7 @@ class Target:
 
     @property
     def is_text(self) -> bool:
-        return not (self.has_call or self.calls or self.json)
+        return bool(self.references) and not (self.has_call or self.calls or self.json)
 
     @cached_property
     def has_marked_number(self) -> bool:
@@ -109,12 +109,12 @@ def field_measures(targets: Sequence[Target]) -> list[Measure[float]]:
     names = [dict.fromkeys(name for fields in target.fields for name in fields) for target in targets]
     common = Counter(name for row in names for name in row).most_common(_MAX_FIELDS)
     return [
-        mean_of(FIELD_PREFIX + name, [i for i, row in enumerate(names) if name in row], partial(_field_match, name))
+        mean_of(FIELD_PREFIX + name, [i for i, row in enumerate(names) if name in row], partial(field_match, name))
         for name, _ in common
     ]
 
 
-def _field_match(name: str, reply: Reply, target: Target) -> bool:
+def field_match(name: str, reply: Reply, target: Target) -> bool:
     given = dict(json_fields(target.read_json(reply.text)))
     return name in given and any(name in fields and same_json(given[name], fields[name]) for fields in target.fields)
 

@@ -10,14 +10,18 @@ NAMES = (
 )
 FIELD_PREFIX = "field/"
 RANKING = ("preference_accuracy", "preference_accuracy_per_token")  # only `evaluate` has these, for preference pairs
+REWARD = "reward"  # the sum of a run's rewards. Each of them is under REWARDS_PREFIX
+REWARDS_PREFIX = "rewards/"
 _LEADING = (RANKING[0], "tool_arguments", "json_match", "final_number", "rouge_l")
 
 
 def lead_metric(names: Collection[str]) -> str:
     """The one that says best whether the task is done. Labels have `macro_f1`, and are led by their accuracy."""
+    if REWARD in names:
+        return REWARD
     if "macro_f1" in names:
         return "exact_match"
-    return next((name for name in _LEADING if name in names), "exact_match")
+    return next((name for name in _LEADING if name in names), "exact_match" if "exact_match" in names else "stopped")
 
 
 def is_share(name: str) -> bool:

@@ -34,7 +34,10 @@ def own_measures(given: OwnMetric, targets: Sequence[Target]) -> list[Measure[fl
     function = given.func if isinstance(given, partial) else given
     own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", own_name).lower()
-    rows, first = range(len(targets)), targets[0]
+    rows = [row for row, target in enumerate(targets) if target.references]
+    if not rows:
+        raise UserError(f"The metric {name} needs reference answers, and the rows have none. Give it as a reward.")
+    first = targets[rows[0]]
     if isinstance(given, type):
         with _naming_failures(name):
             given = given()

@@ -1,7 +1,7 @@
 """One model's evaluation as JSON-ready data: a row for each answer, and a summary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -12,6 +12,7 @@ from lightning_lora._evaluation.label_errors import label_errors
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.names import lead_metric
 from lightning_lora._evaluation.ranking import Ranking
+from lightning_lora._evaluation.reward_scores import RewardScores
 from lightning_lora._evaluation.scoring import Scorer, Scores
 from lightning_lora._generation.complete import Completion
 from lightning_lora._inference.model import answer_fields
@@ -32,6 +33,7 @@ class Answered:
     completions: Sequence[Completion]
     scores: Scores
     ranking: Ranking | None = None  # where the rows are preference pairs
+    rewards: RewardScores = field(default_factory=lambda: RewardScores({}))
 
     @classmethod
     def of(
@@ -41,23 +43,29 @@ class Answered:
 
     @property
     def values(self) -> dict[str, float]:
-        return (self.ranking.values if self.ranking else {}) | self.scores.values
+        return self.rewards.values | (self.ranking.values if self.ranking else {}) | self.scores.values
 
     @property
     def metric_rows(self) -> dict[str, int]:
         pairs = {name: len(verdicts) for name, verdicts in self.ranking.verdicts.items()} if self.ranking else {}
-        return pairs | {name: len(measure.rows) for name, measure in self.scores.scorer.measures.items()}
+        rewarded = {name: len(values) for name, values in self.rewards.known.items()}
+        return rewarded | pairs | {name: len(measure.rows) for name, measure in self.scores.scorer.measures.items()}
 
     def intervals(self, other: "Answered") -> dict[str, list[float] | None]:
         """On this model's scores minus the other's."""
         found = self.ranking.intervals(other.ranking) if self.ranking and other.ranking else {}
+        found = self.rewards.intervals(other.rewards) | found
         return found | {name: ends and list(ends) for name, ends in self.scores.intervals(other.scores).items()}
 
-    def is_right(self, index: int) -> bool:
+    def is_right(self, index: int) -> bool | None:
+        """None for a row without a reference."""
+        if not self.scores.scorer.targets[index].references:
+            return None
         return self.scores.verdict(index)[1] == 1
 
     def row(self, index: int) -> Json:
-        judged = {"right": self.is_right(index), "scores": self.scores.by_row[index], "key": self.keys[index]}
+        scores = self.rewards.of_row(index) | self.scores.by_row[index]
+        judged = {"right": self.is_right(index), "scores": scores, "key": self.keys[index]}
         return answer_fields(self.completions[index]) | judged
 
 
@@ -100,7 +108,7 @@ class Results:
 
     def summary(self) -> Json:
         tuned, base = self.tuned.scores, self.base and self.base.scores
-        wrong = sorted((index for index, row in enumerate(self.rows) if not row["right"]), key=self._worst_first)
+        wrong = sorted((index for index, row in enumerate(self.rows) if row["right"] is False), key=self._worst_first)
         labels = tuned.scorer.labels
         errors = labels and self._label_errors(labels.names)
         prompted, constrained = self.sides.get("prompted"), self.sides.get("constrained")

@@ -65,8 +65,11 @@ class SharedCases(NamedTuple):
     seen_left_out: int
 
 
-def shared_cases(request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel]) -> SharedCases:
-    split, selections = _selections(request, runs)
+def shared_cases(
+    request: RowRequest, runs: Sequence[RunData], models: Sequence[InferenceModel], *, as_prompts: bool = False
+) -> SharedCases:
+    """With `as_prompts`, a row needs no answer."""
+    split, selections = _selections(request, runs, as_prompts=as_prompts)
     if kind := next(filter(None, (run.preference for run in runs)), None):  # all are scored against one answer
         selections = [replace(selection, preference=kind) for selection in selections]
     left_out: Counter[str] = Counter()
@@ -116,11 +119,12 @@ def _pairs(selection: Selection, rows: set[int], model: InferenceModel) -> dict[
     return read_pairs(selection, model.prompter.renderer, max_positions(model.skeleton.config) or _ANY_LENGTH)
 
 
-def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list[Selection]]:
+def _selections(request: RowRequest, runs: Sequence[RunData], *, as_prompts: bool) -> tuple[str, list[Selection]]:
     """The same rows, shaped for each run as its training data was."""
     first = runs[0]
     if request.data is None:
         split, held = first.held_out()
+        held = replace(held, prompts=as_prompts)
         others = tuple(entry.columns for entry in held.sources.entries if entry.columns)
         return split, [
             held
@@ -132,7 +136,8 @@ def _selections(request: RowRequest, runs: Sequence[RunData]) -> tuple[str, list
 
     def read(shape: Shape) -> Selection:
         shape = request.columns or shape[0], shape[1] if request.system is None else request.system
-        return file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
+        rows = file_rows(data, "test", shape, request.encoding, request.on_bad_row == "skip")
+        return replace(rows, prompts=as_prompts)
 
     if request.columns is not None:
         return "given", [read((None, (run.prompt or PromptFormat()).system)) for run in runs]

@@ -10,7 +10,7 @@ from itertools import islice
 from lightning_lora._chat.prompt_format import PromptFormat, SourceFormat
 from lightning_lora._chat.values import BadRowError
 from lightning_lora._evaluation.cases import Case, has_form, make_cases, read_exchanges, sample, seen_positions
-from lightning_lora._evaluation.names import RANKING
+from lightning_lora._evaluation.names import RANKING, REWARD
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._hub.source import max_positions
 from lightning_lora._inference.model import InferenceModel
@@ -55,6 +55,11 @@ class RunData:
     def preference(self) -> PreferenceKind | None:
         return self._summary.preference
 
+    @property
+    def has_only_prompts(self) -> bool:
+        """Whether it learned from its own answers, so that its rows need have none."""
+        return self._summary.prompts
+
     @cached_property
     def answer_form(self) -> AnswerForm | None:
         """A run of format 1 has not stored it, so its data is read again."""
@@ -73,6 +78,8 @@ class RunData:
 
     def is_own_task(self, cases: Sequence[Case], lead: str) -> bool | None:
         """Whether these rows, which the metric `lead` judges, are like those of training. None if nothing tells."""
+        if lead == REWARD and self.saved.record.training.rewards:
+            return None
         if self.answer_form is not None:
             return has_form(cases, self.answer_form)
         validation = self.saved.record.training.validation
@@ -158,8 +165,10 @@ class RunData:
     def _given_rows(self, rows: RowSettings, split: str) -> Selection:
         defaults = Entry(None, "", rows.columns, rows.system, takes_first_rows=rows.takes_first_rows)
         entries = read_entries(getattr(rows, split), split, defaults)
-        entries = [inherit(entry, split, self.prompt, rows.encoding, self.preference) for entry in entries]
-        return Selection(find_sources({split: entries}, rows.encoding)[split], None, rows.on_bad_row == "skip")
+        prompts = self.has_only_prompts
+        entries = [inherit(one, split, self.prompt, rows.encoding, self.preference, prompts=prompts) for one in entries]
+        sources = find_sources({split: entries}, rows.encoding)[split]
+        return Selection(sources, None, rows.on_bad_row == "skip", prompts=prompts)
 
     @cached_property
     def corpus(self) -> Corpus:

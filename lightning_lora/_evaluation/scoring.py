@@ -23,8 +23,9 @@ AnyMeasure: TypeAlias = Measure[Any]
 _KIND_SHARE = 0.2  # of the rows, from which a kind of reference gets its metrics
 _FEW_LABELS, _MAX_LABELS, _MAX_NAMED_LABELS, _LABEL_WORDS = 10, 100, 1000, 5
 # An answer is judged by the first of these that scores it.
-_VERDICTS = ("tool_arguments", "tool_name", "json_match", "final_number", "rouge_l", "exact_match")
-_NEEDS = {
+_VERDICTS = ("tool_arguments", "tool_name", "json_match", "final_number", "rouge_l", "exact_match", "stopped")
+NEEDS = {
+    **dict.fromkeys(("exact_match", "rouge_l", "bleu"), "a text"),
     **dict.fromkeys(("json_valid", "json_match"), "a JSON object or array"),
     **dict.fromkeys(("tool_name", "tool_arguments"), "a tool call"),
     "json_fields": "a JSON object",
@@ -74,7 +75,7 @@ class Scorer:
         for name in dict.fromkeys([ALWAYS[0], *automatic, *named, *ALWAYS[1:]]):
             found = [measure for measure in self._builtin(name, is_named=name in named) if measure.rows]
             if not found and name in named:
-                raise UserError(f"{name} cannot be measured: it needs a reference that is {_NEEDS[name]}.")
+                raise UserError(f"{name} cannot be measured: it needs a reference that is {NEEDS[name]}.")
             self.measures |= {measure.name: measure for measure in found}
         self.own_names: list[str] = []
         for measure in (
@@ -124,6 +125,8 @@ class Scorer:
         return [mean_of(name, rows, builtin.same_number if name == "final_number" else getattr(builtin, name))]
 
     def _applies(self, name: str, target: Target, *, is_named: bool) -> bool:
+        if not target.references:
+            return name == "stopped"
         match name:
             case "json_valid" | "json_match":
                 return bool(target.json)
@@ -180,7 +183,7 @@ class Scores:
         if scores.get("no_call") is False:
             own.append("no_call")
         name = next(name for name in (*own, *_VERDICTS) if name in scores)
-        return name, 1.0 if scores["exact_match"] and not own else float(scores[name])
+        return name, 1.0 if scores.get("exact_match") and not own else float(scores[name])
 
     def confusion(self) -> list[list[int]] | None:
         return None if self.scorer.labels is None else self.scorer.labels.confusion(self.statistics["macro_f1"])

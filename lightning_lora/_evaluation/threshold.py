@@ -23,4 +23,6 @@ def threshold_summary(wanted_accuracy: float, scored: Answered, validation: Answ
 
 
 def _judged(answered: Answered) -> list[Judged]:
-    return [Judged(one.confidence or 0, answered.is_right(index)) for index, one in enumerate(answered.completions)]
+    return [
+        Judged(one.confidence or 0, bool(answered.is_right(index))) for index, one in enumerate(answered.completions)
+    ]

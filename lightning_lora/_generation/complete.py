@@ -56,6 +56,7 @@ def complete(
     on_text: OnText | None = None,
     on_completion: OnCompletion | None = None,
     with_log_probs: bool = False,
+    seeds: Sequence[int] | None = None,
 ) -> list[Completion]:
     """The answers, in the order of the prompts.
 
@@ -67,14 +68,17 @@ def complete(
         grammar: What the answers must follow. They are then greedy.
         on_text: Gets a single prompt's answer piece by piece.
         on_completion: Gets each answer once it is ready, in any order.
+        seeds: One for each prompt, so that its sample does not depend on its place among them.
     """
     if not prompts:
         return []
     stops = prompter.stops | set(() if prompter.on_bytes else stop_ids(model.generation_config))
     arguments = generate_arguments(sampling, stops)
     seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-    requests = [  # with one seed for all, a repeated prompt would repeat its answer
-        Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), seed_of_prompt(seed, number))
+    # With one seed for all, a repeated prompt would repeat its answer.
+    seeds = seeds or [seed_of_prompt(seed, number) for number in range(len(prompts))]
+    requests = [
+        Request(number, ids, answer_budget(model, ids, sampling.max_new_tokens), seeds[number])
         for number, ids in enumerate(prompts)
     ]
     guides = {} if grammar is None else {request.number: grammar.guide() for request in requests}

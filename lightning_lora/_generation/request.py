@@ -45,6 +45,16 @@ class Sampling:
         return {"do_sample": True, "temperature": float(self.temperature or 1), **limits}
 
 
+class PolicySampling(Sampling):
+    """From the softmax at `temperature` and nothing else, as a policy gradient assumes, whatever the model's config."""
+
+    def arguments(self) -> Json:
+        off = dict.fromkeys(("min_p", "top_h", "min_new_tokens", "sequence_bias", "exponential_decay_length_penalty"))
+        off |= dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p"), 1.0)
+        off |= dict.fromkeys(("no_repeat_ngram_size", "min_length", "epsilon_cutoff", "eta_cutoff"), 0)
+        return super().arguments() | off
+
+
 def seed_of_prompt(seed: int, index: int) -> int:
     """With `seed + index`, the next seed would give repeated prompts the same samples again, one row earlier."""
     return (seed + index * _SEED_STRIDE) % 2**63

@@ -1,9 +1,10 @@
 """The objective interface. The step, accumulation and validation ask it, and know no loss by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import ClassVar
 
 import torch
@@ -75,6 +76,7 @@ class Student:
     load_tokenizer: Callable[[], PreTrainedTokenizerBase | None]
     seed: int
     has_own_loss: bool  # a subclass's `compute_loss`
+    is_nf4: bool = False
 
 
 class Objective(ABC):
@@ -82,13 +84,16 @@ class Objective(ABC):
 
     needs: ClassVar[ExampleNeeds] = ExampleNeeds()
     settings: ClassVar[tuple[str, ...]] = ()  # those of RunConfig that are for some objectives only
-    default_lr: ClassVar[float] = 2e-4
+    default_lr: float = 2e-4
     is_supervised: ClassVar[bool] = False  # `fit` then chooses the rate and the epochs
     uses_dropout: ClassVar[bool] = True
     takes_own_loss: ClassVar[bool] = False
     has_reference: ClassVar[bool] = False  # it compares the model with the one that the run began with
     # The validation metrics that a run prints, with their titles.
-    leading_metrics: ClassVar[Mapping[str, str]] = {"loss": "validation loss"}
+    leading_metrics: Mapping[str, str] = MappingProxyType({"loss": "validation loss"})
+    progress_metrics: Mapping[str, str] = MappingProxyType({"loss": "loss"})  # the same for the progress bar
+
+    added_tokens = 0  # the most by which `prepare` makes a row longer
 
     def __init__(self, config: RunConfig, student: Student) -> None:
         """A subclass replaces `config` with one that has its own defaults filled in."""
@@ -110,6 +115,14 @@ class Objective(ABC):
         """The units in these rows: tokens here, and pairs or rows for other objectives."""
         return supervised_tokens(rows)
 
+    def needs_pass(self, row: Row) -> bool:
+        """A row whose gradient is known to be zero need not go through the model. Its units still count."""
+        return True
+
+    def tally(self, rows: Sequence[Row], device: torch.device) -> Sums:
+        """Sums over a whole batch that take no pass, for the metrics. Every rank must give the same names."""
+        return {}
+
     def training_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What is logged as `train/<name>`."""
         return dict(means)
@@ -120,6 +133,13 @@ class Objective(ABC):
 
     def check_batch_size(self, examples: int | None) -> None:  # noqa: B027
         """Over all ranks. It is None for a loader that is not ours."""
+
+    def begin_run(self) -> None:  # noqa: B027
+        """Before the weights load for a fit, a validation or a test."""
+
+    def first_look(self, batches: Iterable[Batch], forward: Forward) -> list[str]:
+        """Before a new run trains: lines for its user. Raises UserError, on every rank, if it could learn nothing."""
+        return []
 
     def describe(self) -> Json:
         """For the module's summary and the model card."""
@@ -145,6 +165,16 @@ class Objective(ABC):
 
     def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
         return footprint
+
+    def largest_rows(self, rows: Sequence[Row]) -> list[Row]:
+        """For a plan: rows as many and as long as any that `prepare` may make of these."""
+        return list(rows)
+
+    def memory_to_prepare(
+        self, examples: int, longest: int, device: torch.device, dtype: torch.dtype
+    ) -> dict[str, int]:
+        """For a plan: the bytes, by part, that `prepare` takes for a batch."""
+        return {}
 
     def checkpoint_entry(self) -> Json:
         return {}

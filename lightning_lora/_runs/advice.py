@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from lightning_lora._evaluation.names import choice_for
 from lightning_lora._runs.config_file import arguments_in, read_config
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._system.files import exists
@@ -13,6 +14,7 @@ from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Json
 
 _FEW_UPDATES = 100
+_MOSTLY = 0.75
 _RISE = 1.02  # times the lowest validation loss
 _LEARNED = 0.01  # a loss that leaves nothing to gain
 _NEGLIGIBLE_SHARE = 0.01  # of what training has gained
@@ -31,7 +33,9 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     updates = summary["steps"] - summary["skipped_steps"]
     is_too_small = 0 < summary["data"]["val_examples"] < _FEWEST_ROWS
     validation = {} if is_too_small else losses("val/loss")
-    if rise := _rise(folder, validation, summary, length):
+    if summary["model"].get("rewards"):
+        yield from _on_rewards(metrics, length)
+    elif rise := _rise(folder, validation, summary, length):
         yield rise
     elif updates < _FEW_UPDATES and _is_falling(
         validation if len(validation) > 1 else _by_thirds(losses("train/loss"))
@@ -46,9 +50,12 @@ def next_command(folder: RunFolder, summary: Json) -> str:
     if data["format"] == "text":
         return f"Next, have it continue a text:\n  {command('generate', *names, compare=True, prompt='TEXT')}"
     start = arguments_in(read_config(folder), "model").get("adapter")
-    if data.get("preference") and start:  # it, and not the base, is what such a run should be compared with
+    rewards = arguments_in(read_config(folder), "model").get("rewards")
+    if (data.get("preference") or rewards) and start:  # it, and not the base, is what such a run is compared with
         names.append(start)
-    rows = {} if data["val_examples"] or data.get("test_examples") else {"data": "HELD_OUT_FILE"}
+    rows: Json = {} if data["val_examples"] or data.get("test_examples") else {"data": "HELD_OUT_FILE"}
+    if rewards and not all(map(choice_for, summary["model"]["rewards"])):  # evaluate imports no code unasked
+        rows["rewards"] = rewards
     return f"Next, check whether its answers are right:\n  {command('evaluate', *names, **rows)}"
 
 
@@ -60,6 +67,23 @@ def negligible_rise(before: float, best: float, rows: int = 0) -> float:
     share = max(_NEGLIGIBLE_SHARE, _SHARE_OF_A_ROW / rows if rows else 0)
     gain = before - best if before > best else 0.0
     return max(_LEARNED, share * gain)
+
+
+def _on_rewards(metrics: Metrics, length: str) -> Iterator[str]:
+    def lately(name: str) -> float:
+        values = series(metrics, name)[1]
+        return fmean(values[-max(1, len(values) // 4) :]) if values else 0.0
+
+    steps, rewards = series(metrics, "val/reward")
+    if steps[:1] == [0] and steps[1:] and max(rewards[1:]) <= rewards[0]:
+        yield (
+            f"The validation reward has not risen above its first value, {rewards[0]:.4g}. If the training reward is "
+            f"rising, raise {length}. Otherwise read the answers in the report, and try another {setting('model.lr')}."
+        )
+    if lately("train/equal_groups") > _MOSTLY:
+        yield "Late in the run, most groups had equal rewards and taught nothing. Vary the prompts' difficulty."
+    if lately("train/cut_off") > _MOSTLY:
+        yield f"Late in the run, most answers were cut off. Raise {setting('model.max_new_tokens')}."
 
 
 def _rise(folder: RunFolder, validation: dict[int, float], summary: Json, length: str) -> str | None:

@@ -42,6 +42,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.profile = self.path / "profile"
         self.samples = self.path / SAMPLES_FILE
+        self.contrasts = self.path / "best-and-worst.json"  # of a GRPO run's answers
         self.evaluations = self.path / "evaluation"
         self.given_rows = self.path / "given-rows"  # those that `fit` was given in memory
         self.report = self.path / "report.html"
@@ -74,7 +75,7 @@ class RunFolder:
 
     def check_free(self, *, resuming: bool, can_resume: bool = True) -> None:
         ours = [self.adapter, self.last_checkpoint.parent, self.config, self.metrics, self.summary, self.profile]
-        ours += [self.samples, self.report, self.best, self.last, self.record, self.sweep]
+        ours += [self.samples, self.contrasts, self.report, self.best, self.last, self.record, self.sweep]
         ours += [] if can_resume else [self.comparison, *self.trials.glob("[0-9]*")]
         taken = [path.name for path in ours if exists(path)]
         another = f"Choose another {setting('out')}"
@@ -174,6 +175,10 @@ def read_metrics(path: AnyPath) -> dict[int, dict[str, float]]:
             }
     except (KeyError, ValueError, TypeError, AttributeError, csv.Error) as error:
         raise UserError(f"{path} is not as fit wrote it ({error!r}). Restore it, or delete it.") from error
+
+
+def learns_from_rewards(metrics: Metrics) -> bool:
+    return any("train/equal_groups" in row for row in metrics.values())
 
 
 def series(metrics: Metrics, name: str) -> tuple[list[int], list[float]]:

@@ -57,6 +57,7 @@ class DataSummary:
     longest: int = 0  # tokens in an example
     digest: str | None = None  # of the set of prompts, by which a second run of the same job is known
     answers: AnswerForm | None = None
+    prompts: bool = False  # the model wrote its own answers to them
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Training:
     started_from: str | None = None
     objective: str | None = None
     beta: float | None = None
+    rewards: list[str] | None = None  # their names, and nothing that could be imported
+    max_new_tokens: int | None = None  # in an answer that the model wrote in training
     optimizer: str | None = None
     lr: float | None = None
     weight_decay: float | None = None

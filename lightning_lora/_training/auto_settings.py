@@ -146,7 +146,7 @@ class MemoryPlanner:
 
     def largest_example(self, corpus: Corpus) -> int:
         if self.objective.needs.rows_in_example == 1:
-            return corpus.largest_example(shares_prefixes=False)
+            return corpus.largest_example(shares_prefixes=False) + self.objective.added_tokens
         return corpus.largest_example(shares_prefixes=self.shares_prefixes and not self.has_mixers)
 
     @property

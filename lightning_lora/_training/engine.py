@@ -61,7 +61,8 @@ class Engine(Context, ShardsLate):
         self.memory = config.section(MemoryConfig)
         self.builder = ModelBuilder.of(config)
         seed = int(torch.randint(2**31, (), device="cpu"))
-        student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, self.overrides("compute_loss"))
+        has_own_loss = self.overrides("compute_loss")
+        student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, self.builder.is_nf4)
         self.objective = make_objective(config, student)
         if config.dropout and not self.objective.uses_dropout:
             notice(f"{config.objective} trains with dropout off, so dropout has no effect.")
@@ -110,6 +111,8 @@ class Engine(Context, ShardsLate):
 
     def begin_run(self, trainer: Trainer) -> None:
         self.builder.check(self.dtype)
+        if trainer.state.fn != "predict":
+            self.objective.begin_run()
         self.state.seed = trainer.strategy.broadcast(self.state.seed)
         self.take_tuned_lr()
         self._step = self._prompter = self.stored_prompting = None
@@ -125,6 +128,14 @@ class Engine(Context, ShardsLate):
         self.begins_anew = trainer.global_step == 0
         if self.begins_anew:
             self.history.begin_fit(trainer)
+
+    def first_look(self, trainer: Trainer) -> list[str]:
+        """Only with our own data, as reading another loader may use it up."""
+        data = datamodule_of(trainer)
+        if not (self.objective.needs.prompts and isinstance(data, InstructionDataModule)):
+            return []
+        batches = InstructionDataModule.train_dataloader(data)
+        return self.objective.first_look(map(self.read, batches), self.step().forward)
 
     def end_fit(self) -> None:
         self.load().release()
@@ -288,6 +299,10 @@ class Engine(Context, ShardsLate):
 
     def model_facts(self) -> ModelFacts:
         return replace(super().model_facts(), can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
+
+    @property
+    def seed(self) -> int:
+        return self.state.seed
 
     @property
     def pace(self) -> Pace:

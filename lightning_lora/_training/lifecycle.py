@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,7 +28,7 @@ from lightning_lora._training.prediction import Answers, check_loaders, gather_a
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.callbacks import AdapterExport, LossScaling
 from lightning_lora.callbacks._task_metrics import latest_validation
-from lightning_lora.errors import UserError
+from lightning_lora.errors import UserError, escape_controls
 
 
 class Lifecycle(internals.LeadingCallback):
@@ -60,6 +61,8 @@ class Lifecycle(internals.LeadingCallback):
                 raise UserError(
                     "predict cannot run under FSDP2. Save the adapter, and predict on one device or with DDP."
                 )
+            if self._engine.objective.needs.prompts:
+                raise UserError("grpo and on_policy cannot sample under FSDP2. Use DDP, with NF4 if memory is short.")
         self._engine.begin_run(trainer)
         if stage == "fit":
             self._engine.begin_fit(trainer)
@@ -80,6 +83,8 @@ class Lifecycle(internals.LeadingCallback):
             say_if_merge_is_needed(engine.model)
         if not internals.callbacks_of(trainer, LossScaling):
             notice("configure_callbacks has left LossScaling out, so nothing skips a step whose gradients overflow.")
+        for line in engine.first_look(trainer) if engine.begins_anew else ():
+            rank_zero_only(print)(escape_controls(line), flush=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         engine = self._engine
@@ -126,7 +131,7 @@ class Lifecycle(internals.LeadingCallback):
             pl_module.log("lr", self._step_lr)
         if window.means:
             for name, mean in engine.objective.training_metrics(window.means).items():
-                pl_module.log(f"train/{name}", mean, prog_bar=name == "loss")
+                pl_module.log(f"train/{name}", mean, prog_bar=name in engine.objective.progress_metrics)
             pl_module.log("tokens_per_second", window.tokens / window.seconds, prog_bar=True)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -74,7 +74,7 @@ class Step:
         scale = accumulator.expected_gradient(units, trainer)
         *early_passes, last_pass = self._passes(batch, self.router_loss)
 
-        totals: Sums = {}
+        totals = self.objective.tally(batch.rows, self.forward.device)
         early_gradient: Tensor | int = 0
         if early_passes:
             deferred = DeferredGradient(trained_parameters(self.forward.module), scale)
@@ -95,7 +95,7 @@ class Step:
     def evaluate(self, batch: Batch) -> Totals:
         """Without the routers' loss, so that `val/loss` does not depend on the batches or their passes."""
         batch = self._prepare(batch)
-        totals: Sums = {}
+        totals = self.objective.tally(batch.rows, self.forward.device)
         for rows in self._passes(batch, None):
             totals = add_sums(totals, self._run(batch, rows, None))
         return Totals(totals, self.objective.count(batch.rows), batch.tokens)
@@ -113,7 +113,8 @@ class Step:
 
     def _passes(self, batch: Batch, router_loss: RouterLoss | None) -> list[list[Row]]:
         if router_loss is None:
-            passes = self.forward.splitter.split(batch.rows, share=self.forward.shares_prefixes)
+            rows = [row for row in batch.rows if self.objective.needs_pass(row)]
+            passes = self.forward.splitter.split(rows, share=self.forward.shares_prefixes)
         else:
             passes = self.forward.splitter.split_whole(batch.all_rows)
         return as_many_on_each_rank(passes, self.forward.model)

@@ -50,8 +50,8 @@ class Audit:
             )
         saved = open_saved(run, opening)
         data = RunData(saved)
-        if data.preference or (data.prompt and data.prompt.is_text):
-            kind = "preferences" if data.preference else "plain text"
+        if data.preference or data.has_only_prompts or (data.prompt and data.prompt.is_text):
+            kind = "preferences" if data.preference else "its own answers" if data.has_only_prompts else "plain text"
             raise UserError(f"audit is for rows with a prompt and an answer, and {saved.name} was trained on {kind}.")
         self._exchanges = read_exchanges(data.training(with_held_out=True), "all", Counter())
         self._examples = data.corpus.parts["train"].store

@@ -18,6 +18,7 @@ def evaluate(
     turns: str = "auto",
     include_seen: bool = False,
     metrics: Metrics = None,
+    rewards: Metrics = None,
     min: Mapping[str, float] | None = None,
     out: Name | None = None,
     compare: bool = True,
@@ -49,6 +50,7 @@ def evaluate(
         turns: Which answers to score: last or all. auto is the last, and each tool call.
         include_seen: Also score the prompts that were trained on.
         metrics: Names or import paths; from Python, also functions. Default: chosen from the references.
+        rewards: Rewards to score, as for fit. Default: those of a GRPO run, if all are built in.
         min: The lowest score that passes, by metric. Below it, `passed` is false and the exit status is 1.
         out: A JSONL file for the answers. Default: one in the run's evaluation folder.
         compare: Score the base too.
@@ -56,7 +58,7 @@ def evaluate(
         constrain: For labels and JSON, also score the answers that generate's `constrain` gives.
         wanted_accuracy: Find the confidence from which constrained answers are right this often.
         batch_size: The most prompts that are answered together.
-        max_new_tokens: The most tokens in an answer. Default: 512; fewer for labels, more for long references.
+        max_new_tokens: The most tokens in an answer. Default: GRPO's own, or 512; fewer for labels, more if needed.
         run: The run that a GGUF file was made from. Default: the `adapter` folder beside the file.
         base: The base model's folder or hub id, if not the one that the adapter names.
         revision: The branch, tag or commit of a run on the hub.
@@ -77,6 +79,7 @@ def evaluate(
         opening=Opening(base, revision, trust_remote_code, allow_pickle),
         loading=Loading(quantize, dtype, device),
         metrics=metrics,
+        rewards=rewards,
         minimums=dict(min or {}),
         compare=compare,
         general=general,

@@ -1,14 +1,17 @@
 """What the evaluate command does: open the models, find the rows, answer, score and keep the results."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from lightning_lora._config import Reward
 from lightning_lora._evaluation.answers import AnswerFile, model_identities
 from lightning_lora._evaluation.cases import Case, fair_length, reference_length
 from lightning_lora._evaluation.earlier import earlier_tasks
 from lightning_lora._evaluation.general import GeneralCheck
 from lightning_lora._evaluation.names import RANKING, choice_for, is_share
+from lightning_lora._evaluation.rewards import Rewards
 from lightning_lora._evaluation.rows import RowRequest, shared_cases
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import Scorer, read_choices
@@ -18,9 +21,11 @@ from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.request import Sampling
 from lightning_lora._inference.model import QUANTIZE_CHOICES, InferenceModel, Loading
 from lightning_lora._inference.served import ServedCompleter
+from lightning_lora._runs.config_file import arguments_in, read_config
 from lightning_lora._runs.destination import Destination
 from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._system.files import AnyPath, to_path
+from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.commands._evaluation_job import Job, Subject, answer_all
@@ -38,6 +43,7 @@ class Evaluation:
     opening: Opening
     loading: Loading
     metrics: Metrics
+    rewards: Reward | Sequence[Reward] | None
     minimums: Mapping[str, float]
     compare: bool
     general: bool
@@ -67,15 +73,25 @@ class Evaluation:
 
         subjects = [self._open(name) for name in runs]
         models = [subject.model for subject in subjects]
-        split, source, cases, pairs, seen = shared_cases(self.rows, [subject.data for subject in subjects], models)
+        rewards = self._rewards_for(subjects)
+        data = [subject.data for subject in subjects]
+        as_prompts = bool(rewards.load()) or any(run.has_only_prompts for run in data)
+        split, source, cases, pairs, seen = shared_cases(self.rows, data, models, as_prompts=as_prompts)
+        if not rewards.names and (unasked := _own_rewards(subjects)):
+            if not any(case.references for case in cases[0]):
+                raise UserError(f"{source} has no reference answers. {unasked}", setting="rewards")
+            notice(unasked)
         if needs_pairs and not pairs[0]:
             raise UserError(f"{RANKING[0]} needs rows with a chosen and a rejected answer, and {source} has none.")
-        sampling = Sampling(self.max_new_tokens or max(map(self._answer_length, subjects, cases)))
+        as_trained = max(one.saved.record.training.max_new_tokens or 0 for one in subjects) if rewards.names else 0
+        sampling = Sampling(self.max_new_tokens or as_trained or max(map(self._answer_length, subjects, cases)))
 
         files: dict[AnyPath, AnswerFile] = {}
         jobs = []
         for subject, own_cases, own_pairs in zip(subjects, cases, pairs, strict=True):
             options = self._options_for(subject, subjects, has_pairs=bool(own_pairs))
+            if rewards.names and rewards.names != subject.saved.record.training.rewards:
+                options["rewards"] = ",".join(rewards.names)
             kept = None
             if out is None:
                 content = [(case.ids, case.references) for case in own_cases]
@@ -84,7 +100,7 @@ class Evaluation:
             file = files[path] = files.get(path) or AnswerFile(path)
             form = subject.data.form_for(own_cases)
             scorer = Scorer(own_cases, choices, has_labels=bool(form and form.labels))
-            jobs.append(Job(subject, own_cases, own_pairs, scorer, sampling, file, kept, options))
+            jobs.append(Job(subject, own_cases, own_pairs, scorer, sampling, file, kept, options, rewards))
             jobs[-1].check(self.minimums)
             self._add_questions(jobs[-1], form, are_validation_rows=split == "validation" and "rows_of" not in options)
         answer_all(jobs, self.batch_size, on_progress)
@@ -96,7 +112,9 @@ class Evaluation:
             is_own = split != "given" and "rows_of" not in job.options
             summary["is_own_task"] = is_own or job.subject.data.is_own_task(job.cases, summary["lead"])
             scores = summary["tuned"]
-            summary["below_minimum"] = {name: low for name, low in self.minimums.items() if scores[name] < low - 1e-9}
+            summary["below_minimum"] = {
+                name: low for name, low in self.minimums.items() if scores.get(name, -math.inf) < low - 1e-9
+            }
             summary["against_first"] = None if job is jobs[0] else result.tuned.intervals(results[0].tuned)
             summaries.append(summary)
         for file in files.values():
@@ -105,6 +123,13 @@ class Evaluation:
         for job, summary in zip(jobs, summaries, strict=True):
             job.publish(summary)
         return summaries[0] | {"passed": not any(one["below_minimum"] for one in summaries), "runs": summaries}
+
+    def _rewards_for(self, subjects: Sequence[Subject]) -> Rewards:
+        """No code is imported that only a run's files name."""
+        if self.rewards is not None:
+            return Rewards(self.rewards)
+        trained = next(filter(None, (subject.saved.record.training.rewards for subject in subjects)), [])
+        return Rewards(trained if all(map(choice_for, trained)) else None)
 
     def _answer_length(self, subject: Subject, cases: list[Case]) -> int:
         """An answer that is far longer than any label is wrong, however it would have ended."""
@@ -180,6 +205,16 @@ class Evaluation:
         if subject.gguf is not None:
             options["gguf"] = os.path.basename(subject.place)
         return options
+
+
+def _own_rewards(subjects: Sequence[Subject]) -> str | None:
+    """How to ask for the rewards of a run that had some."""
+    for subject in subjects:
+        if names := subject.saved.record.training.rewards:
+            paths = subject.folder and arguments_in(read_config(subject.folder), "model").get("rewards")
+            way = setting("rewards", paths) if paths else setting("rewards")
+            return f"Reward code runs only when you name it. To score {', '.join(names)}, pass {way}."
+    return None
 
 
 def _has_base(saved: SavedModel) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Literal
 
@@ -17,10 +17,11 @@ from lightning_lora._evaluation.answers import (
 from lightning_lora._evaluation.cases import Case, reference_length
 from lightning_lora._evaluation.earlier import EarlierTask
 from lightning_lora._evaluation.general import GeneralCheck
-from lightning_lora._evaluation.names import RANKING
+from lightning_lora._evaluation.names import RANKING, REWARD
 from lightning_lora._evaluation.prompted import Prompted
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.results import Answered, Results, Side
+from lightning_lora._evaluation.rewards import Rewards
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import Scorer
 from lightning_lora._evaluation.threshold import threshold_summary
@@ -95,6 +96,7 @@ class Job:
     file: AnswerFile
     destination: Destination | None  # None if the user has named the file
     options: dict[str, str]  # those that were given, and change the result
+    rewards: Rewards
     general: GeneralCheck | None = None
     earlier_tasks: list[EarlierTask] = field(default_factory=list)
 
@@ -160,7 +162,8 @@ class Job:
 
     def check(self, minimums: Mapping[str, float]) -> None:
         """Before any weights load."""
-        minimums = {name: minimum for name, minimum in minimums.items() if name not in RANKING}
+        apart = [*RANKING, REWARD] if self.rewards.names else RANKING
+        minimums = {name: minimum for name, minimum in minimums.items() if name not in apart}
         if unknown := minimums.keys() - self.scorer.measures.keys():
             names = ", ".join(self.scorer.measures)
             raise UserError(f"There is a minimum for {sorted(unknown)[0]}, which is not among the metrics: {names}.")
@@ -218,8 +221,18 @@ class Job:
         sides = {side: self._answered(ask, self.scorer) for side, ask in self.asks.items() if side != "validation"}
         for as_base, ranking in self.rankings.items():
             sides["base" if as_base else "tuned"].ranking = ranking
+        for answered in sides.values() if self.rewards.names else ():
+            answers = list(map(self._with_tokens, answered.completions))
+            answered.rewards = self.rewards.score(self.cases, answers, self.model.prompter).named()
         labels = [] if form is None else [label.text for label in form.labels]
         return Results(self.cases, sides, self.subject.data.trained_prompts, seen_left_out, labels)
+
+    def _with_tokens(self, answer: Completion) -> Completion:
+        """One that was kept in a file has only its text."""
+        prompter = self.model.prompter
+        stop = (prompter.format.stop_token_ids or sorted(prompter.stops))[: int(answer.finished)]
+        tokens = answer.tokens or [*prompter.tokenizer.encode(answer.text, add_special_tokens=False), *stop]
+        return replace(answer, tokens=tokens)
 
     def summary(self, results: Results) -> Json:
         summary: Json = {

@@ -18,6 +18,7 @@ from lightning_lora._display.progress import StepProgressBar
 from lightning_lora._evaluation.names import choice_for_logged
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step
+from lightning_lora._objectives.online.grpo import GRPO
 from lightning_lora._profiling.report import table
 from lightning_lora._runs.config_file import arguments_in, config_text, has_finished_with, read_config
 from lightning_lora._runs.folder import MetricsFile, RunFolder
@@ -33,13 +34,14 @@ from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import DefaultTaskMetrics
 from lightning_lora.commands._baseline import Baseline, SamplesWithBaseline, starts_as_its_base
 from lightning_lora.commands._choices import ChosenEpochs, choose_rate
+from lightning_lora.commands._contrast_log import ContrastLog
 from lightning_lora.commands._run_export import RunExport
 from lightning_lora.commands._run_log import RunLog
 from lightning_lora.commands._run_settings import Arguments, RunSettings, default_sections
 from lightning_lora.commands._torchrun import use_fresh_store
 from lightning_lora.commands._trainers import make_trainer, trainer_arguments
 from lightning_lora.data import InstructionDataModule
-from lightning_lora.errors import DivergedError, UserError, is_out_of_memory
+from lightning_lora.errors import DivergedError, RewardError, UserError, is_out_of_memory
 from lightning_lora.module import LoRAModule
 
 _VALIDATIONS_PER_RUN = 4
@@ -115,6 +117,10 @@ def _fit_into(settings: RunSettings, folder: RunFolder, resume: bool, extra: Seq
             rank_zero_only(export.drop_useless_best)()
             _write_report(folder)  # it shows how the run diverged
             raise
+        except RewardError:
+            if trainer.global_step and exists(folder.last_checkpoint):
+                notice(f"Once the reward is fixed, go on from there:\n  {_resume_command(folder)}")
+            raise
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 error.add_note(_memory_advice(folder))
@@ -151,6 +157,8 @@ def _make_trainer(settings: RunSettings, record: RunLog, extra: Sequence[Callbac
         record,
         *extra,
     ]
+    if isinstance(engine.objective, GRPO) and settings.callbacks["samples"]["count"]:
+        chosen.append(ContrastLog(engine.objective, folder))
     if arguments["enable_checkpointing"] is not False:
         dirpath, hint = str(folder.last_checkpoint.parent), _resume_command(folder)
         chosen.append(callbacks.GracefulCheckpoint(dirpath, resume_hint=hint, **settings.callbacks["checkpoint"]))

@@ -18,7 +18,7 @@ from lightning_lora._memory.estimate import PassSize, fits, largest_pass
 from lightning_lora._objectives.router import asks_for_router_loss
 from lightning_lora._system.devices import dtype_name
 from lightning_lora._system.types import Json
-from lightning_lora._training.auto_settings import savings_of
+from lightning_lora._training.auto_settings import MemoryPlanner, savings_of
 from lightning_lora._training.engine import engine_of
 from lightning_lora._training.strategies import accept_strategy, shards
 from lightning_lora.commands._run_settings import ModuleSettings, defaults_of, split_arguments
@@ -118,7 +118,7 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     if data.train is None:
         length = data.max_length or _USUAL_LENGTH
         longest_row = min(length, module.max_positions or length)
-        longest = planner.objective.needs.rows_in_example * longest_row
+        longest = planner.objective.needs.rows_in_example * longest_row + planner.objective.added_tokens
     else:
         corpus = prepare_for(data, module)
         longest_row = corpus.describe()["longest"]
@@ -144,9 +144,10 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
         splitter = replace(splitter, layout="padded")
     works = (
         footprint.work(size, savings_of(settings), training=training)
-        for size, training in _passes(data, splitter, planner.shares_prefixes, longest, planner.trainer)
+        for size, training in _passes(data, splitter, planner, longest)
     )
     work = max(works, key=lambda parts: sum(parts.values()))
+    work |= planner.objective.memory_to_prepare(data.batch_size, longest_row, device, planner.dtype)
     parts = footprint.weights | footprint.state | work | fixed
     return {
         "peak_memory_bytes": sum(parts.values()),
@@ -164,9 +165,10 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
 
 
 def _passes(
-    data: InstructionDataModule, splitter: Splitter, share: bool, longest: int, trainer: Trainer | None
+    data: InstructionDataModule, splitter: Splitter, planner: MemoryPlanner, longest: int
 ) -> Iterator[tuple[PassSize, bool]]:
     """Those that the run would make, each with whether it trains. Without data, every row is as long as it may be."""
+    share, trainer = planner.shares_prefixes, planner.trainer
     if data.train is None:
         rows = min(data.batch_size, max(1, splitter.target_tokens // longest))
         yield largest_pass(rows * longest, longest), True
@@ -176,7 +178,7 @@ def _passes(
     if trainer is not None and trainer.max_steps > 0:
         batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
     for batch in islice(loader, min(batches, _BATCHES_TRIED)):
-        for one_pass in splitter.split(Batch(batch).rows, share=share):
+        for one_pass in splitter.split(planner.objective.largest_rows(Batch(batch).rows), share=share):
             lengths = [len(row.ids) for row in one_pass]
             shared = sum(shared_prefixes(one_pass, share=share and not splitter.has_mixers))
             tokens = len(lengths) * max(lengths) if splitter.layout == "padded" else sum(lengths) - shared

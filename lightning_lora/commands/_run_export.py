@@ -9,7 +9,7 @@ from lightning import Trainer
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step, replace_adapter
 from lightning_lora._runs.advice import negligible_rise
-from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder
+from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder, learns_from_rewards
 from lightning_lora._system.files import AnyPath
 from lightning_lora._system.lightning_internals import callbacks_of
 from lightning_lora._system.spelling import setting
@@ -110,7 +110,7 @@ def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:
         )
     losses = {step: row[_LOSS] for step, row in sorted(metrics.items()) if _LOSS in row}
     before = losses.pop(0, math.nan)
-    if not losses:
+    if not losses or learns_from_rewards(metrics):  # which may have any scale
         return None
     if not math.isfinite(last := losses[max(losses)]):
         return f"Training has diverged: the validation loss is {last} at step {max(losses):,}. {way_out}"

@@ -77,7 +77,7 @@ class Corpus:
 
     @cached_property
     def answer_form(self) -> AnswerForm | None:
-        if self.settings.preference or self.settings.train_on == "all":
+        if self.settings.preference or self.settings.needs.prompts or self.settings.train_on == "all":
             return None
         prompter = Prompter(None if self.on_bytes else self.renderer.encoder.tokenizer, self.prompt_format)
         prompter.renderer = self.renderer
@@ -115,6 +115,7 @@ class Corpus:
             longest=self.describe()["longest"],
             digest=_prompts_digest(whole),
             answers=self.answer_form,
+            prompts=self.settings.needs.prompts,
         )
 
     def tokenizer_view(self) -> PreTrainedTokenizerBase | None:
@@ -135,7 +136,8 @@ class Corpus:
             earlier_adapter=history.adapter,
         )
         summary = self._summary
-        if self.settings.preference and (before := history.started_from.summary):  # it goes on with the same task
+        before = history.started_from.summary
+        if before and (self.settings.preference or summary.prompts):  # it goes on with the same task
             summary = replace(summary, answers=before.answers)
         return DataRecords(self.prompt_format, summary, run)
 
@@ -205,6 +207,7 @@ class Corpus:
             "max_length": self.settings.max_length,
             "train_on": self.settings.train_on,
             **self._preference_counts,
+            **({"prompts": True} if self.settings.needs.prompts else {}),
             **{event: sum(part.count(event) for part in parts) for event in event_wordings()},
             "chat_template": template.name,
             "chat_template_kwargs": dict(template.arguments),

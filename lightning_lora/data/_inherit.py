@@ -20,7 +20,13 @@ _USUAL_ANSWERS = ("response", "completion", "answer", "output")
 
 
 def inherit(
-    entry: Entry, split: str, trained: PromptFormat | None, encoding: str | None, preference: PreferenceKind | None
+    entry: Entry,
+    split: str,
+    trained: PromptFormat | None,
+    encoding: str | None,
+    preference: PreferenceKind | None,
+    *,
+    prompts: bool = False,
 ) -> Entry:
     """It takes the columns of a source only if its rows have them."""
     if trained is None:
@@ -30,20 +36,22 @@ def inherit(
     columns, system = entry.columns, trained.system
     for source in shaped if columns is None else ():
         if columns := _fitting_columns(
-            replace(entry, columns=source.columns, takes_first_rows=True), split, encoding, preference
+            replace(entry, columns=source.columns, takes_first_rows=True), split, encoding, preference, prompts=prompts
         ):
             system = source.system
             break
     return replace(entry, columns=columns, system=system if entry.system is None else entry.system)
 
 
-def _fitting_columns(entry: Entry, split: str, encoding: str | None, preference: PreferenceKind | None) -> Json | None:
+def _fitting_columns(
+    entry: Entry, split: str, encoding: str | None, preference: PreferenceKind | None, *, prompts: bool
+) -> Json | None:
     try:
         sources = find_sources({split: [entry]}, encoding).get(split, Sources())
         if any(source.kind == "text" for source in sources.found):
             return None
-        selection = Selection(sources, preference=preference)
-        for columns in _variants(dict(entry.columns or {}), preference):
+        selection = Selection(sources, preference=preference, prompts=prompts)
+        for columns in _variants(dict(entry.columns or {}), preference, prompts=prompts):
             rows = islice(selection.shaped_by(columns, None), _ROWS_TRIED)
             if any(not isinstance(row.content, BadRowError) for row in rows):
                 return columns
@@ -52,7 +60,7 @@ def _fitting_columns(entry: Entry, split: str, encoding: str | None, preference:
     return None
 
 
-def _variants(columns: Json, preference: PreferenceKind | None) -> Iterator[Json]:
+def _variants(columns: Json, preference: PreferenceKind | None, *, prompts: bool) -> Iterator[Json]:
     """The prompt is built as it was. The answer may be in other columns, as it is for another objective."""
     prompt = {role: shape for role, shape in columns.items() if role in _PROMPT_ROLES}
     if bool(preference) == ("chosen" in columns):
@@ -63,3 +71,5 @@ def _variants(columns: Json, preference: PreferenceKind | None) -> Iterator[Json
         yield {role: shape for role, shape in columns.items() if shape is not None}
     if preference != "pairs" and "prompt" in prompt:
         yield from (prompt | {"response": name} for name in _USUAL_ANSWERS)
+    if prompts and prompt.keys() & {"prompt", "messages"}:
+        yield prompt

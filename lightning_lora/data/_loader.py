@@ -18,6 +18,7 @@ from lightning_lora._system.lightning_internals import batches_done_in_epoch
 from lightning_lora._system.types import Checkpoint
 from lightning_lora.data._split import Mix
 from lightning_lora.data._tokens.cache import Store, StoredRow
+from lightning_lora.data._tokens.problems import COLUMN_NAMES
 from lightning_lora.errors import refuse_changes
 
 ROWS_KEY = "batch_size times devices"
@@ -143,6 +144,8 @@ class _Batches(Dataset[PackedBatch]):
             return {}
         names = rows[0].extras if rows else self.needs.row_extras
         extras: dict[str, object] = {name: [row.extras[name] for row in rows] for name in names}
+        if self.needs.prompts and isinstance(self.examples, Store):
+            extras[COLUMN_NAMES] = list(self.examples.report.column_names)
         for name in self.needs.token_columns:
             extras[name] = torch.tensor([value for row in rows for value in row.extras[name]], dtype=torch.float32)
         return extras

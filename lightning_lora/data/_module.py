@@ -53,6 +53,7 @@ from lightning_lora.errors import UserError, check_choice, check_number
 
 _Batch = TypeVar("_Batch")
 _LONGEST_ROW = 2**17  # tokens, for a model that states no limit of its own
+_PROMPTS_TO_VALIDATE = 8  # times the batch size. Each then gets one answer, and not a group of them
 _REREAD = (
     "This version reads the data differently from the one that began the run, such as by leaving out test files or "
     "answers that are marked not to be learned. The run keeps its weights and optimizer, and goes on with the rows "
@@ -97,7 +98,7 @@ class InstructionDataModule(LightningDataModule):
             test: Data for `Trainer.test` and `Trainer.predict`, given in the same way.
             val_fraction: The share of `train` to hold out; 0 for none. Default: 5%, and more of a small file.
             max_val_rows: The most rows to hold out.
-            batch_size: Examples per device in a step. A preference pair is one example.
+            batch_size: Examples per device in a step. A preference pair is one example, and so is a GRPO prompt.
             max_length: Truncate chats to this many tokens. Without it a chat is whole, and one that the model has
                 too few positions for is a bad row. Plain text is split at this length, or at 2048.
             shuffle: Whether to shuffle the examples for each epoch.
@@ -170,6 +171,8 @@ class InstructionDataModule(LightningDataModule):
         max_length = min(cut_at or positions, positions)
         if model.needs.preference and self.train_on == "all":
             raise UserError("A preference objective compares answers, so train_on cannot be all. Leave it out.")
+        if model.needs.prompts and self.train_on == "all":
+            raise UserError("The model learns from its own answers here, so train_on cannot be all. Leave it out.")
         settings = TokenSettings(max_length, self.train_on, self.on_bad_row, model.needs, cut_at is not None)
         try:
             parts = self._tokenize(renderer, settings, None if earlier is None else earlier.prompt)
@@ -226,7 +229,7 @@ class InstructionDataModule(LightningDataModule):
         for split in ("train", "val", "test"):
             if split in entries:
                 reading = split, trained, self.encoding, settings.preference
-                entries[split] = [inherit(entry, *reading) for entry in entries[split]]
+                entries[split] = [inherit(entry, *reading, prompts=settings.needs.prompts) for entry in entries[split]]
                 found = find_sources(entries, self.encoding)
             if sources := found.get(split):
                 parts[split] = TokenizedData(sources, renderer, settings)
@@ -361,6 +364,7 @@ class InstructionDataModule(LightningDataModule):
         if part is not None:
             loader.sources = part.source_names(examples)
             loader.needs = self._ready().settings.needs
+            loader.batch_size *= _PROMPTS_TO_VALIDATE if loader.needs.prompts else 1
         return loader
 
     def _check_resume(self) -> None:
@@ -481,5 +485,6 @@ def corpus_as_of(data: InstructionDataModule, then: DataRecords) -> Corpus:
     summary = then.summary or DataSummary()
     settings = {"max_length": summary.max_length if summary.truncates else None}
     data._loaded = DataState(data._date.isoformat(), settings, "", None, earlier, False, takes_first_rows)
-    model = ModelFacts(train_on_bytes=True, max_positions=summary.max_length, needs=ExampleNeeds(summary.preference))
+    needs = ExampleNeeds(summary.preference, prompts=summary.prompts)
+    model = ModelFacts(train_on_bytes=True, max_positions=summary.max_length, needs=needs)
     return data._build_corpus(model)

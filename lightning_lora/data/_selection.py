@@ -11,6 +11,7 @@ from lightning_lora.data._corpus import Corpus
 from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
+from lightning_lora.data._formats.convert_prompts import Problem, PromptConverter
 from lightning_lora.data._formats.detect import Columns
 from lightning_lora.data._formats.row import Content, Preference, normalize_name
 from lightning_lora.data._readers.sources import Sources
@@ -23,6 +24,7 @@ class SelectedRow(NamedTuple):
     place: str
     content: Content | BadRowError | None  # None for a row that is marked as not to be learned
     id: object = None
+    problem: Problem | None = None  # where the rows are read as prompts
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,13 @@ class Selection:
     rows: Set[int] | None = None  # None for all
     skips_bad_rows: bool = False
     preference: PreferenceKind | None = None  # how a preference row is read even if it has an ordinary answer
+    prompts: bool = False  # a row needs no answer, and keeps its columns for rewards
 
     @classmethod
     def of(cls, corpus: Corpus, split: str) -> Self | None:
         """`split` is train, val or test. None if it has no row."""
         own = corpus.test if split == "test" else corpus.parts.get(split)
-        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference
+        options = corpus.settings.on_bad_row == "skip", corpus.settings.preference, corpus.settings.needs.prompts
         if own is not None and split != "train":
             return cls(own.sources, None, *options)
         if split == "test" or not (examples := corpus.train if split == "train" else corpus.val):
@@ -50,6 +53,9 @@ class Selection:
     def __iter__(self) -> Iterator[SelectedRow]:
         """Of a preference row, the chosen answer."""
         for row, place, value, converters in self._selected():
+            if isinstance(converters[0], PromptConverter):
+                yield _as_prompt(row, place, value, converters[0])
+                continue
             content = _content(value, converters)
             if isinstance(content, Preference):
                 content = [content.chosen] if isinstance(content.chosen, Chat) else content.chosen
@@ -79,14 +85,27 @@ class Selection:
                 return
 
     def _values(self) -> Iterator[tuple[str, object, list[RowConverter]]]:
-        plain = [RowConverter(entry.columns, entry.system) for entry in self.sources.entries]
+        kind = PromptConverter if self.prompts else RowConverter
+        plain = [kind(entry.columns, entry.system) for entry in self.sources.entries]
         for index, rows in drawn_rows(self.sources, plain):
             source, entry = self.sources.found[index], self.sources.entries[index]
             preferring = PreferenceConverter(entry.columns, entry.system, self.preference or "pairs")
-            converters = [preferring, plain[index]] if self.preference else [plain[index], preferring]
+            converters = (
+                [preferring, plain[index]] if self.preference and not self.prompts else [plain[index], preferring]
+            )
             for number, value in rows:
                 if not isinstance(value, TextChunk) or value.first:
                     yield source.place(number), value, converters
+
+
+def _as_prompt(row: int, place: str, value: object, converter: PromptConverter) -> SelectedRow:
+    if isinstance(value, TextChunk):
+        return SelectedRow(row, place, value.text)
+    try:
+        problem = converter.problem(value, set())
+    except BadRowError as error:
+        return SelectedRow(row, place, error)
+    return SelectedRow(row, place, [problem.chat], _id_of(value), problem)
 
 
 def _content(value: object, converters: Sequence[RowConverter]) -> Content | BadRowError | None:

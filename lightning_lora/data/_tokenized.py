@@ -61,6 +61,8 @@ class TokenizedData:
         key = [content, readers, tokenizer, template.source, template.arguments, template.date, asdict(settings)]
         drawing = [one.max_rows and (one.max_rows, one.name, one.takes_first_rows) for one in sources.entries]
         key.append(json.dumps([drawing, [(one.columns, one.system) for one in sources.entries]]))
+        if settings.needs.prompts:  # each is stored with its place
+            key.append([source.name for source in sources.found])
         self.sources = sources
         self.content_digest = digest_of(content)
         self.store = cached_store(key, Builder(sources, renderer, settings).build)

@@ -47,9 +47,15 @@ class Reference:
         """By each row's index. Only those that are new go through the model."""
         keys = {row.index: _key(row) for row in rows}
         new = [row for row in rows if keys[row.index] not in self._known and keys[row.index] not in self._recent]
-        with self._in_place_of(model), _without_empty_adapters(model):
+        with self.in_use(model):
             self._recent |= {keys[index]: value for index, value in score(new).items()}
         return {index: self._known[key] if key in self._known else self._recent[key] for index, key in keys.items()}
+
+    @contextmanager
+    def in_use(self, model: nn.Module) -> Iterator[None]:
+        """Inside, the model computes what its reference does."""
+        with self._in_place_of(model), _without_empty_adapters(model):
+            yield
 
     def synchronize(self, world_size: int) -> None:
         """A row may go to another rank in the next epoch, and only rank 0 writes checkpoints."""

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from lightning_lora._runs.folder import Metrics, series
+from lightning_lora._runs.folder import Metrics, learns_from_rewards, series
 from lightning_lora._system.types import Json
 
 _PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c564b")
@@ -34,6 +34,10 @@ _TITLES = {
     "kl": "KL divergence",
     "chosen_log_prob": "chosen log-probability",
     "rejected_log_prob": "rejected log-probability",
+    "rewards": "reward",
+    "length": "tokens in an answer",
+    "cut_off": "share of answers cut off",
+    "equal_groups": "share of groups with equal rewards",
     "router_aux_loss": "router's auxiliary loss",
 }
 _NOT_CHARTED = ("val/accuracy", "val/perplexity")
@@ -47,6 +51,9 @@ class _Chart(NamedTuple):
 
 
 _LOSS = _Chart("loss", "Loss: training (line) and validation (dots)", "train/loss", "val/loss")
+_REWARD = _Chart(
+    "reward", "Reward: sampled in training (line), greedy in validation (dots)", "train/reward", "val/reward"
+)
 _STEP_TITLES = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
@@ -73,7 +80,7 @@ def charts(runs: Sequence[Metrics], profiles: Sequence[Json], task_columns: Coll
     drawn = []
     with matplotlib.rc_context(_STYLE):
         for chart in _charts_of(runs, task_columns):
-            figure = Figure((7.2, 2.9) if chart is _LOSS else (3.6, 2.2), layout="constrained")
+            figure = Figure((7.2, 2.9) if chart in (_LOSS, _REWARD) else (3.6, 2.2), layout="constrained")
             axes = figure.subplots()
             for index, metrics in enumerate(runs):
                 _draw(axes, chart, metrics, index)
@@ -87,14 +94,20 @@ def charts(runs: Sequence[Metrics], profiles: Sequence[Json], task_columns: Coll
 
 
 def _charts_of(runs: Sequence[Metrics], task_columns: Collection[str]) -> Iterator[_Chart]:
-    """The loss, any other name under `train/` or `val/`, and the optimizer's figures."""
-    yield _LOSS
+    """The reward or the loss, any other name under `train/` or `val/`, and the optimizer's figures."""
+    have_rewards = list(map(learns_from_rewards, runs))
+    if any(have_rewards):
+        yield _REWARD
+    if not all(have_rewards):  # GRPO's loss says nothing of how it goes
+        yield _LOSS
     logged = [column for column in columns(*runs) if column.startswith(("train/", "val/"))]
     for column in set(task_columns).intersection(logged):  # the table has a first and a last value already
         if _is_flat(runs, column) or all(len(series(metrics, column)[0]) <= 2 for metrics in runs):
             logged.remove(column)
     names = dict.fromkeys(column.partition("/")[2] for column in logged if not column.startswith(_NOT_CHARTED))
     names.pop("loss", None)
+    if any(have_rewards):
+        names.pop("reward", None)
     for name in names:
         line, dots, title = f"train/{name}", f"val/{name}", metric_title(name)
         shown = {line: "training (line)", dots: "validation (dots)"}

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from lightning_lora._evaluation import formatting
-from lightning_lora._evaluation.names import lead_metric
+from lightning_lora._evaluation.names import REWARD, REWARDS_PREFIX, lead_metric
 from lightning_lora._runs.folder import Metrics, RunFolder
 from lightning_lora._runs.report.confusion import confusion_grid
 from lightning_lora._system.files import exists, read_json
@@ -40,6 +40,7 @@ def task_tables(folder: RunFolder, summary: Json, metrics: Metrics, *, with_answ
     """The exported adapter on its own task comes first. Without `with_answers`, they hold none of the user's rows."""
     exported = summary.get("best_step") or summary.get("steps")
     tables = [*_evaluations(folder, exported, with_answers=with_answers), *during_training(summary, metrics)]
+    tables += _held_out_rewards(summary, metrics)
     return sorted(tables, key=lambda table: table["order"])
 
 
@@ -64,6 +65,15 @@ def during_training(summary: Json, metrics: Metrics) -> list[Json]:
         score = metrics[exported][f"val/{lead}"]
         table["standing"] = Standing(validation_rows(summary), f"{title}, in training", lead, score)
     return [table]
+
+
+def _held_out_rewards(summary: Json, metrics: Metrics) -> list[Json]:
+    """As a table of task metrics, which for GRPO they are."""
+    if not (own := (summary.get("model") or {}).get("rewards")):
+        return []
+    names = [REWARD, *(REWARDS_PREFIX + name for name in own if len(own) > 1), "length", "cut_off", "kl"]
+    logged = [name for name in names if any(f"val/{name}" in row for row in metrics.values())]
+    return during_training(summary | {"task": {"rows": summary["data"]["val_examples"], "metrics": logged}}, metrics)
 
 
 def validation_rows(summary: Json) -> str:

@@ -12,6 +12,7 @@ import yaml
 from lightning_lora._runs.folder import Metrics, RunFolder, series
 from lightning_lora._runs.report.charts import charts, colour, columns, metric_title
 from lightning_lora._runs.report.ranking import ranked
+from lightning_lora._runs.report.rewards import read_contrasts
 from lightning_lora._runs.report.task_scores import task_tables
 from lightning_lora._system.files import AnyPath, atomic_file, exists, read_json
 from lightning_lora._system.redaction import HIDDEN, is_secret, without_secrets
@@ -41,6 +42,7 @@ class _Run:
     summary: Json
     scores: list[Json]  # the tables of task metrics
     tables: dict[str, dict[str, str]]  # by their ids in the page
+    contrasts: list[Json]  # the best and the worst answers of some steps
 
 
 def write_report(folders: Sequence[RunFolder], out: AnyPath) -> None:
@@ -95,7 +97,8 @@ def _read(folder: RunFolder, name: str, own_colour: str) -> _Run:
         scores = task_tables(folder, summary, metrics, with_answers=bool(samples))
         tables = {"results": _results(summary, metrics, task_columns), "data": data, "settings": settings}
         tables["profile"] = _phases(profile)
-        return _Run(name, own_colour, metrics, profile, samples, task_columns, summary, scores, tables)
+        contrasts = [entry | {"prompt": _shortened(entry["prompt"])} for entry in read_contrasts(folder)]
+        return _Run(name, own_colour, metrics, profile, samples, task_columns, summary, scores, tables, contrasts)
     except UserError:
         raise
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -121,8 +124,9 @@ def _results(summary: Json, metrics: Metrics, task_columns: list[str]) -> dict[s
         rows["Fused operations"] = ", ".join(fused) or "none"
     for column in columns(metrics):
         stage, _, name = column.partition("/")
-        # Perplexity only restates the loss.
-        if stage == "val" and not name.startswith("perplexity") and column not in task_columns:
+        # Perplexity only restates the loss, and GRPO's loss the reward.
+        restates = name.startswith("perplexity") or (name.startswith("loss") and bool((model or {}).get("rewards")))
+        if stage == "val" and not restates and column not in task_columns:
             _, values = series(metrics, column)
             del values[1:-1]
             form = "{:.1%}" if name.partition("/")[0].endswith("accuracy") else "{:.4f}"

@@ -31,6 +31,7 @@ _CHANGE_THE_LOSS = (
     *(f"model.{name}" for name in ("base", "tokenizer", "new_tokens", "objective", "beta", "label_smoothing")),
     *(f"model.{name}" for name in ("sft_weight", "simpo_gamma", "desirable_weight", "undesirable_weight")),
     *(f"model.{name}" for name in ("teacher", "distill_weight", "temperature", "hidden_weight", "attention_weight")),
+    *(f"model.{name}" for name in ("rewards", "max_new_tokens", "on_policy")),
     *(f"data.{name}" for name in ("tokenizer", "train_on", "chat_template", "columns", "max_length")),
 )
 

@@ -12,7 +12,7 @@ from lightning_lora._chat.messages import (
     read_messages,
     user_turn,
 )
-from lightning_lora._chat.values import BadRowError, is_empty, list_of, object_of, parsed, text_of
+from lightning_lora._chat.values import BadRowError, UndecidedError, is_empty, list_of, object_of, parsed, text_of
 from lightning_lora.data._formats.row import CHAT_EXTRAS, RowFormat, RowView, normalize_name
 
 NAMED_PAIRS = {
@@ -108,6 +108,8 @@ def _prompt(row: RowView) -> list[Message]:
 def _response(row: RowView) -> list[Message]:
     if not row.needs_answer and all(is_empty(value) for _, value in row.cells("response")):
         return []
+    if "response" not in row.format.columns:
+        raise UndecidedError("columns must name prompt and response. A prompt alone is for grpo and on_policy")
     if holds_messages(row, "response"):
         return row.messages("response")
     answer = _calls(row) or assistant_turn(row.text("response", required=True))

@@ -46,7 +46,7 @@ def check_columns(columns: object) -> None:
         return
     if columns.keys() & preferences.SIDES:
         return _check_pair_columns(columns)
-    if main not in (["prompt", "response"], ["messages"], ["text"]):
+    if main not in (["prompt", "response"], ["prompt"], ["messages"], ["text"]):
         raise UserError(f"columns must name prompt and response, or messages, or text, {example}.")
     unused = {"text": columns.keys() - {"text"}, "messages": columns.keys() & {"reasoning", "history"}}.get(main[0])
     if unused:

@@ -26,6 +26,7 @@ from lightning_lora._system.types import Json
 from lightning_lora.data._draw import drawn_rows
 from lightning_lora.data._formats.convert import RowConverter
 from lightning_lora.data._formats.convert_preferences import PreferenceConverter
+from lightning_lora.data._formats.convert_prompts import PromptConverter
 from lightning_lora.data._formats.row import Preference, Tokens, chats_of
 from lightning_lora.data._readers.entries import Entry
 from lightning_lora.data._readers.rows import RawRow
@@ -35,6 +36,7 @@ from lightning_lora.data._tokens.cache import BuildStats, StoreWriter
 from lightning_lora.data._tokens.examples import Example, TextWindows, chat_examples, token_example
 from lightning_lora.data._tokens.extras import cut_to, take_extras
 from lightning_lora.data._tokens.preferences import Answers, tokenize_answers, why_useless
+from lightning_lora.data._tokens.problems import PROBLEM, StoredProblem, prompt_tokens, without_places
 from lightning_lora.data._tokens.prompts import PromptKey, prompt_keys, short_hash
 from lightning_lora.errors import UserError
 
@@ -140,6 +142,8 @@ class Builder:
             report.unused_columns |= converter.unused_columns
 
     def _converter(self, entry: Entry) -> RowConverter:
+        if self._settings.needs.prompts:
+            return PromptConverter(entry.columns, entry.system)
         if self._settings.preference:
             return PreferenceConverter(entry.columns, entry.system, self._settings.preference)
         return RowConverter(entry.columns, entry.system)
@@ -155,6 +159,8 @@ class Builder:
 
     def _render(self, row: _RenderedRow, value: object, converter: RowConverter, entry: Entry) -> None:
         settings = self._settings
+        if isinstance(converter, PromptConverter):
+            return self._render_prompt(row, value, converter)
         value, row.extras = take_extras(value, settings.needs)
         if isinstance(value, TextChunk):
             if settings.preference:
@@ -192,6 +198,19 @@ class Builder:
         for chat in map(self._renderer.without_final_stops, content):
             self._check_text(chat, row.events)
             row.renderings += self._renderer.render_examples(chat, settings.train_on, settings.max_length, row.events)
+
+    def _render_prompt(self, row: _RenderedRow, value: object, converter: PromptConverter) -> None:
+        if isinstance(value, TextChunk):
+            raise BadRowError('this is plain text. Give the prompts as rows of a table, in a column named "prompt"')
+        problem = converter.problem(value, row.events)
+        self._check_text(problem.chat, row.events)
+        row.chat = problem.chat
+        row.tokens = prompt_tokens(self._renderer, problem.chat)
+        row.content_hash = short_hash(ascii(problem))
+        row.prompt_hash = _prompt_hash(problem.chat)
+        row.prompt_keys = list(prompt_keys([problem.chat]))
+        row.extras = {PROBLEM: StoredProblem(row.row, self._sources.found[row.source].place(row.number), problem)}
+        self._report.column_names |= dict.fromkeys(problem.columns)
 
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:
         settings, chats = self._settings, chats_of(preference)
@@ -282,7 +301,7 @@ class Builder:
         prompt = short_hash(ascii(examples[0].ids)) if row.prompt_hash is None else row.prompt_hash
         origin = row.row, row.source, row.number, prompt, row.content_hash or prompt
         extras = [cut_to(row.extras, self._settings.needs, len(example.ids)) for example in examples]
-        mark = json.dumps(extras).encode() if row.extras else b""
+        mark = json.dumps(list(map(without_places, extras))).encode() if row.extras else b""
         if verdicts is not None:
             extras = [own | {DESIRABLE: verdict} for own, verdict in zip(extras, verdicts, strict=True)]
             mark += b"" if verdicts[0] else b"-"

@@ -71,6 +71,7 @@ class BuildStats:
     systems: dict[str, dict[str, int]] = field(default_factory=dict)  # by source, the chats with each; "" for none
     template_arguments: Json | None = None  # those that every chat has; None if there are no chats
     has_tools: bool = False
+    column_names: dict[str, None] = field(default_factory=dict)  # an ordered set, where rewards read the columns
     largest_id: int = 0
     longest_group: int = 0  # of the examples with several rows, whose common beginning is counted once
     digest: str = ""  # of the tokens

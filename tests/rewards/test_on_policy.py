@@ -1,0 +1,47 @@
+"""On-policy distillation against plain torch."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from lightning_lora import InstructionDataModule, LoRAModule
+from lightning_lora._models.base import Base
+from lightning_lora._objectives.online import sampling
+from lightning_lora.errors import UserError
+from tests import judge, runs
+from tests.rewards import common
+
+
+@pytest.mark.parametrize("teacher_seed", [0, 1], ids=["the base", "another model"])
+def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(teacher_seed, base, tmp_path, monkeypatch):
+    teacher = common.save_base(tmp_path, teacher_seed) if teacher_seed else base
+    samples, loads, start = [], [], LoRAModule(base)
+    complete, load = sampling.complete, Base.load
+
+    def noting(model, prompter, prompts, *others, **options):
+        answers = complete(model, prompter, prompts, *others, **options)
+        samples.extend(zip(prompts, answers, strict=True))
+        return answers
+
+    assert start.model is not None
+    monkeypatch.setattr(sampling, "complete", noting)
+    monkeypatch.setattr(Base, "load", lambda *given, **named: loads.append(1) or load(*given, **named))
+    keep = LambdaCallback(on_train_start=lambda _, module: start.load_state_dict(module.state_dict()))
+    settings = {"objective": "sft", "teacher": teacher, "on_policy": True, "temperature": 0.8}
+    _, watch = common.fit(base, common.prompts(3), keep, **settings, micro_batch_tokens=40)
+    assert len(samples) == 12 and len(loads) == 1 + teacher_seed
+
+    twin, judging, terms = judge.peft_twin(common.model(), start.model), common.model(teacher_seed), []
+    for prompt, answer in samples:
+        ids = torch.tensor([[*prompt, *answer.tokens[:-1]]])
+        log_q, log_p = ((one(ids).logits[0, len(prompt) - 1 :] / 0.8).log_softmax(-1) for one in (twin, judging))
+        terms.append((log_q.exp() * (log_q - log_p.detach())).sum(-1))
+    loss = torch.cat(terms).mean()
+    loss.backward()
+    judge.assert_same(watch.gradients[0], judge.gradients(twin))
+    assert watch.logged[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
+def test_a_new_adapter_has_nothing_to_learn_from_its_base(base):
+    with pytest.raises(UserError, match=r"nothing to learn. Give the adapter to repair"):
+        runs.trainer().fit(LoRAModule(base, teacher=base, on_policy=True), InstructionDataModule(common.prompts(2)))
