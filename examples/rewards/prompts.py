@@ -4,9 +4,9 @@ import json
 import random
 from pathlib import Path
 
-WORDS = """apple bridge candle cloud coffee desert engine feather forest garden guitar hammer honey island jacket kitchen
-ladder lemon letter market mirror monkey mountain needle ocean orange pencil piano pillow planet pocket rabbit river
-rocket shadow silver spider summer table ticket tiger tower train umbrella village window winter wolf"""
+WORDS = """apple bridge candle cloud coffee desert engine feather forest garden guitar hammer honey island jacket
+kitchen ladder lemon letter market mirror monkey mountain needle ocean orange pencil piano pillow planet pocket rabbit
+river rocket shadow silver spider summer table ticket tiger tower train umbrella village window winter wolf"""
 TOPICS = """friendship, music, school, travel, the weather, cooking, sport, history, science, a holiday, work, a city, \
 the night, family, money, art"""
 HELD_OUT_WORDS = 8

@@ -24,6 +24,7 @@ from lightning_lora.callbacks import (
 )
 from lightning_lora.errors import UserError
 from tests import runs, tiny
+from tests.rewards.ranks import on_two_ranks
 
 
 class Weighted(LoRAModule):
@@ -164,6 +165,7 @@ def main(folder):
     results["resume", "fsdp2"] = stop_and_resume(folder, "fsdp2", MODELS["experts"])
     results["resume", "dpo"] = stop_and_resume(folder, "fsdp2", MODELS["dpo"], "dpo")
     results["scores"] = [score(folder, devices=2, strategy=strategy) for strategy in ("ddp", "fsdp2")]
+    results["grpo"] = on_two_ranks(folder)
     results["validate and fit"] = validate_and_fit(folder)
     results["predict"] = predict(folder, devices=2, strategy="ddp")
     try:

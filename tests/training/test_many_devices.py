@@ -13,6 +13,8 @@ from lightning_lora import LoRAModule
 from lightning_lora._training.strategies import accept_strategy
 from lightning_lora.errors import UserError
 from tests import judge, runs, tiny
+from tests.rewards import common
+from tests.rewards import ranks as grpo
 from tests.training import ranks
 
 pytestmark = pytest.mark.slow
@@ -23,6 +25,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny.save_base(folder / "base")
     tiny.save_base(folder / "experts", "qwen3_moe")
+    common.save_base(folder / "stopping")
     tiny.write_chats(folder / "train.jsonl", 13)
     tiny.write_chats(folder / "val.jsonl", 5)
     return folder
@@ -108,3 +111,14 @@ def test_spawned_ranks_hand_the_adapter_back(folder):
 
 def test_a_sharded_model_trains_after_a_validation_as_nccl_runs_it(two):
     assert [rank["validate and fit"] for rank in two] == [1, 1]
+
+
+def test_grpo_on_two_ranks_equals_one_and_a_reward_that_fails_on_one_stops_and_saves_both(two, folder):
+    one = grpo.fit(folder, 1)
+    for found in (rank["grpo"] for rank in two):
+        for gradient, expected in zip(found["unbroken"]["gradients"], one["gradients"], strict=True):
+            judge.assert_same(gradient, expected)
+        assert found["unbroken"]["rewards"] == pytest.approx(one["rewards"])
+        assert "score failed on the answer" in found["failure"] and found["saved_step"] == 1
+        judge.assert_identical(found["resumed"]["weights"], found["unbroken"]["weights"])
+        assert "cannot sample under FSDP2" in found["sharded"]

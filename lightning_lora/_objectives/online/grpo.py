@@ -22,6 +22,7 @@ from lightning_lora._evaluation.names import REWARDS_PREFIX
 from lightning_lora._evaluation.rewards import Rewards, Scored
 from lightning_lora._forward.batch import Batch, Row, next_tokens, to_device
 from lightning_lora._memory.estimate import Footprint
+from lightning_lora._models.structure import embedding_weight
 from lightning_lora._objectives.base import Forward, Student, Sums
 from lightning_lora._objectives.chunked import Values, chunked_loss, cross_entropy_
 from lightning_lora._objectives.online.contrast import Contrast, widest_contrast
@@ -37,8 +38,8 @@ from lightning_lora.errors import UserError, check_number
 
 _ADVANTAGE = "advantage"
 _SCORED = "scored:"  # before a reward's name, the count of the answers that it has scored
-_RATE_TIMES_ROOT_OF_WIDTH = 0.0025  # a tenth of supervised training's
-_HIGHEST_RATE = 1e-4
+_RATE_TIMES_WIDTH = 0.18  # a large model then gets a tenth of its supervised rate
+_HIGHEST_RATE = 3e-4
 _USUAL_ALPHA = 32
 
 
@@ -69,8 +70,8 @@ class GRPO(SamplingObjective):
         check_number("num_generations", config.num_generations, at_least=2, whole=True)
         self.rewards = Rewards(config.rewards)
         super().__init__(replace(config, beta=self.beta, rewards=self.rewards.names), student)
-        rate = min(_HIGHEST_RATE, _RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(self._text_config.hidden_size))
-        self.default_lr = float(f"{rate * min(1, _USUAL_ALPHA / config.alpha):.2g}")
+        rate = min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / embedding_weight(student.base.skeleton).shape[1])
+        self.default_lr = float(f"{rate * _USUAL_ALPHA / max(_USUAL_ALPHA, config.alpha):.2g}")
         self.reference = Reference()
         self.contrast: Contrast | None = None  # of the last step
         self._contrasts: list[Contrast] = []

@@ -1,0 +1,1 @@
+"""A step of GRPO, against TRL's GRPOTrainer."""
