@@ -8,15 +8,16 @@ import re
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import SupportsFloat
 
 import numpy as np
 from torch import nn
-from transformers import TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerState
 
+from lightning_lora._chat.conversation import Prompt
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._config import Reward
 from lightning_lora._evaluation.cases import Case
@@ -101,17 +102,29 @@ def _arguments(cases: Sequence[Case], answers: Sequence[Completion], prompter: P
     columns = [case.problem.columns if case.problem else {} for case in cases]
     names = dict.fromkeys(name for row in columns for name in row if name not in _NOT_COLUMNS)
     prompts = [case.problem.prompt if case.problem else case.prompt for case in cases]
-    texts = [prompter.tokenizer.decode(list(answer.tokens), skip_special_tokens=True) for answer in answers]
     return {
         "finished": [answer.finished for answer in answers],
         **{name: [row.get(name) for row in columns] for name in names},
         "prompts": list(prompts),
         "completions": [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
+            _completion(list(answer.tokens), prompt, case.ids, prompter.tokenizer)
+            for answer, prompt, case in zip(answers, prompts, cases, strict=True)
         ],
         "completion_ids": [list(answer.tokens) for answer in answers],
     }
+
+
+def _completion(ids: list[int], prompt: Prompt, prompt_ids: list[int], tokenizer: PreTrainedTokenizerBase) -> object:
+    """A text for a text, and a list of one message for a chat. A tokenizer may part its reasoning and its calls."""
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if isinstance(prompt, str):
+        return text
+    message: Json = {"role": "assistant", "content": text}
+    if getattr(tokenizer, "response_template", None) is not None:
+        with suppress(ValueError, TypeError):  # the model has not kept to the form
+            parsed = dict(tokenizer.parse_response(ids, prefix=prompt_ids))
+            message = parsed | {"content": str(parsed.get("content") or "").removesuffix(str(tokenizer.eos_token))}
+    return [message]
 
 
 @dataclass

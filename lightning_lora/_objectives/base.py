@@ -166,7 +166,7 @@ class Objective(ABC):
     def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
         return footprint
 
-    def largest_rows(self, rows: Sequence[Row]) -> list[Row]:
+    def largest_rows(self, rows: Sequence[Row], splitter: Splitter, *, share: bool) -> list[Row]:
         """For a plan: rows as many and as long as any that `prepare` may make of these."""
         return list(rows)
 

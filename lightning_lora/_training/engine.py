@@ -47,6 +47,7 @@ from lightning_lora._training.strategies import ShardsLate, shards, trainer_dtyp
 from lightning_lora._training.tokens import tokens_in
 from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError, check_number
@@ -65,7 +66,8 @@ class Engine(Context, ShardsLate):
         student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, self.builder.is_nf4)
         self.objective = make_objective(config, student)
         if config.dropout and not self.objective.uses_dropout:
-            notice(f"{config.objective} trains with dropout off, so dropout has no effect.")
+            name = "on_policy" if config.on_policy else config.objective
+            notice(f"{name} trains with dropout off, so dropout has no effect.")
         self.optimizer = OptimizerConfig.of(config, self.objective.default_lr)
         self.state = RunState(seed, peak_lr=float(self.optimizer.lr))
 
@@ -134,7 +136,8 @@ class Engine(Context, ShardsLate):
         data = datamodule_of(trainer)
         if not (self.objective.needs.prompts and isinstance(data, InstructionDataModule)):
             return []
-        batches = InstructionDataModule.train_dataloader(data)
+        if not isinstance(batches := data.train_dataloader(), PackedLoader):  # a subclass has its own
+            return []
         return self.objective.first_look(map(self.read, batches), self.step().forward)
 
     def end_fit(self) -> None:

@@ -38,7 +38,5 @@ class ContrastLog(Callback):
             with tolerating_failed_write(self._folder.contrasts):
                 write_json(self._folder.contrasts, {"steps": self._entries})
 
-    def on_validation_end(self, trainer: Trainer, *_: object) -> None:
-        self.on_save_checkpoint(trainer)
-
-    on_train_end = on_validation_end
+    def on_train_end(self, trainer: Trainer, *_: object) -> None:
+        self.on_save_checkpoint(trainer)  # a run may keep no checkpoint

@@ -77,13 +77,16 @@ class Evaluation:
         data = [subject.data for subject in subjects]
         as_prompts = bool(rewards.load()) or any(run.has_only_prompts for run in data)
         split, source, cases, pairs, seen = shared_cases(self.rows, data, models, as_prompts=as_prompts)
+        has_references = any(case.references for case in cases[0])
         if not rewards.names and (unasked := _own_rewards(subjects)):
-            if not any(case.references for case in cases[0]):
+            if not has_references:
                 raise UserError(f"{source} has no reference answers. {unasked}", setting="rewards")
             notice(unasked)
         if needs_pairs and not pairs[0]:
             raise UserError(f"{RANKING[0]} needs rows with a chosen and a rejected answer, and {source} has none.")
-        as_trained = max(one.saved.record.training.max_new_tokens or 0 for one in subjects) if rewards.names else 0
+        as_trained = 0
+        if rewards.names or not has_references:
+            as_trained = max(subject.saved.record.training.max_new_tokens or 0 for subject in subjects)
         sampling = Sampling(self.max_new_tokens or as_trained or max(map(self._answer_length, subjects, cases)))
 
         files: dict[AnyPath, AnswerFile] = {}

@@ -178,7 +178,8 @@ def _passes(
     if trainer is not None and trainer.max_steps > 0:
         batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches * trainer.num_devices)
     for batch in islice(loader, min(batches, _BATCHES_TRIED)):
-        for one_pass in splitter.split(planner.objective.largest_rows(Batch(batch).rows), share=share):
+        largest = planner.objective.largest_rows(Batch(batch).rows, splitter, share=share)
+        for one_pass in splitter.split(largest, share=share):
             lengths = [len(row.ids) for row in one_pass]
             shared = sum(shared_prefixes(one_pass, share=share and not splitter.has_mixers))
             tokens = len(lengths) * max(lengths) if splitter.layout == "padded" else sum(lengths) - shared

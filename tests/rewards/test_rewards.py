@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from trl import chat_template_utils
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 from lightning_lora import InstructionDataModule, LoRAModule, commands
@@ -56,6 +57,18 @@ def test_a_function_gets_what_trl_gives_it(base):
     assert logged["train/rewards/later"] == pytest.approx(sum(ids[0] for ids in given["completion_ids"]) / 4)
     parts = logged["train/rewards/later"] + logged["train/rewards/soft_overlong_punishment_reward"]
     assert logged["train/reward"] == pytest.approx(parts)
+
+
+def test_a_tokenizer_that_can_parse_its_answers_does_so_as_for_trl():
+    tokenizer, seen = tiny.tokenizer(), []
+    tokenizer.response_template = chat_template_utils.qwen3_template
+    prompt = tokenizer.encode("<|im_start|>assistant\n")
+    case = Case((0, 0, 0), "", None, [{"role": "user", "content": "Hi"}], prompt, (0, 0))
+    texts = [f"<think>\nHm\n</think>\n\n<tool_call>\n{call}\n</tool_call>" for call in (CALL, "{")]
+    answers = [Completion(text, False, tokenizer.encode(text)) for text in texts]
+    Rewards(lambda completions: seen.extend(completions) or [0, 0]).score([case] * 2, answers, Prompter(tokenizer))
+    assert seen == [[chat_template_utils.parse_response(tokenizer, one.tokens, prefix=prompt)] for one in answers]
+    assert seen[0][0]["reasoning_content"] == "Hm" and seen[0][0]["tool_calls"]
 
 
 METRICS = {  # a reference, a right answer and a wrong one

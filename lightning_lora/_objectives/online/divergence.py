@@ -1,6 +1,7 @@
 """KL(model || other) at each position of an answer, over the whole vocabulary."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,10 +11,15 @@ from lightning_lora._objectives.base import Forward
 from lightning_lora._objectives.chunked import Logits, Values, chunked_loss
 
 
+def aside(forward: Forward) -> Forward:
+    """For a pass of the reference or the teacher, which has no part in the routers' loss."""
+    return replace(forward, router_losses=None)
+
+
 def logits_now(forward: Forward, rows: Sequence[Row]) -> Logits:
     """Of the model as it is at this moment, such as with its adapter off. They are made a chunk at a time, later."""
     with torch.no_grad():
-        return Logits(forward.hidden_states(rows), forward.runner.head)
+        return Logits(aside(forward).hidden_states(rows), forward.runner.head)
 
 
 def reverse_kl(forward: Forward, rows: Sequence[Row], other: Logits, temperature: float) -> Tensor:

@@ -26,7 +26,7 @@ from lightning_lora._models.structure import embedding_weight
 from lightning_lora._objectives.base import Forward, Student, Sums
 from lightning_lora._objectives.chunked import Values, chunked_loss, cross_entropy_
 from lightning_lora._objectives.online.contrast import Contrast, widest_contrast
-from lightning_lora._objectives.online.divergence import logits_now, reverse_kl
+from lightning_lora._objectives.online.divergence import aside, logits_now, reverse_kl
 from lightning_lora._objectives.online.first_look import FirstLook
 from lightning_lora._objectives.online.ranks import failing_together, gathered, world_size_of
 from lightning_lora._objectives.online.sampling import TALLY, Group, SamplingObjective, cases_of, prompter_of, rows_of
@@ -61,6 +61,13 @@ def token_losses(log_probs: Tensor, advantages: Tensor, reference: Tensor | None
     return {"loss": (beta * kl - advantages) * ratio, "kl": kl.detach()}
 
 
+def default_rate(width: int, config: RunConfig) -> float:
+    """An update grows with `alpha`, so above the usual one the rate shrinks as much."""
+    alpha = config.alpha * config.lora_plus_ratio * (math.sqrt(config.rank) if config.rslora else 1)
+    rate = min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / width) * _USUAL_ALPHA / max(_USUAL_ALPHA, alpha)
+    return float(f"{rate:.2g}")
+
+
 class GRPO(SamplingObjective):
     settings = (*SamplingObjective.settings, "rewards", "beta")
 
@@ -70,8 +77,7 @@ class GRPO(SamplingObjective):
         check_number("num_generations", config.num_generations, at_least=2, whole=True)
         self.rewards = Rewards(config.rewards)
         super().__init__(replace(config, beta=self.beta, rewards=self.rewards.names), student)
-        rate = min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / embedding_weight(student.base.skeleton).shape[1])
-        self.default_lr = float(f"{rate * _USUAL_ALPHA / max(_USUAL_ALPHA, config.alpha):.2g}")
+        self.default_lr = default_rate(embedding_weight(student.base.skeleton).shape[1], config)
         self.reference = Reference()
         self.contrast: Contrast | None = None  # of the last step
         self._contrasts: list[Contrast] = []
@@ -136,7 +142,7 @@ class GRPO(SamplingObjective):
         reference = None
         if self.beta:
             with forward.phase("reference"), torch.no_grad(), self.reference.in_use(forward.model):
-                reference = self._log_probs(forward, rows)
+                reference = self._log_probs(aside(forward), rows)
         log_probs = self._log_probs(forward, rows)
         by_row = np.array([row.extras.get(_ADVANTAGE, 0) for row in rows], np.float32)
         advantages = to_device(by_row.repeat([len(row.supervised) for row in rows]), forward.device)

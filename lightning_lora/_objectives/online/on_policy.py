@@ -28,6 +28,10 @@ class OnPolicy(SamplingObjective):
     leading_metrics: Mapping[str, str] = MappingProxyType({"loss": "validation KL", "length": "length"})
     progress_metrics = MappingProxyType({"loss": "KL", "length": "length", "entropy": "entropy"})
 
+    def __init__(self, config: RunConfig, student: Student) -> None:
+        super().__init__(config, student)
+        self._as_teacher = {"teacher": student.base.reloadable, "teacher_quantize": "nf4" if student.is_nf4 else None}
+
     def prepare(self, batch: Batch, forward: Forward) -> Batch:
         groups = self.sample(cases_of(batch, forward), forward, training=torch.is_grad_enabled())
         return batch.with_rows(rows_of(groups, [{} for group in groups for _ in group.answers], forward))
@@ -64,7 +68,7 @@ class OnPolicy(SamplingObjective):
     def hyperparameters(self) -> Json:
         """A teacher that was given as an object is not stored, and the student opens without it."""
         if isinstance(self.config.teacher, str | os.PathLike):
-            return super().hyperparameters()
+            return super().hyperparameters() or self._as_teacher
         return {name: default_of(name) for name in ("teacher", "teacher_quantize", "on_policy", *self.settings)}
 
 

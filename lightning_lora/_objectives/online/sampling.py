@@ -14,6 +14,7 @@ from lightning_lora._config import RunConfig
 from lightning_lora._context import ExampleNeeds, context_of
 from lightning_lora._evaluation.cases import Case, Exchange, make_case
 from lightning_lora._forward.batch import IGNORE_INDEX, Batch, Row, to_device
+from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._generation.complete import Completion, complete
 from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.request import PolicySampling, Sampling
@@ -91,9 +92,16 @@ class SamplingObjective(Objective):
     def describe(self) -> Json:
         return {"objective": self.config.objective, "max_new_tokens": self.config.max_new_tokens}
 
-    def largest_rows(self, rows: Sequence[Row]) -> list[Row]:
-        length, count = self.config.max_new_tokens, self.config.num_generations
-        return [Row.of(_prompt_of(row), [number] * length) for row in rows for number in range(count)]
+    def largest_rows(self, rows: Sequence[Row], splitter: Splitter, *, share: bool) -> list[Row]:
+        """For the longest prompt: answers of the full length, and the longest group that would be one pass."""
+        prompt = max(map(_prompt_of, rows), key=len)
+        most, count = self.config.max_new_tokens, self.config.num_generations
+        largest = [Row.of(prompt, [number] * most) for number in range(count)]
+        length = min(most, _room_for_answers(len(prompt), splitter, share=share) // count)
+        if length > 0:
+            other = [prompt[0] + 1, *prompt[1:]]  # so that it shares nothing with those
+            largest += [replace(Row.of(other, [number] * length), group=0) for number in range(count)]
+        return largest
 
     def memory_to_prepare(
         self, examples: int, longest: int, device: torch.device, dtype: torch.dtype
@@ -124,9 +132,8 @@ def rows_of(groups: Sequence[Group], extras: Sequence[Json], forward: Forward) -
     """`extras` has one for each answer. A group runs in one pass if it fits, so that its prompt is computed once."""
     rows: list[Row] = []
     for number, (case, answers) in enumerate(groups):
-        prompts = 1 if forward.shares_prefixes else len(answers)
-        tokens = prompts * len(case.ids) + sum(len(answer.tokens) for answer in answers)
-        is_whole = forward.shares_prefixes and not forward.splitter.has_mixers and tokens <= forward.splitter.max_tokens
+        room = _room_for_answers(len(case.ids), forward.splitter, share=forward.shares_prefixes)
+        is_whole = sum(len(answer.tokens) for answer in answers) <= room
         own = []
         for index, answer in enumerate(answers, len(rows)):
             tally = {"answers": 1, "cut_off": not answer.finished, "surprisal": -sum(answer.log_probs or ())}
@@ -135,6 +142,11 @@ def rows_of(groups: Sequence[Group], extras: Sequence[Json], forward: Forward) -
             own.append(replace(row, group=number if is_whole else None, extras=all_extras))
         rows += sorted(own, key=lambda row: row.ids.tobytes())  # answers that begin alike share that too
     return rows
+
+
+def _room_for_answers(prompt_tokens: int, splitter: Splitter, *, share: bool) -> int:
+    """In a pass that holds a whole group. There is none where that would save nothing."""
+    return splitter.max_tokens - prompt_tokens if share and not splitter.has_mixers else 0
 
 
 def _rows_at_once(device: torch.device, group_size: int) -> int:
