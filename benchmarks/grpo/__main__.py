@@ -22,11 +22,12 @@ from benchmarks.speed.process import Child
 _OURS = "lightning-lora"
 _SECONDS_FOR_A_RUN = 1800
 _USUAL: dict[str, Any] = {"micro_batch": 4}
+_SMALL_CACHE = {"max_memory_percent": 0.1}  # by default, continuous batching takes half of the free memory
 # TRL's own defaults also checkpoint activations and pad, which only costs time here.
 _TO_SEARCH: list[dict[str, Any]] = [
     *({"micro_batch": size} for size in (1, 2, 4, 8)),
     _USUAL | {"cache_implementation": "static"},
-    _USUAL | {"use_transformers_continuous_batching": True},
+    _USUAL | {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": _SMALL_CACHE},
 ]
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 from lightning_lora._evaluation.names import choice_for
-from lightning_lora._runs.config_file import arguments_in, read_config
-from lightning_lora._runs.folder import Metrics, RunFolder, series
+from lightning_lora._runs.config_file import arguments_in, read_config, rewards_in
+from lightning_lora._runs.folder import Metrics, RunFolder, learns_from_rewards, series
 from lightning_lora._system.files import exists
 from lightning_lora._system.spelling import command, setting
 from lightning_lora._system.types import Json
@@ -33,7 +33,7 @@ def advice(folder: RunFolder, summary: Json, metrics: Metrics) -> Iterator[str]:
     updates = summary["steps"] - summary["skipped_steps"]
     is_too_small = 0 < summary["data"]["val_examples"] < _FEWEST_ROWS
     validation = {} if is_too_small else losses("val/loss")
-    if summary["model"].get("rewards"):
+    if learns_from_rewards(metrics):
         yield from _on_rewards(metrics, length)
     elif rise := _rise(folder, validation, summary, length):
         yield rise
@@ -50,11 +50,11 @@ def next_command(folder: RunFolder, summary: Json) -> str:
     if data["format"] == "text":
         return f"Next, have it continue a text:\n  {command('generate', *names, compare=True, prompt='TEXT')}"
     start = arguments_in(read_config(folder), "model").get("adapter")
-    rewards = arguments_in(read_config(folder), "model").get("rewards")
+    rewards = rewards_in(read_config(folder))
     if (data.get("preference") or rewards) and start:  # it, and not the base, is what such a run is compared with
         names.append(start)
     rows: Json = {} if data["val_examples"] or data.get("test_examples") else {"data": "HELD_OUT_FILE"}
-    if rewards and not all(map(choice_for, summary["model"]["rewards"])):  # evaluate imports no code unasked
+    if rewards and not all(choice_for(name.strip()) for name in rewards.split(",")):  # evaluate imports no code unasked
         rows["rewards"] = rewards
     return f"Next, check whether its answers are right:\n  {command('evaluate', *names, **rows)}"
 

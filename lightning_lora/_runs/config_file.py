@@ -23,6 +23,12 @@ _INPUTS = (
 )
 
 
+def rewards_in(config: Json) -> str | None:
+    """As `evaluate` takes them."""
+    rewards = arguments_in(config, "model").get("rewards")
+    return ",".join(map(str, rewards)) if isinstance(rewards, list) else rewards
+
+
 def arguments_in(config: Json, section: str) -> Json:
     """Also where the section names a subclass. Changing them changes `config`."""
     found: Json = config.get(section) or {}

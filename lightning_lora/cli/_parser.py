@@ -82,7 +82,7 @@ OWN_FLAGS = {
 SHORT_HELP = {
     "fit": (
         "--model.quantize nf4 --data.train chats.jsonl --out runs/mine",
-        """model.objective model.rewards model.quantize model.dtype model.rank model.alpha model.targets model.lr
+        """model.objective model.quantize model.dtype model.rank model.alpha model.targets model.lr
         model.activation_checkpointing model.adapter
         data.train data.val data.columns data.batch_size data.max_length out resume
         trainer.max_epochs trainer.max_steps trainer.accumulate_grad_batches trainer.devices""",

@@ -21,7 +21,7 @@ from lightning_lora._export.saved import SavedModel
 from lightning_lora._generation.request import Sampling
 from lightning_lora._inference.model import QUANTIZE_CHOICES, InferenceModel, Loading
 from lightning_lora._inference.served import ServedCompleter
-from lightning_lora._runs.config_file import arguments_in, read_config
+from lightning_lora._runs.config_file import read_config, rewards_in
 from lightning_lora._runs.destination import Destination
 from lightning_lora._stored.adapter_record import AnswerForm
 from lightning_lora._system.files import AnyPath, to_path
@@ -214,8 +214,8 @@ def _own_rewards(subjects: Sequence[Subject]) -> str | None:
     """How to ask for the rewards of a run that had some."""
     for subject in subjects:
         if names := subject.saved.record.training.rewards:
-            paths = subject.folder and arguments_in(read_config(subject.folder), "model").get("rewards")
-            way = setting("rewards", paths) if paths else setting("rewards")
+            paths = None if subject.folder is None else rewards_in(read_config(subject.folder))
+            way = setting("rewards", paths) if Rewards(paths).names == names else setting("rewards")
             return f"Reward code runs only when you name it. To score {', '.join(names)}, pass {way}."
     return None
 

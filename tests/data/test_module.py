@@ -149,7 +149,7 @@ def test_the_description_counts_what_is_trained_on_and_holds_no_text(tmp_path, t
         ({"on_bad_row": "ignore"}, "on_bad_row"),
         ({"train_on": "user"}, "train_on"),
         ({"encoding": "rot13"}, "encoding"),
-        ({"columns": {"prompt": "a"}}, "prompt and response"),
+        ({"columns": {"response": "a"}}, "prompt and response"),
         ({"columns": {"question": "a"}}, "has the key 'question'"),
         ({"chat_template_kwargs": {"day": object()}}, "chat_template_kwargs"),
     ],

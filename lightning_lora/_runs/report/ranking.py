@@ -72,4 +72,4 @@ def _on_the_same_rows(standings: Sequence[Sequence[Standing]], runs: Sequence[in
 
 def _kind_of_loss(summary: Json) -> tuple[object, ...]:
     model = summary.get("model") or {}
-    return model.get("objective"), model.get("beta"), summary.get("data", {}).get("train_on")
+    return model.get("objective"), model.get("beta"), str(model.get("rewards")), summary.get("data", {}).get("train_on")

@@ -73,7 +73,9 @@ def _held_out_rewards(summary: Json, metrics: Metrics) -> list[Json]:
         return []
     names = [REWARD, *(REWARDS_PREFIX + name for name in own if len(own) > 1), "length", "cut_off", "kl"]
     logged = [name for name in names if any(f"val/{name}" in row for row in metrics.values())]
-    return during_training(summary | {"task": {"rows": summary["data"]["val_examples"], "metrics": logged}}, metrics)
+    task = {"rows": summary["data"]["val_examples"], "metrics": logged}
+    same_task = repr([validation_rows(summary), own])  # runs with other rewards are not ranked together
+    return during_training(summary | {"task": task, "validation_digest": same_task}, metrics)
 
 
 def validation_rows(summary: Json) -> str:
