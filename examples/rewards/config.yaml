@@ -11,4 +11,4 @@ data:
   batch_size: 4
   shuffle: false  # so that with_trl.py sees the same prompts
 trainer:
-  max_steps: 40
+  max_steps: 32

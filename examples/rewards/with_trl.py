@@ -52,7 +52,7 @@ class Validate(transformers.TrainerCallback):
         return sum(sum(reward(completions=completions, word=words)) for reward in REWARDS) / len(self._rows)
 
 
-def train(out: str, steps: int = 40) -> None:
+def train(out: str, steps: int = 32) -> None:
     config = trl.GRPOConfig(
         out,
         model_init_kwargs={"dtype": "float32"},
