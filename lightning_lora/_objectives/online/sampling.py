@@ -94,7 +94,7 @@ class SamplingObjective(Objective):
 
     def largest_rows(self, rows: Sequence[Row], splitter: Splitter, *, share: bool) -> list[Row]:
         """For the longest prompt: answers of the full length, and the longest group that would be one pass."""
-        prompt = max(map(_prompt_of, rows), key=len)
+        prompt = max(map(_prompt_of, rows), key=len, default=[0])
         most, count = self.config.max_new_tokens, self.config.num_generations
         largest = [Row.of(prompt, [number] * most) for number in range(count)]
         length = min(most, _room_for_answers(len(prompt), splitter, share=share) // count)
