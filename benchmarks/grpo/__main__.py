@@ -1,7 +1,7 @@
 """Time a step of GRPO against TRL's GRPOTrainer: sampling, rewards, the gradient and the update.
 
 Each run is a process of its own, and the tools take turns. Both have LoRA at rank 16 on all linear layers, the same
-prompts, and eight samples for each. The reward differs between any two answers, so no group is skipped.
+prompts, and eight samples for each. By default the prompts are short and no group is skipped, which favours TRL.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from benchmarks.speed.process import Child
 
 _OURS = "lightning-lora"
 _SECONDS_FOR_A_RUN = 1800
-_USUAL: dict[str, Any] = {"micro_batch": 4}
+_USUAL: dict[str, Any] = {"micro_batch": 2}
 _SMALL_CACHE = {"max_memory_percent": 0.1}  # by default, continuous batching takes half of the free memory
 # TRL's own defaults also checkpoint activations and pad, which only costs time here.
 _TO_SEARCH: list[dict[str, Any]] = [
@@ -37,9 +37,11 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--prompts", type=int, default=2, help="In a step")
+    parser.add_argument("--prompts", type=int, default=4, help="In a step")
+    parser.add_argument("--equal-groups", type=int, default=0, help="Of those, how many get one reward for all answers")
+    parser.add_argument("--shots", type=int, default=0, help='Solved rows, with their "answer", before each question')
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--steps", type=int, default=2, help="Timed in each run, after one that is not")
+    parser.add_argument("--steps", type=int, default=1, help="Timed in each run, after one that is not")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--trl", type=json.loads, nargs="+", default=[_USUAL], help="TRL's settings to try, as JSON")
     parser.add_argument("--search", action="store_true", help=f"Try {len(_TO_SEARCH)} settings of TRL")
@@ -81,11 +83,14 @@ def table(runs: dict[str, list[Measurement]]) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse_arguments(arguments)
-    wanted = options.prompts * (UNTIMED_STEPS + options.steps)
+    wanted = options.shots + options.prompts * (UNTIMED_STEPS + options.steps)
     lines = options.data.read_text(encoding="utf-8").splitlines()[:wanted]
     if len(lines) < wanted:
         sys.exit(f"{options.data} has {len(lines)} rows, and these steps need {wanted}.")
-    questions = [json.loads(line)["question"] for line in lines]
+    rows = list(map(json.loads, lines))
+    asked = len(rows) - options.shots
+    shots = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in rows[asked:])
+    questions = [shots + row["question"] for row in rows[:asked]]
     tools: dict[str, dict[str, Any] | None] = {_OURS: None}
     tools |= {f"TRL {json.dumps(one)}": _USUAL | one for one in (_TO_SEARCH if options.search else options.trl)}
     print(
@@ -94,8 +99,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     runs: dict[str, list[Measurement]] = {}
     with tempfile.TemporaryDirectory() as folder:
-        work = options.model, questions, options.prompts, options.new_tokens, options.device, options.dtype
-        job = Job(*work, trl=None, result_file=f"{folder}/result.json")
+        work = options.model, questions, options.prompts, options.equal_groups, options.new_tokens
+        job = Job(*work, options.device, options.dtype, trl=None, result_file=f"{folder}/result.json")
         for number in range(options.rounds):
             for name in list(tools)[:: -1 if number % 2 else 1]:  # so that a drift of the machine favours none
                 found = measure(replace(job, trl=tools[name]), Path(folder))

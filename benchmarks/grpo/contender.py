@@ -25,6 +25,7 @@ class Job:
     model: str
     questions: list[str]  # for all steps
     prompts: int  # in a step
+    equal_groups: int  # of those
     new_tokens: int
     device: str
     dtype: str
@@ -52,10 +53,11 @@ class Meter:
         register_optimizer_step_post_hook(self._step_ended)
 
     def reward(self, completion_ids: list[list[int]], **_: object) -> list[float]:
-        """It differs between any two answers, so no tool can skip a group."""
+        """It differs between any two answers, but for those of the first `equal_groups` prompts."""
         if len(self._ends) >= UNTIMED_STEPS:
             self._tokens += sum(map(len, completion_ids))
-        return [zlib.crc32(repr((index, ids)).encode()) / 2**32 for index, ids in enumerate(completion_ids)]
+        rewards = [zlib.crc32(repr((index, ids)).encode()) / 2**32 for index, ids in enumerate(completion_ids)]
+        return [0.0 if index < self._job.equal_groups * SAMPLES else reward for index, reward in enumerate(rewards)]
 
     def _step_ended(self, *_: object) -> None:
         if self._job.device != "cpu":

@@ -24,6 +24,6 @@ def test_both_tools_take_the_same_steps(base_folder, tmp_path, monkeypatch, caps
     monkeypatch.setattr(benchmark, "measure", in_this_process)
     data = tmp_path / "questions.jsonl"
     data.write_text("".join(json.dumps({"question": f"What is {number}?"}) + "\n" for number in range(3)))
-    benchmark.main(f"{data} --model {base_folder} --prompts 1 --new-tokens 2 --rounds 1".split())
+    benchmark.main(f"{data} --model {base_folder} --prompts 1 --new-tokens 2 --steps 2 --rounds 1".split())
     assert [len(job.step_seconds) for job in jobs] == [2, 2] and all(15 <= job.answer_tokens <= 16 for job in jobs)
     assert "times the speed" in capsys.readouterr().out
