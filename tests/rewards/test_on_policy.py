@@ -7,9 +7,16 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_lora import InstructionDataModule, LoRAModule
 from lightning_lora._models.base import Base
 from lightning_lora._objectives.online import sampling
+from lightning_lora.callbacks import AdapterExport
 from lightning_lora.errors import UserError
-from tests import judge, runs
+from tests import judge, runs, tiny
 from tests.rewards import common
+
+
+def reverse_kl(student, teacher, prompt, answer, temperature=1.0):
+    ids = torch.tensor([[*prompt, *answer.tokens[:-1]]])
+    log_q, log_p = ((one(ids).logits[0, len(prompt) - 1 :] / temperature).log_softmax(-1) for one in (student, teacher))
+    return (log_q.exp() * (log_q - log_p.detach())).sum(-1)
 
 
 @pytest.mark.parametrize("teacher_seed", [0, 1], ids=["the base", "another model"])
@@ -31,12 +38,8 @@ def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(teacher_
     _, watch = common.fit(base, common.prompts(3), keep, **settings, micro_batch_tokens=40)
     assert len(samples) == 12 and len(loads) == 1 + teacher_seed
 
-    twin, judging, terms = judge.peft_twin(common.model(), start.model), common.model(teacher_seed), []
-    for prompt, answer in samples:
-        ids = torch.tensor([[*prompt, *answer.tokens[:-1]]])
-        log_q, log_p = ((one(ids).logits[0, len(prompt) - 1 :] / 0.8).log_softmax(-1) for one in (twin, judging))
-        terms.append((log_q.exp() * (log_q - log_p.detach())).sum(-1))
-    loss = torch.cat(terms).mean()
+    twin, judging = judge.peft_twin(common.model(), start.model), common.model(teacher_seed)
+    loss = torch.cat([reverse_kl(twin, judging, *sample, temperature=0.8) for sample in samples]).mean()
     loss.backward()
     judge.assert_same(watch.gradients[0], judge.gradients(twin))
     assert watch.logged[0]["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
@@ -45,3 +48,34 @@ def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(teacher_
 def test_a_new_adapter_has_nothing_to_learn_from_its_base(base):
     with pytest.raises(UserError, match=r"nothing to learn. Give the adapter to repair"):
         runs.trainer().fit(LoRAModule(base, teacher=base, on_policy=True), InstructionDataModule(common.prompts(2)))
+
+
+def test_a_repair_has_the_starting_adapter_as_the_teacher_of_its_own_task(base, tmp_path, monkeypatch):
+    task = tiny.write_chats(tmp_path / "task.jsonl", 4)
+    general = common.write(tmp_path / "general.jsonl", [{"prompt": "Why?"}, {"prompt": "How?"}])
+    first = LoRAModule(base, lr=0.02)
+    runs.trainer(AdapterExport(tmp_path / "first")).fit(first, InstructionDataModule(task, max_rows=2, val_fraction=0))
+    samples, complete = [], sampling.complete
+
+    def noting(model, prompter, prompts, *others, **options):
+        answers = complete(model, prompter, prompts, *others, **options)
+        samples.extend(zip(prompts, answers, strict=True))
+        return answers
+
+    def repair(*files):
+        settings = {"teacher": base, "on_policy": True, "num_generations": 1, "max_new_tokens": 6, "lr": 0}
+        module, watch = LoRAModule(adapter=tmp_path / "first", **settings), runs.Watch()
+        move = runs.at_train_start(lambda: judge.stir(module.model))
+        runs.trainer(watch, move).fit(module, InstructionDataModule(list(files), val_fraction=0))
+        return module, watch
+
+    monkeypatch.setattr(sampling, "complete", noting)
+    module, watch = repair(task, general)
+    twin = judge.peft_twin(common.model(), module.model)
+    teachers = {True: judge.peft_twin(common.model(), first.model), False: common.model()}
+    terms = [reverse_kl(twin, teachers["Count" in tiny.tokenizer().decode(ids)], ids, one) for ids, one in samples]
+    torch.cat(terms).mean().backward()
+    assert len(samples) == 6
+    judge.assert_same(watch.gradients[0], judge.gradients(twin))
+    with pytest.raises(UserError, match="Add a file of general prompts"):
+        repair(task)

@@ -22,9 +22,8 @@ def logits_now(forward: Forward, rows: Sequence[Row]) -> Logits:
         return Logits(aside(forward).hidden_states(rows), forward.runner.head)
 
 
-def reverse_kl(forward: Forward, rows: Sequence[Row], other: Logits, temperature: float) -> Tensor:
-    """(supervised tokens,)"""
-    states = forward.hidden_states(rows)
+def reverse_kl(forward: Forward, states: Tensor, other: Logits, temperature: float) -> Tensor:
+    """(supervised tokens,), from the model's `hidden_states`."""
 
     def chunk_loss(chunk: slice, logits: Tensor, with_grad: bool) -> Values:
         return {"loss": reverse_kl_(logits, other[chunk], temperature, with_grad)}

@@ -13,7 +13,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import TrainerState
 
 from lightning_lora._config import RunConfig
@@ -21,7 +21,6 @@ from lightning_lora._context import planned_steps
 from lightning_lora._evaluation.names import REWARDS_PREFIX
 from lightning_lora._evaluation.rewards import Rewards, Scored
 from lightning_lora._forward.batch import Batch, Row, next_tokens, to_device
-from lightning_lora._memory.estimate import Footprint
 from lightning_lora._models.structure import embedding_weight
 from lightning_lora._objectives.base import Forward, Student, Sums
 from lightning_lora._objectives.chunked import Values, chunked_loss, cross_entropy_
@@ -30,10 +29,9 @@ from lightning_lora._objectives.online.divergence import aside, logits_now, reve
 from lightning_lora._objectives.online.first_look import FirstLook
 from lightning_lora._objectives.online.ranks import failing_together, gathered, world_size_of
 from lightning_lora._objectives.online.sampling import TALLY, Group, SamplingObjective, cases_of, prompter_of, rows_of
-from lightning_lora._objectives.preference.reference import Reference
 from lightning_lora._system.lightning_internals import trainer_of
 from lightning_lora._system.spelling import setting
-from lightning_lora._system.types import Checkpoint, Json
+from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 _ADVANTAGE = "advantage"
@@ -78,7 +76,6 @@ class GRPO(SamplingObjective):
         self.rewards = Rewards(config.rewards)
         super().__init__(replace(config, beta=self.beta, rewards=self.rewards.names), student)
         self.default_lr = default_rate(embedding_weight(student.base.skeleton).shape[1], config)
-        self.reference = Reference()
         self.contrast: Contrast | None = None  # of the last step
         self._contrasts: list[Contrast] = []
         self._logged: list[tuple[str, float]] = []  # by the functions, in this step
@@ -167,7 +164,7 @@ class GRPO(SamplingObjective):
         """The rewards are tallied already. This is how far the model has moved, whatever beta is."""
         with self.reference.in_use(forward.model):
             reference = logits_now(forward, rows)
-        kl = reverse_kl(forward, rows, reference, self.temperature).sum()
+        kl = reverse_kl(forward, forward.hidden_states(rows), reference, self.temperature).sum()
         return {"loss": torch.zeros_like(kl), "kl": kl}
 
     # Metrics
@@ -197,22 +194,6 @@ class GRPO(SamplingObjective):
 
     def describe(self) -> Json:
         return super().describe() | {"beta": self.beta, "rewards": self.rewards.names}
-
-    # The reference: the trained weights as the run began
-
-    def start_from(self, model: nn.Module) -> None:
-        self.reference.start_from(model)
-
-    def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
-        weights = footprint.weights | {"reference": footprint.weights["adapters"]}
-        return replace(footprint, weights=weights)
-
-    def state_dict(self) -> Checkpoint:
-        return self.reference.state_dict()
-
-    def load_state_dict(self, state: Checkpoint, *, resuming: bool) -> None:
-        if state:
-            self.reference.load_state_dict(state, resuming=False)  # it has no stored log-probabilities to take up
 
 
 def _trainer_state(forward: Forward) -> TrainerState:

@@ -16,34 +16,67 @@ from lightning_lora._objectives.base import Forward, Objective, Student, Sums
 from lightning_lora._objectives.chunked import Logits
 from lightning_lora._objectives.distillation.objective import Distillation
 from lightning_lora._objectives.online.divergence import logits_now, reverse_kl
+from lightning_lora._objectives.online.kept_task import sources_by_task
 from lightning_lora._objectives.online.sampling import SamplingObjective, cases_of, rows_of
+from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
+from lightning_lora.data._tokens.problems import PROBLEM, StoredProblem
 from lightning_lora.errors import UserError
+
+_KEEPS_TASK = "keeps_task"
 
 
 class OnPolicy(SamplingObjective):
-    """The teacher is the base: the same model, with its adapter off."""
+    """The teacher is the base: the same model, with its adapter off.
 
+    That alone would undo the adapter. So on the files that it was trained on, the teacher is the adapter as it began.
+    """
+
+    is_supervised = True  # as far as the rate and the epochs go: every token has a target
     leading_metrics: Mapping[str, str] = MappingProxyType({"loss": "validation KL", "length": "length"})
     progress_metrics = MappingProxyType({"loss": "KL", "length": "length", "entropy": "entropy"})
 
     def __init__(self, config: RunConfig, student: Student) -> None:
         super().__init__(config, student)
+        self._is_task: dict[str, bool] | None = None  # by file
         self._as_teacher = {"teacher": student.base.reloadable, "teacher_quantize": "nf4" if student.is_nf4 else None}
+
+    def begin_run(self) -> None:
+        self._is_task = None
 
     def prepare(self, batch: Batch, forward: Forward) -> Batch:
         groups = self.sample(cases_of(batch, forward), forward, training=torch.is_grad_enabled())
-        return batch.with_rows(rows_of(groups, [{} for group in groups for _ in group.answers], forward))
+        is_task = self._sources(forward)
+        stored = batch.inputs.get(PROBLEM) if is_task else None
+        extras = []
+        for row, group in zip(batch.all_rows, groups, strict=True):
+            keeps = stored is not None and is_task.get(StoredProblem.read(stored[row.index]).source, False)
+            extras += [{_KEEPS_TASK: keeps}] * len(group.answers)
+        return batch.with_rows(rows_of(groups, extras, forward))
 
     def __call__(self, forward: Forward, rows: Sequence[Row]) -> Sums:
+        general = [row for row in rows if not row.extras.get(_KEEPS_TASK)]
+        of_task = [row for row in rows if row.extras.get(_KEEPS_TASK)]
+        teachers = []
         with forward.phase("teacher"):
-            teacher = self._teacher_logits(forward, rows)
-        return {"loss": reverse_kl(forward, rows, teacher, self.temperature).sum()}
+            if general:
+                teachers.append(self._teacher_logits(forward, general))
+            if of_task:
+                with self.reference.in_use(forward.model):
+                    teachers.append(logits_now(forward, of_task))
+        states = forward.hidden_states([*general, *of_task]).split([len(teacher.states) for teacher in teachers])
+        pairs = zip(states, teachers, strict=True)
+        return {"loss": torch.cat([reverse_kl(forward, *pair, self.temperature) for pair in pairs]).sum()}
 
     def _teacher_logits(self, forward: Forward, rows: Sequence[Row]) -> Logits:
         with without_adapters(forward.model):
             return logits_now(forward, rows)
+
+    def _sources(self, forward: Forward) -> dict[str, bool]:
+        if self._is_task is None:
+            self._is_task = sources_by_task(forward)
+        return self._is_task
 
     def first_look(self, batches: Iterable[Batch], forward: Forward) -> list[str]:
         if not any(tensor.any() for name, tensor in lora_state_dict(forward.model).items() if "lora_B" in name):
@@ -51,7 +84,20 @@ class OnPolicy(SamplingObjective):
                 "The teacher is the base, and a new adapter equals it already, so there is nothing to learn. "
                 f"Give the adapter to repair as {setting('model.adapter')}, or another {setting('model.teacher')}."
             )
-        return []
+        sources = self._sources(forward)
+        task = ", ".join(name for name, is_task in sources.items() if is_task)
+        if all(sources.values()):
+            raise UserError(
+                f"The adapter was trained on {task}, and is its own teacher there, so there is nothing to learn. "
+                f"Add a file of general prompts to {setting('data.train')}."
+            )
+        if not task:
+            notice(
+                "No file of the data is one that the adapter is known to have been trained on, so its task will fade "
+                f"as it learns from the base. To keep the task, add its training file to {setting('data.train')}."
+            )
+            return []
+        return [f"{'Teachers':<10}the starting adapter on {task}, which keeps its task; the base on the rest"]
 
     def training_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self.validation_metrics(means) | {"entropy": means["surprisal"]}
@@ -63,7 +109,7 @@ class OnPolicy(SamplingObjective):
         return super().describe() | {"objective": "on-policy-distillation"}
 
     def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
-        return replace(footprint, teacher=footprint.student)
+        return replace(super().add_memory(footprint, dtype), teacher=footprint.student)
 
     def hyperparameters(self) -> Json:
         """A teacher that was given as an object is not stored, and the student opens without it."""
@@ -77,6 +123,10 @@ class OnPolicyFromTeacher(OnPolicy, Distillation):  # type: ignore[misc]
 
     add_memory = Distillation.add_memory
     first_look = Objective.first_look
+    start_from = Objective.start_from  # it needs no reference
+
+    def _sources(self, forward: Forward) -> dict[str, bool]:
+        return {}
 
     def _teacher_logits(self, forward: Forward, rows: Sequence[Row]) -> Logits:
         self._refuse_unreadable(rows)

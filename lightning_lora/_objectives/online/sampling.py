@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lora._chat.messages import Chat
 from lightning_lora._chat.prompter import Prompter
@@ -18,8 +18,10 @@ from lightning_lora._forward.microbatches import Splitter
 from lightning_lora._generation.complete import Completion, complete
 from lightning_lora._generation.continuous import Limits
 from lightning_lora._generation.request import PolicySampling, Sampling
+from lightning_lora._memory.estimate import Footprint
 from lightning_lora._objectives.base import Forward, Objective, Student, Sums
-from lightning_lora._system.types import Json
+from lightning_lora._objectives.preference.reference import Reference
+from lightning_lora._system.types import Checkpoint, Json
 from lightning_lora.data._formats.convert_prompts import Problem
 from lightning_lora.data._tokens.problems import COLUMN_NAMES, PROBLEM, StoredProblem
 from lightning_lora.data._tokens.prompts import token_key
@@ -52,6 +54,7 @@ class SamplingObjective(Objective):
         self.temperature = 1.0 if config.temperature is None else config.temperature
         super().__init__(replace(config, temperature=self.temperature), student)
         self.added_tokens = config.max_new_tokens
+        self.reference = Reference()
         self._text_config = student.base.config.get_text_config()
 
     def sample(self, cases: Sequence[Case], forward: Forward, *, training: bool) -> list[Group]:
@@ -116,6 +119,22 @@ class SamplingObjective(Objective):
         cache = tokens * values * (4 if device.type == "cpu" else dtype.itemsize)
         return {"sampling": cache + rows * config.vocab_size * 4 * _LOGIT_COPIES}
 
+    # The reference: the trained weights as the run began
+
+    def start_from(self, model: nn.Module) -> None:
+        self.reference.start_from(model)
+
+    def add_memory(self, footprint: Footprint, dtype: torch.dtype) -> Footprint:
+        weights = footprint.weights | {"reference": footprint.weights["adapters"]}
+        return replace(footprint, weights=weights)
+
+    def state_dict(self) -> Checkpoint:
+        return self.reference.state_dict()
+
+    def load_state_dict(self, state: Checkpoint, *, resuming: bool) -> None:
+        if state:
+            self.reference.load_state_dict(state, resuming=False)  # it has no stored log-probabilities to take up
+
 
 def prompter_of(forward: Forward) -> Prompter:
     return context_of(forward.module).prompter(raw=None)
@@ -161,7 +180,7 @@ def _prompt_of(row: Row) -> list[int]:
 
 
 def _stored_case(row: Row, batch: Batch, prompter: Prompter) -> Case:
-    number, place, problem = StoredProblem.read(batch.inputs[PROBLEM][row.index])
+    number, _, place, problem = StoredProblem.read(batch.inputs[PROBLEM][row.index])
     problem = problem._replace(columns=dict.fromkeys(batch.inputs[COLUMN_NAMES]) | problem.columns)
     ids = _prompt_of(row)
     exchange = Exchange((number, 0, 0), place, None, problem.chat, token_key(ids), problem)

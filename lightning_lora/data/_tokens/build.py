@@ -209,7 +209,8 @@ class Builder:
         row.content_hash = short_hash(ascii(problem))
         row.prompt_hash = _prompt_hash(problem.chat)
         row.prompt_keys = list(prompt_keys([problem.chat]))
-        row.extras = {PROBLEM: StoredProblem(row.row, self._sources.found[row.source].place(row.number), problem)}
+        source = self._sources.found[row.source]
+        row.extras = {PROBLEM: StoredProblem(row.row, source.name, source.place(row.number), problem)}
         self._report.column_names |= dict.fromkeys(problem.columns)
 
     def _render_preference(self, row: _RenderedRow, preference: Preference) -> None:

@@ -15,14 +15,15 @@ COLUMN_NAMES = "column_names"  # in a batch: those of all rows of the data
 
 class StoredProblem(NamedTuple):
     row: int  # counted from 0 over all sources
+    source: str  # its file's name
     place: str
     problem: Problem
 
     @classmethod
     def read(cls, extra: list[Json]) -> Self:
         """JSON has made a list of each tuple."""
-        row, place, (chat, prompt, columns) = extra
-        return cls(row, place, Problem(Chat(*chat), prompt, columns))  # type: ignore[arg-type]
+        row, source, place, (chat, prompt, columns) = extra
+        return cls(row, source, place, Problem(Chat(*chat), prompt, columns))  # type: ignore[arg-type]
 
 
 def prompt_tokens(renderer: ChatRenderer, chat: Chat) -> Tokens:
