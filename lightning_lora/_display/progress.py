@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, SupportsFloat
@@ -16,6 +17,8 @@ from lightning_lora._system.types import Json
 from lightning_lora._training.engine import engine_of
 from lightning_lora.callbacks._task_metrics import current_scores, overall_scores
 
+_STEPS_TIMED = 20  # for the time left. A first epoch that encodes images is far slower than the rest
+
 
 class StepProgressBar(TQDMProgressBar):
     """Counts the optimizer steps of the whole run, where Lightning counts each epoch's batches."""
@@ -25,7 +28,7 @@ class StepProgressBar(TQDMProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._next_line_at = -math.inf
-        self._began = 0.0
+        self._ends: deque[float] = deque(maxlen=1 + _STEPS_TIMED)  # when the last steps ended
         self._validating = ExitStack()
         self._advance: Advance | None = None
         if not (sys.stdout and sys.stdout.isatty()):
@@ -39,7 +42,8 @@ class StepProgressBar(TQDMProgressBar):
         bar, total = self.train_progress_bar, planned_steps(trainer)
         bar.total = total if total < math.inf else None
         bar.n = bar.initial = trainer.global_step
-        self._began = time.monotonic()
+        self._ends.clear()
+        self._ends.append(time.monotonic())
         if trainer.global_step:
             self._print_line(f"Resuming from step {trainer.global_step}.")
 
@@ -48,14 +52,15 @@ class StepProgressBar(TQDMProgressBar):
         if bar.n == trainer.global_step:
             return
         bar.n = trainer.global_step
+        self._ends.append(time.monotonic())
         metrics = self.get_metrics(trainer, pl_module)
         if self.is_enabled:
             bar.set_postfix(metrics)
         elif time.monotonic() >= self._next_line_at or bar.n == bar.total:
             self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
-            figures = f"  loss {metrics['loss']}  {metrics['speed']}" if metrics else ""
+            figures = "".join(f"  {text}" if name == "speed" else f"  {name} {text}" for name, text in metrics.items())
             if bar.total and bar.n < bar.total:
-                figures += f"  {time_left(time.monotonic() - self._began, bar.n - bar.initial, bar.total - bar.n)}"
+                figures += f"  {time_left(self._ends[-1] - self._ends[0], len(self._ends) - 1, bar.total - bar.n)}"
             self._print_line(f"step {bar.n}/{bar.total or math.inf}{figures}")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -99,9 +104,14 @@ class StepProgressBar(TQDMProgressBar):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> Json:
         logged = trainer.progress_bar_metrics
-        if "train/loss" not in logged:  # as just after a resume
+        if "tokens_per_second" not in logged:  # as just after a resume
             return {}
-        return {"loss": f"{logged['train/loss']:.4f}", "speed": f"{logged.get('tokens_per_second', 0):,.0f} tokens/s"}
+        titles = engine_of(pl_module).objective.progress_metrics
+        values = {title: logged[f"train/{name}"] for name, title in titles.items() if f"train/{name}" in logged}
+        shown = {
+            title: f"{value:.3g}" if index else f"{value:.4f}" for index, (title, value) in enumerate(values.items())
+        }
+        return shown | {"speed": f"{logged.get('tokens_per_second', 0):,.0f} tokens/s"}
 
     def _print_line(self, line: str) -> None:
         if self.trainer.is_global_zero:

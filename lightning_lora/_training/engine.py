@@ -49,6 +49,7 @@ from lightning_lora._training.strategies import ShardsLate, shards, trainer_dtyp
 from lightning_lora._training.tokens import tokens_in
 from lightning_lora.callbacks._prompting import data_records
 from lightning_lora.data import InstructionDataModule
+from lightning_lora.data._loader import PackedLoader
 from lightning_lora.data._module import corpus_of
 from lightning_lora.data._readers.entries import with_absolute_paths
 from lightning_lora.errors import UserError, check_number
@@ -63,10 +64,12 @@ class Engine(Context, ShardsLate):
         self.memory = config.section(MemoryConfig)
         self.builder = ModelBuilder.of(config)
         seed = int(torch.randint(2**31, (), device="cpu"))
-        student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, self.overrides("compute_loss"))
+        has_own_loss = self.overrides("compute_loss")
+        student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, self.builder.is_nf4)
         self.objective = make_objective(config, student)
         if config.dropout and not self.objective.uses_dropout:
-            notice(f"{config.objective} trains with dropout off, so dropout has no effect.")
+            name = "on_policy" if config.on_policy else config.objective
+            notice(f"{name} trains with dropout off, so dropout has no effect.")
         self.optimizer = OptimizerConfig.of(config, self.objective.default_lr)
         self.state = RunState(seed, peak_lr=float(self.optimizer.lr))
 
@@ -112,6 +115,8 @@ class Engine(Context, ShardsLate):
 
     def begin_run(self, trainer: Trainer) -> None:
         self.builder.check(self.dtype)
+        if trainer.state.fn != "predict":
+            self.objective.begin_run()
         self.state.seed = trainer.strategy.broadcast(self.state.seed)
         self.take_tuned_lr()
         self._step = self._prompter = self.stored_prompting = None
@@ -127,6 +132,15 @@ class Engine(Context, ShardsLate):
         self.begins_anew = trainer.global_step == 0
         if self.begins_anew:
             self.history.begin_fit(trainer)
+
+    def first_look(self, trainer: Trainer) -> list[str]:
+        """Only with our own data, as reading another loader may use it up."""
+        data = datamodule_of(trainer)
+        if not (self.objective.needs.prompts and isinstance(data, InstructionDataModule)):
+            return []
+        if not isinstance(batches := data.train_dataloader(), PackedLoader):  # a subclass has its own
+            return []
+        return self.objective.first_look(map(self.read, batches), self.step().forward)
 
     def end_fit(self) -> None:
         self.load().release()
@@ -296,6 +310,10 @@ class Engine(Context, ShardsLate):
             load_vision=self.builder.load_vision,
         )
         return replace(facts, can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
+
+    @property
+    def seed(self) -> int:
+        return self.state.seed
 
     @property
     def pace(self) -> Pace:

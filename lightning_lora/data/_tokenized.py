@@ -65,6 +65,8 @@ class TokenizedData:
         key.append(json.dumps([drawing, [(one.columns, one.system) for one in sources.entries]]))
         if renderer.images is not None:
             key.append([asdict(renderer.images.given), [os.path.abspath(source.folder) for source in sources.found]])
+        if settings.needs.prompts:  # each is stored with its place
+            key.append([source.name for source in sources.found])
         self.sources = sources
         self._images = renderer.images
         self.content_digest = digest_of(content)
