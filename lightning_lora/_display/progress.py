@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from itertools import pairwise
+from statistics import median
 from typing import Any, SupportsFloat
 
 from lightning import LightningModule, Trainer
@@ -60,7 +62,8 @@ class StepProgressBar(TQDMProgressBar):
             self._next_line_at = time.monotonic() + SECONDS_BETWEEN_LINES
             figures = "".join(f"  {text}" if name == "speed" else f"  {name} {text}" for name, text in metrics.items())
             if bar.total and bar.n < bar.total:
-                figures += f"  {time_left(self._ends[-1] - self._ends[0], len(self._ends) - 1, bar.total - bar.n)}"
+                usual = median(end - start for start, end in pairwise(self._ends))  # not one with a validation
+                figures += f"  {time_left(usual, 1, bar.total - bar.n)}"
             self._print_line(f"step {bar.n}/{bar.total or math.inf}{figures}")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
