@@ -11,6 +11,7 @@ from lightning_lora._system.spelling import Spelling, Value
 # Where a command's own flag does the job of a data module's argument under another name.
 _RENAMED = {("generate", "data.columns"): "column", ("evaluate", "data.test"): "data"}
 _WITH_OWN_DATA_FLAGS = ("generate", "evaluate")
+_OWN_DATA_FLAGS = ("data.columns", "data.system", "data.encoding", "data.on_bad_row", "data.max_rows")
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Flags(Spelling):
     def setting(self, name: str, value: Value | EllipsisType) -> str:
         if (self.running, name) in _RENAMED:
             return f"--{_RENAMED[self.running, name]}"
-        if self.running in _WITH_OWN_DATA_FLAGS:
+        if self.running in _WITH_OWN_DATA_FLAGS and name in _OWN_DATA_FLAGS:
             name = name.removeprefix("data.")
         return shell.command(*_words(name, value))
 
