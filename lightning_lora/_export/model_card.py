@@ -99,7 +99,7 @@ def without_path(card: Path, base: str) -> None:
 def adapter_card(config: Json, record: AdapterRecord, options: LoadOptions, *, rslora: bool) -> str:
     is_beyond_peft = options.is_dequantized or (record.quantize and (record.nf4_experts or not options.can_quantize))
     code = _merging_code(options) if is_beyond_peft and options.is_causal else _peft_code(config, record, options)
-    code += _generation_code(record.prompt, options)
+    code = _with_generation(code, record.prompt, options)
     base = _BaseOfCard(config.get("base_model_name_or_path"), config.get("revision"))
     return _card(base, _adapter_facts(config, rslora=rslora), record, code, is_causal=options.is_causal)
 
@@ -114,7 +114,7 @@ def merged_card(config: Json, record: AdapterRecord, options: LoadOptions, base:
     )
     facts = {"Merged into": weights, "Stored in": record.merge.dtype}
     facts |= _adapter_facts(config, rslora=rslora)
-    code += _generation_code(record.prompt, options)
+    code = _with_generation(code, record.prompt, options)
     return _card(_BaseOfCard(base.name, base.revision), facts, record, code)
 
 
@@ -214,6 +214,24 @@ def _licence(base: str | None, revision: str | None) -> dict[str, str]:
     return licence
 
 
+def _with_generation(loading: list[str], prompt: PromptFormat | None, options: LoadOptions) -> list[str]:
+    if prompt is None or prompt.images is None:
+        return loading + _generation_code(prompt, options)
+    parts = [{"type": "image", "path": "photo.jpg"}]
+    parts += [] if prompt.asks_with_images_alone else [{"type": "text", "text": "What is this?"}]
+    arguments = "add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors='pt'"
+    remark = "  # training asked with the image alone" * prompt.asks_with_images_alone
+    return [
+        *(line.replace("AutoTokenizer", "AutoProcessor") if line.startswith("from ") else line for line in loading),
+        "processor = AutoProcessor.from_pretrained(folder)  # it resizes images as training did",
+        "",
+        f"chat = [{{'role': 'user', 'content': {parts!r}}}]{remark}",
+        f"inputs = processor.apply_chat_template(chat, {arguments}).to(model.device, model.dtype)",
+        f"output = model.generate(**inputs, max_new_tokens=64, eos_token_id={prompt.stop_token_ids!r})",
+        "print(processor.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True).strip())",
+    ]
+
+
 def _generation_code(prompt: PromptFormat | None, options: LoadOptions) -> list[str]:
     if not (options.has_tokenizer and options.is_causal):
         return []
@@ -243,11 +261,12 @@ def _card(base: _BaseOfCard, facts: Json, record: AdapterRecord, code: list[str]
         relation = "finetune" if record.merge else "adapter"
     licence = _licence(*base)
     objective, data = record.training.objective, record.data or DataSummary()
+    task = "image-text-to-text" if record.prompt and record.prompt.images else "text-generation"
     metadata = ModelCardData(
         base_model=base.name if relation else None,  # the hub refuses one that is not a hub id
         base_model_relation=relation,
         library_name="transformers" if record.merge else "peft",
-        pipeline_tag="text-generation" if is_causal else None,
+        pipeline_tag=task if is_causal else None,
         tags=[tag for tag in ("lora", record.quantize and "qlora", objective, "lightning-lora") if tag],
         license=licence.get("license"),
         license_name=licence.get("license_name"),

@@ -16,6 +16,7 @@ from lightning_lora._models.base import Base
 from lightning_lora._models.structure import FROZEN_WEIGHTS, embedding_rows, embedding_weight, saved_modules, weight_of
 from lightning_lora._models.vocabulary import is_tied, reset_rows, resize_vocabulary, untrained_rows, vocabulary_layers
 from lightning_lora._system.logging import notice
+from lightning_lora._system.spelling import setting
 from lightning_lora._training.first_rows import start_as_end_of_text, start_by_spelling
 from lightning_lora.data._corpus import TokenUse
 from lightning_lora.data._module import InstructionDataModule, corpus_of
@@ -145,7 +146,7 @@ class TokenChooser:
         if names := [name for at, name in sorted(self._to_announce.items()) if at in trained]:
             notice(
                 f"The data uses tokens that the base has never learned: {_shown(names)}. Their rows in the embeddings "
-                "and the head are trained too. For plain LoRA, set train_tokens to None."
+                f"and the head are trained too. For plain LoRA, pass {setting('model.train_tokens', None)}."
             )
         self._to_announce, self._just_started, self._rows_in_use = {}, set(), embedding_rows(model)
 

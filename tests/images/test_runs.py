@@ -233,3 +233,13 @@ def test_gguf_is_refused_with_the_way_that_works(colours, vision_base, tmp_path)
         colours[0].export(tmp_path / "gguf", format="gguf")
     ways = commands.plan(vision_base("gemma3"), bases.rows(tmp_path))["serving"]
     assert ways["merged"] is None and "vision tower" in ways["gguf"]
+
+
+def test_the_code_of_the_card_names_a_photo(colours, tmp_path, monkeypatch, capsys):
+    adapter = shutil.copytree(colours[1] / "run/adapter", tmp_path / "adapter")
+    shutil.copy(colours[1] / "data/test/red/24.png", adapter / "photo.jpg")
+    processor = adapter / "processor_config.json"
+    processor.write_text(json.dumps(json.loads(processor.read_text()) | {"processor_class": "Idefics3Processor"}))
+    monkeypatch.chdir(adapter)
+    exec((adapter / "README.md").read_text().partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out == "red\n"
