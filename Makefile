@@ -8,16 +8,19 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 # A Python for `make lowest`. If it has the lowest torch already, that one is used.
 LOWEST_PYTHON ?= $(PYTHON)
 
-.PHONY: demo quick test lint lowest constraints bench gpu-check
+.PHONY: demo quick test test-bench lint lowest constraints bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not bench"
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -m "not bench"
+
+test-bench: $(VENV)/.dev
+	$(PYTEST) -m bench
 
 # mypy and import-linter must find callbacks/ inside the package, where it is installed.
 lint: $(VENV)/.dev

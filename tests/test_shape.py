@@ -18,6 +18,7 @@ from tests import judge, runs, tiny
 ROOT = Path(__file__).parents[1]
 # These start llama.cpp's programs, whose flags they name.
 STARTERS = {"server.py", "adapter.py", "folder.py", "served.py", "families.py", "compare_text.py", "vocabulary.py"}
+STARTERS |= {"converter.py"}
 
 
 def test_every_argument_of_the_module_is_a_setting_with_the_same_default():

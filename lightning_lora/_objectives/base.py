@@ -76,7 +76,11 @@ class Student:
     load_tokenizer: Callable[[], PreTrainedTokenizerBase | None]
     seed: int
     has_own_loss: bool  # a subclass's `compute_loss`
-    is_nf4: bool = False
+    quantizes: bool = False
+
+    @property
+    def is_nf4(self) -> bool:
+        return self.quantizes or self.base.is_nf4
 
 
 class Objective(ABC):

@@ -65,7 +65,9 @@ class Engine(Context, ShardsLate):
         self.builder = ModelBuilder.of(config)
         seed = int(torch.randint(2**31, (), device="cpu"))
         has_own_loss = self.overrides("compute_loss")
-        student = Student(self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, self.builder.is_nf4)
+        student = Student(
+            self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, bool(self.builder.quantize)
+        )
         self.objective = make_objective(config, student)
         if config.dropout and not self.objective.uses_dropout:
             name = "on_policy" if config.on_policy else config.objective

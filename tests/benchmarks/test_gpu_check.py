@@ -16,7 +16,7 @@ from benchmarks.speed.launch import NoResult
 from benchmarks.speed.process import ROOT, Child
 from benchmarks.speed.workloads import Workload
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.bench
 
 
 def write_tests(folder, text):

@@ -7,7 +7,7 @@ from benchmarks.grpo import __main__ as benchmark
 from benchmarks.grpo import contender
 
 
-@pytest.mark.slow
+@pytest.mark.bench
 def test_both_tools_take_the_same_steps(base_folder, tmp_path, monkeypatch, capsys):
     jobs = []
 

@@ -17,7 +17,7 @@ from benchmarks.speed.meter import validation_loss
 from benchmarks.speed.workloads import make_workload, read_rows
 from tests import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.bench
 
 
 def test_validation_loss_equals_that_of_transformers_on_a_padded_batch():

@@ -10,6 +10,7 @@ import pytest
 from torchmetrics.functional.text import chrf_score, sacre_bleu_score, word_error_rate
 from torchmetrics.text import BLEUScore, CHRFScore, ROUGEScore, WordErrorRate
 
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.intervals import difference_of_shares, jackknife
 from lightning_lora._evaluation.metrics import Reply
@@ -29,7 +30,9 @@ SENTENCES = [
 def scored(rows, metrics=None):
     """Each row is its references and an answer."""
     references = [[given] if isinstance(given, str) else given for given, _ in rows]
-    cases = [Case((i, 0, 1), f"row {i}", None, f"Q{i}", [i], i, texts) for i, texts in enumerate(references)]
+    cases = [
+        Case((i, 0, 1), f"row {i}", None, Conversation(f"Q{i}"), [i], i, texts) for i, texts in enumerate(references)
+    ]
     return Scorer(cases, read_choices(metrics)).score([Reply(answer, bool(answer)) for _, answer in rows])
 
 

@@ -169,7 +169,7 @@ def test_what_takes_no_images_says_so():
     batch = models.batch("gemma3", ROWS)
     with pytest.raises(UserError, match="Images cannot be used with LlamaForCausalLM"):
         LoRAModule(tiny.model()).training_step(batch)
-    with pytest.raises(UserError, match="Images cannot be trained on"):
+    with pytest.raises(UserError, match="Images cannot be used"):
         LoRAModule(tiny.model(), targets="vision")
     with pytest.raises(UserError, match="A teacher cannot take rows with images"):
         LoRAModule(models.model("gemma3"), teacher=models.model("gemma3")).training_step(batch)

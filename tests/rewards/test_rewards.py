@@ -10,6 +10,7 @@ from trl import chat_template_utils
 from trl.rewards import get_soft_overlong_punishment, think_format_reward
 
 from lightning_lora import InstructionDataModule, LoRAModule, commands
+from lightning_lora._chat.conversation import Conversation
 from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.names import NAMES
@@ -26,7 +27,16 @@ CALL = '{"name": "add", "arguments": {"a": 1}}'
 
 def score(rewards, texts, references=("",), *, finished=True):
     cases = [
-        Case((row, 0, 0), f"rows.jsonl, line {row + 1}", None, "Why?", [1], (0, 0), [one] if one else [], {"add"})
+        Case(
+            (row, 0, 0),
+            f"rows.jsonl, line {row + 1}",
+            None,
+            Conversation("Why?"),
+            [1],
+            (0, 0),
+            [one] if one else [],
+            {"add"},
+        )
         for row, one in enumerate(references * (len(texts) // len(references)))
     ]
     answers = [Completion(text, finished, TOKENIZER.encode(text) + [common.STOP] * finished) for text in texts]
@@ -63,7 +73,7 @@ def test_a_tokenizer_that_can_parse_its_answers_does_so_as_for_trl():
     tokenizer, seen = tiny.tokenizer(), []
     tokenizer.response_template = chat_template_utils.qwen3_template
     prompt = tokenizer.encode("<|im_start|>assistant\n")
-    case = Case((0, 0, 0), "", None, [{"role": "user", "content": "Hi"}], prompt, (0, 0))
+    case = Case((0, 0, 0), "", None, Conversation([{"role": "user", "content": "Hi"}]), prompt, (0, 0))
     texts = [f"<think>\nHm\n</think>\n\n<tool_call>\n{call}\n</tool_call>" for call in (CALL, "{")]
     answers = [Completion(text, False, tokenizer.encode(text)) for text in texts]
     Rewards(lambda completions: seen.extend(completions) or [0, 0]).score([case] * 2, answers, Prompter(tokenizer))
