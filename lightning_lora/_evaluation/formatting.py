@@ -168,9 +168,10 @@ def _general_lines(result: Json) -> list[str]:
     change = difference_text("exact_match", tuned - base, general["interval"])
     lines = [f"Apart from the task, {general['rows']} general questions: base {base:.1%}, tuned {tuned:.1%}, {change}."]
     if general["interval"][1] < 0:
+        repair = "" if result.get("shuffled") else f", or repair it with {setting('model.on_policy', True)}"
         lines.append(
             "The model has lost general skills. That does no harm if it will only do this task. "
-            f"Otherwise, add general chats to the training data, or repair it with {setting('model.on_policy', True)}."
+            f"Otherwise, add general chats to the training data{repair}."
         )
     return lines
 
