@@ -60,10 +60,7 @@ def placed(images: Sequence[object], text: str) -> list[Json]:
     first, *texts = _TAG.split(text)
     if len(texts) != len(images):
         first, texts = "", [*[""] * (len(images) - 1), text]
-    parts: list[Json] = [{"type": "text", "text": first}]
-    for image, after in zip(images, texts, strict=True):
-        parts += [{"type": "image", "image": image}, {"type": "text", "text": after}]
-    return [part for part in parts if part.get("text") != ""]
+    return _interleaved(first, [{"type": "image", "image": image} for image in images], texts)
 
 
 def in_parts(turn: Json, *, with_paths: bool) -> Json:
@@ -72,10 +69,8 @@ def in_parts(turn: Json, *, with_paths: bool) -> Json:
         return turn
     content = turn["content"]
     first, *texts = _MARK.split(content if isinstance(content, str) else content[0]["text"])
-    parts: list[Json] = [{"type": "text", "text": first}] if first else []
-    for photo, text in zip(turn[PHOTOS], texts, strict=True):
-        parts.append({"type": "image", "image": photo.path} if with_paths else {"type": "image"})
-        parts += [{"type": "text", "text": text}] if text else []
+    images = [{"type": "image", "image": photo.path} if with_paths else {"type": "image"} for photo in turn[PHOTOS]]
+    parts = _interleaved(first, images, texts)
     return {key: value for key, value in turn.items() if key != PHOTOS} | {"content": parts}
 
 
@@ -83,6 +78,14 @@ def image_parts(turns: Iterable[Mapping[str, object]]) -> list[Json]:
     """Those of turns that are `in_parts`."""
     contents = [content for turn in turns if isinstance(content := turn.get("content"), list | tuple)]
     return [part for parts in contents for part in parts if isinstance(part, dict) and part.get("type") in IMAGE_PARTS]
+
+
+def _interleaved(first: str, images: Sequence[Json], texts: Sequence[str]) -> list[Json]:
+    """`texts` has what comes after each image. An empty text makes no part."""
+    parts: list[Json] = [{"type": "text", "text": first}]
+    for image, after in zip(images, texts, strict=True):
+        parts += [image, {"type": "text", "text": after}]
+    return [part for part in parts if part.get("text") != ""]
 
 
 def _with_slots(turns: list[Json], images: int) -> list[Json]:

@@ -305,13 +305,14 @@ class Engine(Context, ShardsLate):
     # What the data module and the callbacks ask
 
     def model_facts(self) -> ModelFacts:
-        facts = replace(
+        return replace(
             super().model_facts(),
             image_format=self.builder.base.image_format,
             processor_template=self.builder.base.processor_template,
             load_vision=self.builder.load_vision,
+            can_grow_for=self.builder.tokens.can_grow_for,
+            needs=self.objective.needs,
         )
-        return replace(facts, can_grow_for=self.builder.tokens.can_grow_for, needs=self.objective.needs)
 
     @property
     def seed(self) -> int:

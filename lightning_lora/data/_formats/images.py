@@ -10,6 +10,7 @@ from lightning_lora._chat.messages import Chat, assistant_turn, user_turn
 from lightning_lora._chat.photos import SUFFIXES
 from lightning_lora._chat.values import BadRowError, is_empty
 from lightning_lora.data._formats.builtin import PROMPTS, convert_messages
+from lightning_lora.data._formats.labelling import SPELLED_OUT, number_as_label
 from lightning_lora.data._formats.row import CHAT_EXTRAS, RowFormat, RowView, normalize_name
 
 CAPTION_FORMAT = "image/answer"
@@ -36,7 +37,7 @@ def detect_caption(names: Set[str]) -> RowFormat | None:
     answers = names - _NO_ANSWERS
     if "texts" in answers:  # The Cauldron's turns
         return RowFormat("messages", {"messages": ["texts"]}, convert_messages)
-    if answers & {"label_text", "label_name"}:
+    if answers & SPELLED_OUT:
         answers -= {"label"}
     if len(answers) != 1 or not names.isdisjoint(PROMPTS):
         return None
@@ -51,7 +52,7 @@ def convert_caption(row: RowView) -> list[Chat]:
     if not (cells or row.needs_answer):
         return [row.chat([user_turn("")])]
     is_number = len(cells) == 1 and isinstance(cells[0], int | float)
-    answer = str(cells[0]).lower().removesuffix(".0") if is_number else row.text("response", required=True)
+    answer = number_as_label(cells[0]) if is_number else row.text("response", required=True)
     return [row.chat([user_turn(""), assistant_turn(answer)])]
 
 

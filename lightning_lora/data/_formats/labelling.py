@@ -10,8 +10,8 @@ from lightning_lora.data._formats.advice import columns_setting
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name
 
 _FORMAT = "text/label"
-_SPELLED_OUT = {"label_text", "label_name"}  # these stand beside a `label` that is a number
-_LABELS = {"label", "category", "class", "intent", "sentiment", "emotion", "topic", *_SPELLED_OUT}
+SPELLED_OUT = {"label_text", "label_name"}  # these stand beside a `label` that is a number
+_LABELS = {"label", "category", "class", "intent", "sentiment", "emotion", "topic", *SPELLED_OUT}
 _ABOUT_A_DOCUMENT = {
     *("id", "source", "url", "title", "author", "date", "year", "timestamp", "lang", "language", "license", "split"),
     *("file", "filename", "file_name", "path", "page", "meta", "metadata", "dump", "subset", "dataset", "domain"),
@@ -24,17 +24,22 @@ _DOCUMENT_LENGTH = 4000  # characters in an average row, from which a label may 
 
 def detect_labelling(names: Set[str]) -> RowFormat | None:
     labels = names & _LABELS
-    if labels & _SPELLED_OUT:
+    if labels & SPELLED_OUT:
         labels -= {"label"}
     if "text" not in names or len(labels) != 1:
         return None
     return RowFormat(_FORMAT, {"prompt": ["text"], "response": list(labels)}, _convert)
 
 
+def number_as_label(number: object) -> str:
+    """As a table's cell would show it: 3 for 3.0, and true for True."""
+    return str(number).lower().removesuffix(".0")
+
+
 def _convert(row: RowView) -> list[Chat]:
     label = row.values.get(row.column("response"))
     is_number = isinstance(label, int | float) and not is_empty(label)
-    answer = str(label).lower().removesuffix(".0") if is_number else row.text("response", required=True)
+    answer = number_as_label(label) if is_number else row.text("response", required=True)
     return [row.chat([user_turn(row.text("prompt", required=True)), assistant_turn(answer)])]
 
 
