@@ -76,8 +76,9 @@ class RunConfig:
     desirable_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 1.0
     undesirable_weight: Annotated[float, Rule.FIXED_FOR_OBJECTIVE] = 1.0
     rewards: Annotated[Reward | Sequence[Reward] | None, Rule.FIXED_FOR_OBJECTIVE] = None
-    num_generations: Annotated[int, Rule.FIXED_FOR_OBJECTIVE] = 8
-    max_new_tokens: Annotated[int, Rule.FIXED_FOR_OBJECTIVE] = 256
+    num_generations: Annotated[int | None, Rule.FIXED_FOR_OBJECTIVE] = None
+    max_new_tokens: Annotated[int | None, Rule.FIXED_FOR_OBJECTIVE] = None
+    sanity_check: Annotated[bool, Rule.FREE] = True
 
     teacher: Annotated[object, Rule.BY_CONTENT] = None
     teacher_quantize: Annotated[str | None, Rule.BY_CONTENT] = None

@@ -54,8 +54,9 @@ class LoRAModule(ModuleWithContext):
         desirable_weight: KTO's weight for the desirable answers.
         undesirable_weight: KTO's weight for the undesirable answers.
         rewards: For grpo: metrics of evaluate, import paths, or functions as TRL takes them. They are added up.
-        num_generations: The answers that grpo and on_policy sample for each prompt.
-        max_new_tokens: The most tokens in such an answer.
+        num_generations: The answers that are sampled for each prompt. Default: 8 for grpo; 1 for on_policy.
+        max_new_tokens: The most tokens in such an answer. Default: 512 for grpo; 256 for on_policy.
+        sanity_check: Stop before training if grpo or on_policy would learn nothing, or the wrong thing.
         rank: The adapters' rank.
         alpha: The adapters' output is scaled by alpha / rank.
         dropout: Dropout on the adapters' input.
@@ -115,8 +116,9 @@ class LoRAModule(ModuleWithContext):
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
         rewards: str | list[str | Callable[..., object]] | Callable[..., object] | None = None,
-        num_generations: int = 8,
-        max_new_tokens: int = 256,
+        num_generations: int | None = None,
+        max_new_tokens: int | None = None,
+        sanity_check: bool = True,
         rank: int = 16,
         alpha: float = 32,
         dropout: float = 0.0,

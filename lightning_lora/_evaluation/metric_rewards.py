@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from lightning_lora._chat.messages import Chat, assistant_turn, read_call, user_turn
+from lightning_lora._chat.prompter import Prompter
 from lightning_lora._evaluation import metrics
 from lightning_lora._evaluation.cases import Case
 from lightning_lora._evaluation.metrics import Reply, Target
 from lightning_lora._evaluation.names import FIELD_PREFIX
 from lightning_lora._evaluation.scoring import NEEDS
+from lightning_lora.errors import UserError
 
 _Score = Callable[[Reply, Target], float]
 
@@ -18,7 +21,11 @@ def _json_fields(reply: Reply, target: Target) -> float:
 
 
 def _bleu(reply: Reply, target: Target) -> float:
-    return metrics.bleu([metrics.bleu_counts(reply, target)])
+    """With one added to the counts of the longer n-grams, or a short or nearly right answer would score 0."""
+    counts = metrics.bleu_counts(reply, target)
+    for name in ("numerator", "denominator"):
+        counts[name][1:] += 1
+    return metrics.bleu([counts])
 
 
 # Each with what a row must have, for it to be scored.
@@ -38,11 +45,14 @@ _METRICS: dict[str, tuple[_Score, Callable[[Target], object]]] = {
 }
 
 
-def metric_rewards(name: str, cases: Sequence[Case], replies: Sequence[Reply]) -> list[float | None]:
+def metric_rewards(
+    name: str, cases: Sequence[Case], replies: Sequence[Reply], prompter: Prompter
+) -> list[float | None]:
     """None where the metric does not apply to the row. An answer that was cut off gets 0, since its end is unknown."""
     score, applies = _METRICS.get(name) or _of_field(name.removeprefix(FIELD_PREFIX))
     distinct = list({id(case): case for case in cases}.values())  # a group's answers share theirs
-    targets = dict(zip(map(id, distinct), metrics.make_targets(distinct), strict=True))
+    calls = _example_calls(prompter) if any(case.functions for case in distinct) else []
+    targets = dict(zip(map(id, distinct), metrics.make_targets(distinct, calls), strict=True))
     rewards: list[float | None] = []
     for case, reply in zip(cases, replies, strict=True):
         target = targets[id(case)]
@@ -50,8 +60,23 @@ def metric_rewards(name: str, cases: Sequence[Case], replies: Sequence[Reply]) -
     return rewards
 
 
+def applies_to_any(name: str, cases: Sequence[Case]) -> bool:
+    _, applies = _METRICS.get(name) or _of_field(name.removeprefix(FIELD_PREFIX))
+    return any(map(applies, metrics.make_targets(cases)))
+
+
 def wanted_reference(name: str) -> str:
     return "a JSON object with that field" if name.startswith(FIELD_PREFIX) else NEEDS[name]
+
+
+def _example_calls(prompter: Prompter) -> list[tuple[str, set[str]]]:
+    """How the template writes a call, which no reference in this batch may show."""
+    call = read_call({"id": "call00001", "name": "look_up", "arguments": {"word": "tea"}}, "call")
+    chat = Chat([user_turn("Hello"), assistant_turn("") | {"tool_calls": [call]}])
+    try:
+        return [(prompter.final_text(prompter.answer_text(chat)), {"look_up"})]
+    except UserError:
+        return []
 
 
 def _of_field(name: str) -> tuple[_Score, Callable[[Target], object]]:

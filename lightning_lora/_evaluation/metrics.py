@@ -64,8 +64,10 @@ class Target:
         return [result for text in self.references if (result := final_result(text)) is not None]
 
 
-def make_targets(cases: Sequence[Case]) -> list[Target]:
+def make_targets(cases: Sequence[Case], other_calls: Sequence[tuple[str, set[str]]] = ()) -> list[Target]:
+    """`other_calls` are texts that call one of the named functions, as the references may."""
     with_calls = [(text, case.functions) for case in cases if case.has_call for text in case.references]
+    with_calls += other_calls
     named_calls = NamedCalls([(text, functions) for text, functions in with_calls if not json_calls(text)])
     return [Target(case, lambda text: json_calls(text) or named_calls(text)) for case in cases]
 

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import SupportsFloat
@@ -88,13 +89,18 @@ class Rewards:
         calls, results = {}, {}
         for name, reward in self.load().items():
             if isinstance(reward, str):
-                results[name] = metric_rewards(reward, cases, replies_of(answers, prompter))
+                results[name] = metric_rewards(reward, cases, replies_of(answers, prompter), prompter)
             else:
-                calls[name] = _Call(name, reward, arguments, state or TrainerState(), cases)
+                calls[name] = _Call(name, reward, arguments, state or finished_state(1), cases)
         started = {name: call.start(scored) for name, call in calls.items()}  # the async ones run side by side
         results |= {name: calls[name].finish(wait) for name, wait in started.items()}
         scored.by_function = {name: np.array(results[name], dtype=float) for name in self._given}
         return scored
+
+
+def finished_state(step: int | None) -> TrainerState:
+    """Outside training, a reward that changes over the run is as it was at the end."""
+    return TrainerState(epoch=1, num_train_epochs=1, global_step=step or 1, max_steps=step or 1)
 
 
 def _arguments(cases: Sequence[Case], answers: Sequence[Completion], prompter: Prompter) -> dict[str, list[object]]:
@@ -145,6 +151,7 @@ class _Call:
     def finish(self, wait: Callable[[], object]) -> list[float | None]:
         with self._naming_failures():
             result = wait()
+            result = list(result) if isinstance(result, Iterator) else result
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(self.cases):
             found = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.80}"
@@ -162,7 +169,8 @@ class _Call:
         return [None if value is None else float(value) for value in values]
 
     def _begin(self, part: slice, scored: Scored) -> Callable[[], object]:
-        offered: Json = {name: values[part] for name, values in self.arguments.items()}
+        # The answers to one prompt share its row, which a function may change.
+        offered: Json = {name: list(map(deepcopy, values[part])) for name, values in self.arguments.items()}
         offered["trainer_state"] = self.state
         offered["log_metric"] = lambda name, value: scored.logged.append((str(name), float(value)))
         offered["log_extra"] = lambda column, values: scored.notes.setdefault(str(column), []).extend(values)
@@ -173,7 +181,7 @@ class _Call:
 
     def _taken(self, offered: Json) -> Json:
         """A function without **kwargs gets only what it names."""
-        parameters = inspect.signature(self.function).parameters.values()
+        parameters = inspect.signature(self.function, follow_wrapped=False).parameters.values()
         for one in parameters:
             is_named = one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
             if is_named and one.default is one.empty and one.name not in offered:
@@ -191,14 +199,19 @@ class _Call:
             yield
         except RewardError:
             raise
-        except Exception as error:  # a user's code can fail in any way
+        except (Exception, SystemExit) as error:  # a user's code can fail in any way, or run the model's own
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise RewardError(
                 f"The reward {self.name} failed on {self._culprit(type(error))}: {type(error).__name__}: {error} "
-                f"({frame.filename}, line {frame.lineno})"
+                f"({frame.filename}, line {frame.lineno}){self._hint(error)}"
             ) from error
 
-    def _culprit(self, kind: type[Exception]) -> str:
+    def _hint(self, error: BaseException) -> str:
+        if isinstance(error, TypeError) and "string indices" in str(error):
+            return ". Where a row's prompt is a text, so is its completion. Only a list of messages gets messages."
+        return ""
+
+    def _culprit(self, kind: type[BaseException]) -> str:
         """The function scores a whole batch, so the row is found by halving that."""
         start, end = 0, len(self.cases)
         while 1 < end - start <= _MOST_TRIED_ALONE:
@@ -208,10 +221,10 @@ class _Call:
             return self._answer(start)
         return f"the batch that begins with {self.cases[0].place}"
 
-    def _fails(self, part: slice, kind: type[Exception]) -> bool:
+    def _fails(self, part: slice, kind: type[BaseException]) -> bool:
         try:
             self._begin(part, Scored({}))()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return type(error) is kind
         return False
 
@@ -222,7 +235,10 @@ class _Call:
 
 
 async def _awaited(result: Awaitable[object]) -> object:
-    return await result
+    try:
+        return await result
+    except SystemExit as error:  # which would end the loop, and leave us waiting
+        raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
 @cache

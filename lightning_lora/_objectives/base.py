@@ -74,6 +74,7 @@ class Student:
 
     base: Base
     load_tokenizer: Callable[[], PreTrainedTokenizerBase | None]
+    largest_alpha: Callable[[], float]
     seed: int
     has_own_loss: bool  # a subclass's `compute_loss`
     quantizes: bool = False
@@ -141,7 +142,7 @@ class Objective(ABC):
     def begin_run(self) -> None:  # noqa: B027
         """Before the weights load for a fit, a validation or a test."""
 
-    def first_look(self, batches: Iterable[Batch], forward: Forward) -> list[str]:
+    def first_look(self, batches: Callable[[], Iterable[Batch]], forward: Forward) -> list[str]:
         """Before a new run trains: lines for its user. Raises UserError, on every rank, if it could learn nothing."""
         return []
 

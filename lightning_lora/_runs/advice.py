@@ -83,7 +83,7 @@ def _on_rewards(metrics: Metrics, length: str) -> Iterator[str]:
     if lately("train/equal_groups") > _MOSTLY:
         yield "Late in the run, most groups had equal rewards and taught nothing. Vary the prompts' difficulty."
     if lately("train/cut_off") > _MOSTLY:
-        yield f"Late in the run, most answers were cut off. Raise {setting('model.max_new_tokens')}."
+        yield f"Late in the run, most answers were cut off. Give a new run a higher {setting('model.max_new_tokens')}."
 
 
 def _rise(folder: RunFolder, validation: dict[int, float], summary: Json, length: str) -> str | None:

@@ -65,8 +65,9 @@ class Engine(Context, ShardsLate):
         self.builder = ModelBuilder.of(config)
         seed = int(torch.randint(2**31, (), device="cpu"))
         has_own_loss = self.overrides("compute_loss")
+        builder = self.builder
         student = Student(
-            self.builder.base, lambda: self.builder.tokenizer, seed, has_own_loss, bool(self.builder.quantize)
+            builder.base, lambda: builder.tokenizer, builder.largest_alpha, seed, has_own_loss, bool(builder.quantize)
         )
         self.objective = make_objective(config, student)
         if config.dropout and not self.objective.uses_dropout:
@@ -138,11 +139,12 @@ class Engine(Context, ShardsLate):
     def first_look(self, trainer: Trainer) -> list[str]:
         """Only with our own data, as reading another loader may use it up."""
         data = datamodule_of(trainer)
-        if not (self.objective.needs.prompts and isinstance(data, InstructionDataModule)):
+        is_wanted = self.objective.needs.prompts and self.objective.config.sanity_check
+        if not (is_wanted and isinstance(data, InstructionDataModule)):
             return []
         if not isinstance(batches := data.train_dataloader(), PackedLoader):  # a subclass has its own
             return []
-        return self.objective.first_look(map(self.read, batches), self.step().forward)
+        return self.objective.first_look(lambda: map(self.read, batches), self.step().forward)
 
     def end_fit(self) -> None:
         self.load().release()

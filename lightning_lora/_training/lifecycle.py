@@ -173,6 +173,8 @@ class Lifecycle(internals.LeadingCallback):
         self._while_training.close()
         if (runner := self._engine.builder.runner) is not None:
             runner.release()
+        if self._engine.is_loaded:
+            features_of(self._engine.model).clear()
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start

@@ -242,6 +242,11 @@ class ModelBuilder:
     def adapters(self) -> dict[str, Adapter]:
         return self.config.adapters(self.base.skeleton)
 
+    def largest_alpha(self) -> float:
+        """Of any layer, as plain LoRA would need it for the same scale."""
+        sizes = (adapter.rank_and_alpha for adapter in self.adapters.values())
+        return max(alpha * math.sqrt(rank) if self.config.lora.rslora else alpha for rank, alpha in sizes)
+
     @cached_property
     def whole(self) -> dict[str, int]:
         """The number of parameters in each module that is trained whole, by its path."""

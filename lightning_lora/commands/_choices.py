@@ -38,17 +38,19 @@ def epochs_for(examples: int, *, has_labels: bool) -> int:
     return max(1, min(epochs, _MOST_EPOCHS))
 
 
+def epochs_for_prompts(prompts: int) -> int:
+    """Each epoch samples new answers, so a small file is gone through again."""
+    return max(1, min(round(_FEWEST_EXAMPLES_TO_SEE / prompts), _MOST_EPOCHS))
+
+
 def choose_rate(engine: Engine) -> None:
     """For a new run with our AdamW on adapters alone. Any other keeps its objective's rate."""
     is_ours = engine.optimizer.create is None and not engine.overrides("configure_optimizers")
     is_default = engine.given.lr is None and engine.learning_rate == engine.objective.default_lr
     if not (is_ours and is_default and engine.objective.is_supervised) or engine.builder.whole:
         return
-    lora = engine.builder.config.lora
-    sizes = (adapter.rank_and_alpha for adapter in engine.builder.adapters.values())
-    alpha = max(alpha * math.sqrt(rank) if lora.rslora else alpha for rank, alpha in sizes)
     hidden_size = embedding_weight(engine.builder.base.skeleton).shape[1]
-    engine.begin_with_lr(rate_for(hidden_size, alpha * engine.given.lora_plus_ratio))
+    engine.begin_with_lr(rate_for(hidden_size, engine.builder.largest_alpha() * engine.given.lora_plus_ratio))
 
 
 class ChosenEpochs(Callback):
@@ -65,7 +67,7 @@ class ChosenEpochs(Callback):
             return
         if checkpoint:
             self.epochs = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("epochs") or 1
-        elif is_trial or not engine.objective.is_supervised:
+        elif is_trial or not (engine.objective.is_supervised or engine.objective.needs.prompts):
             self.epochs = 1
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -75,7 +77,12 @@ class ChosenEpochs(Callback):
             data = datamodule_of(trainer)
             assert isinstance(data, InstructionDataModule)
             examples = Batching.of(trainer).examples  # None for a subclass's own loader
-            self.epochs = 1 if examples is None else epochs_for(examples, has_labels=corpus_of(data).has_labels)
+            if examples is None:
+                self.epochs = 1
+            elif self._engine.objective.needs.prompts:
+                self.epochs = epochs_for_prompts(examples)
+            else:
+                self.epochs = epochs_for(examples, has_labels=corpus_of(data).has_labels)
         set_max_epochs(trainer, self.epochs)
 
     def state_dict(self) -> Checkpoint:

@@ -22,7 +22,7 @@ from lightning_lora._evaluation.names import RANKING, REWARD
 from lightning_lora._evaluation.prompted import Prompted
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.results import Answered, Results, Side
-from lightning_lora._evaluation.rewards import Rewards
+from lightning_lora._evaluation.rewards import Rewards, finished_state
 from lightning_lora._evaluation.run_data import RunData
 from lightning_lora._evaluation.scoring import Scorer
 from lightning_lora._evaluation.threshold import threshold_summary
@@ -232,7 +232,8 @@ class Job:
             sides["base" if as_base else "tuned"].ranking = ranking
         for answered in sides.values() if self.rewards.names else ():
             answers = list(map(self._with_tokens, answered.completions))
-            answered.rewards = self.rewards.score(self.cases, answers, self.model.prompter).named()
+            state = finished_state(self.subject.saved.record.step)
+            answered.rewards = self.rewards.score(self.cases, answers, self.model.prompter, state).named()
         labels = [] if form is None else [label.text for label in form.labels]
         return Results(self.cases, sides, self.subject.data.trained_prompts, seen_left_out, labels, self.model.prompter)
 

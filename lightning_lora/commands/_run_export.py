@@ -9,12 +9,14 @@ from lightning import Trainer
 from lightning_lora._export.ownership import has_adapter
 from lightning_lora._export.writer import exported_step, replace_adapter
 from lightning_lora._runs.advice import negligible_rise
-from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder, learns_from_rewards
+from lightning_lora._runs.folder import Metrics, MetricsFile, RunFolder, learns_from_rewards, series
+from lightning_lora._runs.reward_noise import is_clearly_lower
 from lightning_lora._system.files import AnyPath
-from lightning_lora._system.lightning_internals import callbacks_of
+from lightning_lora._system.lightning_internals import callbacks_of, datamodule_of
 from lightning_lora._system.spelling import setting
 from lightning_lora.callbacks import AdapterExport, LossScaling
 from lightning_lora.commands._run_settings import Arguments
+from lightning_lora.data import InstructionDataModule
 from lightning_lora.errors import DivergedError, UserError
 
 _CLEARLY_WORSE = 0.1  # a rise over the lowest validation loss, as a share of it
@@ -62,7 +64,11 @@ class RunExport(AdapterExport):
     def check_outcome(self, trainer: Trainer) -> None:
         """Raises DivergedError, on every rank."""
         skipped = callbacks_of(trainer, LossScaling)[0].skipped_steps
-        if failure := trainer.strategy.broadcast(failure_of(self._metrics.rows, trainer.global_step, skipped)):
+        failure = failure_of(self._metrics.rows, trainer.global_step, skipped)
+        data = datamodule_of(trainer)
+        if learns_from_rewards(self._metrics.rows) and isinstance(data, InstructionDataModule):
+            failure = failure or fallen_reward(self._metrics.rows, trainer.global_step, data.describe()["val_examples"])
+        if failure := trainer.strategy.broadcast(failure):
             raise DivergedError(failure)
 
     def drop_useless_best(self) -> None:
@@ -77,7 +83,10 @@ class RunExport(AdapterExport):
             return self.best_step
         best_step = exported_step(self._folder.best)
         before, best, last = (_loss_at(self._metrics.rows, step) for step in (0, best_step, last_step))
-        if not is_clearly_worse(before, best, last, validation_rows):
+        is_worse = is_clearly_worse(before, best, last, validation_rows)
+        if learns_from_rewards(self._metrics.rows):
+            is_worse = is_clearly_lower(self._metrics.rows, last_step, best_step, validation_rows)
+        if not is_worse:
             _remove(self._folder.last)  # of a time when the run was shorter
             return None
         replace_adapter(self.dirpath, self._folder.last)
@@ -124,6 +133,19 @@ def failure_of(metrics: Metrics, steps: int, skipped: int) -> str | None:
             f"only to {best:.4f}. {way_out}"
         )
     return None
+
+
+def fallen_reward(metrics: Metrics, steps: int, rows: int) -> str | None:
+    """The same, for a run whose every validation is clearly below that before training."""
+    rewards = dict(zip(*series(metrics, "val/reward"), strict=True))
+    if not steps or steps not in rewards:
+        return None
+    if not all(is_clearly_lower(metrics, step, 0, rows) for step in rewards if step):
+        return None
+    return (
+        f"Training has made the model worse: the validation reward fell from {rewards[0]:.4g} to {rewards[steps]:.4g}. "
+        f"Read the answers in the report, lower {setting('model.lr')}, and start a new run."
+    )
 
 
 def _loss_at(metrics: Metrics, step: int | None) -> float:

@@ -121,6 +121,10 @@ def test_the_final_number_is_the_marked_one_or_else_the_last(text, number):
         ("1234.5", "Das sind 1.234,50 Euro", True),
         ("70000", "Cela fait 70\u202f000", True),
         ("3125", "It is 3.125", False),
+        ("1e-05", "It is 0.00001", True),
+        ("1e-05", "It is 5", False),
+        ("1234", "It is 1.234E+03.", True),
+        ("2", "She has 2eggs", True),
     ],
 )
 def test_formulas_and_local_spellings_are_compared_by_their_values(reference, answer, is_right):

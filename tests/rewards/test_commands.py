@@ -29,6 +29,7 @@ def run(base, tmp_path_factory):
     common.write(folder / "prompts.jsonl", common.prompts(40))
     flags = f"--model.base {base} --model.objective grpo --model.rewards letter_checks.letters,stopped --model.lr 1e-2"
     flags += " --model.max_new_tokens 6 --model.dtype float32 --samples.max_new_tokens 2 --data.batch_size 4"
+    flags += " --trainer.max_epochs 1"
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         main(f"fit {flags} --data.train {folder}/prompts.jsonl --data.val_fraction 0.2 --out {folder}/run".split())
@@ -77,6 +78,7 @@ def test_rows_with_answers_need_no_code_and_a_repair_shows_the_earlier_task(run,
     monkeypatch.setattr("lightning_lora._runs.report.write.charts", lambda *_: [])
     rows = [{"question": f"Say {word} {index}.", "answer": word} for index, word in enumerate("abcdefgh" * 2)]
     short = {"max_new_tokens": 6, "samples": {"count": 0}, "trainer": {"max_steps": 2}, "val_fraction": 0.25}
+    short["sanity_check"] = False
     rewards = ["rouge_l", "stopped"]
     first = lightning_lora.fit(base, rows, out=tmp_path / "first", objective="grpo", rewards=rewards, lr=0.02, **short)
     scores = commands.evaluate(first, general=False)["tuned"]

@@ -1,5 +1,7 @@
 """On-policy distillation against plain torch."""
 
+import shutil
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
@@ -34,7 +36,7 @@ def test_the_gradient_is_that_of_the_reverse_kl_on_the_students_samples(teacher_
     monkeypatch.setattr(sampling, "complete", noting)
     monkeypatch.setattr(Base, "load", lambda *given, **named: loads.append(1) or load(*given, **named))
     keep = LambdaCallback(on_train_start=lambda _, module: start.load_state_dict(module.state_dict()))
-    settings = {"objective": "sft", "teacher": teacher, "on_policy": True, "temperature": 0.8}
+    settings = {"objective": "sft", "teacher": teacher, "on_policy": True, "temperature": 0.8, "sanity_check": False}
     _, watch = common.fit(base, common.prompts(3), keep, **settings, micro_batch_tokens=40)
     assert len(samples) == 12 and len(loads) == 1 + teacher_seed
 
@@ -62,11 +64,11 @@ def test_a_repair_has_the_starting_adapter_as_the_teacher_of_its_own_task(base, 
         samples.extend(zip(prompts, answers, strict=True))
         return answers
 
-    def repair(*files):
-        settings = {"teacher": base, "on_policy": True, "num_generations": 1, "max_new_tokens": 6, "lr": 0}
+    def repair(*files, teacher=base, **data):
+        settings = {"teacher": teacher, "on_policy": True, "max_new_tokens": 6, "lr": 0}
         module, watch = LoRAModule(adapter=tmp_path / "first", **settings), runs.Watch()
         move = runs.at_train_start(lambda: judge.stir(module.model))
-        runs.trainer(watch, move).fit(module, InstructionDataModule(list(files), val_fraction=0))
+        runs.trainer(watch, move).fit(module, InstructionDataModule(list(files), val_fraction=0, **data))
         return module, watch
 
     monkeypatch.setattr(sampling, "complete", noting)
@@ -79,3 +81,27 @@ def test_a_repair_has_the_starting_adapter_as_the_teacher_of_its_own_task(base, 
     judge.assert_same(watch.gradients[0], judge.gradients(twin))
     with pytest.raises(UserError, match="Add a file of general prompts"):
         repair(task)
+    with pytest.raises(UserError, match=r"would forget its task. Add the file that it was trained on"):
+        repair(general)
+    with pytest.raises(UserError, match="cannot tell whether the rows of a validation file"):
+        repair(task, general, val=common.write(tmp_path / "val.jsonl", [{"prompt": "When?"}]))
+    for copy in (shutil.copytree(base, tmp_path / "copy"), common.model()):
+        with pytest.raises(UserError, match="The teacher is a copy of the base"):
+            repair(task, general, teacher=copy)
+
+
+def test_a_repair_does_not_ask_general_questions_under_the_tasks_system_prompt(base, tmp_path):
+    task = tiny.write_chats(tmp_path / "task.jsonl", 2)
+    general = common.write(tmp_path / "general.jsonl", [{"prompt": "Why?"}])
+    data = InstructionDataModule(task, system="Classify.", val_fraction=0)
+    runs.trainer(AdapterExport(tmp_path / "first")).fit(LoRAModule(base, lr=0.02), data)
+
+    def repair(entry):
+        module = LoRAModule(adapter=tmp_path / "first", teacher=base, on_policy=True, max_new_tokens=2)
+        trainer = runs.trainer()
+        trainer.fit(module, InstructionDataModule([task, entry], val_fraction=0))
+        return trainer.global_step
+
+    with pytest.raises(UserError, match=r"general.jsonl would have the task's system prompt"):
+        repair(general)
+    assert repair({"path": general, "system": ""}) == 1

@@ -1,8 +1,10 @@
 """What a reward is given, how its failures are told, and the look before training."""
 
 import asyncio
+import functools
 import math
 import re
+import sys
 
 import pytest
 import torch
@@ -97,14 +99,58 @@ def test_every_metric_is_a_reward_and_gives_nothing_for_an_answer_that_was_cut_o
     assert score([name, "stopped"], [right], (reference,), finished=False) == [0]
 
 
+def test_bleu_gives_credit_to_short_and_nearly_right_answers():
+    assert score("bleu", ["Good morning"], ("Good morning",)) == [1]
+    (near,) = score("bleu", ["a b c x e f g"], ("a b c d e f g",))
+    assert near == pytest.approx((6 / 7 * 5 / 7 * 3 / 6 * 1 / 5) ** 0.25)
+
+
+def test_a_call_is_known_in_a_batch_whose_references_have_none():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "<function={{ call.function.name }}>{{ call.function.arguments | tojson }}</function>{% endfor %}<|end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    case = Case((0, 0, 0), "", None, Conversation("Hi"), [1], (0, 0), ["Hello"], {"add"})
+    answers = [Completion(text, True, [1]) for text in ("Hi", "<function=add>{}</function>")]
+    assert Rewards("no_call").score([case] * 2, answers, Prompter(tokenizer)).total.tolist() == [1, 0]
+
+
+def test_a_function_may_be_wrapped_be_lazy_and_change_what_it_is_given(base):
+    seen = []
+
+    def for_each(function):
+        @functools.wraps(function)
+        def reward(completion_ids, numbers, **_):
+            return map(function, completion_ids, numbers)
+
+        return reward
+
+    @for_each
+    def uses_up(ids, left):
+        seen.append((left.pop(), len(left)))
+        return sum(ids) % 5
+
+    fit(base, [{"prompt": "Hi", "numbers": [1, math.nan]}], rewards=uses_up, sanity_check=False)
+    assert seen == [(None, 1)] * 4
+
+
 def test_a_metric_leaves_out_the_rows_that_it_cannot_score():
     number, words = score("final_number", ["4", "4"], ("4", "some"))
     assert number == 1 and math.isnan(words)
 
 
+async def leaves(completions):
+    sys.exit(3)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (lambda completions: [text or sys.exit() for text in completions], "line 3: SystemExit"),
+        (lambda completions: leaves(completions), r"it called exit\(3\)"),
+        (lambda completions: [one[0]["content"] for one in completions], "so is its completion"),
         (lambda completions: [1 / len(text) for text in completions], "'' to rows.jsonl, line 3: ZeroDivisionError"),
         (lambda completions: [len(text) or math.nan for text in completions], "returned nan .* line 3"),
         (lambda completions: [text or 1 for text in completions], "returned 'a' .* line 1"),
@@ -118,16 +164,31 @@ def test_a_failure_names_the_function_and_the_row(function, message):
         score(function, ["a", "b", "", "d"])
 
 
-def test_the_look_before_training_shows_what_cheap_answers_score(base, capsys, caplog):
-    def brief(completion_ids):
-        return [-len(ids) for ids in completion_ids]
+def test_the_look_before_training_shows_what_cheap_answers_score(base, capsys):
+    def of_two_tokens(completion_ids):  # an empty answer beats the model's, but is not the best
+        return [-abs(2 - len(ids)) for ids in completion_ids]
 
-    _, watch = fit(base, prompts(8), rewards=brief, batch_size=8)
+    _, watch = fit(base, prompts(8), rewards=of_two_tokens, batch_size=8)
     logged, shown = watch.logged[0], capsys.readouterr().out  # the first step draws the same samples
     mean, equal, cut_off, empty, swapped = map(float, re.findall(r"-?[\d.]*\d", shown.partition("mean")[2]))
     assert (mean, swapped, empty) == pytest.approx((logged["train/reward"], mean, -1), abs=1e-3)
     assert (equal, cut_off) == pytest.approx((100 * logged["train/equal_groups"], 100 * logged["train/cut_off"]), abs=1)
-    assert "An empty answer scores better" in caplog.text
+    assert empty > mean
+
+
+def brief(completion_ids):
+    return [-len(ids) for ids in completion_ids]
+
+
+def test_the_check_can_be_turned_off(base):
+    _, watch = fit(base, prompts(2), rewards=brief, sanity_check=False)
+    assert watch.logged[0]["train/reward"] < -1
+
+
+def test_a_metric_may_be_for_rows_far_down_the_data(base):
+    rows = [row | {"answer": "some"} for row in prompts(40)] + [prompts(2)[1] | {"answer": "4"}]
+    _, watch = fit(base, rows, rewards=[spread, "final_number"], trainer={"max_steps": 1})
+    assert len(watch.gradients) == 1
 
 
 @pytest.mark.parametrize(
@@ -136,6 +197,9 @@ def test_the_look_before_training_shows_what_cheap_answers_score(base, capsys, c
         ({"rewards": think_format_reward}, "(?s)nothing to learn.*100% of groups.*supervised fine-tuning"),
         ({"rewards": think_format_reward, "max_new_tokens": 1}, "Most answers were cut off. Pass max_new_tokens=2"),
         ({"rewards": "final_number"}, "final_number needs a reference answer that is a text with a number"),
+        ({"rewards": [spread, "final_number"]}, "final_number needs a reference answer .* no row has one"),
+        ({"rewards": brief}, "(?s)learn to say nothing.*an empty answer scores -1.*sanity_check=False"),
+        ({"rewards": "stopped"}, "learn to say nothing"),
         ({"rewards": common.Recorder()}, "Every reward returned None"),
         ({"rewards": None}, "grpo needs a reward"),
         ({"rewards": "absent.score"}, "Cannot import the reward absent.score"),
@@ -146,9 +210,16 @@ def test_a_run_that_could_learn_nothing_stops_before_it_trains(arguments, messag
         fit(base, prompts(2), runs.at_train_start(pytest.fail), **arguments)
 
 
+def test_a_limit_that_the_user_has_not_set_must_not_cut_many_answers(base, monkeypatch):
+    monkeypatch.setattr("lightning_lora._objectives.online.grpo.GRPO.default_length", 3)
+    with pytest.raises(UserError, match=r"(?s)do not end within 3 tokens.*max_new_tokens=6 or more"):
+        fit(base, prompts(3), rewards=spread, max_new_tokens=None)
+
+
 @pytest.mark.parametrize(
     ("row", "columns"),
     [
+        ({"prompt": "Hi", "context": "The answer"}, {"prompt": "prompt"}),
         ({"question": "Hi"}, None),
         ({"question": "Hi", "answer": 42}, None),
         ({"prompt": "Hi", "problem": "No", "solution": "a", "answer": "b", "label": False}, None),
@@ -168,6 +239,9 @@ def test_a_row_gives_its_prompt_and_never_its_answer(row, columns, base):
     [
         ({"prompt": "Hi", "image": "cat.png"}, '"image" holds images, and grpo and on_policy take only text'),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, '"prompt" holds images'),
+        ({"question": "Which?", "choices": ["pear", "chair"], "answer": "pear"}, 'may depend on "choices"'),
+        ({"question": "Who?", "passage": "Austen did."}, 'may depend on "passage".*To show it to the model'),
+        ({"prompt": "Who?", "context": "Austen did."}, 'may depend on "context".*To leave it out'),
         ({"text": "Hi"}, "has no prompt. Name the prompt"),
         ({"prompt": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "H"}]}, "asks for no answer"),
     ],

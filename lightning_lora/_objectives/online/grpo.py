@@ -6,7 +6,7 @@ tokens of all answers.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -19,7 +19,7 @@ from transformers import TrainerState
 from lightning_lora._config import RunConfig
 from lightning_lora._context import planned_steps
 from lightning_lora._evaluation.names import REWARDS_PREFIX
-from lightning_lora._evaluation.rewards import Rewards, Scored
+from lightning_lora._evaluation.rewards import Rewards, Scored, finished_state
 from lightning_lora._forward.batch import Batch, Row, next_tokens, to_device
 from lightning_lora._models.structure import embedding_weight
 from lightning_lora._objectives.base import Forward, Student, Sums
@@ -29,13 +29,14 @@ from lightning_lora._objectives.online.divergence import aside, logits_now, reve
 from lightning_lora._objectives.online.first_look import FirstLook
 from lightning_lora._objectives.online.ranks import failing_together, gathered, world_size_of
 from lightning_lora._objectives.online.sampling import TALLY, Group, SamplingObjective, cases_of, prompter_of, rows_of
-from lightning_lora._system.lightning_internals import trainer_of
+from lightning_lora._system.lightning_internals import batches_done_in_epoch, trainer_of
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.errors import UserError, check_number
 
 _ADVANTAGE = "advantage"
 _SCORED = "scored:"  # before a reward's name, the count of the answers that it has scored
+_SQUARED = "squared_reward"
 _RATE_TIMES_WIDTH = 0.18  # a large model then gets a tenth of its supervised rate
 _HIGHEST_RATE = 3e-4
 _USUAL_ALPHA = 32
@@ -59,23 +60,26 @@ def token_losses(log_probs: Tensor, advantages: Tensor, reference: Tensor | None
     return {"loss": (beta * kl - advantages) * ratio, "kl": kl.detach()}
 
 
-def default_rate(width: int, config: RunConfig) -> float:
+def default_rate(width: int, alpha: float) -> float:
     """An update grows with `alpha`, so above the usual one the rate shrinks as much."""
-    alpha = config.alpha * config.lora_plus_ratio * (math.sqrt(config.rank) if config.rslora else 1)
     rate = min(_HIGHEST_RATE, _RATE_TIMES_WIDTH / width) * _USUAL_ALPHA / max(_USUAL_ALPHA, alpha)
     return float(f"{rate:.2g}")
 
 
 class GRPO(SamplingObjective):
     settings = (*SamplingObjective.settings, "rewards", "beta")
+    default_generations = 8
+    default_length = 512
 
     def __init__(self, config: RunConfig, student: Student) -> None:
         self.beta = config.beta or 0.0
         check_number("beta", self.beta, at_least=0)
-        check_number("num_generations", config.num_generations, at_least=2, whole=True)
+        self._has_own_length = config.max_new_tokens is not None
         self.rewards = Rewards(config.rewards)
         super().__init__(replace(config, beta=self.beta, rewards=self.rewards.names), student)
-        self.default_lr = default_rate(embedding_weight(student.base.skeleton).shape[1], config)
+        check_number("num_generations", self.generations, at_least=2, whole=True)
+        width = embedding_weight(student.base.skeleton).shape[1]
+        self.default_lr = default_rate(width, student.largest_alpha() * config.lora_plus_ratio)
         self.contrast: Contrast | None = None  # of the last step
         self._contrasts: list[Contrast] = []
         self._logged: list[tuple[str, float]] = []  # by the functions, in this step
@@ -84,7 +88,7 @@ class GRPO(SamplingObjective):
         each = {REWARDS_PREFIX + name: name for name in self.rewards.names}
         self._reward_names = ["reward", *each]
         counts = [_SCORED + name for name in self._reward_names]
-        self.tallied = (*self.tallied, "equal_groups", *self._reward_names, *counts)
+        self.tallied = (*self.tallied, "equal_groups", _SQUARED, *self._reward_names, *counts)
         shown = (each if len(each) > 1 else {}) | {"length": "length", "cut_off": "cut off"}
         self.leading_metrics = {"reward": "validation reward", **shown, "kl": "KL"}
         self.progress_metrics = {"reward": "reward", **shown, "equal_groups": "equal", "entropy": "entropy", "kl": "KL"}
@@ -98,9 +102,11 @@ class GRPO(SamplingObjective):
             )
         self._contrasts, self._logged = [], []
 
-    def first_look(self, batches: Iterable[Batch], forward: Forward) -> list[str]:
-        look = FirstLook(partial(self._score, forward=forward), forward, self.config)
-        return look.at(self.sample(cases_of(batch, forward), forward, training=True) for batch in batches)
+    def first_look(self, batches: Callable[[], Iterable[Batch]], forward: Forward) -> list[str]:
+        sample = partial(self.sample, forward=forward, training=True)
+        score = partial(self._score, forward=forward)
+        look = FirstLook(sample, score, forward, self.rewards.names, self.added_tokens, self._has_own_length)
+        return look.at(batches)
 
     # A step
 
@@ -115,7 +121,7 @@ class GRPO(SamplingObjective):
         for of_group in np.split(rewards, len(groups)) if groups else ():
             advantages = advantages_of(of_group[:, 0])
             for advantage, of_answer in zip(advantages, of_group, strict=True):
-                tally = {"equal_groups": float(not advantages.any())}
+                tally = {"equal_groups": float(not advantages.any()), _SQUARED: np.nan_to_num(of_answer[0]) ** 2}
                 for name, reward in zip(self._reward_names, of_answer, strict=True):
                     tally |= {} if np.isnan(reward) else {name: reward, _SCORED + name: 1}
                 extras.append({_ADVANTAGE: advantage, TALLY: tally})
@@ -187,6 +193,8 @@ class GRPO(SamplingObjective):
     def validation_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The loss is minus the reward, so that whatever keeps the lowest `val/loss` keeps the best model."""
         rewards = {"reward": torch.tensor(math.nan)} | self._reward_metrics(means)
+        variance = means[_SQUARED] / means[_SCORED + "reward"] - rewards["reward"] ** 2
+        rewards["reward_std"] = variance.clamp(min=0).sqrt()
         return rewards | self.answer_metrics(means) | {"kl": means["kl"], "loss": -rewards["reward"]}
 
     def _reward_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -200,8 +208,10 @@ def _trainer_state(forward: Forward) -> TrainerState:
     """What a reward that changes over the run reads in TRL."""
     trainer = trainer_of(forward.module)
     if trainer is None or trainer.state.fn != "fit":
-        return TrainerState()
-    state = TrainerState(epoch=trainer.current_epoch, global_step=trainer.global_step)
+        return finished_state(forward.module.global_step)
+    batches = trainer.num_training_batches if trainer.global_step else math.inf
+    epoch = trainer.current_epoch + (batches_done_in_epoch(trainer) - 1) / batches
+    state = TrainerState(epoch=epoch, global_step=trainer.global_step)
     state.is_world_process_zero = trainer.is_global_zero
     state.is_local_process_zero = trainer.local_rank == 0
     state.num_train_epochs = max(0, trainer.max_epochs or 0)

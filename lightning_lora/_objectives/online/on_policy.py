@@ -1,7 +1,7 @@
 """On-policy distillation: the student answers, and at each of its tokens learns KL(student || teacher)."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -12,13 +12,13 @@ from lightning_lora._adapters.parts import lora_state_dict, without_adapters
 from lightning_lora._config import RunConfig, default_of
 from lightning_lora._forward.batch import Batch, Row
 from lightning_lora._memory.estimate import Footprint
+from lightning_lora._models.base import fingerprint
 from lightning_lora._objectives.base import Forward, Objective, Student, Sums
 from lightning_lora._objectives.chunked import Logits
 from lightning_lora._objectives.distillation.objective import Distillation
 from lightning_lora._objectives.online.divergence import logits_now, reverse_kl
-from lightning_lora._objectives.online.kept_task import sources_by_task
+from lightning_lora._objectives.online.kept_task import refuse_unfit_data, sources_by_task, trained_prompts_of
 from lightning_lora._objectives.online.sampling import SamplingObjective, cases_of, rows_of
-from lightning_lora._system.logging import notice
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 from lightning_lora.data._tokens.problems import PROBLEM, StoredProblem
@@ -33,7 +33,9 @@ class OnPolicy(SamplingObjective):
     That alone would undo the adapter. So on the files that it was trained on, the teacher is the adapter as it began.
     """
 
-    is_supervised = True  # as far as the rate and the epochs go: every token has a target
+    is_supervised = True  # as far as the rate goes: every token has a target
+    default_generations = 1
+    default_length = 256
     leading_metrics: Mapping[str, str] = MappingProxyType({"loss": "validation KL", "length": "length"})
     progress_metrics = MappingProxyType({"loss": "KL", "length": "length", "entropy": "entropy"})
 
@@ -78,7 +80,7 @@ class OnPolicy(SamplingObjective):
             self._is_task = sources_by_task(forward)
         return self._is_task
 
-    def first_look(self, batches: Iterable[Batch], forward: Forward) -> list[str]:
+    def first_look(self, batches: Callable[[], Iterable[Batch]], forward: Forward) -> list[str]:
         if not any(tensor.any() for name, tensor in lora_state_dict(forward.model).items() if "lora_B" in name):
             raise UserError(
                 "The teacher is the base, and a new adapter equals it already, so there is nothing to learn. "
@@ -92,11 +94,8 @@ class OnPolicy(SamplingObjective):
                 f"Add a file of general prompts to {setting('data.train')}."
             )
         if not task:
-            notice(
-                "No file of the data is one that the adapter is known to have been trained on, so its task will fade "
-                f"as it learns from the base. To keep the task, add its training file to {setting('data.train')}."
-            )
-            return []
+            raise UserError(_why_the_task_is_lost(forward))
+        refuse_unfit_data(forward, sources)
         return [f"{'Teachers':<10}the starting adapter on {task}, which keeps its task; the base on the rest"]
 
     def training_metrics(self, means: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -122,8 +121,23 @@ class OnPolicyFromTeacher(OnPolicy, Distillation):  # type: ignore[misc]
     """The teacher is a second model."""
 
     add_memory = Distillation.add_memory
-    first_look = Objective.first_look
     start_from = Objective.start_from  # it needs no reference
+
+    def __init__(self, config: RunConfig, student: Student) -> None:
+        super().__init__(config, student)
+        self._base = student.base
+
+    def first_look(self, batches: Callable[[], Iterable[Batch]], forward: Forward) -> list[str]:
+        if self.config.adapter is None:
+            return []
+        theirs = self._teacher_on(forward.runner, forward.device).identity
+        source = self._base.identity()["source"]
+        if theirs["weights"] == fingerprint(forward.model) or (source is not None and theirs["source"] == source):
+            raise UserError(
+                "The teacher is a copy of the base, and as a second model it would make the adapter forget its task. "
+                f"To repair the adapter, pass {setting('model.teacher', self._base.reloadable)}."
+            )
+        return []
 
     def _sources(self, forward: Forward) -> dict[str, bool]:
         return {}
@@ -133,6 +147,17 @@ class OnPolicyFromTeacher(OnPolicy, Distillation):  # type: ignore[misc]
         teacher = self._teacher_on(forward.runner, forward.device)
         with torch.no_grad():
             return Logits(teacher.runner.run(teacher.model, rows, share=forward.shares_prefixes), teacher.runner.head)
+
+
+def _why_the_task_is_lost(forward: Forward) -> str:
+    if trained_prompts_of(forward) is None:
+        way_out = "It has no record of its training rows, so train it again on a mix of its task and general examples."
+    else:
+        way_out = f"Add the file that it was trained on to {setting('data.train')}, beside the general prompts."
+    return (
+        f"With the base as the only teacher, the adapter would forget its task. {way_out} "
+        f"To train all the same, pass {setting('model.sanity_check', False)}."
+    )
 
 
 def on_policy_kind(config: RunConfig, student: Student) -> type[OnPolicy]:

@@ -48,23 +48,27 @@ class SamplingObjective(Objective):
     takes_own_loss = False
     uses_dropout = False  # the answers must come from the very distribution that is trained
     tallied: Sequence[str] = ("answers", "cut_off", "surprisal")
+    default_generations: ClassVar[int]
+    default_length: ClassVar[int]
 
     def __init__(self, config: RunConfig, student: Student) -> None:
-        check_number("num_generations", config.num_generations, at_least=1, whole=True)
-        check_number("max_new_tokens", config.max_new_tokens, at_least=1, whole=True)
+        self.generations = self.default_generations if config.num_generations is None else config.num_generations
+        self.added_tokens = self.default_length if config.max_new_tokens is None else config.max_new_tokens
         self.temperature = 1.0 if config.temperature is None else config.temperature
+        check_number("num_generations", self.generations, at_least=1, whole=True)
+        check_number("max_new_tokens", self.added_tokens, at_least=1, whole=True)
+        config = replace(config, num_generations=self.generations, max_new_tokens=self.added_tokens)
         super().__init__(replace(config, temperature=self.temperature), student)
-        self.added_tokens = config.max_new_tokens
         self.reference = Reference()
         self._text_config = student.base.config.get_text_config()
 
     def sample(self, cases: Sequence[Case], forward: Forward, *, training: bool) -> list[Group]:
         """A sample depends on the run's seed, the step and its row, and not on its batch or its rank."""
         context = context_of(forward.module)
-        count = self.config.num_generations if training else 1
-        sampling = Sampling(self.config.max_new_tokens)
+        count = self.generations if training else 1
+        sampling = Sampling(self.added_tokens)
         if training:
-            sampling = PolicySampling(self.config.max_new_tokens, self.temperature)
+            sampling = PolicySampling(self.added_tokens, self.temperature)
         seeds: list[int] = []
         for index, case in enumerate(cases):
             repeats = [earlier.position for earlier in cases[:index]].count(case.position)
@@ -94,12 +98,12 @@ class SamplingObjective(Objective):
         return {"length": 1 / means["answers"], "cut_off": means["cut_off"] / means["answers"]}
 
     def describe(self) -> Json:
-        return {"objective": self.config.objective, "max_new_tokens": self.config.max_new_tokens}
+        return {"objective": self.config.objective, "max_new_tokens": self.added_tokens}
 
     def largest_rows(self, rows: Sequence[Row], splitter: Splitter, *, share: bool) -> list[Row]:
         """For the longest prompt: answers of the full length, and the longest group that would be one pass."""
         prompt = max(map(_prompt_of, rows), key=len, default=[0])
-        most, count = self.config.max_new_tokens, self.config.num_generations
+        most, count = self.added_tokens, self.generations
         largest = [Row.of(prompt, [number] * most) for number in range(count)]
         length = min(most, _room_for_answers(len(prompt), splitter, share=share) // count)
         if length > 0:
@@ -111,9 +115,9 @@ class SamplingObjective(Objective):
         self, examples: int, longest: int, device: torch.device, dtype: torch.dtype
     ) -> dict[str, int]:
         """The KV cache, with each prompt once, and a step's logits."""
-        config, count = self._text_config, self.config.num_generations
+        config, count = self._text_config, self.generations
         rows = min(examples * count, _rows_at_once(device, count))
-        tokens = -(-rows // count) * longest + rows * self.config.max_new_tokens
+        tokens = -(-rows // count) * longest + rows * self.added_tokens
         heads = getattr(config, "num_attention_heads", None) or 1
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         values = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width

@@ -17,6 +17,7 @@ from lightning_lora.data._formats.images import image_columns
 from lightning_lora.data._formats.labelling import detect_labelling
 from lightning_lora.data._formats.refusals import refuse_media, refuse_media_as_prompt
 from lightning_lora.data._formats.row import RowFormat, RowView, normalize_name
+from lightning_lora.data._formats.unread import refuse_unasked
 from lightning_lora.data._readers.streams import as_json
 
 _REFERENCES = ("answer", *builtin.RESPONSES, "ground_truth", "reference")  # the first that a row has
@@ -39,7 +40,9 @@ def detect_prompt(names: Set[str]) -> RowFormat | None:
         return None
     if len(prompts) != 1:
         return None
-    columns = {"prompt": [*prompts, *(name for name in ("input", "context") if name in names - {*prompts})]}
+    columns = {"prompt": list(prompts)}
+    if "prompt" not in names:  # beside that, these may be for the reward alone
+        columns["prompt"] += [name for name in ("input", "context") if name in names - {*prompts}]
     references = [name for name in _REFERENCES if name in names]
     if references:
         columns["response"] = references[:1]
@@ -69,6 +72,8 @@ class PromptConverter(RowConverter):
         chat = self._chat(row)
         turns = [{key: item for key, item in turn.items() if key != "weight"} for turn in chat.messages[:-1]]
         is_text = "prompt" in row.format.columns and not builtin.holds_messages(row, "prompt")
+        if is_text and not self._named:
+            refuse_unasked(row, Chat(turns))
         columns = value if isinstance(value, Mapping) else given.values
         self.format_counts[row.format.name] += 1
         self.unused_columns.clear()  # a reward may read any
@@ -117,7 +122,9 @@ def _answer_as_text(row: RowView) -> Json:
 
 
 def _storable(columns: Mapping[str, object]) -> Json:
-    return json.loads(json.dumps({str(name): value for name, value in columns.items()}, default=as_json))
+    """A blank that pandas has made NaN is None, as it is for TRL."""
+    text = json.dumps({str(name): value for name, value in columns.items()}, default=as_json)
+    return json.loads(text, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def _refuse_images(value: object) -> None:

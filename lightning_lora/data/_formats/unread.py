@@ -27,10 +27,25 @@ def refuse_unread(row: RowView, chat: Chat) -> None:
         if is_pair and name not in _OF_CALLS:
             added = {"prompt": [*row.format.columns["prompt"], column]} if name in _OF_PROMPT else {"reasoning": column}
             way_in = f"To use it, pass {columns_setting(**row.format.as_argument | added)}"
-        raise UndecidedError(
-            f'the answer may depend on "{column}", which would not be read. {way_in}. '
-            f"To leave it out, pass {columns_setting(**row.format.as_argument)}"
-        )
+        raise _undecided(row, column, way_in)
+
+
+def refuse_unasked(row: RowView, prompt: Chat) -> None:
+    """For a text that the model answers itself. Beside TRL's `prompt`, a raw question is what that was made from."""
+    wanted = _OF_PROMPT - {*PROMPTS} if normalize_name(row.column("prompt")) == "prompt" else _OF_PROMPT
+    for column, value in row.unread.items():
+        if (name := normalize_name(column)) not in wanted or is_empty(value) or value in ([], "[]"):
+            continue
+        if not (isinstance(value, int | float) or _repeats(value, name, prompt)):
+            shown = row.format.as_argument | {"prompt": [*row.format.columns["prompt"], column]}
+            raise _undecided(row, column, f"To show it to the model, pass {columns_setting(**shown)}")
+
+
+def _undecided(row: RowView, column: str, way_in: str) -> UndecidedError:
+    return UndecidedError(
+        f'the answer may depend on "{column}", which would not be read. {way_in}. '
+        f"To leave it out, pass {columns_setting(**row.format.as_argument)}"
+    )
 
 
 def _repeats(value: object, name: str, chat: Chat) -> bool:

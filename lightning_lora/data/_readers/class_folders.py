@@ -6,9 +6,8 @@ from pathlib import Path
 
 from lightning_lora._chat.photos import SUFFIXES
 from lightning_lora.data._readers.rows import RawRow
+from lightning_lora.data._readers.splits import SPLIT_OF_WORD
 from lightning_lora.errors import UserError
-
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
 
 
 def is_image(path: Path) -> bool:
@@ -18,7 +17,7 @@ def is_image(path: Path) -> bool:
 def class_roots(folder: Path, images: Sequence[Path]) -> list[Path]:
     """The folders that hold the classes: `folder` itself, or one in it for each split."""
     tops = {image.relative_to(folder).parts[0] for image in images}
-    has_splits = {top.lower() for top in tops} <= _SPLITS
+    has_splits = {top.lower() for top in tops} <= SPLIT_OF_WORD.keys()
     roots = [folder / top for top in sorted(tops)] if has_splits else [folder]
     if stray := next((image for image in images if image.parent.parent not in roots), None):
         raise UserError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_SPLIT_OF_WORD = {  # as `datasets` has them
+SPLIT_OF_WORD = {  # as `datasets` has them
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "val"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -37,7 +37,7 @@ def named_splits(relative: Sequence[Path]) -> list[NamedSplit]:
         suffixes = {suffix.lower() for suffix in path.suffixes}
         is_clear = rest in of_training or (".md" not in suffixes and (not rest or rest in of_others))
         is_clear |= not suffixes & _PROSE and _JARGON.search(path.name.lower()) is not None
-        split = _SPLIT_OF_WORD.get(word or "")
+        split = SPLIT_OF_WORD.get(word or "")
         if split in (None, "train") or is_clear:
             found.append(NamedSplit(split))
         else:
@@ -48,13 +48,13 @@ def named_splits(relative: Sequence[Path]) -> list[NamedSplit]:
 def _read(relative: Path) -> _Name:
     """A folder with just a split's name decides, or else the last such word, as in training_data_test.jsonl."""
     *folders, name = (part.lower() for part in relative.parts)
-    exact = next((part for part in folders if part in _SPLIT_OF_WORD and part != "training"), None)
-    if exact and (exact != "train" or name.partition(".")[0] not in _SPLIT_OF_WORD):
+    exact = next((part for part in folders if part in SPLIT_OF_WORD and part != "training"), None)
+    if exact and (exact != "train" or name.partition(".")[0] not in SPLIT_OF_WORD):
         return _Name(exact, ())
     own = _words(_SUFFIXES.sub("", _SHARD.sub("", name)))
     for words in (own, *map(_words, reversed(folders))):
-        if word := next((word for word in reversed(words) if word in _SPLIT_OF_WORD), None):
-            return _Name(word, tuple(other for other in words if other not in _SPLIT_OF_WORD))
+        if word := next((word for word in reversed(words) if word in SPLIT_OF_WORD), None):
+            return _Name(word, tuple(other for other in words if other not in SPLIT_OF_WORD))
     return _Name(None, tuple(own))
 
 
