@@ -34,6 +34,16 @@ def _same_output_on_a_slow_machine():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_files(request):
+    """Rendering a report's charts and waiting for the disk are a seventh of a tiny run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        if not request.node.get_closest_marker("charts"):
+            patch.setattr("lightning_lora._runs.report.charts._svg", lambda *_: "<svg></svg>")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _same_adapters_in_any_order():
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from lightning_lora.commands import evaluate, report, verify
 from lightning_lora.errors import UserError
 from tests.exports import cli, edit_json
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.charts]
 
 MARKUP = '</pre><script>document.title = "run"</script><img src=x> $a_b$ &amp;'
 
