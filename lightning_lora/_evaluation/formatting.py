@@ -154,7 +154,7 @@ def _label_lines(result: Json) -> list[str]:
     worst = [f"{one['label']} ({one['right']:,} of {one['rows']:,} right)" for one in errors["worst"]]
     confusions = [f"{one['reference']} as {one['answer']} ({one['rows']:,})" for one in errors["confusions"]]
     lines = {
-        f"{errors['no_label']:,} of {errors['rows']:,} answers are no label at all.": errors["no_label"],
+        f"{errors['no_label']:,} of {errors['rows']:,} unconstrained answers are no label at all.": errors["no_label"],
         f"Worst labels: {', '.join(worst)}.": worst,
         f"Most often mistaken: {', '.join(confusions)}.": confusions,
     }
@@ -168,7 +168,7 @@ def _general_lines(result: Json) -> list[str]:
     change = difference_text("exact_match", tuned - base, general["interval"])
     lines = [f"Apart from the task, {general['rows']} general questions: base {base:.1%}, tuned {tuned:.1%}, {change}."]
     if general["interval"][1] < 0:
-        repair = "" if result.get("shuffled") else f", or repair it with {setting('model.on_policy', True)}"
+        repair = "" if result.get("shuffled") else ", or repair it by on-policy distillation (docs/rewards.md)"
         lines.append(
             "The model has lost general skills. That does no harm if it will only do this task. "
             f"Otherwise, add general chats to the training data{repair}."

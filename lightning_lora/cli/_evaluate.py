@@ -40,7 +40,7 @@ def _print_results(runs: Sequence[Json]) -> None:
         say(f"{run['model']}, on {formatting.rows_text(run)} of {run['data']}\n", "bold")
         say(table_text(*formatting.score_table(run)))
         if coverage := formatting.coverage_table(run):
-            say(table_text(*coverage, "Constrained, from a confidence of"))
+            say(table_text(*coverage, "Least confidence (constrained)"))
         if warning := formatting.leak_warning(run):
             say(f"{warning}\n", "yellow")
         cut = [name for name, key in _MODELS.items() if run[key] and run[key]["stopped"] < 1]

@@ -63,7 +63,7 @@ def _print_gguf(result: Json, source: str, converter: str | None) -> None:
     for command in result["serve"]:
         say(f"  {command}")
     if result["serve_constrained"]:
-        say(f"Or so that every answer has the form of training:\n  {result['serve_constrained']}")
+        say(f"Or to allow only training's labels or JSON schema:\n  {result['serve_constrained']}")
 
 
 def run_merge(args: list[str]) -> None:

@@ -32,7 +32,8 @@ COMMANDS = {
 FLAGS = {
     "model.base": "A hub id or a folder; without it, the adapter's base",
     "model.adapter": "A trained adapter to load: a folder, a hub id or a .ckpt",
-    "model.objective": "sft, dpo, ipo, simpo, orpo or kto (default: sft)",
+    "model.objective": "sft, dpo, ipo, simpo, orpo, kto or grpo (default: sft)",
+    "model.rewards": "For grpo: a metric, or a function such as checks.score",
     "model.quantize": "nf4 stores the base in 4 bits (QLoRA)",
     "model.dtype": "float32, bfloat16 or float16 (default: auto)",
     "model.rank": "The LoRA rank (default: 16)",
@@ -43,6 +44,7 @@ FLAGS = {
     "data.train": "Training data: a file, folder, glob or hub data set",
     "data.val": "Validation data; without it, training rows are held out",
     "data.test": "Test data: a file, folder, glob or hub data set",
+    "data.max_rows": "Use only a random sample of this many rows",
     "data.columns": 'Which columns to read, as in "{prompt: q, response: a}"',
     "data.system": "A system prompt for the rows that have none",
     "data.train_on": "Turns to learn: assistant, last or all (default: assistant)",

@@ -135,7 +135,8 @@ def _print_plan(result: Json) -> None:
         flags = " ".join(f"--{'data' if key == 'max_length' else 'model'}.{key} {to}".lower() for key, to in advice)
         say(f"It would fit, in {size(result['advice_peak_memory_bytes'])}, with: {flags}")
     elif not result["fits"]:
-        say("No setting makes it fit. Use a smaller model, or several GPUs with --trainer.strategy fsdp2.")
+        more = "more memory" if result["device"] == "cpu" else "several GPUs with --trainer.strategy fsdp2"
+        say(f"No setting makes it fit. Use a smaller model, or {more}.")
     say("")
     print_serving(result["serving"])
     if not result["serving"]["vllm-adapter"]:

@@ -18,6 +18,7 @@ _RATE_TIMES_ROOT_OF_WIDTH = 0.025
 _HIGHEST_RATE = 1e-3
 _USUAL_ALPHA = 32
 _EXAMPLES_TO_SEE = 1600
+_EXAMPLES_OF_A_LABEL = 80
 _MOST_EPOCHS = 10
 _EPOCHS_FOR_TEXT = 2
 _FEWEST_EXAMPLES_TO_SEE = 320
@@ -30,10 +31,10 @@ def rate_for(hidden_size: int, alpha: float) -> float:
     return float(f"{max(rate, CrossEntropy.default_lr):.2g}")
 
 
-def epochs_for(examples: int, *, has_labels: bool) -> int:
-    """Free text is soon learned by heart. A label's accuracy goes on rising for longer."""
-    epochs = round(_EXAMPLES_TO_SEE / examples)
-    if not has_labels:
+def epochs_for(examples: int, *, labels: int) -> int:
+    """Free text, with 0 `labels`, is soon learned by heart. Labels take longer, and each must be seen often enough."""
+    epochs = round(max(_EXAMPLES_TO_SEE, _EXAMPLES_OF_A_LABEL * labels) / examples)
+    if not labels:
         epochs = min(epochs, max(_EPOCHS_FOR_TEXT, round(_FEWEST_EXAMPLES_TO_SEE / examples)))
     return max(1, min(epochs, _MOST_EPOCHS))
 
@@ -82,7 +83,7 @@ class ChosenEpochs(Callback):
             elif self._engine.objective.needs.prompts:
                 self.epochs = epochs_for_prompts(examples)
             else:
-                self.epochs = epochs_for(examples, has_labels=corpus_of(data).has_labels)
+                self.epochs = epochs_for(examples, labels=corpus_of(data).label_count)
         set_max_epochs(trainer, self.epochs)
 
     def state_dict(self) -> Checkpoint:

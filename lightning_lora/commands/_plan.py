@@ -1,10 +1,11 @@
 """The memory that a run would need, found without its weights."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import psutil
 import torch
@@ -61,6 +62,15 @@ def plan(
     return plan_run(settings, trainer, memory_bytes)
 
 
+class _Process(NamedTuple):
+    resident: int
+    has_bitsandbytes: bool
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(psutil.Process().memory_info().rss, "bitsandbytes" in sys.modules)
+
+
 def _build(settings: ModuleSettings, changes: Json) -> tuple[LoRAModule, InstructionDataModule]:
     if changes.keys() - settings.model.keys() - settings.data.keys():
         raise UserError("The subclass does not take this argument.")
@@ -77,11 +87,13 @@ def plan_run(settings: ModuleSettings, trainer: Trainer | None, memory_bytes: in
     if trainer is not None and not shards(trainer.strategy):
         accept_strategy(trainer.strategy)
 
+    process = cache(_Process.now)  # each attempt makes this process grow, and the run would make only one
+
     def attempt(**changes: object) -> Json:
         with torch.random.fork_rng(devices=[]):
             module, data = _build(settings, changes)
         module.trainer = trainer
-        return _estimate(module, data, memory_bytes, with_serving=not changes)
+        return _estimate(module, data, memory_bytes, process, with_serving=not changes)
 
     found = attempt()
     found["advice"] = found["advice_peak_memory_bytes"] = None
@@ -114,7 +126,14 @@ def _savings(found: Json) -> Iterator[tuple[str, object]]:
             yield "max_length", length
 
 
-def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | None, *, with_serving: bool) -> Json:
+def _estimate(
+    module: LoRAModule,
+    data: InstructionDataModule,
+    memory: int | None,
+    process: Callable[[], _Process],
+    *,
+    with_serving: bool,
+) -> Json:
     planner = engine_of(module).memory_planner()
     planner.objective.check_batch_size(data.batch_size)
     corpus = None
@@ -132,11 +151,11 @@ def _estimate(module: LoRAModule, data: InstructionDataModule, memory: int | Non
     footprint, builder, device = planner.footprint, planner.builder, planner.device
     runtime, held = _RUNTIME.get(device.type, 0), 0
     if device.type == "cpu":
-        held = psutil.Process().memory_info().rss
+        held = process().resident
         uses_bitsandbytes = (
             builder.is_nf4 or module.hparams.get("teacher_quantize") or planner.optimizer.name != "adamw"
         )
-        if uses_bitsandbytes and "bitsandbytes" not in sys.modules:
+        if uses_bitsandbytes and not process().has_bitsandbytes:
             runtime += _BITSANDBYTES
     available = memory or held + planner.free_bytes()
     fixed = footprint.weights | {"runtime": held + int(runtime)}

@@ -75,8 +75,14 @@ class Corpus:
         return replace(format, images=next(filter(None, images), before))
 
     @cached_property
+    def label_count(self) -> int:
+        """0 where the answers are no labels."""
+        labels = None if self.settings.preference else labels_of(next(iter(self.parts.values())).store)
+        return 0 if labels is None else len(np.unique(labels))
+
+    @property
     def has_labels(self) -> bool:
-        return not self.settings.preference and labels_of(next(iter(self.parts.values())).store) is not None
+        return bool(self.label_count)
 
     @cached_property
     def answer_form(self) -> AnswerForm | None:

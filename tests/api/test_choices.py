@@ -64,11 +64,15 @@ def test_the_rate_falls_with_the_models_width_and_with_alpha(hidden_size, alpha,
     ("examples", "for_text", "for_labels"), [(50, 6, 10), (216, 2, 7), (800, 2, 2), (1100, 1, 1), (10**6, 1, 1)]
 )
 def test_a_small_file_gets_several_epochs_and_a_large_one_a_single(examples, for_text, for_labels):
-    assert (epochs_for(examples, has_labels=False), epochs_for(examples, has_labels=True)) == (for_text, for_labels)
+    assert (epochs_for(examples, labels=0), epochs_for(examples, labels=2)) == (for_text, for_labels)
+
+
+def test_many_labels_get_more_epochs():
+    assert [epochs_for(examples, labels=77) for examples in (450, 1900, 9503)] == [10, 3, 1]
 
 
 def test_the_choice_is_said_logged_and_trains_as_the_same_flags_would(fit, tmp_path, capfd):
-    epochs, logger = epochs_for(8, has_labels=True), CSVLogger(tmp_path / "logs")
+    epochs, logger = epochs_for(8, labels=2), CSVLogger(tmp_path / "logs")
     chosen = fit(LABELS, trainer={"logger": logger})
     assert f"{epochs} epochs (change that with" in capfd.readouterr().out and chosen.summary()["steps"] == epochs
     assert yaml.safe_load(next(tmp_path.glob("logs/**/hparams.yaml")).read_text())["lr"] == 1e-3
@@ -90,7 +94,7 @@ def test_the_choice_is_said_logged_and_trains_as_the_same_flags_would(fit, tmp_p
 def test_what_the_user_gave_stays(fit, rows, options, rate, steps):
     run = fit(rows, **options)
     assert peak_rate(run) == pytest.approx(rate)
-    assert run.summary()["steps"] == (steps or epochs_for(8, has_labels=False))
+    assert run.summary()["steps"] == (steps or epochs_for(8, labels=0))
 
 
 def test_a_resume_keeps_the_choice_when_the_rule_has_changed(fit, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
+import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +72,12 @@ def test_the_parts_of_a_large_model_are_known_without_its_weights(large):
     assert plan(large, dtype="bfloat16", teacher=large)["parts"]["teacher"] == found["parts"]["base"]
     sharded = plan(large, dtype="bfloat16", trainer=runs.trainer(devices=2, num_nodes=2, strategy="fsdp2"))
     assert 0.25 < sharded["parts"]["base"] / found["parts"]["base"] < 0.45
+
+
+def test_the_advice_does_not_count_what_the_search_for_it_has_allocated(large, monkeypatch):
+    resident = itertools.count(10**9, 10**11)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=next(resident)))
+    assert plan(large, dtype="bfloat16", memory_bytes=int(16e9))["advice"]["quantize"] == "nf4"
 
 
 def test_less_memory_means_smaller_passes_then_checkpointing_then_advice(large):

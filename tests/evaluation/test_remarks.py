@@ -19,7 +19,7 @@ ROWS = [{"prompt": f"Ticket {n}", "completion": "post" if n % 3 else "billing"} 
 def test_the_errors_among_labels_are_counted():
     pairs = [(0, 0), (0, 0), (1, 0), (3, 1), (3, 1), (0, 1), (0, 1), (2, 2)]
     assert formatting.remarks({"label_errors": label_errors(["a", "b", "c"], pairs)}) == [
-        "2 of 8 answers are no label at all.",
+        "2 of 8 unconstrained answers are no label at all.",
         "Worst labels: b (0 of 4 right), a (2 of 3 right).",
         "Most often mistaken: b as a (2), a as b (1).",
     ]
