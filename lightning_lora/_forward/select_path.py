@@ -134,6 +134,8 @@ class _Reference:
         try:
             self.runner = Runner("rows", self._find_head(), alone_above)
             self.expected = self._last_row(self.runner, [self.row])
+            if dtype != torch.float32:
+                self._run_a_chunk()
         except RuntimeError as error:
             if dtype == torch.float32 or "type" not in str(error):  # torch has no class for an unsupported dtype
                 raise
@@ -176,6 +178,13 @@ class _Reference:
     def _last_row(self, runner: Runner, rows: list[Row]) -> Tensor:
         with self.arithmetic():
             return runner.run(self.model, rows, share=False)[1 - _LENGTH :].float()
+
+    def _run_a_chunk(self) -> None:
+        """xLSTM has other code for rows of a chunk or more, which fails in 16 bits."""
+        length = getattr(self.model.config.get_text_config(), "chunk_size", None)
+        if isinstance(length, int) and why_never_packed(self.model):
+            ids = trial_tokens(self.model, length + 1)
+            self._last_row(self.runner, [Row(ids, ids)])
 
     def _find_head(self) -> LMHead | None:
         """Feeds known numbers through whatever follows the head's layer."""

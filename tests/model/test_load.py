@@ -107,6 +107,13 @@ def test_a_model_that_sees_later_tokens_is_refused():
         LoRAModule(transformers.BertLMHeadModel(config))
 
 
+def test_a_model_whose_longer_rows_fail_in_bfloat16_is_refused():
+    sizes = {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_hidden_layers": 1, "num_blocks": 1}
+    model = transformers.xLSTMForCausalLM(transformers.xLSTMConfig(vocab_size=99, **sizes))
+    with pytest.raises(UserError, match=r"(?s)does not run in .*bfloat16.*Set dtype to float32"):
+        LoRAModule(model.bfloat16())
+
+
 def test_a_model_with_adapters_is_not_adapted_twice():
     with pytest.raises(UserError, match="already has LoRA layers"):
         LoRAModule(apply_lora(tiny.model()))
