@@ -9,12 +9,14 @@ from lightning_lora._export.gguf.adapter import unservable_parts
 from lightning_lora._export.gguf.families import family_of
 from lightning_lora._export.gguf.family import UnsupportedError
 from lightning_lora._export.gguf.images import refuse_images
-from lightning_lora._export.gguf.model import check_window
+from lightning_lora._export.gguf.model import check_length
 from lightning_lora._export.gguf.modelfile import modelfile
 from lightning_lora._export.gguf.prompting import Prompting
 from lightning_lora._export.gguf.rope import rope_of
 from lightning_lora._export.gguf.vocabulary import vocabulary_metadata
 from lightning_lora._models.experts.storage import expert_layers
+from lightning_lora._models.nf4.quantize import is_plain_subclass
+from lightning_lora._models.quantized.config import stored_method
 from lightning_lora._system.spelling import setting
 from lightning_lora._training.engine import Engine
 from lightning_lora.data._corpus import Corpus
@@ -30,7 +32,7 @@ def ways_of_serving(engine: Engine, corpus: Corpus | None) -> Ways:
     no_gguf = no_llama_cpp or _refusal(run.check_tokenizer)
     return {
         "merged": None,
-        "peft": "PEFT cannot hold experts in NF4" if run.has_nf4_experts else None,
+        "peft": run.why_not_peft(),
         "vllm-adapter": _needs_merge(run.parts_beyond_lora()),
         "gguf": no_gguf,
         "ollama": no_gguf or _refusal(run.check_modelfile),
@@ -63,8 +65,19 @@ class _Run:
         self._skeleton = builder.base.skeleton
         self._tokenizer = builder.tokenizer if corpus is None else corpus.tokenizer_view()
         self._has_token_rows = bool(token_rows(engine.model) if engine.is_loaded else builder.token_parameters)
-        self._nf4 = ["NF4"] if builder.quantize and not builder.base.is_nf4 else []
-        self.has_nf4_experts = not builder.float_experts and bool(expert_layers(self._skeleton))
+        self._has_nf4_experts = not builder.float_experts and bool(expert_layers(self._skeleton))
+        rounds_to_nf4 = self._has_nf4_experts or (builder.quantize and not builder.base.is_nf4)
+        self._nf4 = ["NF4"] if rounds_to_nf4 else []
+
+    def why_not_peft(self) -> str | None:
+        """In these cases, the code in the adapter's card merges it."""
+        if self._has_nf4_experts:
+            return "PEFT cannot hold experts in NF4"
+        if (method := stored_method(self._config)) not in (None, "nf4"):
+            return f"transformers may not read {method} as training does"
+        if self._nf4 and any(map(is_plain_subclass, self._skeleton.modules())):
+            return "transformers cannot hold this model's layers in NF4"
+        return None
 
     def check_model(self) -> None:
         refuse_images(None if self._corpus is None else self._corpus.prompt_format)
@@ -73,7 +86,7 @@ class _Run:
         if self._tokenizer is None:
             raise UserError("llama.cpp needs a tokenizer")
         if self._corpus is not None:
-            check_window(family, text, self._corpus.describe()["longest"])
+            check_length(family, text, self._corpus.describe()["longest"])
 
     def check_tokenizer(self) -> None:
         assert self._tokenizer is not None

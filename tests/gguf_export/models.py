@@ -27,6 +27,7 @@ from tests import exports, judge, runs, tiny
 needs_llama_cpp = pytest.mark.skipif(
     not (shutil.which("llama-server") and shutil.which("llama-quantize")), reason="llama.cpp is not on the PATH"
 )
+CONVERTER = Path(__file__).with_name("stand_in_converter.py")
 IDS = tiny.rows([20])[0][0].tolist()
 ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in exports.CAPITALS.items()]
 _START_ALIKE = ("scale", "scalar", ".D", "expert_bias", "feed_forward.gate.weight")  # in which a fault would not show

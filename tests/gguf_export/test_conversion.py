@@ -3,6 +3,7 @@
 import json
 import random
 import shlex
+import shutil
 from pathlib import Path
 
 import gguf
@@ -168,8 +169,12 @@ def test_a_window_that_llama_cpp_lacks_limits_the_context_or_is_refused(tmp_path
     result = export(short, tmp_path / "out")
     assert result["serve"][0].endswith("--ctx-size 300") and "sliding window of 300" in caplog.text
     assert "num_ctx 300" in Path(result["modelfile"]).read_text()
+    long = train(tmp_path / "long", "mistral")
     with pytest.raises(UserError, match="sliding window of 7 tokens, and training had rows of"):
-        export(train(tmp_path / "long", "mistral"), tmp_path / "refused")
+        export(long, tmp_path / "refused")
+    if shutil.which("llama-server"):  # the converter's file has no window either
+        with pytest.raises(UserError, match="sliding window of 7 tokens"):
+            commands.export(long, tmp_path / "refused", format="gguf", converter=models.CONVERTER)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import gguf
 import pytest
@@ -11,11 +10,9 @@ from lightning_lora import commands
 from lightning_lora.errors import UserError
 from tests import exports, tiny
 from tests.gguf_export import models
-from tests.gguf_export.models import error_against, failures, needs_llama_cpp
+from tests.gguf_export.models import CONVERTER, error_against, failures, needs_llama_cpp
 
 pytestmark = [pytest.mark.slow, needs_llama_cpp]
-
-SCRIPT = Path(__file__).with_name("stand_in_converter.py")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +22,7 @@ def adapter(tmp_path_factory):
 
 def test_its_file_is_verified_and_gets_the_prompting_of_training(adapter, tmp_path, capsys):
     (clone := tmp_path / "llama.cpp").mkdir()
-    shutil.copyfile(SCRIPT, clone / "convert_hf_to_gguf.py")
+    shutil.copyfile(CONVERTER, clone / "convert_hf_to_gguf.py")
     flags = ["--format", "gguf", "--quantize", "f32", "--converter", clone, "--out", tmp_path / "out"]
     printed = exports.cli(capsys, "export", adapter, *flags).out
     assert "ok       outputs" in printed and "ok       template    chats are rendered as in training\n" in printed
@@ -35,22 +32,22 @@ def test_its_file_is_verified_and_gets_the_prompting_of_training(adapter, tmp_pa
 
 
 def test_verify_tells_the_rounding_of_its_file_from_a_fault(adapter, tmp_path):
-    file = commands.export(adapter, tmp_path / "out", format="gguf", quantize="q4_0", converter=SCRIPT)["file"]
+    file = commands.export(adapter, tmp_path / "out", format="gguf", quantize="q4_0", converter=CONVERTER)["file"]
     assert "Q4_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
-    result = commands.verify(file, converter=SCRIPT)
+    result = commands.verify(file, converter=CONVERTER)
     assert result["passed"] and result["conversion_drift"] < 2e-3 < 0.03 < result["drift"]
 
     def swap(name, values):
         return values[::-1].copy() if name == "blk.0.ffn_up.weight" else values
 
     wrong = models.rewritten(file, tmp_path / "out" / "wrong.gguf", change=swap)
-    assert "blk.0.ffn_up.weight is off" in failures(commands.verify(wrong, converter=SCRIPT))["weights"]
+    assert "blk.0.ffn_up.weight is off" in failures(commands.verify(wrong, converter=CONVERTER))["weights"]
 
 
 def test_a_wrong_conversion_is_not_written(adapter, tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_HEADS", "2")
     with pytest.raises(UserError, match=r"nothing is written:\s+outputs: drift"):
-        commands.export(adapter, tmp_path / "out", format="gguf", converter=SCRIPT)
+        commands.export(adapter, tmp_path / "out", format="gguf", converter=CONVERTER)
     assert not list(tmp_path.iterdir())
 
 
@@ -58,7 +55,7 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(tmp_path):
     base = tiny.save_base(tmp_path / "base", "bloom")
 
     def export(**options):
-        commands.export(base, tmp_path / "out", **{"format": "gguf", "converter": SCRIPT} | options)
+        commands.export(base, tmp_path / "out", **{"format": "gguf", "converter": CONVERTER} | options)
 
     with pytest.raises(UserError, match=r"There is no convert_hf_to_gguf\.py at"):
         export(converter=tmp_path)

@@ -1,10 +1,14 @@
 """Hybrids, mixtures of experts and the other families whose tensors llama.cpp lays out in its own way."""
 
+import shutil
+
+import peft
 import pytest
+import transformers
 
 from lightning_lora import commands
 from lightning_lora.errors import UserError
-from tests import tiny
+from tests import exports, tiny
 from tests.gguf_export import models
 from tests.gguf_export.models import error_against, failures, needs_llama_cpp, train
 
@@ -72,6 +76,24 @@ def test_quantization_spares_the_tensors_that_llama_cpp_needs_in_f32(family, qua
     commands.export(trained(family), tmp_path / "out", format="gguf", quantize=quantize)
     result = commands.verify(tmp_path / "out")
     assert result["passed"], failures(result)
+
+
+@needs_llama_cpp
+def test_gpt_oss_differs_only_by_its_yarn_which_limits_the_context(trained, tmp_path):
+    adapter = shutil.copytree(trained("gpt_oss"), tmp_path / "adapter")
+
+    def export(longest):
+        exports.edit_json(adapter / "lightning_lora.json", data={"longest": longest})
+        return commands.export(adapter, tmp_path / str(longest), format="gguf", quantize="f32")
+
+    with pytest.raises(UserError, match="only up to 4,096 tokens, and training had rows of 5,000"):
+        export(5000)
+    result = export(3000)
+    assert result["serve"][0].endswith("--ctx-size 4096")
+    base = trained("gpt_oss").parent / "base"
+    rounded = transformers.AutoConfig.from_pretrained(base).rope_parameters | {"truncate": True}
+    stock = peft.PeftModel.from_pretrained(exports.load(base, rope_parameters=rounded), adapter)
+    assert error_against(stock.eval(), "--model", result["file"]) < 1e-4
 
 
 def test_lora_that_llama_cpp_would_ignore_is_refused_in_an_adapter(trained, tmp_path):

@@ -19,7 +19,7 @@ from lightning_lora._export.gguf.adapter import (
 from lightning_lora._export.gguf.converter import Converter
 from lightning_lora._export.gguf.file import F16, F32, write_gguf
 from lightning_lora._export.gguf.locate import Located
-from lightning_lora._export.gguf.model import model_contents, serving_context, usual_context
+from lightning_lora._export.gguf.model import model_contents, serving_context
 from lightning_lora._export.gguf.modelfile import MODELFILE, modelfile
 from lightning_lora._export.gguf.programs import find_program, find_server, quantize_file
 from lightning_lora._export.gguf.prompting import Prompting
@@ -78,7 +78,7 @@ def write_model(saved: SavedModel, target: AnyPath, storage: str, form: AnswerFo
             quantize_file(_quantizer(storage), floats, path, storage)
             floats.unlink()
 
-    model = _Model(write, storage, weights.arch, prompting, serving_context(weights, _longest_row(saved)))
+    model = _Model(write, storage, weights.arch, prompting, _context(saved))
     return _describe(saved) | _write_folder(saved, target, model, form)
 
 
@@ -86,6 +86,7 @@ def write_converted(converter: Converter, target: AnyPath, storage: str, form: A
     """As `write_model`. Nothing is written unless llama.cpp runs the converter's unrounded file as it was trained."""
     saved = converter.saved
     prompting = Prompting.of(saved)
+    context = _context(saved)
     with large_scratch_folder() as scratch:
         converted = converter.convert(scratch, in_f32=storage in ("f32", "bf16"))
         arch, exact = converted.arch, scratch / "exact.gguf"
@@ -95,7 +96,6 @@ def write_converted(converter: Converter, target: AnyPath, storage: str, form: A
         def write(path: Path) -> None:  # llama-quantize knows which tensors of an architecture must stay as they are
             quantize_file(_converters_quantizer(), exact, path, storage)
 
-        context = usual_context(saved.whole_model.config(), _longest_row(saved))
         facts = _write_folder(saved, target, _Model(write, storage, arch, prompting, context), form)
     return _describe(saved) | facts | {"checks": [check._asdict() for check in checks]}
 
@@ -147,7 +147,7 @@ def write_adapter(saved: SavedModel, target: AnyPath, storage: str, form: Answer
             f"{saved.name} cannot be served as a GGUF adapter: {NEEDS_NF4}. "
             f"{setting('format', 'gguf')} gives the trained one."
         )
-    context = serving_context(weights, _longest_row(saved))
+    context = _context(saved)
     file = target / f"{_short_name(saved)}-lora-{storage}.gguf"
     with new_folder(target, last=file.name) as scratch:
         write_gguf(scratch / file.name, contents, kind)
@@ -186,8 +186,8 @@ def _describe_file(file: AnyPath, size: int, storage: str) -> Json:
     return {"file": str(file), "bytes": size, "quantize": storage}
 
 
-def _longest_row(saved: SavedModel) -> int:
-    return (saved.record.data or DataSummary()).longest
+def _context(saved: SavedModel) -> int:
+    return serving_context(saved.whole_model.config(), (saved.record.data or DataSummary()).longest)
 
 
 def _keep_adapter(saved: SavedModel, folder: Path) -> None:

@@ -1,15 +1,17 @@
 """A whole model as the contents of a GGUF file, and the context length with which it answers as trained."""
 
 import os
+from typing import NamedTuple
 
 import gguf
 from gguf import GGMLQuantizationType, Keys
 from transformers import PreTrainedConfig
 
-from lightning_lora._export.gguf.families import lost_window
-from lightning_lora._export.gguf.family import Family
+from lightning_lora._export.gguf.families import family_of, lost_window
+from lightning_lora._export.gguf.family import Family, UnsupportedError
 from lightning_lora._export.gguf.file import F32, Contents, Metadata
 from lightning_lora._export.gguf.prompting import Prompting
+from lightning_lora._export.gguf.rope import rope_of
 from lightning_lora._export.gguf.vocabulary import vocabulary_metadata
 from lightning_lora._export.gguf.weights import Weights
 from lightning_lora._hub.source import max_positions
@@ -17,7 +19,6 @@ from lightning_lora._system.logging import notice
 from lightning_lora.errors import UserError
 
 _USUAL_CONTEXT = 4096
-_LACKS_WINDOW = "llama.cpp does not apply this model's sliding window of {:,} tokens"
 
 
 def model_contents(weights: Weights, prompting: Prompting, kind: GGMLQuantizationType) -> Contents:
@@ -42,30 +43,46 @@ def storage_metadata(kind: GGMLQuantizationType) -> Metadata:
     return {Keys.General.FILE_TYPE: int(file_type), Keys.General.QUANTIZATION_VERSION: gguf.GGML_QUANT_VERSION}
 
 
-def usual_context(config: PreTrainedConfig, longest: int) -> int:
-    """Room for the `longest` row of training, and as much again."""
-    wanted = max(_USUAL_CONTEXT, 2 * longest)
-    return min(wanted, max_positions(config) or wanted)
+class _Limit(NamedTuple):
+    """The length up to which llama.cpp computes as training did."""
+
+    tokens: int
+    cause: str
 
 
-def check_window(family: Family, config: PreTrainedConfig, longest: int) -> None:
-    window = lost_window(family, config)
-    if window is not None and longest - 1 > window:  # a row's last token is no input
+def check_length(family: Family, config: PreTrainedConfig, longest: int) -> None:
+    limit = _length_limit(family, config)
+    if limit is not None and longest - 1 > limit.tokens:  # a row's last token is no input
         raise UserError(
-            f"{_LACKS_WINDOW.format(window)}, and training had rows of {longest:,}. It would answer those differently."
+            f"{limit.cause}, and training had rows of {longest:,}. It would answer those differently. "
+            "Serve the output of merge, or train on shorter rows."
         )
 
 
-def serving_context(weights: Weights, longest: int) -> int:
-    """The usual one, within what llama.cpp computes as training did."""
-    context = usual_context(weights.config, longest)
-    check_window(weights.family, weights.config, longest)
-    if (window := lost_window(weights.family, weights.config)) is not None:
-        notice(f"{_LACKS_WINDOW.format(window)}, so it answers as trained only up to that length.")
-        context = min(context, window)
-    if weights.rope.is_rounded:
-        notice("llama.cpp rounds the ends of this model's YaRN ramp, so it drifts from training as a chat grows.")
-    if (switch := weights.rope.switches_above) is not None and longest <= switch:
+def serving_context(whole: PreTrainedConfig, longest: int) -> int:
+    """Room for the `longest` row of training and as much again, within what llama.cpp computes as training did."""
+    config = whole.get_text_config()
+    wanted = max(_USUAL_CONTEXT, 2 * longest)
+    context = min(wanted, max_positions(config) or wanted)
+    try:
+        family = family_of(whole)
+        rope = rope_of(family, config)
+    except UnsupportedError:  # llama.cpp's converter writes it
+        return context
+    check_length(family, config, longest)
+    if (limit := _length_limit(family, config)) is not None:
+        notice(f"{limit.cause}, so keep the context within that length.")
+        context = min(context, limit.tokens)
+    if (switch := rope.switches_above) is not None and longest <= switch:
         notice(f"With a context above {switch:,}, llama.cpp uses LongRoPE factors that training never did.")
         context = min(context, switch)
     return context
+
+
+def _length_limit(family: Family, config: PreTrainedConfig) -> _Limit | None:
+    limits = []
+    if (window := lost_window(family, config)) is not None:
+        limits.append(_Limit(window, f"llama.cpp does not apply this model's sliding window of {window:,} tokens"))
+    if (length := rope_of(family, config).drifts_above) is not None:
+        limits.append(_Limit(length, f"llama.cpp's YaRN is close to this model's only up to {length:,} tokens"))
+    return min(limits, default=None)

@@ -1,9 +1,11 @@
 """Rotary position embeddings as llama.cpp takes them: some kinds as settings, and some as tensors."""
 
+import copy
+import math
 from typing import NamedTuple
 
 import torch
-from gguf import MODEL_ARCH, Keys
+from gguf import Keys
 from torch import Tensor
 from transformers import ROPE_INIT_FUNCTIONS, PreTrainedConfig
 
@@ -11,16 +13,17 @@ from lightning_lora._export.gguf.family import Family, UnsupportedError, head_si
 from lightning_lora._export.gguf.file import Metadata
 
 _PLAIN = ("default", "dynamic")  # dynamic scaling begins only past the model's context length
-_YARN_ASSUMED = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+_YARN_ASSUMED = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1}
 _NO_ROTATION = 1e30
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_MAX_ANGLE = 1.0  # in radians. The drift is then about 0.04, and grows with the length
 
 
 class Rope(NamedTuple):
     settings: Metadata  # with `{arch}` in the keys
     tensors: dict[str, Tensor]
     switches_above: int | None = None  # llama.cpp takes LongRoPE's long factors if its context is larger than this
-    is_rounded: bool = False  # llama.cpp rounds the ends of YaRN's ramp, and the model does not
+    drifts_above: int | None = None  # the tokens after which llama.cpp's YaRN is too far from the model's
 
 
 def rope_of(family: Family, config: PreTrainedConfig) -> Rope:
@@ -51,12 +54,23 @@ def rope_of(family: Family, config: PreTrainedConfig) -> Rope:
         return Rope(settings, factors, rope[_ORIGINAL_LENGTH])
     if kind == "yarn":
         for name, assumed in _YARN_ASSUMED.items():
-            # No file can say so, and every GGUF file of gpt-oss is served with the rounded ramp.
-            is_tolerated = name == "truncate" and family.arch == MODEL_ARCH.GPT_OSS
-            if rope.get(name) not in (None, assumed) and not is_tolerated:
+            if rope.get(name) not in (None, assumed):
                 raise UnsupportedError(f"its YaRN sets {name} to {rope[name]}")
         settings[Keys.Rope.SCALING_ORIG_CTX_LEN] = rope[_ORIGINAL_LENGTH]
     if kind not in _PLAIN:
         factor = rope["factor"] or config.max_position_embeddings / rope[_ORIGINAL_LENGTH]
         settings |= {Keys.Rope.SCALING_TYPE: kind, Keys.Rope.SCALING_FACTOR: float(factor)}
-    return Rope(settings, {}, is_rounded=kind == "yarn" and rope.get("truncate") is False)
+    is_unrounded = kind == "yarn" and not given.get("truncate", True)
+    return Rope(settings, {}, drifts_above=_yarn_limit(config) if is_unrounded else None)
+
+
+def _yarn_limit(config: PreTrainedConfig) -> int | None:
+    """llama.cpp rounds the ends of YaRN's ramp to whole dimensions, and gpt-oss does not.
+
+    No setting turns that off, and llama.cpp's gpt-oss takes no tensor of frequencies.
+    """
+    rounded = copy.deepcopy(config)
+    rounded.rope_parameters["truncate"] = True
+    yarn = ROPE_INIT_FUNCTIONS["yarn"]
+    error = float((yarn(rounded)[0] - yarn(config)[0]).abs().max())  # in radians for each token of distance
+    return 2 ** int(math.log2(_MAX_ANGLE / error)) if error else None

@@ -49,7 +49,7 @@ class Weights:
         self.skeleton = load_skeleton(self.source, whole)
         self.is_nf4 = stored_as_nf4(whole) or (saved.is_adapter and bool(saved.record.quantize))
         self._as_trained = as_trained and saved.is_adapter and bool(saved.record.quantize)
-        self.rounds_to_nf4 = self._as_trained and not stored_as_nf4(whole)
+        self.rounds_to_nf4 = self._as_trained and (not stored_as_nf4(whole) or bool(saved.record.nf4_experts))
         self.bundle = Bundle(1, 1)  # of no layers
         if saved.is_adapter and merged:
             self.bundle = Bundle.load(saved.folder)
