@@ -18,7 +18,7 @@ from lightning_lora._models.experts.storage import accept_unquantized_experts, e
 from lightning_lora._models.hybrid_kernels import choose_kernels_for
 from lightning_lora._models.nf4.quantize import adopt_nf4, base_dtype, cast_base, is_plain_subclass, refuse_unquantized
 from lightning_lora._models.quantized.config import stored_as_nf4
-from lightning_lora._models.quantized.files import quantized_files
+from lightning_lora._models.quantized.files import quantized_files, refuse_undeclared
 from lightning_lora._models.quantized.load import load_quantized
 from lightning_lora._models.structure import is_hybrid, leaf, linear_layers, output_head
 from lightning_lora._models.weight_reads import weight_reads
@@ -67,6 +67,7 @@ def load_weights(
     quantizing = not stored_as_nf4(config) and bool(quantize)
     auto_class = _auto_class(config, source)
     skeleton = bare_skeleton(source, config, auto_class)
+    refuse_undeclared(source, config, skeleton)
     files = quantized_files(source, config, skeleton)
     wants_nf4_experts = quantize or (files is not None and files.has_nf4_experts)
     packs_experts = bool(wants_nf4_experts and not float_experts and expert_layers(skeleton))

@@ -22,6 +22,7 @@ from lightning_lora.callbacks import AdapterExport
 from lightning_lora.errors import UserError
 from tests import exports, judge, runs, tiny
 from tests.exports import load, logits
+from tests.gguf_export.models import error_against, needs_llama_cpp
 from tests.quantized import checkpoints
 from tests.quantized.checkpoints import LAYER
 
@@ -33,8 +34,9 @@ WRITERS = {
     "mxfp4": checkpoints.mxfp4,
     "compressed-fp8": partial(checkpoints.compressed, groups={"FP8": ["Linear"]}),
     "compressed-block": partial(checkpoints.compressed, groups={"FP8_BLOCK": ["Linear"]}),
-    "compressed-mixed": partial(
-        checkpoints.compressed, groups={"FP8_DYNAMIC": ["Linear"], "W4A16_ASYM": ["re:.*mlp.*proj"]}
+    "compressed-mixed": partial(  # of two patterns that match, the first in the alphabet counts
+        checkpoints.compressed,
+        groups={"FP8_DYNAMIC": ["Linear"], "W8A16": ["re:.*[pv]_proj"], "W4A16_ASYM": ["re:.*?mlp"]},
     ),
     "fp4": checkpoints.fp4,
     "fp4-conv1d": partial(checkpoints.fp4, name="gpt2"),
@@ -146,6 +148,27 @@ def test_gptq_v2_stores_its_zeros_as_they_are(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("sym", "layout", "stored_zeros", "zeros"),
+    [
+        (True, "gptq", [127] * 4, [128] * 4),
+        (True, "gptq", [128] * 4, [128] * 4),
+        (True, "gptq_v2", [127] * 4, [128] * 4),
+        (False, "gptq", [255, 5, 255, 9], [0, 6, 0, 10]),  # nothing carries over into the next zero
+    ],
+)
+def test_gptqs_zeros_are_read_as_its_servers_do(sym, layout, stored_zeros, zeros, tmp_path):
+    checkpoints.packed(tmp_path, "gptq8", sym=sym, checkpoint_format=layout)
+
+    def replace(tensors):
+        tensors[f"{LAYER}.qzeros"].view(torch.uint8).view(-1, 4).copy_(torch.tensor(stored_zeros))
+        tensors[f"{LAYER}.qweight"].zero_()
+        tensors[f"{LAYER}.scales"].fill_(1)
+
+    exports.edit_tensors(tmp_path / "model.safetensors", replace)
+    assert (-load_base(tmp_path, dtype="float32").get_submodule(LAYER).weight[:4, 0]).tolist() == zeros
+
+
+@pytest.mark.parametrize(
     ("name", "options"),
     [
         ("fp8", {"quantize": "nf4"}),
@@ -166,6 +189,8 @@ def test_plan_merge_and_verify_see_the_weights_of_training(name, options, stored
     planned = commands.plan(str(folder), dtype="float32", **options)
     base = load_base(folder, dtype="float32", quantize=options.get("quantize"))
     assert planned["parts"]["base"] == stored_bytes(base)
+    if name != "nf4-vision":  # only the loaded model shows that transformers would misread its list of skipped layers
+        assert (planned["serving"]["peft"] is None) == (name in ("nf4-single", "nf4-skips"))
 
     module = fit(folder, tmp_path / "adapter", **options)
     assert commands.verify(tmp_path / "adapter")["passed"]
@@ -194,9 +219,18 @@ def test_another_tools_adapter_leaves_the_skipped_layers_unrounded(stored, tmp_p
     assert torch.equal(load_file(tmp_path / "merged/model.safetensors")[key], expected.get_parameter(key))
 
 
-@pytest.mark.parametrize("name", ["fp8-experts", "nf4-experts"])
-def test_a_gguf_file_has_the_weights_of_training(name, stored, tmp_path):
-    fit(stored(name)[0], tmp_path / "adapter")
+@needs_llama_cpp
+@pytest.mark.parametrize(("name", "options"), [("fp8-experts", {}), ("mxfp4", {"quantize": "nf4"})])
+def test_llama_cpp_answers_as_a_run_on_a_quantized_base_does(name, options, stored, tmp_path):
+    module = fit(stored(name)[0], tmp_path / "adapter", targets=["all-linear", "experts"], rank=2, **options)
+    file = commands.export(tmp_path / "adapter", tmp_path / "out", format="gguf", quantize="f32")["file"]
+    assert error_against(module, "--model", file) < (1e-2 if name == "mxfp4" else 1e-4)  # for its rounded YaRN
+
+
+def test_a_gguf_file_has_the_experts_as_training_rounded_them(stored, tmp_path):
+    fit(stored("nf4-experts")[0], tmp_path / "adapter")
+    with pytest.raises(UserError, match="cannot be served as a GGUF adapter"):
+        commands.export(tmp_path / "adapter", tmp_path / "alone", format="gguf-adapter")
     commands.merge(tmp_path / "adapter", tmp_path / "merged")
     merged = load(tmp_path / "merged").model.layers[0]
     file = commands.export(tmp_path / "adapter", tmp_path / "out", format="gguf", quantize="f32")["file"]
@@ -251,6 +285,17 @@ def with_tensors(change):
     return lambda folder: exports.edit_tensors(folder / "model.safetensors", change)
 
 
+def with_tensor(name, tensor):
+    return with_tensors(lambda tensors: tensors.update({f"{LAYER}.{name}": tensor}))
+
+
+def in_eight_bits(folder):
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
+    for group in groups.values():
+        group["weights"]["num_bits"] = 8
+    with_settings(config_groups=groups)(folder)
+
+
 def as_modelopt(folder):
     exports.edit_json(folder / "config.json", quantization_config=None)
     (folder / "hf_quant_config.json").write_text("{}")
@@ -268,20 +313,20 @@ def rename_experts(tensors):
         ("fp8", with_settings(quant_method="hqq"), "quantized with hqq"),
         ("fp8", as_modelopt, "quantized with modelopt"),
         ("fp8", with_tensors(lambda t: t.pop(f"{LAYER}.weight_scale_inv")), "k_proj.weight in no form of fp8"),
-        ("fp8", with_tensors(lambda t: t.update({f"{LAYER}.weight_scale_inv": torch.ones(3, 5)})), "fit neither"),
+        ("fp8", with_tensor("weight_scale_inv", torch.ones(3, 5)), "fit neither"),
+        ("fp8", with_tensor("weight_scale_inv", torch.ones(4, 2)), "fit neither"),  # as MiMo-V2's keys, by head
+        ("fp8", with_tensor("weight", torch.ones(32, 64)), "holds .*k_proj.weight_scale_inv, and it is not known"),
+        ("fp8", with_tensor("weight_offset", torch.ones(2, 2)), "holds .*k_proj.weight_offset, and it is not known"),
+        ("compressed-mixed", in_eight_bits, "other bits or groups"),
         ("fp4", with_settings(load_in_4bit=False, load_in_8bit=True), "quantized with int8"),
         ("gptq4", with_settings(checkpoint_format="marlin"), "'marlin' layout"),
         ("gptq4", with_settings(rotation="hadamard"), "rotates"),
-        ("gptq4", with_tensors(lambda t: t.update({f"{LAYER}.qzeros": torch.zeros(2, 3).int()})), "3 bits"),
+        ("gptq4", with_tensor("qzeros", torch.zeros(2, 3).int()), "3 bits"),
         ("awq", with_settings(version="gemv"), "'gemv' layout"),
         ("awq", with_tensors(lambda t: t.update({"model.layers.0.mlp.act.scales": torch.ones(96)})), "an activation"),
         ("compressed-fp8", with_settings(transform_config={"config_groups": {}}), "rotates"),
         ("compressed-fp8", with_settings(config_groups={"group": {"weights": 3}}), "does not understand"),
-        (
-            "compressed-mixed",
-            with_tensors(lambda t: t.update({f"{LAYER}.weight_g_idx": torch.ones(2)})),
-            "out of order",
-        ),
+        ("compressed-mixed", with_tensor("weight_g_idx", torch.ones(2)), "out of order"),
         ("nf4-experts", with_tensors(rename_experts), "has no model.layers.0.mlp.experts.gate_up_proj"),
     ],
 )
@@ -302,6 +347,33 @@ def test_what_cannot_be_read_is_refused_before_any_download(name, change, cause,
     assert not is_downloaded("owner/quantized", "model.safetensors", commit)
 
 
+@pytest.mark.parametrize("name", ["fp8", "gptq4"])
+def test_quantized_weights_that_the_config_does_not_declare_are_refused(name, stored, hub, tmp_path):
+    folder = shutil.copytree(stored(name)[0], tmp_path / "base")
+    exports.edit_json(folder / "config.json", quantization_config=None)
+    commit = hub.publish("owner/bare", folder)
+    with pytest.raises(UserError, match="has no quantization_config"):
+        load_base("owner/bare")
+    with pytest.raises(UserError, match="has no quantization_config"):
+        commands.export("owner/bare", tmp_path / "out", format="gguf")
+    assert not is_downloaded("owner/bare", "model.safetensors", commit)
+
+
+def test_a_wrong_width_that_no_header_shows_stops_the_loading(tmp_path):
+    checkpoints.compressed(tmp_path, {"W8A16": ["Linear"]})
+    exports.edit_tensors(
+        tmp_path / "model.safetensors", lambda t: t.update({f"{LAYER}.weight_shape": torch.tensor([32, 32])})
+    )
+    with pytest.raises(UserError, match="not in the 8 bits"):
+        load_base(tmp_path)
+
+
+def test_a_checkpoint_with_only_its_cache_quantized_loads(tmp_path):
+    settings = {"quant_method": "compressed-tensors", "config_groups": None, "kv_cache_scheme": {"num_bits": 8}}
+    exports.edit_json(tiny.save_base(tmp_path) / "config.json", quantization_config=settings)
+    judge.assert_identical(load_base(tmp_path, dtype="float32").state_dict(), tiny.model().state_dict())
+
+
 def test_a_quantized_base_on_the_hub_is_planned_from_its_headers_and_loads(stored, hub):
     folder, expected = stored("fp8")
     commit = hub.publish("owner/fp8", folder)
@@ -311,10 +383,14 @@ def test_a_quantized_base_on_the_hub_is_planned_from_its_headers_and_loads(store
     assert is_downloaded("owner/fp8", "model.safetensors", commit)
 
 
-def test_without_compressed_tensors_the_error_says_what_to_install(stored, monkeypatch):
+@pytest.mark.parametrize("is_old", [False, True])
+def test_without_a_recent_compressed_tensors_the_error_says_what_to_install(is_old, stored, monkeypatch):
     folder, _ = stored("compressed-fp8")
-    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    with pytest.raises(UserError, match="pip install compressed-tensors"):
+    if is_old:
+        monkeypatch.setattr("lightning_lora._models.quantized.compressed.version", lambda _: "0.18.0")
+    else:
+        monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    with pytest.raises(UserError, match="pip install -U compressed-tensors"):
         commands.plan(str(folder))
 
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import torch
 from safetensors import safe_open
@@ -18,9 +19,9 @@ from lightning_lora._models.quantized.config import UnreadableError, quantizatio
 from lightning_lora._models.quantized.floats import find_bitsandbytes, find_fp8, find_mxfp4
 from lightning_lora._models.quantized.integers import find_awq, find_gptq
 from lightning_lora._models.quantized.packed import FLOATS, Headers, Packed
-from lightning_lora._system.transformers_internals import stored_forms
+from lightning_lora._system.transformers_internals import is_remote_code, stored_forms
 from lightning_lora._system.types import Json
-from lightning_lora.errors import MissingFileError
+from lightning_lora.errors import MissingFileError, UserError
 
 _FINDERS: dict[str, Callable[[Headers, Json], Iterator[Packed]]] = {
     "nf4": find_bitsandbytes,
@@ -36,8 +37,12 @@ _NF4_IN_MEMORY = ("codes", "absmax", "nested_absmax", "nested_quant_map")
 _MODELOPT_FILE = "hf_quant_config.json"  # its checkpoints may have nothing in their config
 # Scales of activations and of the cache, which training does not quantize, and of weights that are still floats.
 _CALIBRATION = re.compile(
-    r"[._]((input|output|weight)_(global_)?(scale(_ub)?|zero_point)|activation_scale|(q|k|v|kv)_scale)$"
+    r"[._]((input|output|weight)_(global_)?(scale(_ub)?|zero_point)"
+    r"|(activation|act|q|k|v|kv)_scale|input_scale_inv|qscale_act)$"
 )
+# How the formats end the keys of their codes and of their scales.
+_CODES = re.compile(r"(weight|_packed|_blocks|_proj)$")
+_SCALES = re.compile(r"[._](scales?|scale_inv|absmax|SCB)$")
 
 
 class WeightFiles:
@@ -50,6 +55,7 @@ class WeightFiles:
         self.source = source
         self.skeleton = skeleton
         self.method = _readable_method(source, config)
+        refuse_undeclared(source, config, skeleton)
         self.tensors = read_checkpoint(source.name, source.commit()).tensors
         self._fetch = functools.cache(source.fetch)
         try:
@@ -150,6 +156,14 @@ class WeightFiles:
         unused = set(self.keys) - used
         if lost and any(key in self.packed or self.tensors[key].dtype not in FLOATS for key in unused):
             raise UnreadableError(f"has no {lost[0]} in a form of {self.method} that can be read")
+        self._check_unused(used, unused)
+
+    def _check_unused(self, used: set[str], unused: set[str]) -> None:
+        """A tensor beside a weight may be part of its values, as is an offset, or a scale beside FP8 that was cast."""
+        quantized_layers = {key.removesuffix(".weight") for key in used & self.packed.keys()}
+        for key in sorted(unused):
+            if key.rpartition(".")[0] in quantized_layers or key.removesuffix("_scale_inv") in used:
+                raise UnreadableError(f"holds {key}, and it is not known how {self.method} applies that")
 
 
 def quantized_files(source: ModelSource, config: PreTrainedConfig, skeleton: PreTrainedModel) -> WeightFiles | None:
@@ -161,6 +175,18 @@ def quantized_files(source: ModelSource, config: PreTrainedConfig, skeleton: Pre
         if method == "nf4":
             return None
         raise refusal(source, f"is quantized with {method} and stored as a pickle") from error
+
+
+def refuse_undeclared(source: ModelSource, config: PreTrainedConfig, skeleton: PreTrainedModel) -> None:
+    """Without a quantization_config, transformers would take FP8's codes for the weights, and drop their scales."""
+    if stored_method(config) or is_remote_code(type(skeleton)):  # which may have quantized layers of its own
+        return
+    tensors: Headers = {}
+    with suppress(UserError):  # loading says what else is wrong with the files
+        tensors = read_checkpoint(source.name, source.commit()).tensors
+    codes = [key for key, stored in tensors.items() if stored.dtype not in FLOATS and _CODES.search(key)]
+    if codes and any(map(_SCALES.search, tensors)):
+        raise refusal(source, f"holds {codes[0]} quantized, but its config.json has no quantization_config")
 
 
 def _readable_method(source: ModelSource, config: PreTrainedConfig) -> str | None:

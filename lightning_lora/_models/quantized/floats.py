@@ -44,14 +44,19 @@ def find_fp8(headers: Headers, settings: Json) -> Iterator[Packed]:
 
 
 def _block_size(key: str, shape: Sequence[int], grid: Sequence[int], stated: object) -> list[int]:
-    """How many values share a scale, along each dimension. Only the config can tell of a last block that is smaller."""
+    """How many values share a scale, along each dimension. Only the config can tell of a last block that is smaller.
+
+    Other blocks than the config's are not guessed: MiMo-V2's keys have 8 scales for 768 rows, but not one for each 96.
+    """
     grid = [*grid, *[1] * (len(shape) - len(grid))]
     if len(grid) == len(shape) >= 2 and all(grid):
         if isinstance(stated, list) and [type(side) for side in stated] == [int, int] and min(stated) > 0:
             block = [*[1] * (len(shape) - 2), *stated]
             if [math.ceil(size / side) for size, side in zip(shape, block, strict=True)] == grid:
                 return block
-        if not any(size % count for size, count in zip(shape, grid, strict=True)):
+        is_by_row_or_whole = grid[-2] in (1, shape[-2])
+        divides = not any(size % count for size, count in zip(shape, grid, strict=True))
+        if divides and (is_by_row_or_whole or not stated):
             return [size // count for size, count in zip(shape, grid, strict=True)]
     raise UnreadableError(f"has scales for {key} that fit neither its shape nor weight_block_size")
 

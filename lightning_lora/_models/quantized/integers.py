@@ -1,7 +1,7 @@
 """GPTQ's and AWQ's weights: small integers packed into int32, with a scale and a zero for each group of inputs."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -26,20 +26,34 @@ def find_gptq(headers: Headers, settings: Json) -> Iterator[Packed]:
             raise UnreadableError(f"is in GPTQ of {bits:g} bits, and only 2, 4 and 8 can be read")
         if "g_idx" not in parts and settings.get("desc_act"):
             raise UnreadableError(f"lacks the order of the inputs of {key}")
-        yield Packed(key, parts, partial(_dequantize_gptq, int(bits), layout == "gptq", settings.get("group_size")))
+        form = _GPTQ(int(bits), settings.get("group_size"), settings.get("sym", True), layout == "gptq")
+        yield Packed(key, parts, form.dequantize)
 
 
-def _dequantize_gptq(
-    bits: int, zeros_are_one_less: bool, group_size: int | None, parts: Parts, dtype: torch.dtype
-) -> Tensor:
-    codes = _unpack(parts["qweight"].T, bits).flatten(1)  # (d_out, d_in)
-    ones = sum(1 << shift for shift in range(0, 32, bits))
-    zeros = _unpack(parts["qzeros"] + ones * zeros_are_one_less, bits).flatten(1).T  # (d_out, groups)
-    groups = parts.get("g_idx")
-    if groups is None:
-        d_in = codes.shape[1]
-        groups = torch.arange(d_in) // (group_size if group_size and group_size > 0 else d_in // zeros.shape[1])
-    return ((codes - zeros[:, groups]) * parts["scales"].T.float()[:, groups]).to(dtype)
+@dataclass(frozen=True)
+class _GPTQ:
+    bits: int
+    group_size: int | None
+    is_symmetric: bool
+    zeros_are_one_less: bool
+
+    def dequantize(self, parts: Parts, dtype: torch.dtype) -> Tensor:
+        codes = _unpack(parts["qweight"].T, self.bits).flatten(1)  # (d_out, d_in)
+        zeros = self._zeros(parts["qzeros"]).T  # (d_out, groups)
+        groups = parts.get("g_idx")
+        if groups is None:
+            d_in = codes.shape[1]
+            is_stated = self.group_size is not None and self.group_size > 0
+            groups = torch.arange(d_in) // (self.group_size if is_stated else d_in // zeros.shape[1])
+        return ((codes - zeros[:, groups]) * parts["scales"].T.float()[:, groups]).to(dtype)
+
+    def _zeros(self, packed: Tensor) -> Tensor:
+        """A symmetric zero is the middle code. Some checkpoints store it in another layout than their config names."""
+        stored = _unpack(packed, self.bits).flatten(1)
+        middle = 2 ** (self.bits - 1)
+        if self.is_symmetric and ((stored == middle).all() or (stored == middle - 1).all()):
+            return torch.full_like(stored, middle)
+        return (stored + self.zeros_are_one_less) % 2**self.bits
 
 
 def find_awq(headers: Headers, settings: Json) -> Iterator[Packed]:
