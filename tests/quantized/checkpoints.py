@@ -53,7 +53,8 @@ def ggml_mxfp4(weight):
 
 
 def mxfp4(folder):
-    model = _save(folder, tiny.model("gpt_oss"))
+    rope = transformers.GptOssConfig().rope_parameters | {"truncate": True}  # as llama.cpp computes it
+    model = _save(folder, tiny.model("gpt_oss", rope_parameters=rope))
 
     def quantize(tensors):
         for key in [key for key in tensors if key.endswith("_proj")]:

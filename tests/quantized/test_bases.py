@@ -26,6 +26,7 @@ from tests.gguf_export.models import error_against, needs_llama_cpp
 from tests.quantized import checkpoints
 from tests.quantized.checkpoints import LAYER
 
+OVERLAPPING = {"FP8_DYNAMIC": ["Linear"], "W8A16": ["re:.*[pv]_proj"], "W4A16_ASYM": ["re:.*?mlp"]}
 WRITERS = {
     "fp8": checkpoints.fp8,
     "fp8-bf16": partial(checkpoints.fp8, dtype=torch.bfloat16),
@@ -34,10 +35,7 @@ WRITERS = {
     "mxfp4": checkpoints.mxfp4,
     "compressed-fp8": partial(checkpoints.compressed, groups={"FP8": ["Linear"]}),
     "compressed-block": partial(checkpoints.compressed, groups={"FP8_BLOCK": ["Linear"]}),
-    "compressed-mixed": partial(  # of two patterns that match, the first in the alphabet counts
-        checkpoints.compressed,
-        groups={"FP8_DYNAMIC": ["Linear"], "W8A16": ["re:.*[pv]_proj"], "W4A16_ASYM": ["re:.*?mlp"]},
-    ),
+    "compressed-mixed": partial(checkpoints.compressed, groups=OVERLAPPING),
     "fp4": checkpoints.fp4,
     "fp4-conv1d": partial(checkpoints.fp4, name="gpt2"),
     **{name: partial(checkpoints.packed, name=name) for name in ("gptq2", "gptq4", "gptq8", "awq")},
@@ -136,6 +134,16 @@ def test_an_fp8_checkpoint_may_hold_mxfp4_matrices(stored, tmp_path):
     assert torch.equal(load_base(tmp_path, dtype="float32").get_submodule(LAYER).weight, values)
 
 
+def test_of_two_patterns_that_match_a_layer_the_first_in_the_alphabet_counts(stored, tmp_path):
+    folder, expected = stored("compressed-mixed")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
+    for group, targets in zip(groups.values(), OVERLAPPING.values(), strict=True):  # the library wrote them apart
+        group["targets"] = targets
+    with_settings(config_groups=groups)(tmp_path)
+    assert_close(load_base(tmp_path, dtype="float32").state_dict(), expected.state_dict(), 1e-7)
+
+
 def test_gptq_v2_stores_its_zeros_as_they_are(tmp_path):
     expected = checkpoints.packed(tmp_path, "gptq8", checkpoint_format="gptq_v2")
 
@@ -224,7 +232,7 @@ def test_another_tools_adapter_leaves_the_skipped_layers_unrounded(stored, tmp_p
 def test_llama_cpp_answers_as_a_run_on_a_quantized_base_does(name, options, stored, tmp_path):
     module = fit(stored(name)[0], tmp_path / "adapter", targets=["all-linear", "experts"], rank=2, **options)
     file = commands.export(tmp_path / "adapter", tmp_path / "out", format="gguf", quantize="f32")["file"]
-    assert error_against(module, "--model", file) < (1e-2 if name == "mxfp4" else 1e-4)  # for its rounded YaRN
+    assert error_against(module, "--model", file) < 1e-4
 
 
 def test_a_gguf_file_has_the_experts_as_training_rounded_them(stored, tmp_path):

@@ -26,14 +26,14 @@ def find_gptq(headers: Headers, settings: Json) -> Iterator[Packed]:
             raise UnreadableError(f"is in GPTQ of {bits:g} bits, and only 2, 4 and 8 can be read")
         if "g_idx" not in parts and settings.get("desc_act"):
             raise UnreadableError(f"lacks the order of the inputs of {key}")
-        form = _GPTQ(int(bits), settings.get("group_size"), settings.get("sym", True), layout == "gptq")
+        form = _GPTQ(int(bits), settings.get("group_size") or -1, settings.get("sym", True), layout == "gptq")
         yield Packed(key, parts, form.dequantize)
 
 
 @dataclass(frozen=True)
 class _GPTQ:
     bits: int
-    group_size: int | None
+    group_size: int  # -1 where the config gives none
     is_symmetric: bool
     zeros_are_one_less: bool
 
@@ -43,8 +43,7 @@ class _GPTQ:
         groups = parts.get("g_idx")
         if groups is None:
             d_in = codes.shape[1]
-            is_stated = self.group_size is not None and self.group_size > 0
-            groups = torch.arange(d_in) // (self.group_size if is_stated else d_in // zeros.shape[1])
+            groups = torch.arange(d_in) // (self.group_size if self.group_size > 0 else d_in // zeros.shape[1])
         return ((codes - zeros[:, groups]) * parts["scales"].T.float()[:, groups]).to(dtype)
 
     def _zeros(self, packed: Tensor) -> Tensor:
