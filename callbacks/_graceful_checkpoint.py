@@ -1,5 +1,6 @@
 """Periodic checkpoints, and a last one when the job is told to stop."""
 
+import os
 import signal
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_lora._system.checkpoint_io import use_atomic_checkpoints
 from lightning_lora._system.files import AnyPath, check_writable, exists, to_path
@@ -113,6 +115,9 @@ class GracefulCheckpoint(Checkpoint):
     def _note_signal(self, number: int, _: object) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        if not self._signal and rank_zero_only.rank == 0:
+            with suppress(OSError):  # not through a stream, which the signal may have interrupted
+                os.write(2, b"\nFinishing this step, to save it.\n")
         self._signal = self._signal or number
 
     def _save(self, trainer: Trainer) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_lora._evaluation.coverage import FEWEST_ROWS
-from lightning_lora._evaluation.names import is_share, lead_metric
+from lightning_lora._evaluation.names import REWARD, is_share, lead_metric
 from lightning_lora._system.spelling import setting
 from lightning_lora._system.types import Json
 
@@ -180,6 +180,8 @@ def wrong_title(result: Json) -> str:
     """Free text has no one right answer."""
     is_graded = any(row["judged_by"] == "rouge_l" for row in result["wrong_answers"])
     verdict = "differ from the references" if is_graded else "are wrong"
+    if any(row["judged_by"] == REWARD for row in result["wrong_answers"]):
+        verdict = "have less than the highest reward"
     title = f"{result['wrong']:,} of {result['rows']:,} answers {verdict}"
     lost = result["wrong_where_base_is_right"]
     return title + (f", and the base got {lost:,} of those right" if lost else "")

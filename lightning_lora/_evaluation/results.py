@@ -1,5 +1,6 @@
 """One model's evaluation as JSON-ready data: a row for each answer, and a summary."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,7 @@ from lightning_lora._evaluation.cases import Case, were_trained
 from lightning_lora._evaluation.images import thumbnails
 from lightning_lora._evaluation.label_errors import label_errors
 from lightning_lora._evaluation.metrics import Reply
-from lightning_lora._evaluation.names import lead_metric
+from lightning_lora._evaluation.names import REWARD, lead_metric
 from lightning_lora._evaluation.ranking import Ranking
 from lightning_lora._evaluation.reward_scores import RewardScores
 from lightning_lora._evaluation.scoring import Scorer, Scores
@@ -35,6 +36,7 @@ class Answered:
     scores: Scores
     ranking: Ranking | None = None  # where the rows are preference pairs
     rewards: RewardScores = field(default_factory=lambda: RewardScores({}))
+    best_reward: float | None = None  # of any model's answers, where the user's own rewards judge them
 
     @classmethod
     def of(
@@ -59,10 +61,17 @@ class Answered:
         return found | {name: ends and list(ends) for name, ends in self.scores.intervals(other.scores).items()}
 
     def is_right(self, index: int) -> bool | None:
-        """None for a row without a reference."""
-        if not self.scores.scorer.targets[index].references:
-            return None
-        return self.scores.verdict(index)[1] == 1
+        """None for a row that nothing can judge."""
+        name, score = self.verdict(index)
+        if name == REWARD:
+            return None if math.isnan(score) else score == self.best_reward
+        return score == 1 if self.scores.scorer.targets[index].references else None
+
+    def verdict(self, index: int) -> tuple[str, float]:
+        """What judges an answer, and its score."""
+        if self.best_reward is None:
+            return self.scores.verdict(index)
+        return REWARD, self.rewards.by_name[REWARD][index]
 
     def row(self, index: int) -> Json:
         scores = self.rewards.of_row(index) | self.scores.by_row[index]
@@ -102,7 +111,7 @@ class Results:
             row: Json = {"place": case.place} | ({} if case.id is None else {"id": str(case.id)})
             row |= {"prompt": case.prompt, "references": case.references}
             row["in_training"] = None if self.trained_prompts is None else is_seen[index]
-            row["judged_by"] = self.tuned.scores.verdict(index)[0]
+            row["judged_by"] = self.tuned.verdict(index)[0]
             for side, answered in self.sides.items():
                 row |= {PREFIXES[side] + name: value for name, value in answered.row(index).items()}
             rows.append(row)
@@ -111,7 +120,7 @@ class Results:
     def summary(self) -> Json:
         tuned, base = self.tuned.scores, self.base and self.base.scores
         wrong = sorted((index for index, row in enumerate(self.rows) if row["right"] is False), key=self._worst_first)
-        labels = tuned.scorer.labels
+        labels = tuned.scorer.labels if self.tuned.best_reward is None else None
         errors = labels and self._label_errors(labels.names)
         prompted, constrained = self.sides.get("prompted"), self.sides.get("constrained")
         shuffled = self.sides.get("shuffled")
@@ -137,7 +146,7 @@ class Results:
             and {"labels": labels.names, "tuned": tuned.confusion(), "base": base and base.confusion()},
             "label_errors": errors,
             "wrong": len(wrong),
-            "wrong_where_base_is_right": base and sum(self.rows[index]["base_right"] for index in wrong),
+            "wrong_where_base_is_right": base and sum(bool(self.rows[index]["base_right"]) for index in wrong),
             "wrong_answers": [self._with_thumbnails(index) for index in wrong[:_WRONG_LISTED]],
         }
 
@@ -157,4 +166,4 @@ class Results:
 
     def _worst_first(self, index: int) -> tuple[bool, float]:
         """Those that the base got right come first, and then the lowest scores."""
-        return not self.rows[index].get("base_right"), self.tuned.scores.verdict(index)[1]
+        return not self.rows[index].get("base_right"), self.tuned.verdict(index)[1]

@@ -70,6 +70,17 @@ class Rewards:
         """Only a built-in metric has the name of one."""
         return list(self._given)
 
+    @property
+    def are_built_in(self) -> bool:
+        return all(map(choice_for, self._given))
+
+    def check_arguments(self, cases: Sequence[Case], prompter: Prompter) -> None:
+        """Raises RewardError if a function takes a column that the rows lack. It calls none."""
+        arguments = _arguments(cases, [Completion("", True)] * len(cases), prompter)
+        for name, reward in self.load().items():
+            if cases and not isinstance(reward, str):
+                _Call(name, reward, arguments, TrainerState(), cases).keywords(slice(0), Scored({}))
+
     def load(self) -> dict[str, Reward]:
         """Each function, or the name of a built-in metric."""
         return {name: _imported(reward) for name, reward in self._given.items()}
@@ -168,13 +179,16 @@ class _Call:
                 )
         return [None if value is None else float(value) for value in values]
 
-    def _begin(self, part: slice, scored: Scored) -> Callable[[], object]:
+    def keywords(self, part: slice, scored: Scored) -> Json:
         # The answers to one prompt share its row, which a function may change.
         offered: Json = {name: list(map(deepcopy, values[part])) for name, values in self.arguments.items()}
         offered["trainer_state"] = self.state
         offered["log_metric"] = lambda name, value: scored.logged.append((str(name), float(value)))
         offered["log_extra"] = lambda column, values: scored.notes.setdefault(str(column), []).extend(values)
-        result = self.function(**self._taken(offered))
+        return self._taken(offered)
+
+    def _begin(self, part: slice, scored: Scored) -> Callable[[], object]:
+        result = self.function(**self.keywords(part, scored))
         if not inspect.isawaitable(result):
             return lambda: result
         return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop(os.getpid())).result
@@ -186,7 +200,7 @@ class _Call:
             is_named = one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
             if is_named and one.default is one.empty and one.name not in offered:
                 raise RewardError(
-                    f'The reward {self.name} takes "{one.name}", which is no column of {self.cases[0].place}. '
+                    f'The reward {self.name} takes "{one.name}", which is no column of the data. '
                     f"It is called with these keywords: {', '.join(offered)}."
                 )
         if any(one.kind is one.VAR_KEYWORD for one in parameters):
@@ -267,6 +281,9 @@ def _listed(given: Reward | Iterable[Reward] | None) -> Iterator[Reward]:
 def _name_of(reward: Reward) -> str:
     if isinstance(reward, str) and choice_for(reward):
         return reward
+    if isinstance(reward, str) and reward.endswith(".py"):
+        module = os.path.basename(reward).removesuffix(".py")
+        raise UserError(f"Name the reward's function, as in {module}.FUNCTION, and not its file.", setting="rewards")
     if isinstance(reward, str) and not _IMPORT_PATH.fullmatch(reward):
         raise UserError(
             f"Unknown reward {reward!r}. Use {', '.join(NAMES)}, or an import path such as file.function.",

@@ -81,7 +81,7 @@ def _on_rewards(metrics: Metrics, length: str) -> Iterator[str]:
             f"rising, raise {length}. Otherwise read the answers in the report, and try another {setting('model.lr')}."
         )
     if lately("train/equal_groups") > _MOSTLY:
-        yield "Late in the run, most groups had equal rewards and taught nothing. Vary the prompts' difficulty."
+        yield "Late in the run, most groups had equal rewards. To learn more, give harder prompts or partial credit."
     if lately("train/cut_off") > _MOSTLY:
         yield f"Late in the run, most answers were cut off. Give a new run a higher {setting('model.max_new_tokens')}."
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import yaml
 
+from lightning_lora._system.others_names import OTHERS_NAMES
+
 _WITH_ANY_KEYS = ("optimizer", "lr_scheduler", "print_config", "print_shtab")
 _KINDS = {type(None): {"null"}, bool: {"true"}, int: {"a number", "a whole number"}, float: {"a number"}}
 
@@ -21,6 +23,7 @@ def first_unknown_flag(keys: Iterable[str], known: Collection[str]) -> str | Non
 def unknown_flag(key: str, known: Collection[str]) -> str:
     name = key.rpartition(".")[2].replace("-", "_")
     similar = sorted(other for other in known if other.endswith(f".{name}"))
+    similar = similar or sorted(other for other in known if other.endswith(f".{OTHERS_NAMES.get(name)}"))
     similar = similar or difflib.get_close_matches(key, known, n=1)
     similar = similar or sorted(other for other in known if other.endswith(f".max_{name}"))
     suggestion = f"\nDid you mean {' or '.join(f'--{other}' for other in similar)}?" if similar else ""

@@ -34,6 +34,7 @@ FLAGS = {
     "model.adapter": "A trained adapter to load: a folder, a hub id or a .ckpt",
     "model.objective": "sft, dpo, ipo, simpo, orpo, kto or grpo (default: sft)",
     "model.rewards": "For grpo: a metric, or a function such as checks.score",
+    "model.max_new_tokens": "For grpo: the most tokens in an answer (default: 512)",
     "model.quantize": "nf4 stores the base in 4 bits (QLoRA)",
     "model.dtype": "float32, bfloat16 or float16 (default: auto)",
     "model.rank": "The LoRA rank (default: 16)",

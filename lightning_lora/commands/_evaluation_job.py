@@ -234,6 +234,9 @@ class Job:
             answers = list(map(self._with_tokens, answered.completions))
             state = finished_state(self.subject.saved.record.step)
             answered.rewards = self.rewards.score(self.cases, answers, self.model.prompter, state).named()
+        rewards = {reward for answered in sides.values() for reward in answered.rewards.known.get(REWARD, ())}
+        for answered in sides.values() if len(rewards) > 1 and not self.rewards.are_built_in else ():
+            answered.best_reward = max(rewards)
         labels = [] if form is None else [label.text for label in form.labels]
         return Results(self.cases, sides, self.subject.data.trained_prompts, seen_left_out, labels, self.model.prompter)
 

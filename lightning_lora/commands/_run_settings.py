@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from lightning import Trainer
 
 from lightning_lora import callbacks
+from lightning_lora._system.others_names import OTHERS_NAMES
 from lightning_lora._system.types import Json
 from lightning_lora._training.checkpoint import plain
 from lightning_lora.commands._optimization import Optimization
@@ -33,22 +34,6 @@ NOT_SETTINGS = {
     "export": {"model_attr"},
     "checkpoint": {"dirpath", "resume_hint"},
     "samples": {"dirpath"},
-}
-# Ours for the names in PEFT, TRL and OpenAI's API, whose closest spelling here would be another setting.
-_OTHERS_NAMES = {
-    **dict.fromkeys(("r", "lora_r", "lora_rank"), "rank"),
-    **dict.fromkeys(("num_train_epochs", "num_epochs", "n_epochs"), "max_epochs"),
-    **dict.fromkeys(("data", "dataset", "train_dataset"), "train"),
-    **dict.fromkeys(("model", "model_name", "model_name_or_path"), "base"),
-    "lora_alpha": "alpha",
-    "lora_dropout": "dropout",
-    "learning_rate": "lr",
-    "target_modules": "targets",
-    "eval_dataset": "val",
-    "per_device_train_batch_size": "batch_size",
-    "gradient_accumulation_steps": "accumulate_grad_batches",
-    "max_seq_length": "max_length",
-    "max_tokens": "max_new_tokens",
 }
 # Where a run differs from the constructors' own.
 RUN_DEFAULTS: dict[str, Arguments] = {
@@ -117,7 +102,7 @@ def split_arguments(
 def unknown_argument(owner: str, name: str, known: list[str]) -> str:
     of_trainer = list(defaults_of(Trainer)) if owner == "fit" else []
     options = [*known, *of_trainer]
-    similar = [one for one in options if one in (f"max_{name}", _OTHERS_NAMES.get(name))]
+    similar = [one for one in options if one in (f"max_{name}", OTHERS_NAMES.get(name))]
     similar = similar or get_close_matches(name, options, n=1, cutoff=0.7)
     spelled = [one if one in known else f'trainer={{"{one}": ...}}' for one in similar]
     return f"{owner} has no argument {name}." + "".join(f" Did you mean {one}?" for one in spelled)

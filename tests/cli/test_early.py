@@ -57,6 +57,7 @@ MISTAKES = {
     "sweep --model.base b --data.train t --grid model.rank=1,2": "sweep needs --out",
     "fit --data.train t --out o": "Give a base model as --model.base",
     "preview --model.base b": "There is no data",
+    f"fit {WHOLE} --model.lora_alpha 8": "Did you mean --model.alpha?",
     f"fit {WHOLE} --lr 1e-3": "Did you mean --model.lr?",
     f"fit {WHOLE} --trainer.max_epoch 2": "Did you mean --trainer.max_epochs?",
     f"fit {WHOLE} --model.rank high": "--model.rank takes a whole number, not high.",

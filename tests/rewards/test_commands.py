@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -58,6 +59,11 @@ def test_evaluate_gives_the_validations_reward_beside_the_bases(run, capsys):
     metrics, summary = run.logged_metrics(), run.read_summary()
     assert result["base"]["reward"] == pytest.approx(metrics[0]["val/reward"])
     assert result["tuned"]["reward"] == pytest.approx(-summary["val_loss"])
+    rows = [json.loads(line) for line in Path(result["answers"]).read_text().splitlines()]
+    best = max(row[side]["reward"] for row in rows for side in ("scores", "base_scores"))
+    below = sorted(row["scores"]["reward"] for row in rows if row["scores"]["reward"] < best)
+    assert result["wrong"] == len(below) and {row["judged_by"] for row in rows} == {"reward"}
+    assert sorted(row["scores"]["reward"] for row in result["wrong_answers"]) == below
     low, high = result["intervals"]["reward"]
     assert result["lead"] == "reward" and low <= result["tuned"]["reward"] - result["base"]["reward"] <= high
 

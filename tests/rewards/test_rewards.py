@@ -201,6 +201,7 @@ def test_a_metric_may_be_for_rows_far_down_the_data(base):
         ({"rewards": brief}, "(?s)learn to say nothing.*an empty answer scores -1.*sanity_check=False"),
         ({"rewards": "stopped"}, "learn to say nothing"),
         ({"rewards": common.Recorder()}, "Every reward returned None"),
+        ({"rewards": "checks.py"}, "as in checks.FUNCTION"),
         ({"rewards": None}, "grpo needs a reward"),
         ({"rewards": "absent.score"}, "Cannot import the reward absent.score"),
     ],
@@ -208,6 +209,21 @@ def test_a_metric_may_be_for_rows_far_down_the_data(base):
 def test_a_run_that_could_learn_nothing_stops_before_it_trains(arguments, message, base):
     with pytest.raises(UserError, match=message):
         fit(base, prompts(2), runs.at_train_start(pytest.fail), **arguments)
+
+
+def test_a_missing_column_is_found_before_anything_is_sampled(base, monkeypatch):
+    monkeypatch.setattr("lightning_lora._objectives.online.sampling.complete", pytest.fail)
+    with pytest.raises(RewardError, match='takes "truth", which is no column'):
+        fit(base, prompts(2), rewards=lambda completions, truth: [])
+
+
+def test_a_few_long_answers_bring_advice_on_the_limit(base, monkeypatch, capsys):
+    def uneven(model, prompter, prompts, *_, **__):
+        return [Completion("a", True, [97] * (1 if n else 40) + [common.STOP], [0.0]) for n in range(len(prompts))]
+
+    monkeypatch.setattr("lightning_lora._objectives.online.sampling.complete", uneven)
+    fit(base, prompts(2), rewards=lambda completion_ids: list(map(len, completion_ids)), max_new_tokens=None)
+    assert "its longest, here 41. If short answers will do, max_new_tokens=4 is faster" in capsys.readouterr().out
 
 
 def test_a_limit_that_the_user_has_not_set_must_not_cut_many_answers(base, monkeypatch):

@@ -28,6 +28,8 @@ _FEWEST_PROMPTS = 8
 _MOST_PROMPTS = 32  # that are tried in search of one whose answers differ
 _MOSTLY = 0.5
 _OFTEN = 0.25
+_MOST = 0.8
+_FAR_LONGER = 4  # times
 _SHORT_LENGTHS = (1, 4, 16)  # in tokens
 
 
@@ -35,7 +37,7 @@ _SHORT_LENGTHS = (1, 4, 16)  # in tokens
 class _Found:
     """Of one prompt."""
 
-    answers: int
+    lengths: list[int]  # of its answers, in tokens
     rewards: list[float]  # of the answers that have one
     cut_off: float  # the share of its answers
     is_one_text: bool
@@ -72,7 +74,7 @@ class FirstLook:
         empty = self._mean_reward(self._cut_to(0))
         swapped = self._mean_reward(self._swapped_answers())
         lines = [
-            f"{'Sample':<10}{len(self._found)} prompts, {self._found[0].answers} answers each: "
+            f"{'Sample':<10}{len(self._found)} prompts, {len(self._found[0].lengths)} answers each: "
             f"mean reward {self._mean:.4g}, {self._equal_groups:.0%} of groups with equal rewards, "
             f"{self._cut_off:.0%} of answers cut off",
             f"{'Controls':<10}an empty answer {_outcome(empty)}; another prompt's answer {_outcome(swapped)}",
@@ -94,7 +96,17 @@ class FirstLook:
             raise UserError("\n".join([cause, *lines, f"{way_out} {anyway}"]))
         if isinstance(empty, str):
             notice(f"The run will stop if the model ever gives an empty answer. {empty}")
-        return lines
+        return lines + self._on_length()
+
+    def _on_length(self) -> list[str]:
+        lengths = [length for one in self._found for length in one.lengths]
+        usual = int(np.quantile(lengths, _MOST))
+        if self.has_own_length or max(lengths) < _FAR_LONGER * usual:
+            return []
+        return [
+            f"{'Length':<10}{_MOST:.0%} of the answers have at most {usual} tokens, but a step waits for its longest, "
+            f"here {max(lengths)}. If short answers will do, {setting('model.max_new_tokens', 2 * usual)} is faster"
+        ]
 
     def _add(self, groups: Sequence[Group]) -> None:
         totals = self._rewards_of(groups)
@@ -195,7 +207,7 @@ class FirstLook:
 
 def _found_in(group: Group, total: np.ndarray) -> _Found:
     return _Found(
-        answers=len(group.answers),
+        lengths=[len(answer.tokens) for answer in group.answers],
         rewards=total[~np.isnan(total)].tolist(),
         cut_off=fmean(not answer.finished for answer in group.answers),
         is_one_text=len({answer.text for answer in group.answers}) == 1,

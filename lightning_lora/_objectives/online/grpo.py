@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
@@ -103,6 +104,9 @@ class GRPO(SamplingObjective):
         self._contrasts, self._logged = [], []
 
     def first_look(self, batches: Callable[[], Iterable[Batch]], forward: Forward) -> list[str]:
+        for batch in islice(batches(), 1):
+            check = partial(self.rewards.check_arguments, cases_of(batch, forward), prompter_of(forward))
+            failing_together(check, world_size_of(forward))
         sample = partial(self.sample, forward=forward, training=True)
         score = partial(self._score, forward=forward)
         look = FirstLook(sample, score, forward, self.rewards.names, self.added_tokens, self._has_own_length)
