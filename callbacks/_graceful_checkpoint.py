@@ -115,9 +115,9 @@ class GracefulCheckpoint(Checkpoint):
     def _note_signal(self, number: int, _: object) -> None:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        if not self._signal and rank_zero_only.rank == 0:
+        if not self._signal:
             with suppress(OSError):  # not through a stream, which the signal may have interrupted
-                os.write(2, b"\nFinishing this step, to save it.\n")
+                rank_zero_only(os.write)(2, b"\nFinishing this step, to save it.\n")
         self._signal = self._signal or number
 
     def _save(self, trainer: Trainer) -> None:

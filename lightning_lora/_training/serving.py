@@ -44,7 +44,7 @@ def _refusal(check: Callable[[], None]) -> str | None:
     try:
         check()
     except UnsupportedError as error:
-        return f"{error.reason}. For a merged file, try export with {setting('converter')}"
+        return f"{error.reason}. For GGUF, try export with {setting('converter')} and a clone of llama.cpp"
     except UserError as error:
         return str(error).rstrip(".")
     except Exception as error:  # a model's own code may have any config or tokenizer, and must train all the same
@@ -74,7 +74,7 @@ class _Run:
         if self._has_nf4_experts:
             return "PEFT cannot hold experts in NF4"
         if (method := stored_method(self._config)) not in (None, "nf4"):
-            return f"transformers may not read {method} as training does"
+            return f"transformers may not read {method} as training does, so merge the adapter"
         if self._nf4 and any(map(is_plain_subclass, self._skeleton.modules())):
             return "transformers cannot hold this model's layers in NF4"
         return None
@@ -100,7 +100,9 @@ class _Run:
     def parts_beyond_lora(self) -> list[str]:
         kinds = {type(adapter) for adapter in self._builder.adapters.values()} - {LoRA}
         parts = ["LoRA on experts" if issubclass(kind, (ExpertLoRA, RouterLoRA)) else kind.__name__ for kind in kinds]
-        parts = self._nf4 + sorted(set(parts)) + ["trained token rows"] * self._has_token_rows
+        # vLLM has its own arithmetic for such a base, and may quantize the activations too.
+        stored = ["a quantized base"] if stored_method(self._config) and not self._nf4 else []
+        parts = self._nf4 + stored + sorted(set(parts)) + ["trained token rows"] * self._has_token_rows
         return parts + [f"all of {path}" for path in list(self._builder.whole)[:1]]
 
     def parts_beyond_llama_cpp(self) -> list[str]:

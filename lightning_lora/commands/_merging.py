@@ -73,6 +73,7 @@ def write_merged(
             )
         record = replace(record, quantize="nf4", nf4_layers=quantizable(skeleton))  # another tool's QLoRA
     nf4 = record if record.quantize and into != "original" else None
+    was_stored_quantized = base_is_nf4 or (stored_method(config) is not None and not record.quantize)
 
     trained_in = parse_dtype(record.dtype or "auto")
     stored = StoredBase(source, skeleton, trained_in or torch.float32)
@@ -91,7 +92,7 @@ def write_merged(
             for file in scratch.glob("model*.safetensors*"):
                 file.unlink()
         facts = Merge(
-            weights="dequantized" if nf4 or base_is_nf4 else "original",
+            weights="dequantized" if nf4 or was_stored_quantized else "original",
             dtype=cast(DtypeName, dtype_name(out_dtype)),
             base=None if source.is_folder else source.name,
             revision=source.revision,

@@ -38,6 +38,10 @@ def test_it_trains_every_adapted_layer_and_passes_peft_merge_and_verify(name):
         assert ("GGUF" in result.serves) == (name in ("gemma4", "qwen3_5_moe"))
 
 
+def test_a_16_bit_model_may_keep_its_largest_weight_in_float32():
+    assert [result.outcome for result in check_architecture("ergo", "bfloat16")] == ["passed"] * 2
+
+
 def test_the_manuals_table_joins_the_dtypes_and_replaces_only_itself(tmp_path):
     def results(name, failing=(), **facts):
         variants = [(nf4, dtype) for dtype in ("bfloat16", "float32") for nf4 in (False, True)]

@@ -201,8 +201,10 @@ def test_plan_merge_and_verify_see_the_weights_of_training(name, options, stored
         assert (planned["serving"]["peft"] is None) == (name in ("nf4-single", "nf4-skips"))
 
     module = fit(folder, tmp_path / "adapter", **options)
-    assert commands.verify(tmp_path / "adapter")["passed"]
-    commands.merge(tmp_path / "adapter", tmp_path / "merged")
+    verified = commands.verify(tmp_path / "adapter")
+    assert verified["passed"] and ("serve a merged model" in str(verified)) != name.startswith("nf4")
+    assert "must be merged" in planned["serving"]["vllm-adapter"]
+    assert commands.merge(tmp_path / "adapter", tmp_path / "merged")["weights"] == "dequantized"
     assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
     assert_close(logits(load(tmp_path / "merged")), logits(module))
     if name in ("compressed-fp8", "nf4-vision"):

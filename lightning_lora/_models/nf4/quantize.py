@@ -1,6 +1,7 @@
 """Changing how a loaded model stores its weights."""
 
 import sys
+from collections import Counter
 
 import torch
 from torch import nn
@@ -89,7 +90,11 @@ def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def base_dtype(model: nn.Module) -> torch.dtype:
-    return max(float_weights(model).values(), key=torch.Tensor.numel).dtype
+    """That of most of its values. A model may keep even its largest weight in float32."""
+    counts = Counter[torch.dtype]()
+    for weight in float_weights(model).values():
+        counts[weight.dtype] += weight.numel()
+    return counts.most_common(1)[0][0]
 
 
 def cast_base(model: nn.Module, dtype: torch.dtype) -> None:
