@@ -27,6 +27,8 @@ Position = tuple[int, int, int]  # a row, a chat of that row, and an answer of t
 
 TURNS = ("auto", "last", "all")  # auto is the last answer of each chat, and every tool call
 
+_PROSE_LENGTH = 100  # characters
+_STRAY_SHARE = 0.05
 _FREE_LENGTH = 512  # tokens
 _THINKING_LENGTH = 4096
 
@@ -161,8 +163,12 @@ def explain_left_out(left_out: Counter[str], name: str, *, has_cases: bool) -> N
 
 
 def has_form(cases: Sequence[Case], form: AnswerForm) -> bool:
-    """Whether most references are among its labels, or are JSON with its keys."""
+    """Whether most references are among its labels, or are JSON with its keys. Labels mixed with prose are not."""
     labels = {label.text for label in form.labels}
+    longest = max([_PROSE_LENGTH, *map(len, labels)])
+    prose = sum(any(len(text) > longest for text in case.references) for case in cases)
+    if form.schema is None and prose > _STRAY_SHARE * len(cases):
+        return False
     keys = (form.schema or {}).get("properties", {}).keys()
 
     def fits(reference: str) -> bool:

@@ -11,11 +11,12 @@ from torchmetrics.functional.text import chrf_score, sacre_bleu_score, word_erro
 from torchmetrics.text import BLEUScore, CHRFScore, ROUGEScore, WordErrorRate
 
 from lightning_lora._chat.conversation import Conversation
-from lightning_lora._evaluation.cases import Case
+from lightning_lora._evaluation.cases import Case, has_form
 from lightning_lora._evaluation.intervals import difference_of_shares, jackknife
 from lightning_lora._evaluation.metrics import Reply
 from lightning_lora._evaluation.numbers import final_result
 from lightning_lora._evaluation.scoring import Scorer, read_choices
+from lightning_lora._stored.adapter_record import AnswerForm, Label
 from lightning_lora.errors import UserError
 from tests import tiny
 
@@ -264,3 +265,10 @@ def test_the_jackknife_of_a_mean_is_the_paired_t_interval():
     reach = 2.2622 * stdev(differences) / math.sqrt(10)  # from a table of Student's t
     found = jackknife(lambda rows: fmean(differences[row] for row in rows), 10, 200, is_share=True)
     assert found == pytest.approx((fmean(differences) - reach, fmean(differences) + reach), abs=1e-4)
+
+
+@pytest.mark.parametrize(("other", "is_kept"), [("a new label", True), ("A haiku has three lines. " * 5, False)])
+def test_rows_that_mix_labels_with_prose_are_not_scored_as_labels(other, is_kept):
+    form = AnswerForm(labels=[Label("yes", [1]), Label("no", [2])])
+    cases = [Case((0, 0, 0), "", None, Conversation("?"), [1], (0, 0), [text]) for text in ("yes", "no", other)]
+    assert has_form(cases, form) == is_kept
