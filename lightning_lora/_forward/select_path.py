@@ -1,5 +1,6 @@
 """Choosing the fastest path on which a model is still exact, by running it on a few tokens."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -35,6 +36,8 @@ from lightning_lora._system.logging import quietly
 from lightning_lora.errors import UserError
 
 _LENGTH = 6
+_SAME_SHAPES_TOLERANCE = 1e-4
+_OF_ROUTING = re.compile("expert|moe|router")
 
 
 @activity("Checking the model's fast path")
@@ -144,9 +147,15 @@ class _Reference:
             raise UserError(f"The model's output is not finite in {dtype}. Try dtype bfloat16 or float32.")
         if dtype != torch.float32:
             self._upcast()
-        changed_end = np.append(self.row.ids[:-1], self.other.ids[0])
-        if not agree(self._last_row(self.runner, [Row(changed_end, changed_end)]), self.expected, self.tolerance):
+        if not self._is_causal():
             raise UserError(f"{type(model).__name__} lets a token see later ones, so it is not a causal model.")
+
+    def _is_causal(self) -> bool:
+        """Both passes have the same shapes, and so round alike, unless a router sends the last token elsewhere."""
+        is_routed = any(_OF_ROUTING.search(name) for name, _ in self.model.named_parameters())
+        tolerance = self.tolerance if is_routed else min(self.tolerance, _SAME_SHAPES_TOLERANCE)
+        changed_end = np.append(self.row.ids[:-1], self.other.ids[0])
+        return agree(self._last_row(self.runner, [Row(changed_end, changed_end)]), self.expected, tolerance)
 
     def why_not(self, runner: Runner) -> str | None:
         if runner.layout == "packed":

@@ -101,10 +101,11 @@ def test_a_pickle_loads_when_asked_for(tmp_path):
     )
 
 
-def test_a_model_that_sees_later_tokens_is_refused():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_sees_later_tokens_is_refused(dtype):
     config = transformers.BertConfig(vocab_size=99, hidden_size=24, num_hidden_layers=1, intermediate_size=8)
     with pytest.raises(UserError, match="not a causal model"):
-        LoRAModule(transformers.BertLMHeadModel(config))
+        LoRAModule(transformers.BertLMHeadModel(config).to(dtype))
 
 
 def test_a_model_whose_longer_rows_fail_in_bfloat16_is_refused():
