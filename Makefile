@@ -8,16 +8,19 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 # A Python for `make lowest`. If it has the lowest torch already, that one is used.
 LOWEST_PYTHON ?= $(PYTHON)
 
-.PHONY: demo quick test test-bench lint lowest constraints bench gpu-check
+.PHONY: demo quick test test-extra test-bench lint lowest constraints bench gpu-check
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 quick: lint
-	$(PYTEST) -m "not slow and not bench"
+	$(PYTEST) -m "not slow and not bench and not extra"
 
 test: lint
-	$(PYTEST) -m "not bench"
+	$(PYTEST) -m "not bench and not extra"
+
+test-extra: $(VENV)/.dev
+	$(PYTEST) -m extra
 
 test-bench: $(VENV)/.dev
 	$(PYTEST) -m bench

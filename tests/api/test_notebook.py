@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+@pytest.mark.extra
 def test_the_notebook_runs_from_a_csv_file_to_a_scored_gguf_file(tmp_path):
     base = models.train(tmp_path).with_name("base")
     shutil.copytree(EXAMPLES / "data", tmp_path / "lightning-lora" / "examples" / "data")

@@ -143,6 +143,7 @@ def test_a_sweep_that_could_not_begin_takes_other_settings(base_folder, file, tm
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_two_workers_share_the_trials(swept, base_folder, file, tmp_path):
     flags = ["--model.base", base_folder, "--data.train", file, "--out", tmp_path, "--trainer.max_steps", "20"]
     flags += ["--model.dtype", "float32", "--model.dropout", "0.1", "--data.batch_size", "4", "--samples.count", "0"]

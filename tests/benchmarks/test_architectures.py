@@ -27,10 +27,10 @@ LAYOUTS = {
 }
 
 
-SLOWEST = ("gemma3n_text", "gemma4", "jamba", "qwen3_5_moe")
+IN_CI = ("bloom", "falcon", "mamba")
 
 
-@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.bench] * (one in SLOWEST)) for one in LAYOUTS])
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.extra] * (one not in IN_CI)) for one in LAYOUTS])
 def test_it_trains_every_adapted_layer_and_passes_peft_merge_and_verify(name):
     for result in check_architecture(name):
         assert (result.outcome, result.layout) == ("passed", LAYOUTS[name]), result

@@ -122,6 +122,7 @@ def test_a_closed_stdout_and_an_ascii_locale_lose_nothing(command, tmp_path):
     assert json.loads((tmp_path / "run/samples.json").read_text())["samples"][0]["prompt"] == "Grüße 東京"
 
 
+@pytest.mark.extra
 def test_torchrun_restarts_two_ranks_and_one_rank_takes_the_run_further(command, flags, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
