@@ -38,8 +38,9 @@ def test_it_trains_every_adapted_layer_and_passes_peft_merge_and_verify(name):
         assert ("GGUF" in result.serves) == (name in ("gemma4", "qwen3_5_moe"))
 
 
-def test_a_16_bit_model_may_keep_its_largest_weight_in_float32():
-    assert [result.outcome for result in check_architecture("ergo", "bfloat16")] == ["passed"] * 2
+@pytest.mark.parametrize("name", ["ergo", "lfm2"])  # its largest weight; and in NF4, most of its other values
+def test_a_16_bit_model_may_have_much_in_float32(name):
+    assert [result.outcome for result in check_architecture(name, "bfloat16")] == ["passed"] * 2
 
 
 def test_the_manuals_table_joins_the_dtypes_and_replaces_only_itself(tmp_path):

@@ -90,9 +90,13 @@ def float_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def base_dtype(model: nn.Module) -> torch.dtype:
-    """That of most of its values. A model may keep even its largest weight in float32."""
+    """That of its largest weight. A 16-bit model may keep even that in float32, and then most of its values decide."""
+    weights = float_weights(model).values()
+    largest = max(weights, key=torch.Tensor.numel).dtype
+    if largest != torch.float32:
+        return largest
     counts = Counter[torch.dtype]()
-    for weight in float_weights(model).values():
+    for weight in weights:
         counts[weight.dtype] += weight.numel()
     return counts.most_common(1)[0][0]
 
