@@ -49,7 +49,7 @@ def metric_rewards(
     name: str, cases: Sequence[Case], replies: Sequence[Reply], prompter: Prompter
 ) -> list[float | None]:
     """None where the metric does not apply to the row. An answer that was cut off gets 0, since its end is unknown."""
-    score, applies = _METRICS.get(name) or _of_field(name.removeprefix(FIELD_PREFIX))
+    score, applies = _metric(name)
     distinct = list({id(case): case for case in cases}.values())  # a group's answers share theirs
     calls = _example_calls(prompter) if any(case.functions for case in distinct) else []
     targets = dict(zip(map(id, distinct), metrics.make_targets(distinct, calls), strict=True))
@@ -61,7 +61,7 @@ def metric_rewards(
 
 
 def applies_to_any(name: str, cases: Sequence[Case]) -> bool:
-    _, applies = _METRICS.get(name) or _of_field(name.removeprefix(FIELD_PREFIX))
+    _, applies = _metric(name)
     return any(map(applies, metrics.make_targets(cases)))
 
 
@@ -77,6 +77,10 @@ def _example_calls(prompter: Prompter) -> list[tuple[str, set[str]]]:
         return [(prompter.final_text(prompter.answer_text(chat)), {"look_up"})]
     except UserError:
         return []
+
+
+def _metric(name: str) -> tuple[_Score, Callable[[Target], object]]:
+    return _METRICS.get(name) or _of_field(name.removeprefix(FIELD_PREFIX))
 
 
 def _of_field(name: str) -> tuple[_Score, Callable[[Target], object]]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from lightning_lora._chat.prompt_format import PromptFormat
 from lightning_lora._export.card_results import with_results
 from lightning_lora._hub.source import ModelSource
-from lightning_lora._models.quantized.config import stored_method
+from lightning_lora._models.quantized.config import dequantized_method
 from lightning_lora._models.structure import published_class_name
 from lightning_lora._stored.adapter_record import AdapterRecord, DataSummary
 from lightning_lora._system.files import AnyPath, exists, write_text
@@ -54,7 +54,7 @@ class LoadOptions:
     @classmethod
     def of(cls, config: PreTrainedConfig, has_tokenizer: bool) -> "LoadOptions":
         trust_argument = ", trust_remote_code=True" if is_remote_code(type(config)) else ""
-        is_dequantized = stored_method(config) not in (None, "nf4")
+        is_dequantized = dequantized_method(config) is not None
         return cls(has_tokenizer, published_class_name(config), trust_argument, is_dequantized=is_dequantized)
 
     @classmethod

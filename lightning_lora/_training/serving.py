@@ -16,7 +16,7 @@ from lightning_lora._export.gguf.rope import rope_of
 from lightning_lora._export.gguf.vocabulary import vocabulary_metadata
 from lightning_lora._models.experts.storage import expert_layers
 from lightning_lora._models.nf4.quantize import is_plain_subclass
-from lightning_lora._models.quantized.config import stored_method
+from lightning_lora._models.quantized.config import dequantized_method, stored_method
 from lightning_lora._system.spelling import setting
 from lightning_lora._training.engine import Engine
 from lightning_lora.data._corpus import Corpus
@@ -73,7 +73,7 @@ class _Run:
         """In these cases, the code in the adapter's card merges it."""
         if self._has_nf4_experts:
             return "PEFT cannot hold experts in NF4"
-        if (method := stored_method(self._config)) not in (None, "nf4"):
+        if method := dequantized_method(self._config):
             return f"transformers may not read {method} as training does, so merge the adapter"
         if self._nf4 and any(map(is_plain_subclass, self._skeleton.modules())):
             return "transformers cannot hold this model's layers in NF4"

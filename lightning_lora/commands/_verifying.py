@@ -19,7 +19,7 @@ from lightning_lora._export.probe import Probe, drift
 from lightning_lora._export.probe_image import image_inputs
 from lightning_lora._export.saved import SavedModel
 from lightning_lora._export.verify import MIN_EFFECT, NO_PROBE, Check, from_problems
-from lightning_lora._models.quantized.config import stored_method
+from lightning_lora._models.quantized.config import dequantized_method
 from lightning_lora._system.devices import DTYPES
 from lightning_lora._system.logging import quietly
 from lightning_lora._system.spelling import setting
@@ -138,7 +138,7 @@ class _Verifier:
         if not base_drift <= self.tolerance:  # also where it is NaN
             problems.append(f"{saved.base.name} is not the base of training: drift {base_drift:.2g}")
         found = f"{saved.base.name} answers as it did in training"
-        if (method := stored_method(saved.base.config())) not in (None, "nf4"):
+        if method := dequantized_method(saved.base.config()):
             found += f", once dequantized. transformers may read {method} otherwise, so serve a merged model"
         yield from_problems("base", problems, found)
         tuned = probe.log_probs(model)

@@ -75,3 +75,9 @@ def _original(source: ModelSource) -> str | None:
     if isinstance(named, list) and len(named) == 1:
         named = named[0]
     return named if isinstance(named, str) and _HUB_ID.fullmatch(named) and named != source.name else None
+
+
+def dequantized_method(config: PreTrainedConfig) -> str | None:
+    """How the base is stored, if training dequantizes it. NF4 stays as it is."""
+    method = stored_method(config)
+    return None if method == "nf4" else method

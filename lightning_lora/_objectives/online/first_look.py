@@ -59,11 +59,13 @@ class FirstLook:
     @activity("Sampling, to see whether there is anything to learn")
     def at(self, batches: Callable[[], Iterable[Batch]]) -> list[str]:
         self._refuse_metrics_without_rows(batches())
+        is_settled = False
         for batch in batches():
             self._add(self.sample(cases_of(batch, self.forward)))
             if len(self._found) >= _MOST_PROMPTS:
                 break
-            if len(self._found) >= _FEWEST_PROMPTS and self._equal_groups < 1 and not self._is_silence_best():
+            is_settled = len(self._found) >= _FEWEST_PROMPTS and self._equal_groups < 1 and not self._is_silence_best()
+            if is_settled:
                 break
         if not any(one.rewards for one in self._found):
             raise UserError(
@@ -90,7 +92,7 @@ class FirstLook:
             longer, same = (setting("model.max_new_tokens", times * self.max_new_tokens) for times in (2, 1))
             way_out = f"Pass {longer} or more, or {same} if answers should be that short."
             raise UserError("\n".join([cause, *lines, way_out]))
-        if self._is_silence_best():
+        if not is_settled and self._is_silence_best():
             cause = "The model would learn to say nothing: no answer in the sample scores more than an empty one."
             way_out = "Add a reward for what an answer says, or give an empty answer the lowest score."
             raise UserError("\n".join([cause, *lines, f"{way_out} {anyway}"]))
