@@ -169,6 +169,7 @@ def test_a_window_that_llama_cpp_lacks_limits_the_context_or_is_refused(tmp_path
     result = export(short, tmp_path / "out")
     assert result["serve"][0].endswith("--ctx-size 300") and "sliding window of 300" in caplog.text
     assert "num_ctx 300" in Path(result["modelfile"]).read_text()
+    assert gguf.GGUFReader(result["file"]).fields["llama.context_length"].contents() == 300
     long = train(tmp_path / "long", "mistral")
     with pytest.raises(UserError, match="sliding window of 7 tokens, and training had rows of"):
         export(long, tmp_path / "refused")

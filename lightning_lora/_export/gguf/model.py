@@ -34,6 +34,9 @@ def model_contents(weights: Weights, prompting: Prompting, kind: GGMLQuantizatio
     )
     metadata: Metadata = {Keys.General.TYPE: gguf.GGUFType.MODEL, **storage_metadata(kind)}
     metadata |= weights.settings | prompting.metadata() | vocabulary
+    if (limit := _length_limit(weights.family, weights.config)) is not None:  # for a server that is given no context
+        positions = max_positions(weights.config) or limit.tokens
+        metadata[Keys.LLM.CONTEXT_LENGTH.format(arch=weights.arch)] = min(positions, limit.tokens)
     tensors = ((name, tensor) for name, tensor, _ in weights.tensors())
     return Contents(weights.family.name, metadata, weights.shapes, tensors)
 
